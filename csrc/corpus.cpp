@@ -1,0 +1,236 @@
+#include "corpus.h"
+
+#include "errors.h"
+
+namespace torchshards {
+namespace {
+
+constexpr uint64_t kScanTokens = 1 << 20;
+
+template <class Token, class Found>
+void for_each_match(const Token* tokens, uint64_t count, uint32_t id, Found&& found) {
+  constexpr uint64_t kBlock = 32;
+  const Token wanted = static_cast<Token>(id);
+  if (wanted != id) return;
+  for (uint64_t start = 0; start < count; start += kBlock) {
+    if (count - start >= kBlock) {
+      Token hits = 0;  // a form that compilers vectorise; most blocks hold no separator
+      for (uint64_t i = 0; i < kBlock; ++i) hits |= tokens[start + i] == wanted;
+      if (!hits) continue;
+    }
+    for (uint64_t i = start; i < std::min(count, start + kBlock); ++i) {
+      if (tokens[i] == wanted) found(i);
+    }
+  }
+}
+
+}  // namespace
+
+Corpus::Corpus(std::vector<Shard> shards, std::optional<Separator> separator)
+    : shards_(std::make_shared<const std::vector<Shard>>(std::move(shards))),
+      separator_(separator) {
+  for (size_t number = 0; number < shards_->size(); ++number) {
+    const Shard& shard = (*shards_)[number];
+    if (shard.has_index() && shard.num_documents() == 0 && shard.num_tokens() > 0) {
+      shard.throw_bad_index(0);
+    }
+    require(shard.num_tokens() <= INT64_MAX - num_tokens(), "too many tokens");
+    width_ = std::max(width_, shard.width());
+    has_index_ = has_index_ && shard.has_index();
+    append({number, 0, 0}, shard.num_tokens(), shard.num_documents());
+  }
+}
+
+void Corpus::append(Slice slice, uint64_t tokens, uint64_t documents) {
+  slices_.push_back(slice);
+  token_starts_.push_back(num_tokens() + tokens);
+  document_starts_.push_back(num_documents() + documents);
+}
+
+// Calls visit(slice, part) for each non-empty part of `range`, which counts what `starts` counts.
+template <class Visit>
+void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const {
+  if (range.start > starts.back() || range.count > starts.back() - range.start) {
+    throw std::out_of_range("past the end of the corpus");
+  }
+  for (size_t slice = interval_of(starts, range.start); range.count > 0; ++slice) {
+    const uint64_t taken = std::min(range.count, starts[slice + 1] - range.start);
+    if (taken) visit(slice, Range{range.start, taken});
+    range = {range.start + taken, range.count - taken};
+  }
+}
+
+// Calls visit(file, byte offset, token count, token width) for each contiguous part of `tokens`.
+template <class Visit>
+void Corpus::for_each_stretch(Range tokens, Visit&& visit) const {
+  for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
+    const Shard& shard = (*shards_)[slices_[slice].shard];
+    shard.for_each_stretch(part.start - token_starts_[slice] + slices_[slice].first_token,
+                           part.count, [&](const File& file, uint64_t offset, uint64_t count) {
+                             visit(file, offset, count, shard.width());
+                           });
+  });
+}
+
+std::vector<uint64_t> Corpus::file_starts() const {
+  std::vector<uint64_t> starts;
+  for (size_t slice = 0; slice < slices_.size(); ++slice) {
+    if (slice == 0 || slices_[slice].shard != slices_[slice - 1].shard) {
+      starts.push_back(token_starts_[slice]);
+    }
+  }
+  starts.push_back(num_tokens());
+  return starts;
+}
+
+void Corpus::copy(Reader& reader, Range tokens, void* out) const {
+  uint8_t* to = static_cast<uint8_t*>(out);
+  for_each_stretch(tokens, [&](const File& file, uint64_t offset, uint64_t count, uint32_t width) {
+    reader.read(file, offset, count * width, [&](const uint8_t* from) {
+      if (width == width_) {
+        std::memcpy(to, from, count * width);
+        return;
+      }
+      for (uint64_t i = 0; i < count; ++i) {
+        uint16_t token;
+        std::memcpy(&token, from + 2 * i, 2);
+        reinterpret_cast<uint32_t*>(to)[i] = token;
+      }
+    });
+    to += count * width_;
+  });
+}
+
+uint32_t Corpus::token_at(Reader& reader, uint64_t position) const {
+  uint32_t token = 0;
+  copy(reader, {position, 1}, &token);
+  return token;
+}
+
+void Corpus::advise(Reader& reader, Range tokens) const {
+  for_each_stretch(tokens, [&](const File& file, uint64_t offset, uint64_t count, uint32_t width) {
+    reader.advise(file, offset, count * width);
+  });
+}
+
+const uint8_t* Corpus::address_of(Reader& reader, uint64_t position) const {
+  const uint8_t* address = nullptr;
+  for_each_stretch({position, 1}, [&](const File& file, uint64_t offset, uint64_t, uint32_t) {
+    address = reader.address_of(file, offset);
+  });
+  return address;
+}
+
+Range Corpus::document(Reader& reader, uint64_t number) const {
+  uint64_t starts[2];
+  document_starts(reader, {number, 1}, starts);
+  return {starts[0], starts[1] - starts[0]};
+}
+
+void Corpus::document_starts(Reader& reader, Range documents, uint64_t* out) const {
+  require(has_index_ && documents.count > 0, "needs an index and at least one document");
+  for_each_slice(document_starts_, documents, [&](size_t number, Range part) {
+    const Slice& slice = slices_[number];
+    const Shard& shard = (*shards_)[slice.shard];
+    const uint64_t first = part.start - document_starts_[number] + slice.first_document;
+    uint64_t* starts = out + (part.start - documents.start);
+    shard.document_starts(reader, first, part.count, starts);
+    const uint64_t shift = token_starts_[number] - slice.first_token;
+    if (starts[0] < slice.first_token || starts[part.count] + shift > token_starts_[number + 1]) {
+      shard.throw_bad_index(first);
+    }
+    for (uint64_t i = 0; i <= part.count; ++i) starts[i] += shift;
+  });
+}
+
+Corpus Corpus::select(const std::vector<Range>& kept) const {
+  Corpus subset;
+  subset.shards_ = shards_;
+  subset.separator_ = separator_;
+  subset.width_ = width_;
+  Reader reader;
+  uint64_t previous_end = 0;
+  for (const Range& documents : kept) {
+    require(documents.start >= previous_end, "document ranges must ascend");
+    for_each_slice(document_starts_, documents, [&](size_t number, Range part) {
+      const Slice& slice = slices_[number];
+      const uint64_t start = document(reader, part.start).start;
+      const uint64_t end = document(reader, part.end() - 1).end();
+      const uint64_t first = part.start - document_starts_[number] + slice.first_document;
+      if (end < start) (*shards_)[slice.shard].throw_bad_index(first);
+      subset.append({slice.shard, start - token_starts_[number] + slice.first_token, first},
+                    end - start, part.count);
+    });
+    previous_end = documents.end();
+  }
+  return subset;
+}
+
+void Corpus::find_cuts(Reader& reader, Range tokens, const void* copied,
+                       std::vector<uint64_t>& cuts) const {
+  require(has_index_ || separator_, "document boundaries need an index or a separator");
+  for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
+    if (part.start > tokens.start) cuts.push_back(part.start);
+    if (has_index_) return find_indexed_cuts(reader, slice, part, cuts);
+    const auto found = [&](uint64_t index) {
+      const uint64_t cut = part.start + index + !separator_->comes_first;
+      if (cut > part.start && cut < part.end()) cuts.push_back(cut);
+    };
+    const uint64_t skipped = part.start - tokens.start;
+    if (width_ == 2) {
+      for_each_match(static_cast<const uint16_t*>(copied) + skipped, part.count, separator_->id,
+                     found);
+    } else {
+      for_each_match(static_cast<const uint32_t*>(copied) + skipped, part.count, separator_->id,
+                     found);
+    }
+  });
+}
+
+void Corpus::find_indexed_cuts(Reader& reader, size_t slice, Range tokens,
+                               std::vector<uint64_t>& cuts) const {
+  constexpr uint64_t kBlock = 16;
+  const Shard& shard = (*shards_)[slices_[slice].shard];
+  const uint64_t shift = token_starts_[slice] - slices_[slice].first_token;
+  const uint64_t end = tokens.end() - shift;
+  uint64_t reached = tokens.start - shift;
+  // The index's last entry is checked to be the shard's end, so this stops there at the latest.
+  for (uint64_t document = shard.document_at(reader, reached);; document += kBlock) {
+    const uint64_t count = std::min(kBlock, shard.num_documents() - document);
+    uint64_t starts[kBlock + 1];
+    shard.document_starts(reader, document, count, starts);
+    if (starts[0] > reached) shard.throw_bad_index(document);
+    for (uint64_t i = 1; i <= count; ++i) {
+      if (starts[i] >= end) return;
+      if (starts[i] > reached) cuts.push_back((reached = starts[i]) + shift);
+    }
+  }
+}
+
+Corpus Corpus::indexed(const Poll& poll) const {
+  if (has_index_) return *this;
+  std::vector<Shard> shards = *shards_;
+  std::vector<uint32_t> copied(kScanTokens + 1);
+  for (size_t number = 0; number < shards.size(); ++number) {
+    if (shards[number].has_index()) continue;
+    // Only an indexed corpus has subsets, so here each slice is a whole shard.
+    const uint64_t first = token_starts_[number], end = token_starts_[number + 1];
+    auto ends = std::make_shared<std::vector<uint64_t>>();
+    for (uint64_t start = first; start < end; start += kScanTokens) {
+      poll();
+      Reader reader;
+      advise(reader, {start, std::min(2 * kScanTokens, end - start)});
+      const Range block{start, std::min(kScanTokens + 1, end - start)};  // +1: a cut at the seam
+      copy(reader, block, copied.data());
+      find_cuts(reader, block, copied.data(), *ends);
+    }
+    if (end > first) ends->push_back(end);
+    for (uint64_t& position : *ends) position -= first;
+    ends->shrink_to_fit();
+    shards[number] = shards[number].with_ends(
+        std::make_shared<File>(shards[number].name(), ends->data(), ends->size() * 8, ends));
+  }
+  return Corpus(std::move(shards), separator_);
+}
+
+}  // namespace torchshards

@@ -1,0 +1,84 @@
+// Shards, or chosen documents of them, laid end to end as one sequence of tokens.
+// Everything downstream speaks of positions in that sequence.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "shard.h"
+
+namespace torchshards {
+
+struct Range {
+  uint64_t start, count;
+  uint64_t end() const { return start + count; }
+};
+
+// The id that parts documents where there is no index.
+struct Separator {
+  uint32_t id;
+  bool comes_first;
+};
+
+// Called now and then during long work; it throws to abandon the work.
+using Poll = std::function<void()>;
+
+class Corpus {
+ public:
+  Corpus(std::vector<Shard> shards, std::optional<Separator> separator);
+
+  uint64_t num_tokens() const { return token_starts_.back(); }
+  uint32_t width() const { return width_; }  // of the widest shard
+  bool has_index() const { return has_index_; }
+  uint64_t num_documents() const { return document_starts_.back(); }
+  const std::optional<Separator>& separator() const { return separator_; }
+  // Where each file's tokens start, then the total.
+  std::vector<uint64_t> file_starts() const;
+
+  // Copies tokens to `out`, each `width()` bytes wide.
+  void copy(Reader& reader, Range tokens, void* out) const;
+  uint32_t token_at(Reader& reader, uint64_t position) const;
+  void advise(Reader& reader, Range tokens) const;
+  const uint8_t* address_of(Reader& reader, uint64_t position) const;  // see Reader
+
+  // These need an index.
+  Range document(Reader& reader, uint64_t number) const;
+  // Writes `documents.count + 1` positions: each document's start, then the end of the last.
+  void document_starts(Reader& reader, Range documents, uint64_t* out) const;
+  // The documents in `kept`, which must ascend. No token is copied.
+  Corpus select(const std::vector<Range>& kept) const;
+
+  // Appends, in order, the positions after the first in `tokens` at which a document starts.
+  // Without an index the separator is looked for in `copied`, which is what copy() gave.
+  // A file's first token always starts a document.
+  void find_cuts(Reader& reader, Range tokens, const void* copied,
+                 std::vector<uint64_t>& cuts) const;
+
+  // This corpus with an index for every shard, found by reading the ones that have none.
+  Corpus indexed(const Poll& poll) const;
+
+ private:
+  // Consecutive whole documents of one shard.
+  struct Slice {
+    size_t shard;
+    uint64_t first_token, first_document;
+  };
+
+  Corpus() = default;
+  void append(Slice slice, uint64_t tokens, uint64_t documents);
+  void find_indexed_cuts(Reader& reader, size_t slice, Range tokens,
+                         std::vector<uint64_t>& cuts) const;
+  template <class Visit>
+  void for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const;
+  template <class Visit>
+  void for_each_stretch(Range tokens, Visit&& visit) const;
+
+  std::shared_ptr<const std::vector<Shard>> shards_;
+  std::optional<Separator> separator_;
+  uint32_t width_ = 2;
+  bool has_index_ = true;
+  std::vector<Slice> slices_;
+  std::vector<uint64_t> token_starts_{0}, document_starts_{0};
+};
+
+}  // namespace torchshards

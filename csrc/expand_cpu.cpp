@@ -1,0 +1,120 @@
+// Plain loops, compiled once for each instruction set and chosen at run time.
+#include "expand_cpu.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <stdexcept>
+
+namespace torchshards {
+namespace {
+
+template <class Token>
+void write_tokens(const TokenRule rule, const Token* __restrict tokens, int32_t length,
+                  int64_t* __restrict out) {
+  for (int64_t i = 0; i < rule.first; ++i) out[i] = rule.fill;
+  for (int64_t i = rule.first; i < rule.last; ++i) out[i] = tokens[rule.source + i];
+  if (rule.last < length) out[rule.last] = rule.at(tokens, rule.last);
+}
+
+template <class Token>
+void expand(const Batch& batch, const Outputs& out) {
+  const Token* tokens = static_cast<const Token*>(batch.tokens);
+  const int32_t num_spans = batch.rows[batch.num_rows].first_span;
+  for (int32_t number = 0; number < num_spans; ++number) {
+    const Span span = batch.spans[number];
+    const int32_t length = batch.spans[number + 1].start - span.start;
+    for (const Field field : {kInputIds, kTargets, kLabels}) {
+      if (int64_t* ids = out.get(field)) {
+        write_tokens(token_rule(field, span, length, batch.pad_id), tokens, length,
+                     ids + span.start);
+      }
+    }
+    if (int64_t* positions = out.get(kPositionIds)) {
+      for (int64_t i = 0; i < length; ++i) positions[span.start + i] = span.position + i;
+    }
+    if (int64_t* documents = out.get(kDocumentIds)) {
+      std::fill_n(documents + span.start, length, int64_t{span.document});
+    }
+    if (uint8_t* mask = out.get<uint8_t>(kAttentionMask)) {
+      std::memset(mask + span.start, span.source != kNoToken, length);
+    }
+  }
+  for (int32_t row = 0; row < batch.num_rows; ++row) write_row_fields(batch, out, row);
+  if (int32_t* cu_seqlens = out.get<int32_t>(kCuSeqlens)) {
+    std::copy_n(batch.segment_starts, batch.num_segments + 1, cu_seqlens);
+  }
+}
+
+enum Level { kPortable, kAvx2, kAvx512 };
+const char* const kLevelNames[] = {"portable", "avx2", "avx512"};
+
+Level best_level() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  // VBMI2 marks Ice Lake and Zen 4 onwards. Older chips slow their clock for 512-bit work.
+  if (__builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512vl")) return kAvx512;
+  if (__builtin_cpu_supports("avx2")) return kAvx2;
+#endif
+  return kPortable;
+}
+
+std::atomic<Level> chosen{best_level()};
+
+// `flatten` inlines all of `work`, so that its loops are vectorised for the wrapper's target.
+#ifdef __x86_64__
+template <class Work>
+__attribute__((target("avx512f,avx512bw,avx512vl"), flatten)) auto with_avx512(const Work& work) {
+  return work();
+}
+
+template <class Work>
+__attribute__((target("avx2"), flatten)) auto with_avx2(const Work& work) {
+  return work();
+}
+#endif
+
+template <class Work>
+auto with_simd(const Work& work) {
+#ifdef __x86_64__
+  const Level level = chosen.load(std::memory_order_relaxed);
+  if (level == kAvx512) return with_avx512(work);
+  if (level == kAvx2) return with_avx2(work);
+#endif
+  return work();
+}
+
+}  // namespace
+
+void expand_cpu(const Batch& batch, const Outputs& out) {
+  with_simd([&] {
+    batch.token_bytes == 2 ? expand<uint16_t>(batch, out) : expand<uint32_t>(batch, out);
+  });
+}
+
+int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,
+                        const int64_t* starts, int64_t num_rows, int64_t length, int64_t* out) {
+  return with_simd([&] {
+    return token_bytes == 2 ? gather_cpu(static_cast<const uint16_t*>(tokens), num_tokens, starts,
+                                         num_rows, length, out)
+                            : gather_cpu(static_cast<const uint32_t*>(tokens), num_tokens, starts,
+                                         num_rows, length, out);
+  });
+}
+
+std::vector<std::string> simd_levels() {
+  std::vector<std::string> names;
+  for (int level = best_level(); level >= kPortable; --level) names.push_back(kLevelNames[level]);
+  return names;
+}
+
+std::string simd_level() { return kLevelNames[chosen]; }
+
+void set_simd_level(const std::string& name) {
+  for (int level = best_level(); level >= kPortable; --level) {
+    if (name == kLevelNames[level]) return chosen.store(static_cast<Level>(level));
+  }
+  throw std::invalid_argument("this CPU cannot run the instruction set " + name);
+}
+
+}  // namespace torchshards

@@ -1,0 +1,37 @@
+// What a file was when the corpus was opened, so that a later change to it is noticed.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace torchshards {
+
+struct FileIdentity {
+  uint64_t size = 0;
+  uint64_t stamp = 0;   // of the inode and its times: while it is equal, so is the content
+  uint64_t sample = 0;  // hash of `probes` evenly spaced blocks; part of saved loader states
+  uint32_t probes = 0;
+};
+
+// A regular file, open for reading until the end of the scope.
+class OpenFile {
+ public:
+  explicit OpenFile(const std::string& path);
+  ~OpenFile();
+  OpenFile(const OpenFile&) = delete;
+  OpenFile& operator=(const OpenFile&) = delete;
+
+  int descriptor() const { return descriptor_; }
+  FileIdentity identify(uint32_t probes) const;
+  // Throws unless the content is that of `expected`. A file that was only touched passes.
+  void check_unchanged(const FileIdentity& expected) const;
+
+ private:
+  FileIdentity size_and_stamp() const;
+  uint64_t sample(uint64_t size, uint32_t probes) const;
+
+  std::string path_;
+  int descriptor_;
+};
+
+}  // namespace torchshards

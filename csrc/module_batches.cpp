@@ -1,0 +1,222 @@
+// Bindings that hand batches to Python.
+#include <unistd.h>
+
+#include "binding.h"
+#include "buffer_pool.h"
+#include "pipeline.h"
+
+namespace torchshards {
+namespace {
+
+// The consumer's end of a pipeline.
+class Consumer {
+ public:
+  Consumer(const Request& request, const Schedule& schedule, std::vector<Slot> slots,
+           size_t threads)
+      : pipeline_(std::make_unique<Pipeline>(request, schedule, std::move(slots), threads)) {}
+
+  ~Consumer() {
+    // Threads do not survive fork, and may have left the ring locked: a child must not touch it.
+    if (getpid() != pid_) static_cast<void>(pipeline_.release());
+  }
+
+  Pipeline& pipeline() { return *pipeline_; }
+
+  uint64_t take() {
+    if (waiting_) throw std::runtime_error("a loader cannot be iterated by two threads at once");
+    Prefetcher& ring = pipeline_->ring();
+    // A ready step keeps the GIL: getting it back from another thread can take milliseconds.
+    for (bool ready = ring.ready(); !ready;) {
+      const Flag waiting(waiting_);
+      without_gil([&] { ready = ring.wait(std::chrono::milliseconds(50)); });
+      if (!ready) raise_pending_signals();
+    }
+    return ring.take();
+  }
+
+  void close() {
+    if (getpid() == pid_) without_gil([&] { pipeline_->ring().stop(); });
+  }
+
+ private:
+  struct Flag {
+    explicit Flag(bool& target) : flag(target) { flag = true; }
+    ~Flag() { flag = false; }
+    bool& flag;
+  };
+
+  std::unique_ptr<Pipeline> pipeline_;
+  const pid_t pid_ = getpid();
+  bool waiting_ = false;
+};
+
+// Finished batches in host memory. Each field has a buffer of its own, so that keeping a batch's
+// row_ids does not keep its tokens.
+class HostBatches {
+ public:
+  // `fields` maps each name to its Field, or to None for max_seqlen. `wrap` makes the tensors.
+  HostBatches(const Request& request, const Schedule& schedule, size_t depth, size_t threads,
+              const py::dict& fields, py::object wrap)
+      : batch_size_(request.batch_size),
+        wrap_(std::move(wrap)),
+        columns_(make_columns(request, fields)),
+        consumer_(request, schedule, make_slots(depth), threads) {}
+
+  py::dict next() {
+    const uint64_t step = consumer_.take();
+    Pipeline& pipeline = consumer_.pipeline();
+    Slot& slot = pipeline.slot(step);
+    py::dict batch;
+    for (Column& column : columns_) {
+      if (!column.field) {
+        batch[column.name] = slot.max_seqlen;
+        continue;
+      }
+      BufferPool::Buffer& buffer = column.in_ring[step % pipeline.depth()];
+      BufferPool::Buffer filled = std::exchange(buffer, column.pool->take());
+      slot.outputs.fields[*column.field] = buffer.get();
+      batch[column.name] = wrap_(hand_over(std::move(filled), column, slot));
+    }
+    pipeline.ring().release();
+    return batch;
+  }
+
+  void close() { consumer_.close(); }
+
+ private:
+  struct Column {
+    py::object name;
+    std::optional<Field> field;
+    py::dtype dtype = py::dtype::of<int64_t>();
+    std::shared_ptr<BufferPool> pool = {};
+    std::vector<BufferPool::Buffer> in_ring = {};
+  };
+
+  static bool is_per_token(Field field) { return field <= kAttentionMask; }
+
+  static std::vector<Column> make_columns(const Request& request, const py::dict& fields) {
+    std::vector<Column> columns;
+    for (const auto& [name, number] : fields) {
+      Column& column = columns.emplace_back(Column{py::reinterpret_borrow<py::object>(name), {}});
+      if (number.is_none()) continue;
+      require(request.fields.at(number.cast<size_t>()), "a field that was not requested");
+      const Field field = *(column.field = static_cast<Field>(number.cast<int>()));
+      if (field == kAttentionMask) column.dtype = py::dtype::of<bool>();
+      if (field == kCuSeqlens) column.dtype = py::dtype::of<int32_t>();
+      const size_t elements = field == kCuSeqlens   ? request.max_spans() + 1
+                              : is_per_token(field) ? request.elements()
+                                                    : request.batch_size;
+      column.pool = std::make_shared<BufferPool>(elements * column.dtype.itemsize());
+    }
+    require(!request.resident, "only a device can hold the corpus");
+    return columns;
+  }
+
+  std::vector<Slot> make_slots(size_t depth) {
+    std::vector<Slot> slots(depth);
+    for (Slot& slot : slots) {
+      for (Column& column : columns_) {
+        if (!column.field) continue;
+        slot.outputs.fields[*column.field] = column.in_ring.emplace_back(column.pool->take()).get();
+      }
+    }
+    return slots;
+  }
+
+  // The buffer returns to its pool when the last view of the array is gone.
+  py::array hand_over(BufferPool::Buffer buffer, const Column& column, const Slot& slot) const {
+    void* data = buffer.get();
+    const py::capsule owner(new BufferPool::Buffer(std::move(buffer)),
+                            [](void* held) { delete static_cast<BufferPool::Buffer*>(held); });
+    std::vector<py::ssize_t> shape{*column.field == kCuSeqlens ? slot.num_segments + py::ssize_t{1}
+                                                               : batch_size_};
+    if (is_per_token(*column.field)) shape.push_back(slot.width);
+    return py::array(column.dtype, std::move(shape), data, owner);
+  }
+
+  py::ssize_t batch_size_;
+  py::object wrap_;
+  std::vector<Column> columns_;
+  Consumer consumer_;  // last: its threads write to the buffers
+};
+
+// Narrow batches in the caller's (pinned) buffers, for a device to expand.
+class StagedBatches {
+ public:
+  StagedBatches(const Request& request, const Schedule& schedule, std::vector<py::array> buffers,
+                size_t threads)
+      : buffers_(std::move(buffers)), consumer_(request, schedule, make_slots(request), threads) {}
+
+  py::tuple take() {
+    const uint64_t step = consumer_.take();
+    const Slot& slot = consumer_.pipeline().slot(step);
+    return py::make_tuple(step % buffers_.size(), slot.layout.rows, slot.layout.spans,
+                          slot.layout.segment_starts, slot.layout.end, slot.width,
+                          slot.num_segments, slot.max_seqlen);
+  }
+
+  void release() { consumer_.pipeline().ring().release(); }
+  void close() { consumer_.close(); }
+
+ private:
+  std::vector<Slot> make_slots(const Request& request) {
+    std::vector<Slot> slots;
+    for (py::array& buffer : buffers_) {
+      require(buffer.flags() & py::array::c_style &&
+                  static_cast<size_t>(buffer.nbytes()) >= request.max_slot_bytes() &&
+                  reinterpret_cast<uintptr_t>(buffer.data()) % 16 == 0,
+              "a slot must be contiguous, aligned and large enough");
+      slots.push_back({buffer.mutable_data()});
+    }
+    return slots;
+  }
+
+  std::vector<py::array> buffers_;
+  Consumer consumer_;  // last: its threads write to the buffers
+};
+
+Request make_request(std::shared_ptr<Rows> rows, uint32_t batch_size,
+                     const std::vector<size_t>& fields, bool max_seqlen, bool mask_boundaries,
+                     bool resident) {
+  Request request{std::move(rows), batch_size};
+  for (const size_t field : fields) request.fields.at(field) = true;
+  request.max_seqlen = max_seqlen;
+  request.mask_boundaries = mask_boundaries;
+  request.resident = resident;
+  request.validate();
+  return request;
+}
+
+py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& ids) {
+  py::array_t<int64_t> rows({ids.size(), py::ssize_t{fetcher.rows().shape().length}});
+  int64_t* out = rows.mutable_data();
+  std::vector<uint64_t> numbers = to_vector(ids);
+  without_gil([&] { fetcher.fetch(std::move(numbers), out); });
+  return rows;
+}
+
+}  // namespace
+
+void bind_batches(py::module_& module) {
+  py::class_<Request>(module, "Request")
+      .def(py::init(&make_request), py::arg("rows"), py::arg("batch_size"), py::arg("fields"),
+           py::arg("max_seqlen"), py::arg("mask_boundaries"), py::arg("resident"))
+      .def_property_readonly("max_slot_bytes", &Request::max_slot_bytes);
+  py::class_<HostBatches>(module, "HostBatches")
+      .def(py::init<const Request&, const Schedule&, size_t, size_t, const py::dict&, py::object>())
+      .def("next", &HostBatches::next)
+      .def("close", &HostBatches::close);
+  py::class_<StagedBatches>(module, "StagedBatches")
+      .def(py::init<const Request&, const Schedule&, std::vector<py::array>, size_t>())
+      .def("take", &StagedBatches::take)
+      .def("release", &StagedBatches::release)
+      .def("close", &StagedBatches::close);
+  py::class_<Fetcher>(module, "Fetcher")
+      .def(py::init([](std::shared_ptr<Rows> rows) {
+        require(rows != nullptr, "a fetcher needs rows");
+        return std::make_unique<Fetcher>(std::move(rows));
+      }))
+      .def("fetch", fetch);
+}
+
+}  // namespace torchshards

@@ -1,0 +1,133 @@
+// Seeded permutations of [0, size) in O(1) memory.
+// Saved runs depend on every bit computed here: a different order needs a new Shuffle value.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+
+namespace torchshards {
+
+using uint128 = unsigned __int128;
+
+constexpr uint64_t splitmix64(uint64_t x) {
+  x += 0x9E3779B97F4A7C15;
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+// Hashed rather than added, so that (seed 1, epoch 0) is unrelated to (seed 0, epoch 1).
+constexpr uint64_t derive_key(uint64_t key, uint64_t value) {
+  return splitmix64(splitmix64(key) ^ value);
+}
+
+// A Feistel network over the next power of two, walked until it lands inside [0, size).
+class Feistel {
+ public:
+  Feistel(uint64_t size, uint64_t key) : size_(size) {
+    int bits = kMinBits;
+    while (bits < 64 && (size - 1) >> bits) ++bits;
+    low_bits_ = bits / 2;
+    low_mask_ = (uint64_t{1} << low_bits_) - 1;
+    high_mask_ = (uint64_t{1} << (bits - low_bits_)) - 1;
+    for (int round = 0; round < kRounds; ++round) keys_[round] = derive_key(key, round);
+  }
+
+  // One position is a long chain of dependent multiplies, so many are advanced side by side.
+  void fill(uint64_t first, size_t count, uint64_t* out) const {
+    for (size_t done = 0; done < count; done += kLanes) {
+      size_t pending = std::min(kLanes, count - done);
+      uint64_t values[kLanes];
+      size_t places[kLanes];
+      for (size_t i = 0; i < pending; ++i) {
+        places[i] = done + i;
+        values[i] = first + done + i;
+      }
+      while (pending) {
+        encrypt(values, pending);
+        size_t outside = 0;
+        for (size_t i = 0; i < pending; ++i) {
+          const uint64_t value = values[i];
+          out[places[i]] = value;
+          values[outside] = value;
+          places[outside] = places[i];
+          outside += value >= size_;
+        }
+        pending = outside;
+      }
+    }
+  }
+
+ private:
+  // Fewer bits or rounds, or XOR in place of addition, is measurably biased at small sizes.
+  static constexpr int kMinBits = 6;
+  static constexpr int kRounds = 8;
+  static constexpr size_t kLanes = 64;
+
+  void encrypt(uint64_t* values, size_t count) const {
+    uint64_t high[kLanes], low[kLanes];
+    for (size_t i = 0; i < count; ++i) {
+      high[i] = values[i] >> low_bits_;
+      low[i] = values[i] & low_mask_;
+    }
+    for (int round = 0; round < kRounds; round += 2) {
+      for (size_t i = 0; i < count; ++i) {
+        high[i] = (high[i] + splitmix64(low[i] ^ keys_[round])) & high_mask_;
+        low[i] = (low[i] + splitmix64(high[i] ^ keys_[round + 1])) & low_mask_;
+      }
+    }
+    for (size_t i = 0; i < count; ++i) values[i] = high[i] << low_bits_ | low[i];
+  }
+
+  uint64_t size_, low_mask_, high_mask_;
+  int low_bits_;
+  uint64_t keys_[kRounds];
+};
+
+// (a * position + b) mod size. A poor shuffle, kept for runs that began with it.
+class Affine {
+ public:
+  Affine(uint64_t size, uint64_t seed, uint64_t epoch) : size_(size) {
+    const uint64_t hash = splitmix64(seed ^ splitmix64(epoch));
+    offset_ = hash % size;
+    multiplier_ = std::max<uint64_t>(1, splitmix64(hash) % size);
+    while (std::gcd(multiplier_, size) != 1) ++multiplier_;
+  }
+
+  void fill(uint64_t first, size_t count, uint64_t* out) const {
+    for (size_t i = 0; i < count; ++i) {
+      out[i] = static_cast<uint64_t>((uint128{multiplier_} * (first + i) + offset_) % size_);
+    }
+  }
+
+ private:
+  uint64_t size_, multiplier_, offset_;
+};
+
+enum class Shuffle { kNone, kFeistel, kAffine };
+
+// The order in which one source's rows are visited, epoch after epoch.
+struct Order {
+  uint64_t size;
+  Shuffle shuffle;
+  uint64_t seed;
+  uint64_t source = 0;
+
+  uint64_t key(uint64_t epoch) const { return derive_key(derive_key(seed, source), epoch); }
+
+  // The rows at positions [first, first + count) of an epoch, which must lie below `size`.
+  void fill(uint64_t epoch, uint64_t first, size_t count, uint64_t* out) const {
+    switch (shuffle) {
+      case Shuffle::kNone:
+        return std::iota(out, out + count, first);
+      case Shuffle::kFeistel:
+        return Feistel(size, key(epoch)).fill(first, count, out);
+      case Shuffle::kAffine:
+        return Affine(size, seed, epoch).fill(first, count, out);
+    }
+  }
+};
+
+}  // namespace torchshards

@@ -1,0 +1,73 @@
+#include "pipeline.h"
+
+#include "expand_cpu.h"
+
+namespace torchshards {
+namespace {
+
+// Enough rows in flight to fill a disk's queue, and few enough bytes to stay cached until used.
+uint64_t read_ahead_steps(const Request& request) {
+  constexpr uint64_t kRows = 512, kTokens = 16 << 20;
+  return std::max<uint64_t>(1, std::min(kRows / request.batch_size, kTokens / request.elements()));
+}
+
+Request validated(Request request, const Schedule& schedule) {
+  request.validate();
+  require(request.batch_size == schedule.batch_size() && request.rows->size() == schedule.size(),
+          "the schedule is for other rows or another batch size");
+  return request;
+}
+
+}  // namespace
+
+Pipeline::Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, size_t threads)
+    : request_(validated(std::move(request), schedule)),
+      schedule_(schedule),
+      slots_(std::move(slots)),
+      workers_(threads + 1, Worker{Stager(request_)}),
+      read_ahead_(read_ahead_steps(request_)),
+      ring_(slots_.size(), threads,
+            [this](uint64_t step, size_t worker) { fill(step, workers_[worker]); }) {}
+
+void Pipeline::fill(uint64_t step, Worker& worker) {
+  read_ahead_.before(step, [&](uint64_t ahead) {
+    schedule_.draw(ahead, worker.draws);
+    worker.stager.advise(worker.draws);
+  });
+  schedule_.draw(step, worker.draws);
+
+  Slot& out = slot(step);
+  if (!out.staging) worker.tokens.resize(request_.max_token_bytes() / sizeof(uint32_t) + 1);
+  const Batch batch =
+      worker.stager.stage(worker.draws, out.staging ? out.staging : worker.tokens.data());
+  if (out.staging) {
+    out.layout = worker.stager.append_tables(out.staging);
+  } else {
+    expand_cpu(batch, out.outputs);
+  }
+  out.width = batch.width;
+  out.num_segments = batch.num_segments;
+  out.max_seqlen = request_.max_seqlen ? worker.stager.max_seqlen() : 0;
+  read_ahead_.after(step);
+}
+
+void Fetcher::fetch(std::vector<uint64_t> ids, int64_t* out) {
+  if (ids.empty()) return;
+  require(ids.size() <= INT32_MAX, "too many rows");
+  Request request{rows_, static_cast<uint32_t>(ids.size())};
+  request.fields[kInputIds] = true;
+  request.trim = false;
+  request.validate();
+  const Draws draws{std::move(ids), std::vector<uint64_t>(request.batch_size)};
+  Stager stager(request);
+
+  const uint64_t number = fetches_++;
+  read_ahead_.before(number, [&](uint64_t) { stager.advise(draws); });
+  const std::unique_ptr<uint32_t[]> tokens(new uint32_t[request.max_token_bytes() / 4 + 1]);
+  Outputs outputs = {};
+  outputs.fields[kInputIds] = out;
+  expand_cpu(stager.stage(draws, tokens.get()), outputs);
+  read_ahead_.after(number);
+}
+
+}  // namespace torchshards

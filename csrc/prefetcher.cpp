@@ -1,0 +1,96 @@
+#include "prefetcher.h"
+
+#include <pthread.h>
+
+#include "errors.h"
+
+namespace torchshards {
+
+Prefetcher::Prefetcher(size_t depth, size_t threads, Fill fill)
+    : fill_(std::move(fill)), slots_(depth) {
+  require(depth > 0, "the ring needs a slot");
+  try {
+    for (size_t worker = 1; worker <= threads; ++worker) {
+      threads_.emplace_back(&Prefetcher::work, this, worker);
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+bool Prefetcher::ready() {
+  std::lock_guard lock(mutex_);
+  return is_ready();
+}
+
+bool Prefetcher::wait(std::chrono::milliseconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  std::unique_lock lock(mutex_);
+  require(taken_ < released_ + slots_.size(), "every slot is taken: release one first");
+  while (!is_ready() && has_work()) {
+    fill_next(lock, 0);
+    if (std::chrono::steady_clock::now() >= deadline) break;
+  }
+  return slot_filled_.wait_until(lock, deadline, [this] { return is_ready(); });
+}
+
+uint64_t Prefetcher::take() {
+  std::lock_guard lock(mutex_);
+  require(!stopping_, "the loader was closed");
+  Slot& slot = slots_[taken_ % slots_.size()];
+  require(slot.filled, "the next step is not ready");
+  if (slot.error) std::rethrow_exception(slot.error);
+  slot.filled = false;
+  return taken_++;
+}
+
+void Prefetcher::release() {
+  std::unique_lock lock(mutex_);
+  require(released_ < taken_, "no slot is taken");
+  ++released_;
+  // Waking a thread costs the consumer more than the rest of a step, so work is let to pile up.
+  const bool worth_waking = released_ + slots_.size() - claimed_ >= slots_.size() / 2;
+  lock.unlock();
+  if (worth_waking) slot_freed_.notify_one();
+}
+
+void Prefetcher::stop() {
+  std::vector<std::thread> threads;
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+    threads.swap(threads_);
+  }
+  slot_freed_.notify_all();
+  slot_filled_.notify_all();
+  for (std::thread& thread : threads) thread.join();
+}
+
+void Prefetcher::fill_next(std::unique_lock<std::mutex>& lock, size_t worker) {
+  const uint64_t step = claimed_++;
+  const bool more = has_work();
+  lock.unlock();
+  if (more) slot_freed_.notify_one();
+  std::exception_ptr error;
+  try {
+    fill_(step, worker);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  lock.lock();
+  slots_[step % slots_.size()] = {true, std::move(error)};
+  if (step == taken_) slot_filled_.notify_one();
+}
+
+void Prefetcher::work(size_t worker) {
+  pthread_setname_np(pthread_self(), "torchshards");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    slot_freed_.wait(lock, [this] { return stopping_ || has_work(); });
+    if (stopping_) return;
+    fill_next(lock, worker);
+  }
+}
+
+}  // namespace torchshards

@@ -1,0 +1,239 @@
+#include "stager.h"
+
+namespace torchshards {
+namespace {
+
+constexpr size_t kPrefetchGroup = 16, kPrefetchBytes = 256;
+
+constexpr size_t round_up(size_t value, size_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+SlotLayout lay_out(size_t token_bytes, size_t rows, size_t spans, size_t segment_starts) {
+  SlotLayout layout;
+  layout.rows = round_up(token_bytes + 1, 16);  // never empty, so that token 0 can be loaded
+  layout.spans = round_up(layout.rows + rows * sizeof(Row), 16);
+  layout.segment_starts = layout.spans + spans * sizeof(Span);
+  layout.end = round_up(layout.segment_starts + segment_starts * sizeof(int32_t), 16);
+  return layout;
+}
+
+}  // namespace
+
+void Request::validate() const {
+  require(rows && batch_size > 0, "a request needs rows and a batch size");
+  require(elements() < INT32_MAX, "a batch holds fewer than 2^31 tokens");
+  if (needs_boundaries() && !rows->corpus().has_index()) {
+    require(rows->corpus().separator() && !resident, "document boundaries are not known");
+  }
+}
+
+bool Request::needs_boundaries() const {
+  return mask_boundaries || max_seqlen || fields[kPositionIds] || fields[kDocumentIds] ||
+         fields[kCuSeqlens];
+}
+
+size_t Request::max_token_bytes() const {
+  return resident ? 0 : (elements() + batch_size) * rows->corpus().width();
+}
+
+size_t Request::max_spans() const {
+  return rows->pieces_span_documents() && !needs_boundaries() ? batch_size : elements();
+}
+
+size_t Request::max_slot_bytes() const {
+  return lay_out(max_token_bytes(), batch_size + 1, max_spans() + 1, max_spans() + 1).end;
+}
+
+Batch Stager::stage(const Draws& draws, void* tokens) {
+  const RowShape& shape = request_.rows->shape();
+  rows_.clear();
+  spans_.clear();
+  segment_starts_.clear();
+  staged_tokens_ = 0;
+  filled_ = documents_ = 0;
+
+  Reader reader;
+  const int32_t width = locate(reader, draws);
+  for (size_t number = 0; number < request_.batch_size; ++number) {
+    const int32_t row_end = filled_ + width;
+    const auto first_span = static_cast<int32_t>(spans_.size());
+    if (number < located_.size()) {
+      const Located& row = located_[number];
+      const uint64_t id = draws.rows[number];
+      const uint32_t prompt = shape.prompt.length(draws.keys[number], id, row.length);
+      rows_.push_back({static_cast<int64_t>(id), 0, static_cast<int32_t>(row.length),
+                       static_cast<int32_t>(prompt), first_span});
+      stage_row(reader, row, shape.prompt.masked ? prompt : 0, static_cast<uint8_t*>(tokens));
+    } else {
+      rows_.push_back({-1, -1, 0, 0, first_span});
+    }
+    pad_to(row_end);
+  }
+  rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size())});
+  spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});
+  segment_starts_.push_back(filled_);
+  return {tokens,
+          rows_.data(),
+          spans_.data(),
+          segment_starts_.data(),
+          shape.pad_id,
+          static_cast<int32_t>(request_.rows->corpus().width()),
+          static_cast<int32_t>(request_.batch_size),
+          width,
+          static_cast<int32_t>(segment_starts_.size() - 1)};
+}
+
+// Finds every row's pieces, and returns the width of the batch.
+int32_t Stager::locate(Reader& reader, const Draws& draws) {
+  const Rows& rows = *request_.rows;
+  require(draws.rows.size() <= request_.batch_size, "more rows than the batch holds");
+  pieces_.clear();
+  located_.clear();
+  uint64_t longest = 1;
+  for (const uint64_t id : draws.rows) {
+    if (id >= rows.size()) throw std::out_of_range("row number out of range");
+    const size_t first = pieces_.size();
+    const bool has_next = rows.locate(reader, id, pieces_);
+    uint64_t length = 0;
+    for (size_t i = first; i < pieces_.size(); ++i) length += pieces_[i].tokens.count;
+    if (length > rows.shape().length) {
+      throw DataError("The document index changed while in use. Open the corpus again.");
+    }
+    longest = std::max(longest, length);
+    // Without targets the extra token would only cost another page from the disk.
+    located_.push_back({first, pieces_.size(), static_cast<uint32_t>(length),
+                        has_next && request_.fields[kTargets]});
+  }
+  const RowShape& shape = rows.shape();
+  const size_t multiple =
+      request_.trim && shape.trim_to_multiple ? shape.trim_to_multiple : shape.length;
+  return static_cast<int32_t>(std::min<size_t>(round_up(longest, multiple), shape.length));
+}
+
+void Stager::stage_row(Reader& reader, const Located& row, uint32_t unscored, uint8_t* tokens) {
+  const Corpus& corpus = request_.rows->corpus();
+  const bool find_cuts = request_.needs_boundaries() && request_.rows->pieces_span_documents();
+  const size_t first_span = spans_.size();
+  unscored_until_ = filled_ + static_cast<int32_t>(unscored);
+  int64_t row_next = kNoToken;
+
+  for (size_t number = row.first_piece; number < row.end_piece; ++number) {
+    const Piece& piece = pieces_[number];
+    const bool with_next = row.has_next && number + 1 == row.end_piece;
+    const Range read{piece.tokens.start, piece.tokens.count + with_next};
+    const uint64_t source = request_.resident ? read.start : staged_tokens_;
+    uint8_t* copied = nullptr;
+    if (!request_.resident) {
+      if (number == 0) prefetch(reader, 0);
+      if (number % kPrefetchGroup == 0) prefetch(reader, number + kPrefetchGroup);
+      copied = tokens + staged_tokens_ * corpus.width();
+      corpus.copy(reader, read, copied);
+      staged_tokens_ += read.count;
+    }
+
+    cuts_.clear();
+    if (find_cuts) corpus.find_cuts(reader, read, copied, cuts_);
+    const bool next_is_foreign = !cuts_.empty() && cuts_.back() == piece.tokens.end();
+    if (!next_is_foreign) cuts_.push_back(piece.tokens.end());
+    uint64_t start = read.start;
+    for (const uint64_t cut : cuts_) {
+      add_span(static_cast<int64_t>(source + (start - read.start)), cut - start,
+               piece.starts_document || start > read.start);
+      start = cut;
+    }
+    if (with_next && !(next_is_foreign && request_.mask_boundaries)) {
+      row_next = static_cast<int64_t>(source + piece.tokens.count);
+    }
+  }
+
+  // A span's last target is the next span's first label.
+  for (size_t number = spans_.size(); number-- > first_span;) {
+    Span& span = spans_[number];
+    span.next = row_next;
+    row_next = span.unscored ? kNoToken : span.source;
+  }
+}
+
+// A shuffled row is a TLB miss. The CPU overlaps those only if they come back to back, so a group's
+// addresses are all found before the first is prefetched.
+void Stager::prefetch(Reader& reader, size_t first_piece) const {
+  if (first_piece >= pieces_.size()) return;
+  const size_t count = std::min(kPrefetchGroup, pieces_.size() - first_piece);
+  const uint8_t* addresses[kPrefetchGroup];
+  for (size_t i = 0; i < count; ++i) {
+    addresses[i] =
+        request_.rows->corpus().address_of(reader, pieces_[first_piece + i].tokens.start);
+  }
+  for (size_t offset = 0; offset < kPrefetchBytes; offset += 64) {
+    for (size_t i = 0; i < count; ++i) __builtin_prefetch(addresses[i] + offset);
+  }
+}
+
+void Stager::add_span(int64_t source, uint64_t length, bool starts_document) {
+  if (starts_document) {
+    segment_starts_.push_back(filled_);
+    ++documents_;
+  }
+  const int32_t at_boundary = starts_document && request_.mask_boundaries;
+  const int32_t unscored =
+      std::clamp(unscored_until_ - filled_, at_boundary, static_cast<int32_t>(length));
+  spans_.push_back(
+      {source, kNoToken, filled_, filled_ - segment_starts_.back(), documents_ - 1, unscored});
+  filled_ += static_cast<int32_t>(length);
+}
+
+// Padding is a segment of its own: attention kernels need cu_seqlens to cover every element.
+void Stager::pad_to(int32_t end) {
+  if (filled_ == end) return;
+  segment_starts_.push_back(filled_);
+  spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});
+  filled_ = end;
+}
+
+SlotLayout Stager::append_tables(void* slot) const {
+  const size_t segment_starts = request_.fields[kCuSeqlens] ? segment_starts_.size() : 0;
+  const SlotLayout layout = lay_out(staged_tokens_ * request_.rows->corpus().width(), rows_.size(),
+                                    spans_.size(), segment_starts);
+  uint8_t* bytes = static_cast<uint8_t*>(slot);
+  std::memcpy(bytes + layout.rows, rows_.data(), rows_.size() * sizeof(Row));
+  std::memcpy(bytes + layout.spans, spans_.data(), spans_.size() * sizeof(Span));
+  std::memcpy(bytes + layout.segment_starts, segment_starts_.data(), segment_starts * 4);
+  return layout;
+}
+
+int32_t Stager::max_seqlen() const {
+  int32_t longest = 0;
+  for (size_t i = 1; i < segment_starts_.size(); ++i) {
+    longest = std::max(longest, segment_starts_[i] - segment_starts_[i - 1]);
+  }
+  return longest;
+}
+
+void Stager::advise(const Draws& draws) {
+  if (request_.resident) return;
+  const Rows& rows = *request_.rows;
+  // Read-ahead is a hint. A bad file is reported by the step that needs it, not by an earlier one.
+  try {
+    Reader reader;
+    pieces_.clear();
+    for (const uint64_t id : draws.rows) {
+      if (id < rows.size() && rows.outline(reader, id, pieces_) && request_.fields[kTargets]) {
+        ++pieces_.back().tokens.count;
+      }
+    }
+    Range joined{0, 0};  // unshuffled rows follow one another, and become one large read
+    for (const Piece& piece : pieces_) {
+      if (piece.tokens.start >= joined.start && piece.tokens.start <= joined.end()) {
+        joined.count = std::max(joined.end(), piece.tokens.end()) - joined.start;
+      } else {
+        rows.corpus().advise(reader, joined);
+        joined = piece.tokens;
+      }
+    }
+    rows.corpus().advise(reader, joined);
+  } catch (const DataError&) {
+  }
+}
+
+}  // namespace torchshards

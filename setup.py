@@ -1,0 +1,134 @@
+"""Builds torchshards._C and, where nvcc exists, torchshards._cuda. Neither links libtorch.
+
+TORCHSHARDS_CUDA=0|auto|1  never build the kernel; build it if possible; fail if it cannot be built
+TORCHSHARDS_WERROR=1       treat compiler warnings as errors
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+CSRC = Path("csrc")
+PUBLIC_HEADERS = CSRC / "include"
+HEADERS = sorted(map(str, CSRC.rglob("*.h")))
+CUDA_BINDING, CUDA_KERNELS = CSRC / "module_cuda.cpp", CSRC / "expand_cuda.cu"
+ARCHITECTURES = (80, 90, 100)
+
+CUDA_MODE = os.environ.get("TORCHSHARDS_CUDA", "auto")
+WERROR = os.environ.get("TORCHSHARDS_WERROR") == "1"
+CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
+CXX_FLAGS += ["-Werror"] if WERROR else []
+
+
+def extension(name: str, sources: list[Path]) -> Extension:
+    return Extension(
+        name,
+        sorted(map(str, sources)),
+        depends=[*HEADERS, str(CUDA_KERNELS)],
+        include_dirs=[str(PUBLIC_HEADERS.resolve())],
+        extra_compile_args=[*CXX_FLAGS, "-isystem", pybind11.get_include()],
+        extra_link_args=["-pthread"],
+        language="c++",
+    )
+
+
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    return (home and shutil.which("nvcc", path=f"{home}/bin")) or shutil.which("nvcc")
+
+
+def ask_nvcc(nvcc: str, *arguments: str) -> str:
+    result = subprocess.run([nvcc, *arguments], capture_output=True, text=True, check=True)
+    return result.stdout + result.stderr
+
+
+def find_static_cudart(nvcc: str) -> Path:
+    # nvcc is often a wrapper script or a link, so its own path says nothing of the toolkit's.
+    plan = ask_nvcc(nvcc, "--dryrun", "-c", str(CUDA_KERNELS))
+    folders = [Path(folder) for folder in re.findall(r'"-L([^"]+)"', plan)]
+    for root in re.findall(r"^#\$ TOP=(.+)$", plan, re.MULTILINE):
+        folders += [Path(root, "lib64"), Path(root, "lib")]
+    for folder in [*folders, *Path("/usr/lib").glob("*-linux-gnu")]:
+        if (folder / "libcudart_static.a").is_file():
+            return folder / "libcudart_static.a"
+    raise RuntimeError(f"the toolkit of {nvcc} has no libcudart_static.a")
+
+
+def compile_kernels(nvcc: str, folder: Path) -> Path:
+    known = ask_nvcc(nvcc, "--list-gpu-arch").split()
+    targets = [number for number in ARCHITECTURES if f"compute_{number}" in known]
+    if not targets:
+        raise RuntimeError(f"{nvcc} is too old: it cannot compile for sm_{ARCHITECTURES[0]}")
+    oldest = min(int(re.sub(r"\D", "", name)) for name in known)
+    command = [nvcc, "-std=c++17", "-O3", "-lineinfo", "--threads=0", f"-I{PUBLIC_HEADERS}"]
+    command += ["-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"]
+    command += ["-Werror=all-warnings", "-Xcompiler=-Werror"] if WERROR else []
+    command += [f"-gencode=arch=compute_{number},code=sm_{number}" for number in targets]
+    # PTX for the oldest architecture lets the driver compile for any other GPU, older or newer.
+    command += [f"-gencode=arch=compute_{oldest},code=compute_{oldest}"]
+    command += ["-Wno-deprecated-gpu-targets"]
+    folder.mkdir(parents=True, exist_ok=True)
+    output = folder / "expand_cuda.o"
+    subprocess.run([*command, "-c", str(CUDA_KERNELS), "-o", str(output)], check=True)
+    return output
+
+
+def build_base() -> Any:
+    try:
+        from torch.utils.cpp_extension import BuildExtension
+    except (ImportError, OSError):
+        from pybind11.setup_helpers import ParallelCompile
+
+        ParallelCompile("MAX_JOBS", max=8).install()
+        return build_ext
+    return BuildExtension
+
+
+class BuildNative(build_base()):
+    def build_extension(self, ext: Extension) -> None:
+        if ext.name != "torchshards._cuda":
+            super().build_extension(ext)
+            return
+        try:
+            assert NVCC is not None
+            kernels = compile_kernels(NVCC, Path(self.build_temp))
+            ext.extra_objects = [str(kernels), str(find_static_cudart(NVCC))]
+            ext.libraries = ["dl", "rt"]
+            ext.extra_link_args += ["-Wl,--exclude-libs,ALL"]  # keep our cudart apart from torch's
+            super().build_extension(ext)
+        except Exception as error:
+            if not ext.optional:
+                raise
+            print(f"torchshards: building without the CUDA kernel: {error}", file=sys.stderr)
+
+
+class BuildWithHeaders(build_py):
+    def run(self) -> None:
+        super().run()
+        target = Path(self.build_lib, "torchshards", "include")
+        shutil.copytree(PUBLIC_HEADERS, target, dirs_exist_ok=True)
+
+
+if sys.platform != "linux":
+    sys.exit("torchshards needs Linux (on Windows, use WSL).")
+if CUDA_MODE not in ("0", "auto", "1"):
+    sys.exit(f"TORCHSHARDS_CUDA must be 0, auto or 1, not {CUDA_MODE!r}.")
+NVCC = None if CUDA_MODE == "0" else find_nvcc()
+if CUDA_MODE == "1" and NVCC is None:
+    sys.exit("TORCHSHARDS_CUDA=1, but nvcc is not on PATH or under CUDA_HOME.")
+
+extensions = [extension("torchshards._C", [*set(CSRC.glob("*.cpp")) - {CUDA_BINDING}])]
+if NVCC is not None:
+    extensions.append(extension("torchshards._cuda", [CUDA_BINDING]))
+    extensions[-1].optional = CUDA_MODE == "auto"
+
+setup(ext_modules=extensions, cmdclass={"build_ext": BuildNative, "build_py": BuildWithHeaders})
