@@ -1,0 +1,66 @@
+"""A fast, exactly resumable data loader for pre-training with PyTorch.
+
+The names in `__all__` are the public interface; the modules they come from are not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchshards.attention import document_mask_mod, padding_free_kwargs, varlen_kwargs
+    from torchshards.corpus import Corpus, from_tokens, open
+    from torchshards.errors import DataError
+    from torchshards.headers import include_paths
+    from torchshards.loader import Loader
+    from torchshards.ops import gather
+    from torchshards.order import BatchSampler
+    from torchshards.rows import Rows
+    from torchshards.text.prepare import prepare
+    from torchshards.text.tokenizers import Tokenizer, load_tokenizer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchSampler",
+    "Corpus",
+    "DataError",
+    "Loader",
+    "Rows",
+    "Tokenizer",
+    "document_mask_mod",
+    "from_tokens",
+    "gather",
+    "include_paths",
+    "load_tokenizer",
+    "open",
+    "padding_free_kwargs",
+    "prepare",
+    "varlen_kwargs",
+]
+
+# Imported on first use: torch takes seconds to import, and most commands need no tensors.
+_MODULES = {
+    "attention": ("document_mask_mod", "padding_free_kwargs", "varlen_kwargs"),
+    "corpus": ("Corpus", "from_tokens", "open"),
+    "errors": ("DataError",),
+    "headers": ("include_paths",),
+    "loader": ("Loader",),
+    "ops": ("gather",),
+    "order": ("BatchSampler",),
+    "rows": ("Rows",),
+    "text.prepare": ("prepare",),
+    "text.tokenizers": ("Tokenizer", "load_tokenizer"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,30 @@
+from collections.abc import Sequence
+
+def expand(
+    tokens: int,
+    rows: int,
+    spans: int,
+    segment_starts: int,
+    pad_id: int,
+    token_bytes: int,
+    num_rows: int,
+    width: int,
+    num_segments: int,
+    outputs: Sequence[int],
+    device: int,
+    stream: int,
+    /,
+) -> None: ...
+def gather(
+    tokens: int,
+    token_bytes: int,
+    num_tokens: int,
+    starts: int,
+    num_rows: int,
+    length: int,
+    out: int,
+    device: int,
+    stream: int,
+    /,
+) -> None: ...
+def runtime_version() -> int: ...

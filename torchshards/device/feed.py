@@ -1,0 +1,129 @@
+"""Feeds: the native ring, ending in host memory or on a device."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from torchshards import _C
+from torchshards.device.link import CudaLink, Event
+from torchshards.fields import FIELD_NUMBERS, Batch, BatchSpec
+
+_RING_BYTES = 8 << 20
+_RESIDENT_CHUNK_TOKENS = 1 << 25
+
+
+class Feed(Protocol):
+    def start(self, schedule: _C.Schedule) -> Callable[[], Batch]:
+        """Starts reading ahead. Each call of the result gives the schedule's next step."""
+
+    def stop(self) -> None: ...
+
+
+def _ring_depth(slot_bytes: int, threads: int) -> int:
+    """Deep enough to keep every thread busy and to wake them rarely; small enough to stay cached."""
+    return max(threads + 3, min(16, _RING_BYTES // slot_bytes))
+
+
+class HostFeed:
+    def __init__(self, spec: BatchSpec, threads: int, out: Batch) -> None:
+        self._request = spec.request()
+        self._fields = {name: FIELD_NUMBERS.get(name) for name in spec.fields}
+        self._threads, self._out = threads, out
+        slot_bytes = 8 * sum(
+            int(np.prod(spec.shape_of(name, spec.rows.length, 0))) for name in spec.fields
+        )
+        self._depth = _ring_depth(slot_bytes, threads)
+        self._batches: _C.HostBatches | None = None
+
+    def start(self, schedule: _C.Schedule) -> Callable[[], Batch]:
+        batches = self._batches = _C.HostBatches(
+            self._request, schedule, self._depth, self._threads, self._fields, torch.from_numpy
+        )
+        out = self._out
+
+        def next_into_out() -> Batch:
+            batch = batches.next()
+            return batch | {name: tensor.copy_(batch[name]) for name, tensor in out.items()}
+
+        return next_into_out if out else batches.next
+
+    def stop(self) -> None:
+        batches, self._batches = self._batches, None
+        if batches is not None:
+            batches.close()
+
+
+class Staged(NamedTuple):
+    """A slot's bytes on the device: narrow tokens, then the tables of csrc/expand.h."""
+
+    data: torch.Tensor
+    tokens: torch.Tensor  # bytes: `data` itself, or the resident corpus
+    rows_at: int
+    spans_at: int
+    segment_starts_at: int
+    width: int
+    num_segments: int
+    max_seqlen: int
+
+
+# Makes the fields of a staged batch on the caller's stream, writing to `out` where it has them.
+Expand = Callable[[BatchSpec, Staged, Batch], Batch]
+
+
+class DeviceFeed:
+    """One copy a step on a side stream, then `expand` on the caller's stream.
+
+    Outputs are made on the stream that uses them, so they need no events, even with `out`.
+    """
+
+    def __init__(
+        self, spec: BatchSpec, threads: int, out: Batch, link: CudaLink, expand: Expand
+    ) -> None:
+        self._spec, self._threads, self._out = spec, threads, out
+        self._link, self._expand = link, expand
+        self._request = spec.request()
+        size = self._request.max_slot_bytes
+        self._slots = [link.pinned(size) for _ in range(_ring_depth(size, threads))]
+        self._resident = self._upload_corpus() if spec.resident else None
+        self._copies: deque[Event] = deque()  # one for each slot taken, oldest first
+        self._batches: _C.StagedBatches | None = None
+
+    def start(self, schedule: _C.Schedule) -> Callable[[], Batch]:
+        buffers = [slot.numpy() for slot in self._slots]
+        self._batches = _C.StagedBatches(self._request, schedule, buffers, self._threads)
+        return self._next
+
+    def stop(self) -> None:
+        batches, self._batches = self._batches, None
+        if batches is not None:
+            batches.close()
+        while self._copies:  # the next start refills these slots
+            self._copies.popleft().synchronize()
+
+    def _next(self) -> Batch:
+        batches, copies = self._batches, self._copies
+        assert batches is not None
+        if len(copies) == len(self._slots):
+            copies[0].synchronize()  # the bus is behind; this never waits for the model's work
+        while copies and copies[0].query():
+            copies.popleft()
+            batches.release()
+        slot, rows_at, spans_at, segment_starts_at, size, *shape = batches.take()
+        data, copied = self._link.upload(self._slots[slot][:size])
+        copies.append(copied)
+        tokens = data if self._resident is None else self._resident
+        staged = Staged(data, tokens, rows_at, spans_at, segment_starts_at, *shape)
+        return self._expand(self._spec, staged, self._out)
+
+    def _upload_corpus(self) -> torch.Tensor:
+        corpus = self._spec.rows.corpus._native
+        size = max(1, corpus.num_tokens) * corpus.width
+        resident = torch.empty(size, dtype=torch.uint8, device=self._link.device)
+        for start in range(0, corpus.num_tokens, _RESIDENT_CHUNK_TOKENS):
+            chunk = corpus.tokens(start, min(_RESIDENT_CHUNK_TOKENS, corpus.num_tokens - start))
+            # A blocking copy, so that any stream may read the result.
+            resident[start * corpus.width :][: chunk.nbytes] = torch.from_numpy(chunk.view(np.uint8))
+        return resident

@@ -1,0 +1,93 @@
+"""What a batch holds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchshards import _C
+from torchshards.rows import Rows
+
+Batch = dict[str, Any]
+
+_PER_TOKEN = ("input_ids", "targets", "labels", "position_ids", "document_ids", "attention_mask")
+_PER_ROW = ("lengths", "row_ids", "source_ids", "prompt_lengths")
+# In the order of enum Field in csrc/expand.h.
+FIELDS = (*_PER_TOKEN, *_PER_ROW, "cu_seqlens")
+FIELD_NUMBERS = {name: number for number, name in enumerate(FIELDS)}
+_NEED_BOUNDARIES = {"position_ids", "document_ids", "cu_seqlens", "max_seqlen"}
+_DTYPES = {"attention_mask": torch.bool, "cu_seqlens": torch.int32}
+
+
+def check_fields(fields: Iterable[str]) -> tuple[str, ...]:
+    names = (fields,) if isinstance(fields, str) else tuple(dict.fromkeys(fields))
+    known = (*FIELDS, "max_seqlen")
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"unknown field {unknown[0]!r}. The fields are {', '.join(known)}.")
+    if not names:
+        raise ValueError(f"fields is empty. Choose from {', '.join(known)}.")
+    return names
+
+
+def dtype_of(field: str) -> torch.dtype:
+    return _DTYPES.get(field, torch.int64)
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    rows: Rows
+    batch_size: int
+    fields: tuple[str, ...]
+    mask_boundaries: bool = False
+    resident: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size * self.rows.length >= 2**31 - 1:
+            raise ValueError(
+                f"a batch of {self.batch_size:,} x {self.rows.length:,} has too many tokens: "
+                "it must stay under 2**31. batch_size counts rows on one rank."
+            )
+        if self._needs_boundaries():
+            self.rows.corpus._boundaries()
+
+    def _needs_boundaries(self) -> bool:
+        return self.mask_boundaries or not _NEED_BOUNDARIES.isdisjoint(self.fields)
+
+    def shape_of(self, field: str, width: int, num_segments: int) -> tuple[int, ...]:
+        if field == "cu_seqlens":
+            return (num_segments + 1,)
+        return (self.batch_size, width) if field in _PER_TOKEN else (self.batch_size,)
+
+    def request(self) -> _C.Request:
+        rows = self.rows._native
+        if self.resident and self._needs_boundaries():
+            rows = self.rows._with_index()  # no token passes through the host to be searched
+        return _C.Request(
+            rows,
+            self.batch_size,
+            [FIELD_NUMBERS[name] for name in self.fields if name != "max_seqlen"],
+            max_seqlen="max_seqlen" in self.fields,
+            mask_boundaries=self.mask_boundaries,
+            resident=self.resident,
+        )
+
+    def check_out(self, out: Batch, device: torch.device) -> None:
+        """`out` holds tensors that fields are written to, at fixed addresses."""
+        for name, tensor in out.items():
+            if name not in self.fields:
+                raise ValueError(f"out= has {name!r}, which is not in fields={self.fields}")
+            if name in ("cu_seqlens", "max_seqlen") or (self.rows._trims and name in _PER_TOKEN):
+                raise ValueError(f"out= cannot take {name!r}: its size changes from step to step")
+            shape = self.shape_of(name, self.rows.length, 0)
+            if not (
+                isinstance(tensor, torch.Tensor)
+                and (tensor.shape, tensor.dtype) == (shape, dtype_of(name))
+                and tensor.device.type == device.type
+                and device.index in (None, tensor.device.index)
+                and tensor.is_contiguous()
+            ):
+                raise ValueError(
+                    f"out[{name!r}] must be a contiguous {dtype_of(name)} tensor of shape {shape} "
+                    f"on {device}"
+                )

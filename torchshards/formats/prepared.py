@@ -1,0 +1,131 @@
+"""Our own corpus: a manifest, bare token files and document ends. See docs/formats.md."""
+
+import hashlib
+import json
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from torchshards.errors import DataError
+from torchshards.formats.base import (
+    WIDTHS,
+    Description,
+    Hints,
+    Json,
+    TokenFile,
+    check_size,
+    find_manifest,
+    read_bytes,
+)
+from torchshards.storage.lock import mark_in_use
+
+FORMAT = "torchshards-corpus"
+VERSION = 1
+MANIFEST = "manifest.json"
+WORK_FOLDER = ".torchshards"  # the writers' lock and ledger; readers need nothing in it
+
+# Opening checks this much index in full. Beyond it, entries are checked as they are used.
+_INDEX_BYTES_TO_CHECK = 16 << 20
+
+
+def load_manifest(path: Path) -> Json | None:
+    manifest = find_manifest(path, FORMAT)
+    if manifest and manifest.count("version") != VERSION:
+        raise DataError(
+            f"{manifest.path}: has format version {manifest.count('version')}, and this "
+            f"torchshards reads version {VERSION}. Upgrade torchshards."
+        )
+    return manifest
+
+
+def is_shard_name(path: Path) -> bool:
+    return bool(re.fullmatch(r"shard-[0-9-]+-[0-9a-f]{16}\.(uint16\.bin|uint32\.bin|ends)", path.name))
+
+
+def snapshot_name(manifest: dict[str, Any]) -> str:
+    """The name of a manifest's copy, which readers lock so that a rebuild keeps their files."""
+    digest = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    return f".manifest-{digest[:16]}.json"
+
+
+def file_of(entry: Json) -> Path:
+    name = PurePosixPath(entry.text("path"))
+    if name.is_absolute() or ".." in name.parts:
+        raise DataError(f"{entry.path}: names {name}, which is outside its folder. Restore it.")
+    return entry.path.parent / name
+
+
+def file_entries(manifest: Json) -> list[Json]:
+    """The path and checksum of every file that belongs to the corpus."""
+    shards = manifest.children("shards")
+    entries = [shard.child(kind) for shard in shards for kind in ("tokens", "ends")]
+    tokenizer = manifest.child("tokenizer")
+    return [*entries, tokenizer.child("file")] if "file" in tokenizer.raw else entries
+
+
+def describe(path: Path, hints: Hints) -> Description | None:
+    manifest = load_manifest(path)
+    while manifest:
+        snapshot = manifest.path.with_name(snapshot_name(manifest.raw))
+        lease = mark_in_use(snapshot)
+        # No snapshot: either a copy without hidden files, or a rebuild has just removed it.
+        if lease is None and (newer := load_manifest(path)) and newer.raw != manifest.raw:
+            manifest = newer
+            continue
+        return _describe(manifest, snapshot if lease else None, lease)
+    return None
+
+
+def _describe(manifest: Json, snapshot: Path | None, lease: object) -> Description:
+    dtype, shards = manifest.dtype("dtype"), manifest.children("shards")
+    manifest.check_total("num_tokens", shards)
+    check_in_full = manifest.check_total("num_documents", shards) * 8 <= _INDEX_BYTES_TO_CHECK
+    files = []
+    for shard in shards:
+        tokens, ends = shard.child("tokens"), shard.child("ends")
+        check_size(file_of(tokens), shard.count("num_tokens"), WIDTHS[dtype], manifest.path)
+        check_size(file_of(ends), shard.count("num_documents"), 8, manifest.path)
+        _check_index(shard, check_in_full)
+        checksum = tokens.text("sha256") + ends.text("sha256")
+        files.append(
+            TokenFile(
+                file_of(tokens),
+                dtype,
+                [shard.count("num_tokens")],
+                ends=file_of(ends),
+                checksum=checksum,
+            )
+        )
+    tokenizer = manifest.child("tokenizer")
+    return Description(
+        "torchshards",
+        files,
+        eos_id=manifest.optional_id("eos_id"),
+        pad_id=manifest.optional_id("pad_id"),
+        vocab_size=tokenizer.count("vocab_size"),
+        tokenizer=tokenizer.text("name"),
+        stable_path=snapshot,
+        keep_alive=lease,
+    )
+
+
+def _check_index(shard: Json, in_full: bool) -> None:
+    entry = shard.child("ends")
+    skipped = 0 if in_full else max(0, shard.count("num_documents") - 512)
+    data = read_bytes(file_of(entry), offset=skipped * 8)
+    ends = np.frombuffer(data, "<u8", len(data) // 8)
+    last = int(ends[-1]) if len(ends) else 0
+    if last != shard.count("num_tokens"):
+        fault = f"its last document ends at token {last:,} of {shard.count('num_tokens'):,}"
+    elif (ends[1:] < ends[:-1]).any():
+        fault = f"document {skipped + np.argmax(ends[1:] < ends[:-1]) + 1} ends before it starts"
+    elif in_full and hashlib.sha256(data).hexdigest() != entry.text("sha256"):
+        fault = "its checksum is not the manifest's"
+    else:
+        return
+    raise DataError(
+        f"{file_of(entry)}: the index disagrees with {file_of(shard.child('tokens')).name}: "
+        f"{fault}. Restore it, or prepare the corpus again."
+    )

@@ -1,0 +1,1 @@
+"""Locks and atomic commits."""

@@ -1,0 +1,65 @@
+"""The one way that files are written: in full under a temporary name, then renamed."""
+
+import hashlib
+import os
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+_TEMPORARY = re.compile(r"\.torchshards-[0-9a-f]{16}\.tmp")
+
+
+class PendingFile:
+    """A file that appears, complete and on disk, at `commit`, or else never."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / f".torchshards-{secrets.token_hex(8)}.tmp"
+        self._file = self._path.open("xb")
+        self._hash = hashlib.sha256()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+        self._hash.update(data)
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def commit(self, target: Path) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._file.close()
+        os.replace(self._path, target)
+        _sync_folder(target.parent)
+
+    def discard(self) -> None:
+        """Harmless after `commit`."""
+        with suppress(OSError):  # closing flushes, which fails again on a full disk
+            self._file.close()
+        self._path.unlink(missing_ok=True)
+
+
+def write_atomically(target: Path, data: bytes) -> None:
+    pending = PendingFile(target.parent)
+    try:
+        pending.write(data)
+        pending.commit(target)
+    finally:
+        pending.discard()
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Deletes what killed writers left. The caller must hold the folder's lock."""
+    for path in folder.iterdir():
+        if _TEMPORARY.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot, and need not
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
