@@ -15,19 +15,27 @@ if TYPE_CHECKING:
     from torchshards.ops import gather
     from torchshards.order import BatchSampler
     from torchshards.rows import Rows
-    from torchshards.text.prepare import prepare
-    from torchshards.text.tokenizers import Tokenizer, load_tokenizer
+    from torchshards.text.prepare import from_texts, prepare
+    from torchshards.text.stream import TextStream, stream
+    from torchshards.text.vocabulary import build_vocabulary
+    from torchshards.tokenizers import load_tokenizer
+    from torchshards.tokenizers.base import Tokenizer
+    from torchshards.tokenizers.compact import CompactVocabulary
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BatchSampler",
+    "CompactVocabulary",
     "Corpus",
     "DataError",
     "Loader",
     "Rows",
+    "TextStream",
     "Tokenizer",
+    "build_vocabulary",
     "document_mask_mod",
+    "from_texts",
     "from_tokens",
     "gather",
     "include_paths",
@@ -35,6 +43,7 @@ __all__ = [
     "open",
     "padding_free_kwargs",
     "prepare",
+    "stream",
     "varlen_kwargs",
 ]
 
@@ -48,8 +57,12 @@ _MODULES = {
     "ops": ("gather",),
     "order": ("BatchSampler",),
     "rows": ("Rows",),
-    "text.prepare": ("prepare",),
-    "text.tokenizers": ("Tokenizer", "load_tokenizer"),
+    "text.prepare": ("from_texts", "prepare"),
+    "text.stream": ("TextStream", "stream"),
+    "text.vocabulary": ("build_vocabulary",),
+    "tokenizers": ("load_tokenizer",),
+    "tokenizers.base": ("Tokenizer",),
+    "tokenizers.compact": ("CompactVocabulary",),
 }
 
 if not TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -45,6 +46,8 @@ class Corpus:
         self.pad_id: int | None = _agreed(name, "pad_id", descriptions)
         self.vocab_size: int | None = _agreed(name, "vocab_size", descriptions)
         self.tokenizer_name: str | None = descriptions[0].tokenizer
+        if len({description.tokenizer for description in descriptions} - {None}) > 1:
+            warn(f"{name}: these corpora name different tokenizers. Check that their ids agree.")
         self._name = name
         self._descriptions = descriptions
         self._files = [file for description in descriptions for file in description.files]
@@ -74,6 +77,14 @@ class Corpus:
     def files(self) -> list[Path]:
         """The token files, in order."""
         return [file.source for file in self._files if isinstance(file.source, Path)]
+
+    @property
+    def summary(self) -> dict[str, int]:
+        """What `prepare` skipped or repaired, by reason. Empty for other tools' files."""
+        counts: Counter[str] = Counter()
+        for description in self._descriptions:
+            counts.update(description.summary)
+        return dict(counts)
 
     def tokens(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
         """Tokens [start, stop) as int64, counted through all files."""
@@ -161,7 +172,7 @@ class Corpus:
             count = arguments.integer("validation", validation, 1)
         if count >= total:
             raise ValueError(
-                f"{self._name}: holding out {count:,} of {total:,} documents leaves none to train on"
+                f"{self._name}: holding out {count:,} of {total:,} documents leaves no others"
             )
         seed = arguments.seed(seed)
         return self._side(False, count, seed), self._side(True, count, seed)
@@ -208,7 +219,9 @@ class Corpus:
         self._boundaries()
         indexed = self._native.indexed()
         if not self._native.has_index and indexed.num_documents <= len(self._files):
-            warn(f"{self._name}: eos_id={self.eos_id} parts no documents in it. Is it the right id?")
+            warn(
+                f"{self._name}: eos_id={self.eos_id} parts no documents in it. Is it the right id?"
+            )
         return indexed
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -241,7 +254,7 @@ def open(
     if not sources or not all(sources):
         raise ValueError("ts.open needs a path, and was given an empty one or an empty list")
     hints = Hints(
-        None if dtype is None else _dtype_name(dtype),
+        None if dtype is None else dtype_name(dtype),
         None if metadata is None else paths.absolute(metadata),
     )
     eos_id = arguments.token_id("eos_id", eos_id)
@@ -253,7 +266,9 @@ def open(
     if suspicion := next(filter(None, (d.suspicion for d in descriptions)), None):
         warn(suspicion)
 
-    pinned = [pin for source, group in zip(sources, found, strict=True) for pin in _pin(source, group)]
+    pinned = [
+        pin for source, group in zip(sources, found, strict=True) for pin in _pin(source, group)
+    ]
     reopen = partial(
         open, pinned, dtype=dtype, eos_id=eos_id, eos_first=eos_first, metadata=hints.metadata
     )
@@ -294,7 +309,7 @@ def as_ids(values: Any, what: str) -> NDArray[np.uint32]:
     return array.astype(np.uint32, copy=False)
 
 
-def _dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     try:
         resolved = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
         name = resolved.name if resolved.isnative else resolved.str

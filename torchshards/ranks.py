@@ -14,7 +14,9 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         world_size = torch.distributed.get_world_size() if joined else _variable("WORLD_SIZE")
     elif world_size == 1 and rank is None:
         rank = 0  # every process reads everything
-    world_size = arguments.integer("world_size", 1 if world_size is None else world_size, 1, 2**31 - 1)
+    world_size = arguments.integer(
+        "world_size", 1 if world_size is None else world_size, 1, 2**31 - 1
+    )
     if rank is None:
         rank = torch.distributed.get_rank() if joined else _variable("RANK")
     if rank is None and world_size > 1:

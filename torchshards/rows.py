@@ -86,7 +86,9 @@ class Rows(Dataset[torch.Tensor]):
 def windows(corpus: Corpus, length: int, across_files: bool) -> Rows:
     length, pad_id = _check_shape(corpus, length, None)
     cut = partial(_cut_windows, corpus, length, pad_id, bool(across_files))
-    rows = Rows(corpus, length, pad_id, cut, {"kind": "windows", "across_files": bool(across_files)})
+    rows = Rows(
+        corpus, length, pad_id, cut, {"kind": "windows", "across_files": bool(across_files)}
+    )
     joining_helps = not across_files and corpus.num_tokens // length > len(rows)
     way_out = "Use a shorter length" + (", or across_files=True." if joining_helps else ".")
     if not len(rows):

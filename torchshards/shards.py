@@ -21,7 +21,9 @@ _FILES_PER_THREAD = 64
 def open_shards(files: list[TokenFile]) -> tuple[list[_C.Shard], str]:
     """The fingerprint rests on sizes and a bounded sample, and not on any name or time."""
     probes = max(_FEWEST_PROBES, min(_MOST_PROBES, _PROBES_IN_ALL // max(1, len(files))))
-    on_disk = [part for file in files for part in (file.source, file.ends) if isinstance(part, Path)]
+    on_disk = [
+        part for file in files for part in (file.source, file.ends) if isinstance(part, Path)
+    ]
     identities = _identify(on_disk, probes)
     fingerprint = hashlib.sha256()
 

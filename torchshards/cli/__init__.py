@@ -1,0 +1,40 @@
+"""The `torchshards` command. Each subcommand is a module with `add_to(commands)`."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from torchshards import __version__
+from torchshards.cli import doctor, info, prepare, verify, vocab
+from torchshards.cli.output import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="torchshards", description="Token shards for pre-training with PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=f"torchshards {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (prepare, vocab, info, verify, doctor):
+        module.add_to(commands)
+    options = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *rest, **more: _complain("warning", message)
+            status = int(options.run(options) or 0)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # exit would flush again
+        return 141
+    except (ValueError, OSError, ImportError, RuntimeError) as error:
+        _complain("error", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _complain(kind: str, message: object) -> None:
+    print(f"torchshards: {kind}: {printable(str(message))}", file=sys.stderr)

@@ -33,9 +33,11 @@ class _Fields:
         self._spec, self._staged = spec, staged
         self._rows = staged.data[staged.rows_at :][: spec.batch_size * _ROW_BYTES]
         spans = staged.data[staged.spans_at : staged.segment_starts_at]
-        self._sources, self._nexts = spans.view(torch.int64).view(-1, _SPAN_BYTES // 8).T[:2]
+        self._sources, self._nexts = (
+            spans.view(torch.int64).view(-1, _SPAN_BYTES // 8).T[:2].unbind()
+        )
         columns = spans.view(torch.int32).view(-1, _SPAN_BYTES // 4).T[4:].long().contiguous()
-        self._starts, self._positions, self._documents, self._unscored = columns
+        self._starts, self._positions, self._documents, self._unscored = columns.unbind()
 
     def make(self, name: str) -> torch.Tensor | int:
         staged, count = self._staged, self._spec.batch_size

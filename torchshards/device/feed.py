@@ -23,7 +23,7 @@ class Feed(Protocol):
 
 
 def _ring_depth(slot_bytes: int, threads: int) -> int:
-    """Deep enough to keep every thread busy and to wake them rarely; small enough to stay cached."""
+    """Deep enough to keep the threads busy and wake them rarely; small enough to stay cached."""
     return max(threads + 3, min(16, _RING_BYTES // slot_bytes))
 
 
@@ -125,5 +125,7 @@ class DeviceFeed:
         for start in range(0, corpus.num_tokens, _RESIDENT_CHUNK_TOKENS):
             chunk = corpus.tokens(start, min(_RESIDENT_CHUNK_TOKENS, corpus.num_tokens - start))
             # A blocking copy, so that any stream may read the result.
-            resident[start * corpus.width :][: chunk.nbytes] = torch.from_numpy(chunk.view(np.uint8))
+            resident[start * corpus.width :][: chunk.nbytes] = torch.from_numpy(
+                chunk.view(np.uint8)
+            )
         return resident

@@ -81,7 +81,11 @@ def _check(kernels: ModuleType, link: CudaLink, highest: int) -> None:
     lengths = (1, 300, 7, 64, 2, 129, 31, 106)
     documents = [[highest - 97 * i - length for i in range(length)] for length in lengths]
     corpus = from_tokens(documents)
-    for rows in (corpus.windows(64), corpus.packed(100), corpus.padded(50, prompt_lengths=(1, 9), mask_prompt=True)):
+    for rows in (
+        corpus.windows(64),
+        corpus.packed(100),
+        corpus.padded(50, prompt_lengths=(1, 9), mask_prompt=True),
+    ):
         spec = BatchSpec(rows, len(rows) + 1, (*FIELDS, "max_seqlen"), mask_boundaries=True)
         expected = _first_batch(HostFeed(spec, 0, {}), spec)
         found = _first_batch(DeviceFeed(spec, 0, {}, link, expand_with(kernels, link)), spec)

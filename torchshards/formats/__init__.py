@@ -27,7 +27,9 @@ def describe(source: str, hints: Hints) -> list[Description]:
     if path.exists() or not paths.is_pattern(source):
         return _describe_path(path, hints)
     if not (found := paths.matches(source)):
-        raise DataError(f"{source}: no file matches this pattern. Check it, and the working folder.")
+        raise DataError(
+            f"{source}: no file matches this pattern. Check it, and the working folder."
+        )
     return _describe_all(found, hints)
 
 
@@ -52,7 +54,8 @@ def _describe_folder(folder: Path, hints: Hints) -> list[Description]:
         names = [path for path in folder.iterdir() if not path.name.startswith(".")]
     except OSError as error:
         raise DataError(f"{folder}: cannot be listed ({error.strerror}). Check it.") from None
-    if (folder / prepared.WORK_FOLDER).exists() or any(map(prepared.is_shard_name, names)):
+    ours = [path for path in names if prepared.is_own_name(path) and path.name != prepared.MANIFEST]
+    if ours or (folder / prepared.WORK_FOLDER).exists():
         raise DataError(
             f"{folder}: has no {prepared.MANIFEST}, so preparing it has not finished. "
             "Run the same prepare again: it keeps the finished shards."

@@ -40,6 +40,8 @@ class Description:
     pad_id: int | None = None
     vocab_size: int | None = None
     tokenizer: str | None = None
+    summary: dict[str, int] = field(default_factory=dict)
+    manifest: Path | None = None  # of our own format, with checksums
     stated_documents: int | None = None  # a count that comes without an index
     suspicion: str | None = None  # something to warn of
     # A path that keeps meaning these very files for as long as `keep_alive` lives.

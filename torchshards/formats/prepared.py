@@ -25,6 +25,8 @@ FORMAT = "torchshards-corpus"
 VERSION = 1
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".torchshards"  # the writers' lock and ledger; readers need nothing in it
+SUFFIXES = {"inputs": ".sha256", "tokenizer": ".json"}
+_CONTENT_NAME = re.compile(r"(shard-[0-9]+-[0-9]+|inputs|tokenizer)-[0-9a-f]{16}\.[\w.]+")
 
 # Opening checks this much index in full. Beyond it, entries are checked as they are used.
 _INDEX_BYTES_TO_CHECK = 16 << 20
@@ -40,8 +42,8 @@ def load_manifest(path: Path) -> Json | None:
     return manifest
 
 
-def is_shard_name(path: Path) -> bool:
-    return bool(re.fullmatch(r"shard-[0-9-]+-[0-9a-f]{16}\.(uint16\.bin|uint32\.bin|ends)", path.name))
+def is_own_name(path: Path) -> bool:
+    return path.name == MANIFEST or bool(_CONTENT_NAME.fullmatch(path.name))
 
 
 def snapshot_name(manifest: dict[str, Any]) -> str:
@@ -61,8 +63,9 @@ def file_entries(manifest: Json) -> list[Json]:
     """The path and checksum of every file that belongs to the corpus."""
     shards = manifest.children("shards")
     entries = [shard.child(kind) for shard in shards for kind in ("tokens", "ends")]
-    tokenizer = manifest.child("tokenizer")
-    return [*entries, tokenizer.child("file")] if "file" in tokenizer.raw else entries
+    if manifest.raw.get("tokenizer") and "file" in manifest.child("tokenizer").raw:
+        entries.append(manifest.child("tokenizer").child("file"))
+    return [*entries, manifest.child("inputs")]
 
 
 def describe(path: Path, hints: Hints) -> Description | None:
@@ -98,14 +101,18 @@ def _describe(manifest: Json, snapshot: Path | None, lease: object) -> Descripti
                 checksum=checksum,
             )
         )
-    tokenizer = manifest.child("tokenizer")
+    tokenizer = manifest.child("tokenizer") if manifest.raw.get("tokenizer") else None
     return Description(
         "torchshards",
         files,
         eos_id=manifest.optional_id("eos_id"),
         pad_id=manifest.optional_id("pad_id"),
-        vocab_size=tokenizer.count("vocab_size"),
-        tokenizer=tokenizer.text("name"),
+        vocab_size=tokenizer.count("vocab_size") if tokenizer else None,
+        tokenizer=tokenizer.text("name") if tokenizer else None,
+        summary={
+            key: manifest.child("summary").count(key) for key in manifest.child("summary").raw
+        },
+        manifest=snapshot or manifest.path,
         stable_path=snapshot,
         keep_alive=lease,
     )

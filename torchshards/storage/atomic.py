@@ -17,6 +17,7 @@ class PendingFile:
         self._path = folder / f".torchshards-{secrets.token_hex(8)}.tmp"
         self._file = self._path.open("xb")
         self._hash = hashlib.sha256()
+        self._kept = False
 
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
@@ -27,17 +28,29 @@ class PendingFile:
         return self._hash.hexdigest()
 
     def commit(self, target: Path) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
         self._file.close()
-        os.replace(self._path, target)
-        _sync_folder(target.parent)
+        commit_file(self._path, target)
+
+    def keep_temporary(self) -> Path:
+        """Finishes it under its temporary name, for the caller or `remove_abandoned` to delete."""
+        self._file.close()
+        self._kept = True
+        return self._path
 
     def discard(self) -> None:
-        """Harmless after `commit`."""
+        """Harmless after `commit` or `keep_temporary`."""
+        if self._kept:
+            return
         with suppress(OSError):  # closing flushes, which fails again on a full disk
             self._file.close()
         self._path.unlink(missing_ok=True)
+
+
+def commit_file(finished: Path, target: Path) -> None:
+    with finished.open("rb") as file:
+        os.fsync(file.fileno())
+    os.replace(finished, target)
+    _sync_folder(target.parent)
 
 
 def write_atomically(target: Path, data: bytes) -> None:

@@ -9,11 +9,23 @@ from pathlib import Path
 
 from torchshards import _C
 
+_held: set[int] = set()
+
+
+def _let_go_in_child() -> None:
+    """Else a forked worker that outlived a killed holder would keep its lock."""
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
+
 
 @contextmanager
 def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
     """Holds the lock on `path`, which is created if need be and must never be deleted."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    _held.add(descriptor)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -29,12 +41,11 @@ def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator
                 f"{path}: this file system has no flock, so writers cannot be kept apart. "
                 "Write to a local disk and copy the result, or mount it with locking on.",
             ) from None
-        try:
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
+        yield
     finally:
-        os.close(descriptor)
+        if descriptor in _held:
+            _held.remove(descriptor)
+            os.close(descriptor)
 
 
 def mark_in_use(path: Path) -> object | None:

@@ -1,0 +1,1 @@
+"""From text to tokens: reading inputs, preparing corpora and streaming."""

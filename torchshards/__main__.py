@@ -1,0 +1,5 @@
+import sys
+
+from torchshards.cli import main
+
+sys.exit(main())

@@ -1,0 +1,57 @@
+"""Flags that several commands share."""
+
+import argparse
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from torchshards.text.options import FORMATS, SPLITS, TextOptions
+
+if TYPE_CHECKING:
+    from torchshards.corpus import Corpus
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_corpus(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a folder, file, prefix or glob")
+    add("--dtype", choices=("uint16", "uint32"), help="for files with no header (default: uint16)")
+    add("--eos-id", type=int, metavar="ID", help="the id that parts documents")
+    add("--eos-first", action="store_true", help="that id comes before each document")
+    add("--metadata", metavar="FILE", help="a token file's JSON sidecar")
+
+
+def open_corpus(options: argparse.Namespace) -> "Corpus":
+    from torchshards import corpus
+
+    hints = {key: getattr(options, key) for key in ("dtype", "eos_id", "eos_first", "metadata")}
+    return corpus.open(options.paths, **hints)
+
+
+def add_text(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="files, folders, globs, URLs, dataset:NAME[:CONFIG][:SPLIT], or - for standard input",
+    )
+    add = parser.add_argument_group("reading").add_argument
+    add("--text-field", metavar="NAME", help="the field or column of text or ids (default: text)")
+    add("--format", choices=FORMATS, help="where names and content do not say")
+    add("--split", choices=SPLITS, help="what a document is in plain text (default: file)")
+    add("--marker", metavar="TEXT", help="split plain text at this, such as '<|endoftext|>'")
+    add("--encoding", help="such as cp1252 (default: UTF-8, or what a byte order mark says)")
+    add("--delimiter", metavar="CHAR", help="of CSV (default: found from the header)")
+    add("--on-error", choices=("raise", "skip"), help="skip: count malformed records and go on")
+    add = parser.add_argument_group("cleaning").add_argument
+    add("--collapse-whitespace", action="store_true", help="turn each run of it into one space")
+    add("--min-characters", type=int, metavar="N", help="skip shorter documents")
+    add("--min-tokens", type=int, metavar="N", help="skip shorter documents, counting BOS and EOS")
+    add("--max-documents", type=int, metavar="N", help="stop after keeping this many")
+
+
+def text_options(options: argparse.Namespace) -> dict[str, Any]:
+    names = [*(field.name for field in fields(TextOptions)), "max_documents"]
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}

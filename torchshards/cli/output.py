@@ -1,0 +1,29 @@
+"""Printing facts, for people or as JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that data cannot send commands to the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def report(facts: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    flat: dict[str, Any] = {}
+    for name, value in facts.items():
+        flat |= dict(value) if isinstance(value, Mapping) else {name: value}
+    width = max(map(len, flat))
+    for name, value in flat.items():
+        shown = (
+            "unknown"
+            if value is None
+            else f"{value:,}"
+            if type(value) is int and not name.endswith("_id")
+            else str(value)
+        )
+        print(printable(f"{name.replace('_', ' '):<{width}}  {shown}"))

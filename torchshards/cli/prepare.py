@@ -1,0 +1,60 @@
+"""torchshards prepare"""
+
+import argparse
+from typing import Any
+
+from torchshards.cli import flags
+from torchshards.cli.info import describe
+from torchshards.cli.output import report
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("prepare", help="tokenise text into a corpus")
+    parser.set_defaults(run=run)
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
+    flags.add_text(parser)
+    add = parser.add_argument_group("tokens").add_argument
+    add(
+        "--tokenizer",
+        default="gpt2",
+        metavar="NAME",
+        help="gpt2 (the default), bytes, a hub name, tiktoken:NAME, a file, or none for ids",
+    )
+    add("--pattern", help="how a tiktoken rank file splits text: an encoding's name, or a regex")
+    add("--bos", action=argparse.BooleanOptionalAction, help="start each text with BOS")
+    add("--eos", action=argparse.BooleanOptionalAction, help="end each text with EOS (the default)")
+    add("--bos-id", type=int, metavar="ID", help="where the tokenizer does not name one")
+    add("--eos-id", type=int, metavar="ID", help="where the tokenizer does not name one")
+    add("--dtype", choices=("uint16", "uint32"), help="default: the narrowest that fits")
+    add = parser.add_argument_group("running").add_argument
+    add("--shard-size", type=int, metavar="TOKENS", help="the most in a shard (default: 2**29)")
+    add("--append", action="store_true", help="add to the corpus in FOLDER")
+    add("--force", action="store_true", help="tokenise again even if nothing changed")
+    add("--workers", type=int, metavar="N", help="default: one for each CPU")
+    add("--engine", choices=("local", "ray"), default="local")
+    add("-q", "--quiet", action="store_true", help="show no progress bar")
+    flags.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from torchshards.text.prepare import DEFAULT_SHARD_SIZE, prepare
+    from torchshards.tokenizers import load_tokenizer
+
+    tokenizer = None if options.tokenizer == "none" else options.tokenizer
+    if tokenizer and (options.pattern or options.bos_id is not None):
+        tokenizer = load_tokenizer(tokenizer, bos_id=options.bos_id, pattern=options.pattern)
+    corpus = prepare(
+        options.inputs,
+        options.output,
+        tokenizer,
+        eos_id=options.eos_id,
+        dtype=options.dtype,
+        shard_size=DEFAULT_SHARD_SIZE if options.shard_size is None else options.shard_size,
+        append=options.append,
+        force=options.force,
+        workers=options.workers,
+        engine=options.engine,
+        progress=not options.quiet,
+        **flags.text_options(options),
+    )
+    report(describe(corpus), options.json)

@@ -1,0 +1,22 @@
+"""torchshards vocab"""
+
+import argparse
+from typing import Any
+
+from torchshards.cli import flags
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("vocab", help="build a compact vocabulary from sample text")
+    parser.set_defaults(run=run)
+    parser.add_argument("-o", "--output", required=True, metavar="FILE.json")
+    parser.add_argument("--size", type=int, default=4096, help="ids in all (default: 4096)")
+    flags.add_text(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from torchshards.text.vocabulary import build_vocabulary
+
+    vocabulary = build_vocabulary(options.inputs, options.size, **flags.text_options(options))
+    vocabulary.save(options.output)
+    print(f"Wrote {vocabulary.vocab_size:,} ids. Use them with --tokenizer {options.output}")

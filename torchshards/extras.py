@@ -1,0 +1,24 @@
+"""Optional dependencies."""
+
+from importlib import import_module
+from typing import Any
+
+EXTRAS = {
+    "gigatoken": "fast",
+    "pyarrow": "arrow",
+    "datasets": "datasets",
+    "tiktoken": "tiktoken",
+    "ray": "ray",
+}
+
+
+def require(module: str, purpose: str) -> Any:
+    package = module.partition(".")[0]
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise ImportError(
+            f"{purpose} needs the extra torchshards[{EXTRAS[package]}]: pip install {package}"
+        ) from None

@@ -1,0 +1,92 @@
+"""Hashes of options, and of the user's own functions and objects."""
+
+import hashlib
+import io
+import json
+import pickle
+import secrets
+import site
+import sys
+import sysconfig
+import types
+from typing import Any
+
+_LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+
+
+def of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def of_object(value: Any) -> str:
+    """Covers the object's state, its code, and the globals that its code names.
+
+    What cannot be hashed gets a random result: redoing work is better than serving stale tokens.
+    Nothing is ever unpickled.
+    """
+    data = io.BytesIO()
+    try:
+        _CodePickler(data).dump(value)
+    except Exception:
+        return secrets.token_hex(32)
+    return hashlib.sha256(data.getbuffer()).hexdigest()
+
+
+def _is_users(module_name: str | None) -> bool:
+    module = sys.modules.get(module_name or "")
+    if module_name in sys.builtin_module_names or (module_name or "").startswith("torchshards."):
+        return False
+    return not (getattr(module, "__file__", None) or "").startswith(_LIBRARIES)
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _named(namespace: dict[str, Any], names: set[str], seen: tuple[Any, ...] = ()) -> list[Any]:
+    """What `names` refer to, following `helpers.function` into the user's own modules."""
+    found = []
+    for name in sorted(names & namespace.keys()):
+        value = namespace[name]
+        if isinstance(value, types.ModuleType) and _is_users(value.__name__) and value not in seen:
+            value = _named(vars(value), names, (*seen, value))
+        found.append((name, value))
+    return found
+
+
+class _CodePickler(pickle.Pickler):
+    """Pickle records functions and classes by name, which would miss an edit to them."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)
+        self._seen: set[Any] = set()
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, set | frozenset):  # their order differs between processes
+            return sorted(value, key=repr)
+        if isinstance(value, types.ModuleType):
+            return [value.__name__, str(getattr(value, "__version__", ""))]
+        if isinstance(value, types.CodeType):
+            return [value.co_code, value.co_consts, value.co_names]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__func__]
+        if isinstance(value, property):
+            return [value.fget]
+        if not isinstance(value, types.FunctionType | type):
+            return None
+        if value in self._seen or not _is_users(value.__module__):
+            package = sys.modules.get((value.__module__ or "").partition(".")[0])
+            return [value.__qualname__, package if value not in self._seen else None]
+        self._seen.add(value)
+        if isinstance(value, type):
+            members = [
+                (name, member)
+                for name, member in vars(value).items()
+                if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_"))
+                if not isinstance(member, types.MemberDescriptorType)
+            ]
+            return [value.__bases__, members]
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        used = _named(value.__globals__, _names_in(value.__code__))
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]

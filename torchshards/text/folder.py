@@ -1,0 +1,121 @@
+"""The output folder: which files in it are ours, which work is done, and the commit.
+
+Every file but the manifest is named after its content, so a build never overwrites what a reader
+has open, and replacing the manifest is the one step that makes a new corpus visible.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchshards.errors import DataError
+from torchshards.formats import prepared
+from torchshards.formats.base import Json
+from torchshards.storage.atomic import PendingFile, remove_abandoned, write_atomically
+from torchshards.storage.lock import if_unused
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @property
+    def work(self) -> Path:
+        return self.path / prepared.WORK_FOLDER
+
+    @property
+    def _written(self) -> Path:
+        """An empty file for each file of ours. Only those are ever deleted."""
+        return self.work / "written"
+
+    @property
+    def _ledger(self) -> Path:
+        return self.work / "tasks"
+
+    def create(self) -> None:
+        self.manifest()
+        for folder in (self._written, self._ledger):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def manifest(self) -> Json | None:
+        if self.path.exists() and not self.path.is_dir():
+            raise DataError(f"{self.path}: is a file. Give a folder for the output.")
+        manifest = prepared.load_manifest(self.path) if self.path.exists() else None
+        if manifest is None and (self.path / prepared.MANIFEST).exists():
+            if manifest := prepared.load_manifest(self.path):  # committed just now
+                return manifest
+            raise DataError(
+                f"{self.path / prepared.MANIFEST}: was not written by torchshards, and would be "
+                "overwritten. Choose another output folder."
+            )
+        return manifest
+
+    def new_file(self) -> PendingFile:
+        return PendingFile(self.work)
+
+    def add(self, pending: PendingFile, stem: str, suffix: str) -> Entry:
+        name = f"{stem}-{pending.sha256[:16]}{suffix}"
+        (self._written / name).touch()
+        pending.commit(self.path / name)
+        return {"path": name, "sha256": pending.sha256}
+
+    def add_bytes(self, data: bytes, stem: str, suffix: str) -> Entry:
+        pending = self.new_file()
+        try:
+            pending.write(data)
+            return self.add(pending, stem, suffix)
+        finally:
+            pending.discard()
+
+    def holds(self, shard: Entry, width: int) -> bool:
+        sizes = {"tokens": shard["num_tokens"] * width, "ends": shard["num_documents"] * 8}
+        files = {self.path / shard[kind]["path"]: size for kind, size in sizes.items()}
+        return all(path.is_file() and path.stat().st_size == size for path, size in files.items())
+
+    def recall(self, key: str) -> Entry | None:
+        try:
+            return dict(json.loads((self._ledger / f"{key}.json").read_bytes()))
+        except (OSError, ValueError):
+            return None
+
+    def record(self, key: str, entry: Entry) -> None:
+        write_atomically(self._ledger / f"{key}.json", json.dumps(entry).encode())
+
+    def forget_progress(self) -> None:
+        for path in self._ledger.iterdir():
+            path.unlink()
+
+    def commit(self, manifest: Entry) -> None:
+        data = json.dumps(manifest, indent=1).encode() + b"\n"
+        snapshot = self.path / prepared.snapshot_name(manifest)
+        if not snapshot.exists():  # else readers may have locked this very file
+            write_atomically(snapshot, data)
+        write_atomically(self.path / prepared.MANIFEST, data)
+
+    def remove_abandoned(self) -> None:
+        for folder in (self.path, self.work, self._ledger):
+            remove_abandoned(folder)
+
+    def remove_unused(self, current: Json) -> None:
+        """Deletes our files that neither this corpus nor an older one that is still open needs."""
+        needed = _names_in(current)
+        for snapshot in self.path.glob(".manifest-*.json"):
+            if snapshot.name == prepared.snapshot_name(current.raw):
+                continue
+            with if_unused(snapshot) as unused:
+                if unused:
+                    snapshot.unlink()
+                else:
+                    needed |= _names_in(Json.load(snapshot))
+        self.forget_progress()  # first, so that the ledger never names a deleted shard
+        for marker in self._written.iterdir():
+            if marker.name not in needed:
+                (self.path / marker.name).unlink(missing_ok=True)
+                marker.unlink()
+
+
+def _names_in(manifest: Json) -> set[str]:
+    return {entry.text("path") for entry in prepared.file_entries(manifest)}

@@ -1,0 +1,204 @@
+"""What the user gave as inputs -> files, and feeds that can only be read from their start."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchshards import extras
+from torchshards.errors import DataError
+from torchshards.formats import prepared
+from torchshards.formats.base import size_of
+from torchshards.storage import paths
+from torchshards.storage.download import download, is_url
+from torchshards.text import progress
+from torchshards.text.chunks import Chunk, Place, field_of, in_chunks
+from torchshards.text.options import TextOptions
+from torchshards.text.readers import Part, format_by_name, read_part, read_stream
+
+_DATASET_PREFIX = "dataset:"
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying)(\..*)?|(state|dataset_infos?|dataset_dict)\.json", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Standard input, a pipe, an iterable or a Hugging Face dataset."""
+
+    name: str
+    source: Any
+
+    def chunks(self, options: TextOptions) -> Iterator[Chunk]:
+        if isinstance(self.source, Path):
+            with self.source.open("rb") as pipe:
+                yield from read_stream(self.name, pipe, options)
+        elif isinstance(self.source, str):
+            stdin: Any = sys.stdin.buffer
+            yield from read_stream(self.name, stdin, options)
+        else:
+            values = (field_of(item, options.text_field) for item in self._items(options))
+            yield from in_chunks(Place(self.name, "item"), enumerate(values, 1))
+
+    def _items(self, options: TextOptions) -> Iterable[Any]:
+        items = self.source
+        if options.text_field in (getattr(items, "column_names", None) or ()):
+            items = items.select_columns([options.text_field])  # so that no image is decoded
+        if hasattr(items, "select_columns") and hasattr(items, "_head"):
+            # In a DataLoader worker, iter() would give only that worker's share of the shards.
+            return (row for batch in items.iter(256) for row in _rows_of(batch))
+        return (item for item in items)
+
+
+def _rows_of(columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+
+@dataclass
+class Inputs:
+    sources: list[Path | Feed] = field(default_factory=list)
+    ignored: list[Path] = field(default_factory=list)  # files in folders that are not data
+
+    @property
+    def name(self) -> str:
+        first, others = self.sources[0], len(self.sources) - 1
+        name = first.name if isinstance(first, Feed) else str(first)
+        return f"{name} and {others:,} more" if others else name
+
+    def total_bytes(self) -> int | None:
+        files = [source for source in self.sources if isinstance(source, Path)]
+        return sum(map(size_of, files)) if len(files) == len(self.sources) else None
+
+
+def chunks_of(source: Path | Feed, options: TextOptions) -> Iterator[Chunk]:
+    if isinstance(source, Feed):
+        return source.chunks(options)
+    return read_part(Part(source), options, lambda count: None)
+
+
+def resolve(
+    given: Any, options: TextOptions, output: Path | None = None, show_progress: bool = False
+) -> Inputs:
+    """A string is always a path, glob or URL, and so is a string in a list. Any other iterable
+    holds the documents themselves, unless it yields Path objects."""
+    inputs = Inputs()
+    for entry in _entries(given):
+        if not isinstance(entry, str | os.PathLike):
+            inputs.sources.append(Feed(f"the {type(entry).__name__}", entry))
+        elif entry == "-":
+            inputs.sources.append(Feed("standard input", "-"))
+        elif isinstance(entry, str) and entry.startswith(_DATASET_PREFIX):
+            inputs.sources.append(Feed(entry, _load_dataset(entry)))
+        elif isinstance(entry, str) and is_url(entry):
+            with progress.bar("Downloading", None, show_progress) as advance:
+                inputs.sources.append(download(entry, advance))
+        else:
+            _add_path(inputs, entry, options, _belongs_to(output))
+    return inputs
+
+
+def _entries(given: Any) -> list[Any]:
+    if isinstance(given, Mapping):
+        raise TypeError(f"inputs is a mapping of {', '.join(map(str, given))}. Pass one of them.")
+    if isinstance(given, bytes) or (
+        not isinstance(given, Iterable | os.PathLike) and not hasattr(given, "__getitem__")
+    ):
+        raise TypeError(f"inputs must be paths or an iterable of documents, not {given!r:.60}")
+    if isinstance(given, list | tuple):
+        if not given:
+            raise DataError("the list of inputs is empty. Check the glob or folder it came from.")
+        first = given[0]
+        is_source = isinstance(first, str | os.PathLike | Iterator) or hasattr(
+            first, "column_names"
+        )
+        return list(given) if is_source else [given]
+    if isinstance(given, Iterator):  # such as Path.glob gives, in no fixed order
+        for first in given:
+            if isinstance(first, os.PathLike):
+                return paths.in_natural_order(map(Path, [first, *given]))
+            return [_prepend(first, given)]
+    return [given]
+
+
+def _prepend(first: Any, rest: Iterator[Any]) -> Iterator[Any]:
+    yield first
+    yield from rest
+
+
+def _load_dataset(entry: str) -> Any:
+    name, *rest = entry.removeprefix(_DATASET_PREFIX).split(":")
+    if not name or len(rest) > 2:
+        raise ValueError(
+            f"{entry}: write dataset:NAME, dataset:NAME:SPLIT or dataset:NAME:CONFIG:SPLIT"
+        )
+    datasets = extras.require("datasets", entry)
+    config = rest[0] if len(rest) == 2 else None
+    return datasets.load_dataset(name, config, split=rest[-1] if rest else "train", streaming=True)
+
+
+def _belongs_to(output: Path | None) -> Callable[[Path], bool]:
+    """So that a second run does not take the first one's output for input."""
+    folder = output and output.resolve()
+    return lambda path: prepared.is_own_name(path) and path.parent.resolve() == folder
+
+
+def _add_path(
+    inputs: Inputs, entry: paths.PathLike, options: TextOptions, is_output: Callable[[Path], bool]
+) -> None:
+    path = paths.absolute(entry)
+    if os.path.exists(path):
+        found = [path]
+    elif found := paths.matches(entry) if paths.is_pattern(entry) else []:
+        found = [match for match in found if not is_output(match)]
+    else:
+        raise DataError(
+            f"{os.fspath(entry)[:300]}: no such file, folder or match (in {Path.cwd()}). Check the "
+            "path. To pass documents themselves, give an iterator, such as iter(texts)."
+        )
+    files = []
+    for match in found:
+        if match.is_dir():
+            files += _data_in(match, options, is_output, inputs.ignored)
+        elif match.is_file() or not match.exists():
+            files.append(match)
+        else:
+            inputs.sources.append(Feed(str(match), match))
+            return
+    if not files:
+        raise DataError(
+            f"{entry}: holds no JSONL, JSON, text, CSV, Parquet or Arrow files. For other names, "
+            "use a glob, or pass format= (--format)."
+        )
+    inputs.sources += dict.fromkeys(files)  # ** matches a folder and also the files in it
+
+
+def _data_in(
+    folder: Path, options: TextOptions, is_output: Callable[[Path], bool], ignored: list[Path]
+) -> list[Path]:
+    def fail(error: OSError) -> None:
+        raise DataError(f"{error.filename}: cannot be listed ({error.strerror}). Check it.")
+
+    files: list[Path] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        is_new = os.path.realpath(parent) not in visited
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        for path in (Path(parent, name) for name in names if is_new and not name.startswith(".")):
+            if is_output(path):
+                continue
+            (files if _is_data(path.name, options.format) else ignored).append(path)
+    return paths.in_natural_order(files)
+
+
+def _is_data(name: str, wanted: str | None) -> bool:
+    """A stated format takes in files with unknown endings, and leaves out other known kinds."""
+    kind = format_by_name(name)
+    if _NOT_DATA.fullmatch(name):
+        return False
+    if wanted is None:
+        return kind is not None
+    return kind in (None, wanted) or {kind, wanted} in ({"json", "jsonl"}, {"csv", "tsv"})

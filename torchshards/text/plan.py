@@ -1,0 +1,105 @@
+"""Inputs -> tasks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchshards import fingerprint
+from torchshards.text.digests import Digests, MapJobs
+from torchshards.text.folder import Folder
+from torchshards.text.inputs import Feed
+from torchshards.text.options import TextOptions
+from torchshards.text.readers import Part, can_be_parted, format_by_name
+from torchshards.text.spool import Spool
+from torchshards.text.tasks import Task
+
+_SMALLEST_TASK, _LARGEST_TASK, _LARGEST_SPOOL = 4 << 20, 1 << 30, 256 << 20
+
+
+@dataclass
+class Planner:
+    folder: Folder
+    options: TextOptions
+    recipe: str
+    shard_size: int
+    digests: Digests
+    map_jobs: MapJobs
+    writable: bool
+    limit: int | None  # documents still wanted; the caller lowers it as tasks finish
+    first_number: int = 0
+    already_in: frozenset[str] = frozenset()  # digests of inputs that an append must not repeat
+    taken: list[str] = field(default_factory=list)  # digests of the inputs planned so far
+
+    def tasks(self, sources: list[Path | Feed]) -> Iterator[Task]:
+        """Lazy, so that with a document limit the inputs beyond it are never read."""
+        if self.limit is None:
+            self._hash([source for source in sources if isinstance(source, Path)])
+        groups = self._groups(sources)
+        number = self.first_number
+        while self.limit != 0 and (group := next(groups, None)) is not None:
+            if isinstance(group, Spool):
+                content, size = [group.digest], group.size
+            else:
+                self._hash([part.path for part in group])
+                content = [self._content(part) for part in group]
+                size = sum(
+                    (part.stop or self.digests.size(part.path)) - part.start for part in group
+                )
+                self.taken += (self.digests[part.path] for part in group if part.start == 0)
+            key = fingerprint.of_json([self.recipe, self.shard_size, self.limit, number, content])
+            yield Task(key[:32], number, group, size, self.shard_size, self.limit)
+            number += 1
+
+    @property
+    def _task_bytes(self) -> int:
+        return min(max(16 * self.shard_size, _SMALLEST_TASK), _LARGEST_TASK)
+
+    def _hash(self, files: list[Path]) -> None:
+        self.digests.compute(files, self.map_jobs, remember=self.writable)
+
+    def _content(self, part: Part) -> str:
+        return (
+            f"{self.digests[part.path]} {format_by_name(part.path.name)} {part.start} {part.stop}"
+        )
+
+    def _groups(self, sources: list[Path | Feed]) -> Iterator[list[Part] | Spool]:
+        group: list[Part] = []
+        held = 0
+        for source in sources:
+            if isinstance(source, Path) and self.already_in:
+                self._hash([source])
+                if self.digests[source] in self.already_in:
+                    continue
+            size = self.digests.size(source) if isinstance(source, Path) else None
+            if group and (size is None or held + size > self._task_bytes):
+                yield group
+                group, held = [], 0
+            if isinstance(source, Feed):
+                yield from self._spools(source)
+            elif size and size > self._task_bytes and can_be_parted(source, self.options):
+                count = -(-size // self._task_bytes)
+                for i in range(count):
+                    yield [
+                        Part(
+                            source,
+                            size * i // count,
+                            size * (i + 1) // count,
+                            self.digests.stamp(source),
+                        )
+                    ]
+            else:
+                group.append(Part(source, stamp=self.digests.stamp(source)))
+                held += size or 0
+        if group:
+            yield group
+
+    def _spools(self, feed: Feed) -> Iterator[Spool]:
+        chunks = feed.chunks(self.options)
+        largest = min(self._task_bytes, _LARGEST_SPOOL)
+        # Under a limit, start small: the feed may be slow, or endless.
+        size = largest if self.limit is None else min(largest, 1024 * self.limit)
+        while spool := Spool.write(self.folder, chunks, size):
+            if spool.digest not in self.already_in:
+                self.taken.append(spool.digest)
+                yield spool
+            size = min(largest, 2 * size)

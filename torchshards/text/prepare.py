@@ -1,0 +1,164 @@
+"""Text in, corpus out."""
+
+import errno
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from torchshards import arguments, corpus, machine
+from torchshards.errors import warn
+from torchshards.storage import paths
+from torchshards.storage.lock import exclusive
+from torchshards.text.build import Build
+from torchshards.text.encoder import COUNTS, Encoder
+from torchshards.text.engines import Engine, LocalEngine, RayEngine
+from torchshards.text.folder import Folder
+from torchshards.text.inputs import Feed, resolve
+from torchshards.text.options import TextOptions
+from torchshards.text.progress import notice
+from torchshards.tokenizers import load_tokenizer
+
+DEFAULT_SHARD_SIZE = 2**29
+
+
+def prepare(
+    inputs: Any,
+    output: paths.PathLike,
+    tokenizer: Any = "gpt2",
+    *,
+    eos_id: int | None = None,
+    dtype: DTypeLike | None = None,
+    max_documents: int | None = None,
+    shard_size: int = DEFAULT_SHARD_SIZE,
+    append: bool = False,
+    force: bool = False,
+    workers: int | None = None,
+    engine: str = "local",
+    progress: bool | None = None,
+    **text_options: Any,
+) -> corpus.Corpus:
+    """Tokenises `inputs` into the folder `output`, and opens the result.
+
+    Work that is already done is never repeated, so every rank can make this call at every start.
+
+    Args:
+        inputs: a file, folder, glob, URL, "dataset:NAME" or "-" (standard input), or a list of
+            those; a Hugging Face dataset; or an iterator of texts, dicts or lists of ids.
+        tokenizer: anything that `load_tokenizer` takes, or None if the inputs hold ids.
+        eos_id: the end-of-text id, where the tokenizer does not name one.
+        dtype: "uint16" or "uint32". By default, the narrowest that holds the vocabulary.
+        max_documents: stop after keeping this many.
+        shard_size: the most tokens in a shard, unless one document is longer.
+        append: add to the corpus in `output`. Inputs that are already in it are passed over.
+        force: tokenise again even if nothing changed.
+        workers: tokenising processes; by default one for each CPU. The result is the same.
+        engine: "local", or "ray" to run on a Ray cluster.
+        progress: show a progress bar. By default, only in a terminal.
+
+    Text options:
+        text_field ("text"): the field or column to read. Lists of ids are taken as they are.
+        format: jsonl, json, text, csv, tsv, parquet or arrow, where names and content do not say.
+        split ("file"), marker: plain text has a document in each "file", "line" or "paragraph",
+            or between markers such as "<|endoftext|>".
+        encoding, delimiter: for files that are not UTF-8 or UTF-16, and for unusual CSV.
+        on_error ("raise"): "skip" counts malformed records and goes on.
+        bos (False), eos (True): add these ids around each text.
+        collapse_whitespace, min_characters, min_tokens, filter: opt-in cleaning, in that order
+            but for `min_tokens`, which comes last. `filter(text)` is true for texts to keep.
+    """
+    options = TextOptions.of(text_options)
+    folder = Folder(paths.absolute(output))
+    limit = None if max_documents is None else arguments.integer("max_documents", max_documents, 1)
+    shard_size = arguments.integer("shard_size", shard_size, 1)
+    workers = None if workers is None else arguments.integer("workers", workers, 1, 2**20)
+    arguments.choice("engine", engine, ("local", "ray"))
+    dtype = None if dtype is None else corpus.dtype_name(dtype)
+    show_progress = sys.stderr.isatty() if progress is None else progress
+    found = resolve(inputs, options, folder.path, show_progress)
+    loaded = None if tokenizer is None else load_tokenizer(tokenizer, eos_id=eos_id)
+    encoder = Encoder.of(loaded, options, dtype)
+
+    total_bytes = found.total_bytes()
+    runner: Engine = (
+        RayEngine(encoder, workers)
+        if engine == "ray"
+        else LocalEngine(encoder, workers or machine.usable_cpus(), total_bytes)
+    )
+    build = Build(
+        folder,
+        found,
+        encoder,
+        runner,
+        shard_size,
+        limit,
+        eos_id=loaded.eos_id if loaded else arguments.token_id("eos_id", eos_id),
+        append=append,
+        force=force,
+        show_progress=show_progress,
+        total_bytes=total_bytes if limit is None else None,
+    )
+    with ExitStack() as stack:
+        writable = _lock(folder, stack)
+        try:
+            with closing(runner):
+                changed = build.run(writable)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise OSError(
+                error.errno,
+                f"{folder.path}: {error.strerror}. Make room and run the same prepare again: "
+                "the finished shards are kept.",
+            ) from None
+        finally:
+            if writable:
+                folder.remove_abandoned()
+        result = corpus.open(folder.path)
+    if changed and (repaired := result.summary["repaired"]):
+        warn(
+            f"{found.name}: {repaired:,} documents held invalid Unicode, which is now U+FFFD. "
+            'If the text is in a Windows encoding, pass encoding="cp1252" (--encoding cp1252).'
+        )
+    return result
+
+
+def _lock(folder: Folder, stack: ExitStack) -> bool:
+    """False if the folder holds a corpus but cannot be written to."""
+    waiting = f"waiting for another process that is preparing {folder.path}"
+    try:
+        folder.create()
+        stack.enter_context(exclusive(folder.work / "lock", on_wait=lambda: notice(waiting)))
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS) or not folder.manifest():
+            raise
+        return False
+    return True
+
+
+def from_texts(
+    texts: Iterable[str], tokenizer: Any, *, bos: bool = False, eos: bool = True
+) -> corpus.Corpus:
+    """A corpus in memory, with a document for each text that is not empty or None."""
+    if isinstance(texts, str | bytes):
+        raise TypeError("from_texts takes a list of texts. For one text, pass [text].")
+    loaded = load_tokenizer(tokenizer)
+    options = TextOptions(bos=bos, eos=eos)
+    encoder = Encoder.of(loaded, options)
+    results = [encoder.encode([chunk]) for chunk in Feed("the texts", iter(texts)).chunks(options)]
+    tokens = np.concatenate(
+        [np.zeros(0, encoder.dtype), *(encoded.tokens for encoded, _ in results)]
+    )
+    lengths = np.concatenate([np.zeros(0, np.int64), *(encoded.lengths for encoded, _ in results)])
+    return corpus.in_memory(
+        tokens,
+        np.cumsum(lengths, dtype=np.uint64),
+        eos_id=loaded.eos_id,
+        pad_id=loaded.pad_id,
+        vocab_size=loaded.vocab_size,
+        tokenizer=loaded.name,
+        summary={key: sum(counts[key] for _, counts in results) for key in COUNTS},
+    )

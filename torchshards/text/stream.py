@@ -1,0 +1,255 @@
+"""Rows straight from text, with no preparation."""
+
+import os
+import queue
+import threading
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import IterableDataset, get_worker_info
+
+from torchshards import _C, arguments, fingerprint
+from torchshards.errors import DataError
+from torchshards.ranks import resolve_rank
+from torchshards.text.encoder import Encoder, bundles
+from torchshards.text.inputs import Inputs, chunks_of, resolve
+from torchshards.text.options import TextOptions
+from torchshards.tokenizers import load_tokenizer
+
+_FORMAT, _VERSION = "torchshards-stream-state", 1
+Item = TypeVar("Item")
+
+
+class _Cursor(NamedTuple):
+    """The buffer being handed out starts `offset` tokens (or documents) into `bundle`."""
+
+    epoch: int = 0
+    bundle: int = 0
+    offset: int = 0
+    buffer: int = 0
+    used: int = 0  # rows of that buffer, on all ranks together
+
+
+def stream(
+    inputs: Any,
+    tokenizer: Any,
+    seq_len: int = 2048,
+    *,
+    rows: Literal["windows", "documents"] = "windows",
+    shuffle_buffer: int = 4096,
+    seed: int = 0,
+    epochs: int | None = 1,
+    rank: int | None = None,
+    world_size: int | None = None,
+    **text_options: Any,
+) -> "TextStream":
+    """An IterableDataset of int64 rows, tokenised in the background as they are needed.
+
+    `inputs`, `tokenizer` and the text options are as for `prepare`; `rank`, `world_size` and
+    `epochs` are as for a Loader. Every rank gets the same number of rows.
+
+    Args:
+        rows: windows of exactly `seq_len` tokens, or documents cut to at most that, keeping EOS.
+        shuffle_buffer: this many rows are shuffled at a time, and the files' order each epoch.
+            0 keeps the text's order.
+    """
+    options = TextOptions.of(text_options)
+    settings = {
+        "seq_len": arguments.integer("seq_len", seq_len, 1),
+        "rows": arguments.choice("rows", rows, ("windows", "documents")),
+        "shuffle_buffer": arguments.integer("shuffle_buffer", shuffle_buffer),
+        "seed": str(arguments.seed(seed)),
+    }
+    epochs = None if epochs is None else arguments.integer("epochs", epochs, 1)
+    found = resolve(inputs, options)
+    encoder = Encoder.of(load_tokenizer(tokenizer), options)
+    return TextStream(found, encoder, settings, epochs, *resolve_rank(rank, world_size))
+
+
+class TextStream(IterableDataset[torch.Tensor]):
+    """Get one from `stream`.
+
+    DataLoader workers share out the text. Each rank tokenises all of it and keeps its own rows:
+    that makes ranks end together, and resume on any world size, with no communication.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        encoder: Encoder,
+        settings: dict[str, Any],
+        epochs: int | None,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        assert encoder.tokenizer is not None
+        self._inputs, self._encoder, self._settings = inputs, encoder, settings
+        self._epochs, self._rank, self._world_size = epochs, rank, world_size
+        files = [os.fsencode(source) for source in inputs.sources if isinstance(source, Path)]
+        samples = [_C.identify(file, 3).sample for file in files]
+        tokenizer = encoder.tokenizer
+        self._run = settings | {
+            "inputs": fingerprint.of_json([len(inputs.sources), samples])[:32],
+            "tokenizer": fingerprint.of_json(
+                [tokenizer._fingerprint(), tokenizer.bos_id, tokenizer.eos_id]
+            )[:32],
+            "options": fingerprint.of_json(encoder.options.identity())[:32],
+        }
+        self._cursor = _Cursor()
+        self._saved_by: list[int] | None = None
+        # Shared with DataLoader workers, so that this copy knows when its position is out of date.
+        self._read_by_workers = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts that epoch. A DataLoader with workers needs it, since they read copies of this."""
+        self._cursor, self._saved_by = _Cursor(arguments.integer("epoch", epoch)), None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last row handed out: small, JSON, and equal on all ranks."""
+        if get_worker_info() is None and self._read_by_workers:
+            raise RuntimeError(
+                "DataLoader workers are reading this stream, so only they know its position. "
+                "Use num_workers=0 (tokenising runs in the background anyway), or torchdata's "
+                "StatefulDataLoader and its state_dict."
+            )
+        position = {"cursor": self._cursor._asdict(), "worker": self._saved_by or _worker()}
+        return {"format": _FORMAT, "version": _VERSION, **position, "run": dict(self._run)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues a saved run. The text before that point is read again but not tokenised."""
+        if not isinstance(state_dict, Mapping) or state_dict.get("format") != _FORMAT:
+            raise DataError(
+                f"{state_dict!r:.80} is not a stream state. Pass state_dict()'s result."
+            )
+        if state_dict.get("version") != _VERSION:
+            raise DataError("the stream state is from a newer torchshards. Upgrade it.")
+        if differing := [
+            key for key, value in self._run.items() if state_dict["run"].get(key) != value
+        ]:
+            raise DataError(
+                f"{self._inputs.name}: the state was saved with other {', '.join(differing)}. Use "
+                "the data and settings of the saved run, or start a new one without the state."
+            )
+        self._cursor, self._saved_by = _Cursor(**state_dict["cursor"]), list(state_dict["worker"])
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        worker = _worker()
+        self._read_by_workers.fill_(get_worker_info() is not None)
+        if self._saved_by not in (None, worker) and any(self._cursor[1:]):
+            raise DataError(
+                f"the stream state was saved by worker {self._saved_by} (number, count) and cannot "
+                f"be resumed by {worker}. Use the same num_workers as the saved run."
+            )
+        self._saved_by = None
+        return self._rows(*worker)
+
+    def _rows(self, worker: int, workers: int) -> Iterator[torch.Tensor]:
+        epochs = self._epochs
+        end = None if epochs is None else (self._cursor.epoch // epochs + 1) * epochs
+        while self._cursor.epoch != end:
+            start, handed_out = self._cursor, False
+            with closing(_in_background(self._buffers(start, worker, workers))) as buffers:
+                rows = (
+                    (cursor._replace(used=used + 1), buffer[used])
+                    for cursor, buffer in buffers
+                    for used in range(cursor.used, len(buffer))
+                )
+                # A last group too small to give every rank a row is dropped.
+                while len(group := list(islice(rows, self._world_size))) == self._world_size:
+                    self._cursor, handed_out = group[-1][0], True
+                    yield torch.from_numpy(group[self._rank][1].astype(np.int64))
+            self._cursor = _Cursor(start.epoch + 1)
+            if not handed_out and not any(start[1:]):
+                if worker:  # the text was too short to reach this worker
+                    return
+                raise DataError(
+                    f"{self._inputs.name}: epoch {start.epoch} has fewer than {self._world_size} "
+                    "rows, one for each rank. Use more text or a shorter seq_len. An iterator can "
+                    "be read only once."
+                )
+
+    def _shuffled(self, items: list[Item], *key: int) -> list[Item]:
+        if not self._settings["shuffle_buffer"] or not items:
+            return items
+        seed = int(fingerprint.of_json([self._settings["seed"], *key])[:16], 16)
+        order = _C.Order(len(items), _C.Shuffle.feistel, seed).rows(0, 0, len(items))
+        return [items[i] for i in order.tolist()]
+
+    def _buffers(
+        self, start: _Cursor, worker: int, workers: int
+    ) -> Generator[tuple[_Cursor, list[NDArray[Any]]], None, None]:
+        rows = self._cut(start, worker, workers)
+        size, cursor = self._settings["shuffle_buffer"] or 64, start
+        while placed := list(islice(rows, size)):
+            cursor = cursor._replace(bundle=placed[0][0], offset=placed[0][1])
+            buffer = [row for _, _, row in placed]
+            yield cursor, self._shuffled(buffer, start.epoch, worker, cursor.buffer)
+            cursor = cursor._replace(buffer=cursor.buffer + 1, used=0)
+
+    def _cut(
+        self, start: _Cursor, worker: int, workers: int
+    ) -> Iterator[tuple[int, int, NDArray[Any]]]:
+        """Each row from `start` on, after the bundle and offset at which it starts."""
+        encoder, length = self._encoder, self._settings["seq_len"]
+        assert encoder.tokenizer is not None
+        encoder.tokenizer._prepare_for_bulk()
+        sources = self._shuffled(self._inputs.sources, start.epoch)
+        chunks = (chunk for source in sources for chunk in chunks_of(source, encoder.options))
+        own = islice(bundles(chunks), worker + start.bundle * workers, None, workers)
+        carried, origin = np.zeros(0, encoder.dtype), (start.bundle, start.offset)
+        for number, bundle in enumerate(own, start.bundle):
+            encoded = encoder.encode(bundle)[0]
+            skipped = start.offset if number == start.bundle else 0
+            if self._settings["rows"] == "documents":
+                for offset, document in enumerate(encoded.split()[skipped:], skipped):
+                    row = document[:length].copy()
+                    if document[-1] == encoder.tokenizer.eos_id:
+                        row[-1] = document[-1]
+                    yield number, offset, row
+                continue
+            tokens = np.concatenate([carried, encoded.tokens[skipped:]])
+            ends = range(length, len(tokens) + 1, length)
+            for end in ends:
+                yield *origin, tokens[end - length : end]
+                origin = number, skipped + end - len(carried)
+            carried = tokens[len(ends) * length :]
+
+
+def _worker() -> list[int]:
+    info = get_worker_info()
+    return [info.id, info.num_workers] if info else [0, 1]
+
+
+def _in_background(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    """`items`, made a little ahead on a thread. Its errors are raised here, in their place."""
+    ready: queue.Queue[tuple[Item] | BaseException | None] = queue.Queue(2)
+    stopping = threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((item,))
+                if stopping.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+        finally:
+            items.close()
+
+    threading.Thread(target=produce, name="torchshards-stream", daemon=True).start()
+    try:
+        while (entry := ready.get()) is not None:
+            if isinstance(entry, BaseException):
+                raise entry
+            yield entry[0]
+    finally:
+        stopping.set()
+        while not ready.empty():  # makes room for the producer's last put
+            ready.get_nowait()

@@ -1,0 +1,33 @@
+"""Building a compact vocabulary from sample text."""
+
+from typing import Any
+
+from torchshards import arguments
+from torchshards.errors import DataError
+from torchshards.text.encoder import Encoder, bundles
+from torchshards.text.inputs import chunks_of, resolve
+from torchshards.text.options import TextOptions
+from torchshards.text.workers import Workers
+from torchshards.tokenizers import load_gpt2
+from torchshards.tokenizers.compact import LARGEST, SMALLEST, CompactVocabulary
+
+
+def build_vocabulary(
+    inputs: Any, size: int, *, max_documents: int = 50_000, **text_options: Any
+) -> CompactVocabulary:
+    """A tokenizer of `size` ids: 4 reserved ones, the 256 bytes, and the GPT-2 tokens that are most
+    frequent in the first `max_documents` documents. Any text round-trips, through the bytes.
+
+    `inputs` and the text options are as for `prepare`.
+    """
+    size = arguments.integer("size", size, SMALLEST, LARGEST)
+    limit = arguments.integer("max_documents", max_documents, 1)
+    options = TextOptions.of(text_options | {"bos": False, "eos": False})
+    found, gpt2 = resolve(inputs, options), load_gpt2()
+    workers = Workers(Encoder.of(gpt2, options), 1)
+    workers.start()
+    chunks = (chunk for source in found.sources for chunk in chunks_of(source, options))
+    samples = [encoded.tokens for encoded, _ in workers.encode(bundles(chunks), limit)]
+    if not any(map(len, samples)):
+        raise DataError(f"{found.name}: gave no documents. Check text_field= and any filter.")
+    return CompactVocabulary._build(samples, size, gpt2, load_gpt2)

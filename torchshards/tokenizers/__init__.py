@@ -1,0 +1,144 @@
+"""Finding a tokenizer from what the user gave."""
+
+import copy
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchshards import arguments
+from torchshards.errors import DataError
+from torchshards.formats import prepared
+from torchshards.formats.base import Json, read_bytes
+from torchshards.storage import paths
+from torchshards.tokenizers import hub
+from torchshards.tokenizers.base import Tokenizer
+from torchshards.tokenizers.compact import CompactVocabulary
+from torchshards.tokenizers.huggingface import HuggingFaceTokenizer
+from torchshards.tokenizers.ranks import TiktokenTokenizer
+from torchshards.tokenizers.simple import ByteTokenizer, UserTokenizer
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIXES = (".json", ".tiktoken", ".model", ".txt")
+
+
+def load_tokenizer(
+    tokenizer: Any,
+    *,
+    bos_id: int | None = None,
+    eos_id: int | None = None,
+    pattern: str | None = None,
+) -> Tokenizer:
+    """A tokenizer from a name, a path or an object.
+
+    Args:
+        tokenizer: "bytes", "gpt2", a Hugging Face hub name or "tiktoken:NAME"; the path of a
+            tokenizer.json or its folder, a tiktoken rank file, a compact vocabulary or a prepared
+            corpus; a tokenizers, transformers or tiktoken object; or any object with
+            `encode(text)` and `vocab_size`.
+        bos_id, eos_id: for tokenizers that do not name these, or to use other ones.
+        pattern: how a rank file splits text: a published encoding's name, or a regular expression.
+    """
+    if isinstance(tokenizer, str | os.PathLike):
+        loaded = _from_name(tokenizer, pattern)
+    else:
+        loaded = _from_object(tokenizer)
+    if bos_id is not None or eos_id is not None:
+        loaded = copy.copy(loaded)
+        loaded.bos_id = loaded.bos_id if bos_id is None else arguments.token_id("bos_id", bos_id)
+        loaded.eos_id = loaded.eos_id if eos_id is None else arguments.token_id("eos_id", eos_id)
+    special = [i + 1 for i in (loaded.bos_id, loaded.eos_id, loaded.pad_id) if i is not None]
+    loaded.vocab_size = max([loaded.vocab_size, *special])
+    return loaded
+
+
+def load_gpt2() -> HuggingFaceTokenizer:
+    return HuggingFaceTokenizer("gpt2", read_bytes(hub.require(hub.GPT2, "tokenizer.json")), {})
+
+
+def _from_name(given: paths.PathLike, pattern: str | None) -> Tokenizer:
+    name = os.fspath(given)
+    if given == "bytes":
+        return ByteTokenizer()
+    if given == "gpt2":
+        return load_gpt2()
+    if name.startswith("tiktoken:"):
+        name = name.removeprefix("tiktoken:")
+        if "/" in name or "." in name:
+            return TiktokenTokenizer.from_rank_file(paths.absolute(name), pattern)
+        return TiktokenTokenizer.from_name(name)
+    path = paths.absolute(name)
+    if name and path.exists():
+        return _from_path(path, pattern)
+    if not isinstance(given, str) or name.endswith(_FILE_SUFFIXES) or not _HUB_NAME.fullmatch(name):
+        raise DataError(f"{path}: no such tokenizer file or folder. Check the path.")
+    definition = hub.require(name, "tokenizer.json")
+    return _from_definition(name, definition, lambda file: hub.fetch(name, file))
+
+
+def _from_path(path: Path, pattern: str | None) -> Tokenizer:
+    if path.is_dir() or path.name == prepared.MANIFEST:
+        if manifest := prepared.load_manifest(path):
+            return stored_tokenizer(manifest)
+        path = path / "tokenizer.json"
+    if not read_bytes(path, 64).lstrip().startswith(b"{"):
+        return TiktokenTokenizer.from_rank_file(path, pattern)
+    if "compact_to_gpt2" in (saved := Json.load(path)).raw:
+        return CompactVocabulary._from_json(saved, load_gpt2)
+    return _from_definition(path.name, path, path.with_name)
+
+
+def _from_definition(name: str, path: Path, beside: Callable[[str], Path | None]) -> Tokenizer:
+    config = beside("tokenizer_config.json")
+    settings = Json.load(config).raw if config and config.is_file() else {}
+    return HuggingFaceTokenizer(name, read_bytes(path), settings)
+
+
+def _from_object(given: Any) -> Tokenizer:
+    if isinstance(given, Tokenizer):
+        return given
+    if hasattr(given, "_mergeable_ranks"):
+        return TiktokenTokenizer.from_encoding(given)
+    backend = getattr(given, "backend_tokenizer", given)
+    if type(backend).__module__.startswith("tokenizers") and hasattr(backend, "to_str"):
+        config = {key: getattr(given, key, None) for key in ("bos_token", "eos_token", "pad_token")}
+        name = Path(getattr(given, "name_or_path", "") or "tokenizer").name
+        return HuggingFaceTokenizer(name, backend.to_str().encode(), config)
+    if hasattr(given, "special_tokens_map"):
+        raise TypeError(
+            "this transformers tokenizer adds special tokens by itself and has no tokenizer.json. "
+            "Wrap it in an object with encode(text), vocab_size and eos_id."
+        )
+    return UserTokenizer(given)
+
+
+def stored_tokenizer(manifest: Json) -> Tokenizer:
+    """The tokenizer that was stored with a corpus."""
+    entry = manifest.child("tokenizer") if manifest.raw.get("tokenizer") else None
+    if entry is None or entry.text("kind") == UserTokenizer._kind:
+        raise DataError(
+            f"{manifest.path}: was prepared from ids or with a tokenizer object, so no tokenizer "
+            "is stored with it. Use the one that made the ids."
+        )
+    kind, name = entry.text("kind"), entry.text("name")
+    tokenizer: Tokenizer = ByteTokenizer()
+    if kind != ByteTokenizer._kind:
+        path = prepared.file_of(entry.child("file"))
+        data = read_bytes(path)
+        if hashlib.sha256(data).hexdigest() != entry.child("file").text("sha256"):
+            raise DataError(f"{path}: its checksum is not the manifest's. Restore the file.")
+        if kind == HuggingFaceTokenizer._kind:
+            tokenizer = HuggingFaceTokenizer(name, data, {})
+        elif kind == TiktokenTokenizer._kind:
+            tokenizer = TiktokenTokenizer.from_stored(name, Json.load(path))
+        elif kind == CompactVocabulary._kind:
+            tokenizer = CompactVocabulary._from_json(Json.load(path), load_gpt2)
+        else:
+            raise DataError(f"{manifest.path}: has a {kind!r} tokenizer. Upgrade torchshards.")
+    tokenizer.vocab_size = entry.count("vocab_size")
+    tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id = (
+        manifest.optional_id(key) for key in ("bos_id", "eos_id", "pad_id")
+    )
+    return tokenizer

@@ -1,0 +1,98 @@
+"""Bulk encoding with gigatoken (the `fast` extra), wherever it gives the tokenizer's own ids.
+
+The engines' Unicode tables differ in age, so they split text around the newest letters differently.
+Each character is therefore tried on both when first met, and a document with one on which they
+might disagree goes to the tokenizer's own engine.
+"""
+
+import os
+import unicodedata
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchshards.tokenizers.base import Encoded
+
+Encode = Callable[[Sequence[str]], Encoded]
+
+_PROBES = [
+    "Hello, world! It's 12345.678 o'clock; they'LL don'T we've I'm\r\n\r\n  x\t\ty  \n z   ",
+    " def f(x):\n    return {'a': [1, 22, 333, 4444]}  # camelCaseHTTPServer/path\n\n\n",
+    "na\xefve e\u0301 \ufb01 \u4f60\u597d \u041f\u0440\u0438 \U0001f469\u200d\U0001f4bb\xa0\u2028",
+    "a" * 300 + " " * 70 + "!" * 41 + "9" * 23,
+    "",
+]
+_UNTRIED, _AGREES, _DIFFERS = 0, 1, 2
+# gigatoken remembers every word that it has seen. Starting afresh now and then bounds its memory.
+_TOKENS_PER_ENGINE = 1 << 26
+
+
+def accelerate(make_engine: Callable[[Any], Any], exact: Encode, specials: Sequence[str]) -> Encode:
+    """`exact`, or something faster with the same results. `make_engine` is given the module."""
+    if os.environ.get("TORCHSHARDS_FAST_TOKENIZER") == "0":
+        return exact
+    probes = _PROBES + [f"a{special}b {special} " for special in specials[:300]]
+    try:
+        gigatoken = import_module("gigatoken")
+        fast = _Fast(lambda: make_engine(gigatoken), exact)
+        agrees = fast.agrees_on([*probes, *(_around(chr(code)) for code in range(128))])
+    except (ImportError, ValueError, RuntimeError):  # absent, or not a kind that it supports
+        return exact
+    return fast.encode if all(agrees) else exact
+
+
+def _around(character: str) -> str:
+    return f"a{character}'s {character}{character}'t 1{character}\n\n{character}  {character}"
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
+
+
+class _Fast:
+    def __init__(self, make_engine: Callable[[], Any], exact: Encode) -> None:
+        self._make_engine, self._exact = make_engine, exact
+        self._engine, self._tokens_left = make_engine(), _TOKENS_PER_ENGINE
+        self._verdicts = np.zeros(0x110000, np.uint8)
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        encoded = self._encode_unchecked(texts)
+        doubtful = [
+            i for i, text in enumerate(texts) if not (text.isascii() or self._is_safe(text))
+        ]
+        if not doubtful:
+            return encoded
+        documents = encoded.split()
+        for i, ids in zip(doubtful, self._exact([texts[i] for i in doubtful]).split(), strict=True):
+            documents[i] = ids
+        return Encoded.join(documents)
+
+    def agrees_on(self, texts: Sequence[str]) -> list[bool]:
+        both = zip(self._encode_unchecked(texts).split(), self._exact(texts).split(), strict=True)
+        return [np.array_equal(fast, exact) for fast, exact in both]
+
+    def _encode_unchecked(self, texts: Sequence[str]) -> Encoded:
+        if not texts:
+            return Encoded.join([])
+        if self._tokens_left <= 0:
+            self._engine, self._tokens_left = self._make_engine(), _TOKENS_PER_ENGINE
+        layout = self._engine.encode_batch(list(texts), parallel=False).layout
+        offsets = np.asarray(layout.offsets.data, np.int64)
+        self._tokens_left -= int(offsets[-1])
+        return Encoded(np.asarray(layout.content.data)[offsets[0] : offsets[-1]], np.diff(offsets))
+
+    def _is_safe(self, text: str) -> bool:
+        codes = _code_points(text)
+        codes = codes[codes >= 128]
+        verdicts = self._verdicts[codes]
+        if not verdicts.all():
+            untried = np.unique(codes[verdicts == _UNTRIED]).tolist()
+            agrees = self.agrees_on([_around(chr(code)) for code in untried])
+            for code, agreed in zip(untried, agrees, strict=True):
+                assigned = unicodedata.category(chr(code)) != "Cn"
+                self._verdicts[code] = _AGREES if agreed and assigned else _DIFFERS
+            verdicts = self._verdicts[codes]
+        return bool(verdicts.max() == _AGREES)

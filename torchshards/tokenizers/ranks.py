@@ -1,0 +1,184 @@
+"""tiktoken encodings: by name, from a rank file, or as an object."""
+
+import base64
+import hashlib
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from torchshards import extras
+from torchshards.errors import DataError
+from torchshards.formats.base import Json, read_bytes
+from torchshards.tokenizers import hub
+from torchshards.tokenizers.base import Encoded, Tokenizer
+from torchshards.tokenizers.fast import Encode, accelerate
+
+_END_OF_TEXT = "<|endoftext|>"
+_FORMAT, _VERSION = "torchshards-tiktoken", 1
+
+
+class Scheme(NamedTuple):
+    """What a rank file leaves out."""
+
+    pattern: str
+    eos_id: int
+    gigatoken_name: str
+
+
+_GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+SCHEMES = {
+    "r50k_base": Scheme(_GPT2_PATTERN, 50256, "gpt2"),
+    "p50k_base": Scheme(_GPT2_PATTERN, 50256, "gpt2"),
+    "cl100k_base": Scheme(
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+"
+        r"| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s",
+        100257,
+        "gpt4",
+    ),
+    "o200k_base": Scheme(
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        199999,
+        "o200k",
+    ),
+}
+_GPT2_HASHES = (  # tiktoken's own, of merges.txt and vocab.json
+    "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+    "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+)
+
+
+class TiktokenTokenizer(Tokenizer):
+    _kind = "tiktoken"
+
+    def __init__(
+        self, name: str, ranks: dict[bytes, int], pattern: str, specials: dict[str, int]
+    ) -> None:
+        if missing := [byte for byte in range(256) if bytes([byte]) not in ranks]:
+            raise DataError(f"{name}: has no token for the byte {missing[0]}. Restore the file.")
+        self.name, self._ranks, self._pattern, self._specials = name, ranks, pattern, specials
+        self.vocab_size = max([*ranks.values(), *specials.values()]) + 1
+        self.bos_id = self.eos_id = specials.get(_END_OF_TEXT)
+        self._bulk: Encode | None = None
+
+    @classmethod
+    def from_name(cls, name: str) -> "TiktokenTokenizer":
+        tiktoken = extras.require("tiktoken", f"tiktoken:{name}")
+        if name in ("gpt2", "r50k_base"):
+            files = [str(hub.require(hub.GPT2, file)) for file in ("merges.txt", "vocab.json")]
+            load = extras.require("tiktoken.load", name).data_gym_to_mergeable_bpe_ranks
+            ranks = load(*files, *_GPT2_HASHES)
+            return cls(f"tiktoken:{name}", ranks, _GPT2_PATTERN, {_END_OF_TEXT: 50256})
+        if name not in (known := tiktoken.list_encoding_names()):
+            raise DataError(f"tiktoken:{name}: no such encoding. There are {', '.join(known)}.")
+        try:
+            return cls.from_encoding(tiktoken.get_encoding(name))
+        except OSError as error:
+            raise DataError(
+                f"tiktoken:{name}: could not be downloaded ({error}). "
+                f"Fetch {name}.tiktoken elsewhere and pass its path."
+            ) from error
+
+    @classmethod
+    def from_encoding(cls, encoding: Any) -> "TiktokenTokenizer":
+        parts = (encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens)
+        return cls(f"tiktoken:{encoding.name}", *parts)
+
+    @classmethod
+    def from_rank_file(cls, path: Path, pattern: str | None) -> "TiktokenTokenizer":
+        ranks = _parse_ranks(path, read_bytes(path))
+        stem = path.name.partition(".")[0]
+        published = SCHEMES.get("r50k_base" if stem == "gpt2" else stem)
+        if pattern is None and published is None:
+            raise DataError(
+                f"{path}: a rank file does not say how text is split, and its name is not one of "
+                f"{', '.join(SCHEMES)}. Pass pattern= (one of those names, or a regular "
+                "expression) to ts.load_tokenizer, or --pattern."
+            )
+        scheme = published if pattern is None else SCHEMES.get(pattern)
+        eos_id = published.eos_id if published else max(ranks.values(), default=-1) + 1
+        if eos_id in ranks.values():
+            raise DataError(f"{path}: is not the published {stem}. Rename it and pass pattern=.")
+        regex = scheme.pattern if scheme else str(pattern)
+        return cls(path.name, ranks, regex, {_END_OF_TEXT: eos_id})
+
+    @classmethod
+    def from_stored(cls, name: str, stored: Json) -> "TiktokenTokenizer":
+        if stored.count("version") != _VERSION:
+            raise DataError(f"{stored.path}: is from a newer torchshards. Upgrade it.")
+        ranks = _parse_ranks(stored.path, stored.text("ranks").encode())
+        return cls(name, ranks, stored.text("pattern"), stored.child("specials").raw)
+
+    @cached_property
+    def _engine(self) -> Any:
+        return extras.require("tiktoken", self.name).Encoding(
+            self.name,
+            pat_str=self._pattern,
+            mergeable_ranks=self._ranks,
+            special_tokens=self._specials,
+        )
+
+    @cached_property
+    def _rank_lines(self) -> bytes:
+        by_rank = sorted(self._ranks.items(), key=lambda item: item[1])
+        return b"".join(b"%s %d\n" % (base64.b64encode(piece), rank) for piece, rank in by_rank)
+
+    def _encode_exactly(self, texts: Sequence[str]) -> Encoded:
+        return Encoded.join(map(self._engine.encode_ordinary, texts))
+
+    def _prepare_for_bulk(self) -> None:
+        if self._bulk:
+            return
+        self._bulk = self._encode_exactly
+        self._encode_exactly([""])
+        scheme = next((s for s in SCHEMES.values() if s.pattern == self._pattern), None)
+        if scheme is None:
+            return
+
+        def make_engine(gigatoken: Any) -> Any:
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(self._rank_lines)
+                file.flush()
+                return gigatoken.Tokenizer.from_tiktoken(file.name, scheme.gigatoken_name)
+
+        self._bulk = accelerate(make_engine, self._encode_exactly, list(self._specials))
+
+    def _encode_batch(self, texts: Sequence[str]) -> Encoded:
+        return (self._bulk or self._encode_exactly)(texts)
+
+    def _decode(self, ids: list[int]) -> str:
+        self._check_ids(ids)
+        return str(self._engine.decode(ids))
+
+    def _fingerprint(self) -> str:
+        return hashlib.sha256(self._stored()).hexdigest()
+
+    def _stored(self) -> bytes:
+        content = {"pattern": self._pattern, "specials": self._specials}
+        return orjson.dumps(
+            {"format": _FORMAT, "version": _VERSION, **content, "ranks": self._rank_lines.decode()}
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k != "_engine"} | {"_bulk": None}
+
+
+def _parse_ranks(path: Path, data: bytes) -> dict[bytes, int]:
+    ranks = {}
+    for number, line in enumerate(data.splitlines(), 1):
+        try:
+            if line.strip():
+                piece, rank = line.split()
+                ranks[base64.b64decode(piece, validate=True)] = int(rank)
+        except ValueError:
+            raise DataError(
+                f"{path}, line {number}: is not a base64 token and its rank. A tokenizer file is "
+                "a tokenizer.json, a tiktoken rank file or a compact vocabulary."
+            ) from None
+    return ranks
