@@ -1,6 +1,6 @@
-"""Writes real, unrepeated text as JSONL, from Debian's linux-doc, dict-gcide and python-doc.
+"""Writes real, unrepeated text as JSONL, from Debian's documentation packages.
 
-    apt-get download linux-doc-6.1 dict-gcide python3.11-doc
+    apt-get download linux-doc-6.1 dict-gcide python3.11-doc perl-doc
     python benchmarks/real_text.py *.deb -o text.jsonl
 
 A document is a file of documentation, or a dictionary entry. Repeats are dropped.
@@ -34,10 +34,12 @@ def documents(root: Path) -> Iterator[str]:
         if path.name == "gcide.dict.dz":
             dictionary = gzip.decompress(path.read_bytes()).decode(errors="replace")
             yield from re.split(r"\n\n(?=\S)", dictionary)
-        elif path.name.endswith((".gif.gz", ".svg.gz")):
-            continue
         elif path.suffix == ".gz" and "linux-doc" in str(path):
-            yield gzip.decompress(path.read_bytes()).decode(errors="replace")
+            content = gzip.decompress(path.read_bytes())
+            if b"\0" not in content and ".svg" not in path.name:  # fonts and pictures
+                yield content.decode(errors="replace")
+        elif path.suffix == ".pod":
+            yield path.read_text(errors="replace")
         elif path.name.endswith(".rst.txt") and "linux-doc" not in str(path):
             yield path.read_text()
         elif path.suffix == ".html" and "linux-doc" in str(path):

@@ -1,4 +1,3 @@
-// Plain loops, compiled once for each instruction set and chosen at run time.
 #include "expand_cpu.h"
 
 #include <algorithm>
@@ -6,54 +5,75 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "line_writer.h"
+
 namespace torchshards {
 namespace {
 
-template <class Token>
-void write_tokens(const TokenRule rule, const Token* __restrict tokens, int32_t length,
-                  int64_t* __restrict out) {
-  for (int64_t i = 0; i < rule.first; ++i) out[i] = rule.fill;
-  for (int64_t i = rule.first; i < rule.last; ++i) out[i] = tokens[rule.source + i];
-  if (rule.last < length) out[rule.last] = rule.at(tokens, rule.last);
+// Below this a field stays in the cache until it is used, and streaming would only push it out.
+constexpr int64_t kStreamFromElements = 8192;
+
+// Calls write(writer, span, length) for every span, if the field was asked for.
+template <class Lines, class Write>
+void write_field(const Batch& batch, int64_t* field, Write&& write) {
+  if (!field) return;
+  LineWriter<Lines> writer(field);
+  const Span* end = batch.spans + batch.rows[batch.num_rows].first_span;
+  for (const Span* span = batch.spans; span != end; ++span) {
+    write(writer, *span, span[1].start - span->start);
+  }
+  writer.finish();
 }
 
-template <class Token>
+template <class Lines, class Token>
 void expand(const Batch& batch, const Outputs& out) {
   const Token* tokens = static_cast<const Token*>(batch.tokens);
-  const int32_t num_spans = batch.rows[batch.num_rows].first_span;
-  for (int32_t number = 0; number < num_spans; ++number) {
-    const Span span = batch.spans[number];
-    const int32_t length = batch.spans[number + 1].start - span.start;
-    for (const Field field : {kInputIds, kTargets, kLabels}) {
-      if (int64_t* ids = out.get(field)) {
-        write_tokens(token_rule(field, span, length, batch.pad_id), tokens, length,
-                     ids + span.start);
-      }
-    }
-    if (int64_t* positions = out.get(kPositionIds)) {
-      for (int64_t i = 0; i < length; ++i) positions[span.start + i] = span.position + i;
-    }
-    if (int64_t* documents = out.get(kDocumentIds)) {
-      std::fill_n(documents + span.start, length, int64_t{span.document});
-    }
+  for (const Field field : {kInputIds, kTargets, kLabels}) {
+    write_field<Lines>(batch, out.get(field), [&](auto& writer, const Span& span, int32_t length) {
+      const TokenRule rule = token_rule(field, span, length, batch.pad_id);
+      writer.ramp(rule.fill, 0, rule.first);
+      writer.widen(tokens + rule.source + rule.first, rule.last - rule.first);
+      if (rule.last < length) writer.ramp(rule.at(tokens, rule.last), 0, 1);
+    });
+  }
+  write_field<Lines>(batch, out.get(kPositionIds),
+                     [](auto& writer, const Span& span, int32_t length) {
+                       writer.ramp(span.position, 1, length);
+                     });
+  write_field<Lines>(batch, out.get(kDocumentIds),
+                     [](auto& writer, const Span& span, int32_t length) {
+                       writer.ramp(span.document, 0, length);
+                     });
+}
+
+template <class Lines>
+void expand(const Batch& batch, const Outputs& out) {
+  batch.token_bytes == 2 ? expand<Lines, uint16_t>(batch, out)
+                         : expand<Lines, uint32_t>(batch, out);
+}
+
+void write_narrow_fields(const Batch& batch, const Outputs& out) {
+  for (int32_t number = 0; number < batch.num_rows; ++number) {
+    write_row_fields(batch, out, number);
     if (uint8_t* mask = out.get<uint8_t>(kAttentionMask)) {
-      std::memset(mask + span.start, span.source != kNoToken, length);
+      const int32_t length = batch.rows[number].length;
+      mask += int64_t{number} * batch.width;
+      std::memset(mask, 1, length);
+      std::memset(mask + length, 0, batch.width - length);
     }
   }
-  for (int32_t row = 0; row < batch.num_rows; ++row) write_row_fields(batch, out, row);
   if (int32_t* cu_seqlens = out.get<int32_t>(kCuSeqlens)) {
     std::copy_n(batch.segment_starts, batch.num_segments + 1, cu_seqlens);
   }
 }
 
-enum Level { kPortable, kAvx2, kAvx512 };
-const char* const kLevelNames[] = {"portable", "avx2", "avx512"};
+// AVX-512 measured no faster than AVX2: the stores are the limit.
+enum Level { kPortable, kAvx2 };
+const char* const kLevelNames[] = {"portable", "avx2"};
 
 Level best_level() {
 #ifdef __x86_64__
   __builtin_cpu_init();
-  // VBMI2 marks Ice Lake and Zen 4 onwards. Older chips slow their clock for 512-bit work.
-  if (__builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512vl")) return kAvx512;
   if (__builtin_cpu_supports("avx2")) return kAvx2;
 #endif
   return kPortable;
@@ -61,45 +81,45 @@ Level best_level() {
 
 std::atomic<Level> chosen{best_level()};
 
-// `flatten` inlines all of `work`, so that its loops are vectorised for the wrapper's target.
 #ifdef __x86_64__
-template <class Work>
-__attribute__((target("avx512f,avx512bw,avx512vl"), flatten)) auto with_avx512(const Work& work) {
-  return work();
-}
-
+// `flatten` inlines all of `work`, so that it is compiled for AVX2 too.
 template <class Work>
 __attribute__((target("avx2"), flatten)) auto with_avx2(const Work& work) {
   return work();
 }
-#endif
 
-template <class Work>
-auto with_simd(const Work& work) {
-#ifdef __x86_64__
-  const Level level = chosen.load(std::memory_order_relaxed);
-  if (level == kAvx512) return with_avx512(work);
-  if (level == kAvx2) return with_avx2(work);
-#endif
-  return work();
+bool worth_streaming(const Batch& batch, const Outputs& out) {
+  const auto aligned = [](void* field) { return reinterpret_cast<uintptr_t>(field) % 64 == 0; };
+  return int64_t{batch.num_rows} * batch.width >= kStreamFromElements &&
+         std::all_of(out.fields, out.fields + kAttentionMask, aligned);
 }
+#endif
 
 }  // namespace
 
-void expand_cpu(const Batch& batch, const Outputs& out) {
-  with_simd([&] {
-    batch.token_bytes == 2 ? expand<uint16_t>(batch, out) : expand<uint32_t>(batch, out);
-  });
+void expand_cpu(const Batch& batch, const Outputs& out, [[maybe_unused]] Use use) {
+  write_narrow_fields(batch, out);
+#ifdef __x86_64__
+  if (chosen == kAvx2 && use == Use::kLater && worth_streaming(batch, out)) {
+    return with_avx2([&] { expand<Avx2Lines</*kStream=*/true>>(batch, out); });
+  }
+  if (chosen == kAvx2) return with_avx2([&] { expand<Avx2Lines<false>>(batch, out); });
+#endif
+  expand<PortableLines>(batch, out);
 }
 
 int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,
                         const int64_t* starts, int64_t num_rows, int64_t length, int64_t* out) {
-  return with_simd([&] {
+  const auto gather = [&] {
     return token_bytes == 2 ? gather_cpu(static_cast<const uint16_t*>(tokens), num_tokens, starts,
                                          num_rows, length, out)
                             : gather_cpu(static_cast<const uint32_t*>(tokens), num_tokens, starts,
                                          num_rows, length, out);
-  });
+  };
+#ifdef __x86_64__
+  if (chosen == kAvx2) return with_avx2(gather);
+#endif
+  return gather();
 }
 
 std::vector<std::string> simd_levels() {

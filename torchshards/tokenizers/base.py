@@ -16,10 +16,9 @@ class Encoded(NamedTuple):
 
     @classmethod
     def join(cls, documents: Iterable[Any]) -> "Encoded":
-        arrays = [np.asarray(ids) if len(ids) else np.zeros(0, np.uint32) for ids in documents]
-        tokens = np.concatenate(
-            [np.zeros(0, np.uint32), *arrays], dtype=np.uint32, casting="unsafe"
-        )
+        arrays = list(documents)
+        # Unsafe casting, since an empty list counts as float64. The ids have been checked.
+        tokens = np.concatenate([[], *arrays], dtype=np.uint32, casting="unsafe")
         return cls(tokens, np.fromiter(map(len, arrays), np.int64, len(arrays)))
 
     def split(self) -> list[NDArray[Any]]:

@@ -75,14 +75,12 @@ class _Fast:
         return [np.array_equal(fast, exact) for fast, exact in both]
 
     def _encode_unchecked(self, texts: Sequence[str]) -> Encoded:
-        if not texts:
-            return Encoded.join([])
         if self._tokens_left <= 0:
             self._engine, self._tokens_left = self._make_engine(), _TOKENS_PER_ENGINE
-        layout = self._engine.encode_batch(list(texts), parallel=False).layout
-        offsets = np.asarray(layout.offsets.data, np.int64)
-        self._tokens_left -= int(offsets[-1])
-        return Encoded(np.asarray(layout.content.data)[offsets[0] : offsets[-1]], np.diff(offsets))
+        # Not encode_batch, whose result type takes 0.4 s to import and is no faster on one thread.
+        encoded = Encoded.join(map(self._engine.encode, texts))
+        self._tokens_left -= len(encoded.tokens)
+        return encoded
 
     def _is_safe(self, text: str) -> bool:
         codes = _code_points(text)
