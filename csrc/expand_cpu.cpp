@@ -1,3 +1,6 @@
+// Plain loops, compiled once for each instruction set and chosen at run time.
+// The stores are the limit. AVX-512 measured no faster than AVX2, and streaming stores were a third
+// slower with three fields, because the ring otherwise stays in the last-level cache.
 #include "expand_cpu.h"
 
 #include <algorithm>
@@ -5,69 +8,46 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "line_writer.h"
-
 namespace torchshards {
 namespace {
 
-// Below this a field stays in the cache until it is used, and streaming would only push it out.
-constexpr int64_t kStreamFromElements = 8192;
-
-// Calls write(writer, span, length) for every span, if the field was asked for.
-template <class Lines, class Write>
-void write_field(const Batch& batch, int64_t* field, Write&& write) {
-  if (!field) return;
-  LineWriter<Lines> writer(field);
-  const Span* end = batch.spans + batch.rows[batch.num_rows].first_span;
-  for (const Span* span = batch.spans; span != end; ++span) {
-    write(writer, *span, span[1].start - span->start);
-  }
-  writer.finish();
+template <class Token>
+void write_tokens(const TokenRule rule, const Token* __restrict tokens, int32_t length,
+                  int64_t* __restrict out) {
+  for (int64_t i = 0; i < rule.first; ++i) out[i] = rule.fill;
+  for (int64_t i = rule.first; i < rule.last; ++i) out[i] = tokens[rule.source + i];
+  if (rule.last < length) out[rule.last] = rule.at(tokens, rule.last);
 }
 
-template <class Lines, class Token>
+template <class Token>
 void expand(const Batch& batch, const Outputs& out) {
   const Token* tokens = static_cast<const Token*>(batch.tokens);
-  for (const Field field : {kInputIds, kTargets, kLabels}) {
-    write_field<Lines>(batch, out.get(field), [&](auto& writer, const Span& span, int32_t length) {
-      const TokenRule rule = token_rule(field, span, length, batch.pad_id);
-      writer.ramp(rule.fill, 0, rule.first);
-      writer.widen(tokens + rule.source + rule.first, rule.last - rule.first);
-      if (rule.last < length) writer.ramp(rule.at(tokens, rule.last), 0, 1);
-    });
-  }
-  write_field<Lines>(batch, out.get(kPositionIds),
-                     [](auto& writer, const Span& span, int32_t length) {
-                       writer.ramp(span.position, 1, length);
-                     });
-  write_field<Lines>(batch, out.get(kDocumentIds),
-                     [](auto& writer, const Span& span, int32_t length) {
-                       writer.ramp(span.document, 0, length);
-                     });
-}
-
-template <class Lines>
-void expand(const Batch& batch, const Outputs& out) {
-  batch.token_bytes == 2 ? expand<Lines, uint16_t>(batch, out)
-                         : expand<Lines, uint32_t>(batch, out);
-}
-
-void write_narrow_fields(const Batch& batch, const Outputs& out) {
-  for (int32_t number = 0; number < batch.num_rows; ++number) {
-    write_row_fields(batch, out, number);
+  const int32_t num_spans = batch.rows[batch.num_rows].first_span;
+  for (int32_t number = 0; number < num_spans; ++number) {
+    const Span span = batch.spans[number];
+    const int32_t length = batch.spans[number + 1].start - span.start;
+    for (const Field field : {kInputIds, kTargets, kLabels}) {
+      if (int64_t* ids = out.get(field)) {
+        write_tokens(token_rule(field, span, length, batch.pad_id), tokens, length,
+                     ids + span.start);
+      }
+    }
+    if (int64_t* positions = out.get(kPositionIds)) {
+      for (int64_t i = 0; i < length; ++i) positions[span.start + i] = span.position + i;
+    }
+    if (int64_t* documents = out.get(kDocumentIds)) {
+      std::fill_n(documents + span.start, length, int64_t{span.document});
+    }
     if (uint8_t* mask = out.get<uint8_t>(kAttentionMask)) {
-      const int32_t length = batch.rows[number].length;
-      mask += int64_t{number} * batch.width;
-      std::memset(mask, 1, length);
-      std::memset(mask + length, 0, batch.width - length);
+      std::memset(mask + span.start, span.source != kNoToken, length);
     }
   }
+  for (int32_t row = 0; row < batch.num_rows; ++row) write_row_fields(batch, out, row);
   if (int32_t* cu_seqlens = out.get<int32_t>(kCuSeqlens)) {
     std::copy_n(batch.segment_starts, batch.num_segments + 1, cu_seqlens);
   }
 }
 
-// AVX-512 measured no faster than AVX2: the stores are the limit.
 enum Level { kPortable, kAvx2 };
 const char* const kLevelNames[] = {"portable", "avx2"};
 
@@ -81,45 +61,38 @@ Level best_level() {
 
 std::atomic<Level> chosen{best_level()};
 
+// `flatten` inlines all of `work`, so that its loops are vectorised for the wrapper's target.
 #ifdef __x86_64__
-// `flatten` inlines all of `work`, so that it is compiled for AVX2 too.
 template <class Work>
 __attribute__((target("avx2"), flatten)) auto with_avx2(const Work& work) {
   return work();
 }
-
-bool worth_streaming(const Batch& batch, const Outputs& out) {
-  const auto aligned = [](void* field) { return reinterpret_cast<uintptr_t>(field) % 64 == 0; };
-  return int64_t{batch.num_rows} * batch.width >= kStreamFromElements &&
-         std::all_of(out.fields, out.fields + kAttentionMask, aligned);
-}
 #endif
+
+template <class Work>
+auto with_simd(const Work& work) {
+#ifdef __x86_64__
+  if (chosen == kAvx2) return with_avx2(work);
+#endif
+  return work();
+}
 
 }  // namespace
 
-void expand_cpu(const Batch& batch, const Outputs& out, [[maybe_unused]] Use use) {
-  write_narrow_fields(batch, out);
-#ifdef __x86_64__
-  if (chosen == kAvx2 && use == Use::kLater && worth_streaming(batch, out)) {
-    return with_avx2([&] { expand<Avx2Lines</*kStream=*/true>>(batch, out); });
-  }
-  if (chosen == kAvx2) return with_avx2([&] { expand<Avx2Lines<false>>(batch, out); });
-#endif
-  expand<PortableLines>(batch, out);
+void expand_cpu(const Batch& batch, const Outputs& out) {
+  with_simd([&] {
+    batch.token_bytes == 2 ? expand<uint16_t>(batch, out) : expand<uint32_t>(batch, out);
+  });
 }
 
 int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,
                         const int64_t* starts, int64_t num_rows, int64_t length, int64_t* out) {
-  const auto gather = [&] {
+  return with_simd([&] {
     return token_bytes == 2 ? gather_cpu(static_cast<const uint16_t*>(tokens), num_tokens, starts,
                                          num_rows, length, out)
                             : gather_cpu(static_cast<const uint32_t*>(tokens), num_tokens, starts,
                                          num_rows, length, out);
-  };
-#ifdef __x86_64__
-  if (chosen == kAvx2) return with_avx2(gather);
-#endif
-  return gather();
+  });
 }
 
 std::vector<std::string> simd_levels() {

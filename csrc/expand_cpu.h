@@ -7,10 +7,7 @@
 
 namespace torchshards {
 
-// When the fields will be read: by this thread at once, or by another one after other work.
-enum class Use { kAtOnce, kLater };
-
-void expand_cpu(const Batch& batch, const Outputs& out, Use use);
+void expand_cpu(const Batch& batch, const Outputs& out);
 
 // gather_cpu from torchshards/gather.h, with the chosen instruction set.
 int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,

@@ -43,7 +43,7 @@ void Pipeline::fill(uint64_t step, Worker& worker) {
   if (out.staging) {
     out.layout = worker.stager.append_tables(out.staging);
   } else {
-    expand_cpu(batch, out.outputs, Use::kLater);
+    expand_cpu(batch, out.outputs);
   }
   out.width = batch.width;
   out.num_segments = batch.num_segments;
@@ -66,7 +66,7 @@ void Fetcher::fetch(std::vector<uint64_t> ids, int64_t* out) {
   const std::unique_ptr<uint32_t[]> tokens(new uint32_t[request.max_token_bytes() / 4 + 1]);
   Outputs outputs = {};
   outputs.fields[kInputIds] = out;
-  expand_cpu(stager.stage(draws, tokens.get()), outputs, Use::kAtOnce);
+  expand_cpu(stager.stage(draws, tokens.get()), outputs);
   read_ahead_.after(number);
 }
 

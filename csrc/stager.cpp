@@ -3,7 +3,7 @@
 namespace torchshards {
 namespace {
 
-constexpr size_t kPrefetchGroup = 16, kPrefetchBytes = 256;
+constexpr size_t kPrefetchGroup = 8, kPrefetchBytes = 4096;
 
 constexpr size_t round_up(size_t value, size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -125,8 +125,7 @@ void Stager::stage_row(Reader& reader, const Located& row, uint32_t unscored, ui
     const uint64_t source = request_.resident ? read.start : staged_tokens_;
     uint8_t* copied = nullptr;
     if (!request_.resident) {
-      if (number == 0) prefetch(reader, 0);
-      if (number % kPrefetchGroup == 0) prefetch(reader, number + kPrefetchGroup);
+      if (number % kPrefetchGroup == 0) prefetch(reader, number);
       copied = tokens + staged_tokens_ * corpus.width();
       corpus.copy(reader, read, copied);
       staged_tokens_ += read.count;
@@ -156,17 +155,22 @@ void Stager::stage_row(Reader& reader, const Located& row, uint32_t unscored, ui
 }
 
 // A shuffled row is a TLB miss. The CPU overlaps those only if they come back to back, so a group's
-// addresses are all found before the first is prefetched.
+// addresses are all found first, and then its pieces are loaded side by side.
 void Stager::prefetch(Reader& reader, size_t first_piece) const {
-  if (first_piece >= pieces_.size()) return;
   const size_t count = std::min(kPrefetchGroup, pieces_.size() - first_piece);
+  const Corpus& corpus = request_.rows->corpus();
   const uint8_t* addresses[kPrefetchGroup];
+  size_t sizes[kPrefetchGroup], largest = 0;
   for (size_t i = 0; i < count; ++i) {
-    addresses[i] =
-        request_.rows->corpus().address_of(reader, pieces_[first_piece + i].tokens.start);
+    const Range tokens = pieces_[first_piece + i].tokens;
+    addresses[i] = corpus.address_of(reader, tokens.start);
+    sizes[i] = std::min<size_t>(kPrefetchBytes, tokens.count * corpus.width());
+    largest = std::max(largest, sizes[i]);
   }
-  for (size_t offset = 0; offset < kPrefetchBytes; offset += 64) {
-    for (size_t i = 0; i < count; ++i) __builtin_prefetch(addresses[i] + offset);
+  for (size_t offset = 0; offset < largest; offset += 64) {
+    for (size_t i = 0; i < count; ++i) {
+      if (offset < sizes[i]) __builtin_prefetch(addresses[i] + offset, /*write=*/0, /*level 2*/ 2);
+    }
   }
 }
 

@@ -11,7 +11,7 @@ from torchshards import _C
 from torchshards.device.link import CudaLink, Event
 from torchshards.fields import FIELD_NUMBERS, Batch, BatchSpec
 
-_RING_BYTES = 8 << 20
+_RING_BYTES = 4 << 20
 _RESIDENT_CHUNK_TOKENS = 1 << 25
 
 
