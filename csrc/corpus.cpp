@@ -7,20 +7,29 @@ namespace {
 
 constexpr uint64_t kScanTokens = 1 << 20;
 
+// 16 bytes at a time, in the compiler's portable vectors: SSE2 or NEON.
 template <class Token, class Found>
 void for_each_match(const Token* tokens, uint64_t count, uint32_t id, Found&& found) {
-  constexpr uint64_t kBlock = 32;
+  typedef Token Vector __attribute__((vector_size(16)));
+  constexpr uint64_t kLanes = 16 / sizeof(Token), kBits = 8 * sizeof(Token);
   const Token wanted = static_cast<Token>(id);
   if (wanted != id) return;
-  for (uint64_t start = 0; start < count; start += kBlock) {
-    if (count - start >= kBlock) {
-      Token hits = 0;  // a form that compilers vectorise; most blocks hold no separator
-      for (uint64_t i = 0; i < kBlock; ++i) hits |= tokens[start + i] == wanted;
-      if (!hits) continue;
+  uint64_t start = 0;
+  for (; start + kLanes <= count; start += kLanes) {
+    Vector block;
+    std::memcpy(&block, tokens + start, sizeof block);
+    const auto equal = (block == wanted) & 1;
+    uint64_t halves[2];
+    std::memcpy(halves, &equal, sizeof halves);
+    if (__builtin_expect((halves[0] | halves[1]) == 0, true)) continue;
+    for (int half = 0; half < 2; ++half) {
+      for (uint64_t hits = halves[half]; hits; hits &= hits - 1) {
+        found(start + (64 * half + __builtin_ctzll(hits)) / kBits);
+      }
     }
-    for (uint64_t i = start; i < std::min(count, start + kBlock); ++i) {
-      if (tokens[i] == wanted) found(i);
-    }
+  }
+  for (; start < count; ++start) {
+    if (tokens[start] == wanted) found(start);
   }
 }
 
