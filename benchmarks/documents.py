@@ -1,6 +1,6 @@
 """Document-aware fields, and packing, on a real corpus.
 
-    python benchmarks/documents.py TEXT.jsonl      (see real_text.py)
+python benchmarks/documents.py TEXT.jsonl      (see real_text.py)
 """
 
 import sys

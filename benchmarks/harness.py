@@ -61,7 +61,9 @@ def steps_per_second(
 
 def spread(values: Iterable[float], digits: int = 0) -> str:
     ordered = sorted(values)
-    middle, low, high = (f"{v:,.{digits}f}" for v in (statistics.median(ordered), ordered[0], ordered[-1]))
+    middle, low, high = (
+        f"{v:,.{digits}f}" for v in (statistics.median(ordered), ordered[0], ordered[-1])
+    )
     return f"{middle} ({low} to {high})"
 
 

@@ -137,7 +137,9 @@ def first_batches(folder: str) -> None:
     """Runs in a fresh process."""
     loader_type, open_corpus = ts.Loader, ts.open  # imported before the clock starts
     start = time.perf_counter()
-    loader = loader_type(open_corpus(folder).windows(LENGTH), BATCH, epochs=None, fields=["input_ids"])
+    loader = loader_type(
+        open_corpus(folder).windows(LENGTH), BATCH, epochs=None, fields=["input_ids"]
+    )
     next(iter(loader))
     first = time.perf_counter()
     loader.seek(10**9)

@@ -55,7 +55,9 @@ def start(command: list[object], variables: dict[str, str]) -> subprocess.Popen[
     shutil.rmtree(OUTPUT, ignore_errors=True)
     OUTPUT.mkdir(parents=True)
     with (harness.DATA / "preparing.log").open("wb") as log:
-        return subprocess.Popen(list(map(str, command)), env=os.environ | variables, stdout=log, stderr=log)
+        return subprocess.Popen(
+            list(map(str, command)), env=os.environ | variables, stdout=log, stderr=log
+        )
 
 
 def tokens_written() -> str:
@@ -66,7 +68,17 @@ def tokens_written() -> str:
 
 
 def ours(text: Path) -> list[object]:
-    return [sys.executable, "-m", "torchshards", "prepare", text, "-o", OUTPUT, "--tokenizer", "gpt2"]
+    return [
+        sys.executable,
+        "-m",
+        "torchshards",
+        "prepare",
+        text,
+        "-o",
+        OUTPUT,
+        "--tokenizer",
+        "gpt2",
+    ]
 
 
 def peak_megabytes(text: Path) -> float:
@@ -75,7 +87,9 @@ def peak_megabytes(text: Path) -> float:
     while process.poll() is None:
         try:
             children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-            maps = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in [process.pid, *children]]
+            maps = [
+                Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in [process.pid, *children]
+            ]
             peak = max(peak, sum(int(found.split("\nPss:")[1].split()[0]) for found in maps))
         except (OSError, IndexError):  # one of them has just ended
             pass
@@ -101,7 +115,10 @@ def main() -> None:
         "torchshards, with gigatoken": (ours(text), {}),
     }
     if options.tokenizers_1:
-        alone = {"PYTHONPATH": str(options.tokenizers_1.resolve()), "TORCHSHARDS_FAST_TOKENIZER": "0"}
+        alone = {
+            "PYTHONPATH": str(options.tokenizers_1.resolve()),
+            "TORCHSHARDS_FAST_TOKENIZER": "0",
+        }
         cases["torchshards, tokenizers 1.x alone"] = (ours(text), alone)
     if options.datatrove:
         command = [options.datatrove, "-c", DATATROVE_SCRIPT, text, OUTPUT, gpt2("tokenizer.json")]
@@ -126,7 +143,10 @@ def main() -> None:
 
     larger = harness.DATA / "ten-times.jsonl"
     larger.write_bytes(text.read_bytes() * 10)
-    memory = {"1x": partial(peak_megabytes, text), "10x (the same text ten times)": partial(peak_megabytes, larger)}
+    memory = {
+        "1x": partial(peak_megabytes, text),
+        "10x (the same text ten times)": partial(peak_megabytes, larger),
+    }
     harness.show("Peak memory of all processes, MB", harness.interleave(memory, 3))
     larger.unlink()
 

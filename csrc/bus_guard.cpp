@@ -10,9 +10,13 @@ namespace {
 thread_local sigjmp_buf* landing = nullptr;
 std::atomic<const struct sigaction*> displaced{nullptr};
 
-void on_bus_error(int, siginfo_t* info, void*) {
+void on_bus_error(int, siginfo_t* info, void* context) {
   const bool is_fault = info->si_code > 0;  // else sent by kill() or raise()
-  if (is_fault && landing) siglongjmp(*std::exchange(landing, nullptr), 1);
+  if (is_fault && landing) {
+    // The jump does not unblock SIGBUS as a return would.
+    pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);
+    siglongjmp(*std::exchange(landing, nullptr), 1);
+  }
 
   // Not ours. The displaced handler gets one turn only, since it may chain back to this one.
   if (const struct sigaction* previous = displaced.exchange(nullptr)) {
@@ -38,7 +42,7 @@ void install_bus_handler() {
 
   struct sigaction ours = {};
   ours.sa_sigaction = on_bus_error;
-  ours.sa_flags = SA_SIGINFO | SA_NODEFER;  // NODEFER: the jump out does not restore the mask
+  ours.sa_flags = SA_SIGINFO;
   sigemptyset(&ours.sa_mask);
   sigaction(SIGBUS, &ours, &current);
   if (!is_ours(current)) delete displaced.exchange(new struct sigaction(current));

@@ -1,0 +1,138 @@
+// The ring and the whole pipeline, for ThreadSanitizer and ASan. Takes a scratch folder.
+#include <unistd.h>
+
+#include <deque>
+#include <fstream>
+#include <random>
+
+#include "check.h"
+#include "pipeline.h"
+
+using namespace torchshards;
+using namespace std::chrono_literals;
+
+namespace {
+
+uint64_t take(Prefetcher& ring) {
+  while (!ring.wait(1ms)) {
+  }
+  return ring.take();
+}
+
+void steps_arrive_in_order_and_taken_slots_are_left_alone() {
+  std::mt19937 random(0);
+  for (const size_t threads : {0, 1, 2, 7}) {
+    for (const size_t depth : {1, 2, 5, 16}) {
+      std::vector<uint64_t> slots(depth);  // not atomic: the ring alone must order the accesses
+      Prefetcher ring(depth, threads, [&](uint64_t step, size_t) {
+        if (splitmix64(step) % 64 == 0) std::this_thread::sleep_for(100us);
+        slots[step % depth] = step;
+      });
+      std::deque<uint64_t> held;
+      for (uint64_t step = 0; step < 1500; ++step) {
+        CHECK(take(ring) == step);
+        held.push_back(step);
+        while (!held.empty() && (held.size() == depth || random() % 2)) {
+          CHECK(slots[held.front() % depth] == held.front());
+          held.pop_front();
+          ring.release();
+        }
+      }
+    }
+  }
+}
+
+void an_error_arrives_at_its_own_step_and_stays() {
+  Prefetcher ring(4, 3, [](uint64_t step, size_t) {
+    if (step == 9) throw DataError("bad step");
+  });
+  for (uint64_t step = 0; step < 9; ++step) {
+    CHECK(take(ring) == step);
+    ring.release();
+  }
+  CHECK(throws<DataError>([&] { take(ring); }));
+  CHECK(throws<DataError>([&] { take(ring); }));
+}
+
+void stopping_wakes_a_consumer_on_another_thread() {
+  for (int round = 0; round < 100; ++round) {
+    Prefetcher ring(3, 2, [](uint64_t, size_t) { std::this_thread::sleep_for(50us); });
+    std::thread closer([&] {
+      std::this_thread::sleep_for(round * 5us);
+      ring.stop();
+    });
+    CHECK(throws<std::invalid_argument>([&] {
+      for (;; ring.release()) take(ring);
+    }));
+    closer.join();
+  }
+}
+
+constexpr uint32_t kFiles = 90, kFileTokens = 4096, kLength = 64, kBatch = 16;
+
+std::string path_of(const std::string& folder, uint32_t file) {
+  return folder + "/" + std::to_string(file) + ".bin";
+}
+
+// Tokens that count upwards through all files.
+std::shared_ptr<Rows> counting_rows(const std::string& folder) {
+  std::vector<Shard> shards;
+  for (uint32_t file = 0; file < kFiles; ++file) {
+    std::vector<uint32_t> tokens(kFileTokens);
+    std::iota(tokens.begin(), tokens.end(), file * kFileTokens);
+    const std::string path = path_of(folder, file);
+    std::ofstream(path).write(reinterpret_cast<const char*>(tokens.data()), 4 * kFileTokens);
+    shards.push_back({std::make_shared<File>(path, OpenFile(path).identify(3), Access::kScattered),
+                      4,
+                      {0},
+                      {kFileTokens},
+                      nullptr});
+  }
+  return make_windows(std::make_shared<Corpus>(shards, std::nullopt), {kLength}, false);
+}
+
+void read_and_check(const std::shared_ptr<Rows>& rows, uint64_t seed, int steps) {
+  Request request{rows, kBatch};
+  request.fields[kInputIds] = request.fields[kRowIds] = true;
+  std::vector<Slot> slots(6);
+  std::deque<std::vector<int64_t>> buffers;
+  for (Slot& slot : slots) {
+    slot.outputs.fields[kInputIds] = buffers.emplace_back(kBatch * kLength).data();
+    slot.outputs.fields[kRowIds] = buffers.emplace_back(kBatch).data();
+  }
+  const Order order{rows->size(), Shuffle::kFeistel, seed};
+  Pipeline pipeline(request, {order, kBatch, 0, 1, Tail::kCarryOver, {0, 0}}, slots, 3);
+  for (int step = 0; step < steps; ++step, pipeline.ring().release()) {
+    const Outputs& out = pipeline.slot(take(pipeline.ring())).outputs;
+    for (uint32_t i = 0; i < kBatch * kLength; ++i) {
+      CHECK(out.get(kInputIds)[i] == out.get(kRowIds)[i / kLength] * kLength + i % kLength);
+    }
+  }
+}
+
+void pipelines_share_a_small_mapping_budget(const std::string& folder) {
+  set_mapping_budget(5);
+  const auto rows = counting_rows(folder);
+  std::thread other([&] { read_and_check(rows, 1, 150); });
+  read_and_check(rows, 2, 150);
+  other.join();
+}
+
+void a_file_cut_while_mapped_is_an_error(const std::string& folder) {
+  set_mapping_budget(1000);
+  const auto rows = counting_rows(folder);
+  read_and_check(rows, 1, kFiles * kFileTokens / kLength / kBatch);
+  CHECK(truncate(path_of(folder, 17).c_str(), 100) == 0);
+  CHECK(throws<DataError>([&] { read_and_check(rows, 1, 1000); }));
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  steps_arrive_in_order_and_taken_slots_are_left_alone();
+  an_error_arrives_at_its_own_step_and_stays();
+  stopping_wakes_a_consumer_on_another_thread();
+  pipelines_share_a_small_mapping_budget(arguments[1]);
+  a_file_cut_while_mapped_is_an_error(arguments[1]);
+  std::puts("all passed");
+}
