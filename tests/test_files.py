@@ -47,7 +47,8 @@ def test_descriptors_and_mappings_stay_bounded_over_many_files(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         _C.set_mapping_budget(100)
         most = seen = 0
-        for batch in ts.Loader(ts.open(sys.argv[1]).windows(4), 50, fields=["input_ids", "row_ids"], threads=2):
+        rows = ts.open(sys.argv[1]).windows(4)
+        for batch in ts.Loader(rows, 50, fields=["input_ids", "row_ids"], threads=2):
             assert torch.equal(batch["input_ids"][:, 0], batch["row_ids"] // 2 + 300)
             most = max(most, open("/proc/self/maps").read().count(sys.argv[1]))
             seen += 50

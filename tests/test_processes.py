@@ -54,7 +54,7 @@ def test_a_torchrun_job_resumes_on_other_world_and_batch_sizes(tmp_path):
 
 
 ENDLESS = """
-import sys, threading, torchshards as ts
+import threading, time, torchshards as ts
 loader = ts.Loader(ts.from_tokens([range(2**20)]).windows(2**12), 256, epochs=None, threads=2)
 batches = iter(loader)
 kept = next(batches)
@@ -67,7 +67,7 @@ kept = next(batches)
         ("", 0),
         ("for batch in batches: raise KeyError('in the loop')", 1),
         (
-            "threading.Thread(target=lambda: all(batches), daemon=True).start(); import time; time.sleep(0.1)",
+            "threading.Thread(target=lambda: all(batches), daemon=True).start(); time.sleep(0.1)",
             0,
         ),
         ("print('ready', flush=True)\nfor batch in batches: pass", -signal.SIGINT),
@@ -90,7 +90,8 @@ def test_the_process_exits_cleanly(ending, status):
 def test_a_forked_child_carries_on_and_leaves_the_parent_alone():
     code = """
         import os, sys, torchshards as ts
-        loader = ts.Loader(ts.from_tokens([range(100)]).windows(1), 2, fields=["row_ids"], threads=2)
+        rows = ts.from_tokens([range(100)]).windows(1)
+        loader = ts.Loader(rows, 2, fields=["row_ids"], threads=2)
         next(iter(loader))
         child = os.fork()
         if child:

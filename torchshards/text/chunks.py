@@ -97,7 +97,7 @@ def field_of(record: Any, wanted: str) -> Any:
 @dataclass(frozen=True)
 class Chunk(ABC):
     place: Place
-    first: int  # the number of its first line or record
+    first: int  # the line or record at which it starts
 
     @property
     @abstractmethod
@@ -181,7 +181,7 @@ class PlainText(Raw):
 
 def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Values]:
     held: list[tuple[int, Any]] = []
-    size = 0
+    first, size = 1, 0
     try:
         for number, value in numbered:
             length = (
@@ -192,11 +192,11 @@ def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Val
             held.append((number, value))
             size += 16 + (length if isinstance(length, int) else len(value))
             if size >= BLOCK_BYTES:
-                yield Values(place, held[0][0], held, size)
-                held, size = [], 0
+                yield Values(place, first, held, size)
+                first, held, size = number + 1, [], 0
     except DataError:
         if held:  # a document limit may be reached before the fault
-            yield Values(place, held[0][0], held, size)
+            yield Values(place, first, held, size)
         raise
     if held:
-        yield Values(place, held[0][0], held, size)
+        yield Values(place, first, held, size)

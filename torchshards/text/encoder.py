@@ -89,8 +89,8 @@ class Encoder:
                 if (document := self._clean(chunk, number, value, counts)) is not None:
                     yield document
             # on_error="skip" is for stray lines. It must not turn a typo into a skipped file.
-            if missing and not has_field and missing[0] == 1:
-                raise DataError(f"{chunk.place.at(1)}: {missing[1].cause}.")
+            if missing and not has_field and chunk.first == 1:
+                raise DataError(f"{chunk.place.at(missing[0])}: {missing[1].cause}.")
 
     def _clean(self, chunk: Chunk, number: int, value: Any, counts: Counter[str]) -> Any:
         options = self.options

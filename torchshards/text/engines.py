@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-from torchshards import extras
-from torchshards.errors import DataError
+from torchshards import extras, machine
+from torchshards.errors import DataError, warn
 from torchshards.text.decoding import BLOCK_BYTES
 from torchshards.text.encoder import Encoder
 from torchshards.text.folder import Entry, Folder
@@ -25,6 +25,20 @@ class Engine(Protocol):
     def map(self, function: Callable[[Any], Any], jobs: list[Any]) -> Iterable[Any]: ...
     def submit(self, task: Task, folder: Folder, on_bytes: OnBytes) -> Future[Entry]: ...
     def close(self) -> None: ...
+
+
+def make_engine(
+    name: str, encoder: Encoder, workers: int | None, total_bytes: int | None
+) -> Engine:
+    if name == "ray":
+        try:
+            return RayEngine(encoder, workers)
+        except ConnectionError:
+            if os.environ.get("RAY_ADDRESS"):
+                raise
+            # Not ray.init(): that opens ports, and one machine gains nothing from it.
+            warn("no Ray cluster was found (see RAY_ADDRESS), so this machine does the work.")
+    return LocalEngine(encoder, workers or machine.usable_cpus(), total_bytes)
 
 
 class LocalEngine:
@@ -61,26 +75,21 @@ class RayEngine:
     """Each task takes one CPU. The inputs and the output must have the same paths on every node."""
 
     def __init__(self, encoder: Encoder, workers: int | None) -> None:
+        """Joins the running cluster. Raises ConnectionError if there is none."""
         self._ray = extras.require("ray", 'engine="ray"')
+        self._joined_here = not self._ray.is_initialized()
+        if self._joined_here:
+            self._ray.init(address="auto")
         self._encoder, self._limit = encoder, workers
         self._shared_encoder: Any = None
-        self._started_ray = False
         self._running: list[Any] = []
 
-    def _connected(self) -> Any:
-        """Only on first need, so that a call with nothing to do needs no cluster."""
-        if not self._ray.is_initialized():
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            self._ray.init(include_dashboard=False)
-            self._started_ray = True
-        return self._ray
-
     def width(self) -> int:
-        cpus = self._ray.cluster_resources().get("CPU", 1) if self._ray.is_initialized() else 1
-        return self._limit or 2 * max(1, int(cpus))
+        """Twice the CPUs, so that there is a queue for an autoscaler to see."""
+        return self._limit or 2 * max(1, int(self._ray.cluster_resources().get("CPU", 1)))
 
     def map(self, function: Callable[[Any], Any], jobs: list[Any]) -> Iterable[Any]:
-        ray = self._connected()
+        ray = self._ray
         remote = ray.remote(max_retries=_RETRIES)(_call)
         for first in range(0, len(jobs), 4096):
             for outcome in ray.get(
@@ -91,7 +100,7 @@ class RayEngine:
                 yield outcome
 
     def submit(self, task: Task, folder: Folder, on_bytes: OnBytes) -> Future[Entry]:
-        ray = self._connected()
+        ray = self._ray
         self._shared_encoder = self._shared_encoder or ray.put(self._encoder)
         remote = ray.remote(max_retries=_RETRIES, retry_exceptions=[OSError])(_call)
         self._running.append(remote.remote(_run_on_ray, task, folder, self._shared_encoder))
@@ -116,7 +125,7 @@ class RayEngine:
             )[1]:
                 self._ray.cancel(reference, force=True)
             self._ray.wait(self._running, num_returns=len(self._running), timeout=30)
-        if self._started_ray:
+        if self._joined_here:
             self._ray.shutdown()
 
 

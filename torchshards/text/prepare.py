@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from torchshards import arguments, corpus, machine
+from torchshards import arguments, corpus
 from torchshards.errors import warn
 from torchshards.storage import paths
 from torchshards.storage.lock import exclusive
 from torchshards.text.build import Build
 from torchshards.text.encoder import COUNTS, Encoder
-from torchshards.text.engines import Engine, LocalEngine, RayEngine
+from torchshards.text.engines import make_engine
 from torchshards.text.folder import Folder
 from torchshards.text.inputs import Feed, resolve
 from torchshards.text.options import TextOptions
@@ -83,11 +83,7 @@ def prepare(
     encoder = Encoder.of(loaded, options, dtype)
 
     total_bytes = found.total_bytes()
-    runner: Engine = (
-        RayEngine(encoder, workers)
-        if engine == "ray"
-        else LocalEngine(encoder, workers or machine.usable_cpus(), total_bytes)
-    )
+    runner = make_engine(engine, encoder, workers, total_bytes)
     build = Build(
         folder,
         found,

@@ -148,11 +148,11 @@ def _table_format(head: bytes, options: TextOptions) -> str | None:
 def _refuse_unreadable(name: str, head: bytes, options: TextOptions) -> None:
     if table := _table_format(head, options):
         raise DataError(f"{name}: {table} data must be a plain file. Decompress or save it first.")
-    if not options.format and (kind := format_by_name(name)) in ("parquet", "arrow"):
-        raise DataError(f"{name}: has no {kind} header. Copy it again, or pass format=.")
     for offset, magic, what in _UNREADABLE:
         if head.startswith(magic, offset):
             raise DataError(f"{name}: is {what}.")
+    if not options.format and (kind := format_by_name(name)) in ("parquet", "arrow"):
+        raise DataError(f"{name}: has no {kind} header. Copy it again, or pass format=.")
 
 
 def _text_format(name: str, head: bytes, options: TextOptions) -> str:
@@ -200,7 +200,7 @@ def _cut(
     last_break: Callable[[bytes], int],
     way_out: str = "Split it into smaller documents",
 ) -> Iterator[Raw]:
-    line, pending, held, look_at = 1, [], 0, 0
+    line, pending, held, look_at = 1, [], 0, decoding.BLOCK_BYTES // 2
     for block in blocks:
         pending.append(block)
         held += len(block)
@@ -211,7 +211,8 @@ def _cut(
             yield kind(place, line, data[:end])
             line += data.count(b"\n", 0, end)
         pending, held = [data[end:]], len(data) - end
-        look_at = 2 * held  # so that a long document is not searched again at every block
+        # Doubling, so that a long document is not searched again at every block.
+        look_at = max(2 * held, decoding.BLOCK_BYTES // 2)
         if held > MAX_DOCUMENT_BYTES:
             raise too_large(place.at(line), way_out)
     if held:

@@ -10,6 +10,7 @@ import numpy as np
 
 from torchshards import extras
 from torchshards.errors import DataError
+from torchshards.formats.base import read_bytes
 from torchshards.text.chunks import (
     Chunk,
     Malformed,
@@ -47,17 +48,22 @@ def read_delimited(
     return in_chunks(Place(name), rows)
 
 
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
 def _find_header(
     name: str, lines: list[str], delimiters: str, options: TextOptions
 ) -> tuple[int, str, list[str]]:
     """The first line that names the text's column. Lines above it are titles."""
     seen: list[str] = []
     for number, line in enumerate(lines):
-        readings = [(d, next(csv.reader([line], delimiter=d), [])) for d in delimiters]
+        readings = [(d, _cells(line, d)) for d in delimiters]
         for delimiter, cells in sorted(readings, key=lambda reading: -len(reading[1])):
             if find_field(cells, options.text_field) is not None:
-                # Below a line as wide as itself, this is a row whose cell happens to say "text".
-                if len(seen) == len(cells) > 1 and all(map(str.strip, seen)):
+                # Under a full line of the same width, it is a row whose cell happens to say "text".
+                above = _cells(lines[number - 1], delimiter) if number else []
+                if len(above) == len(cells) > 1 and all(map(str.strip, above)):
                     raise DataError(f"{name}: {no_such_field(seen, options.text_field)}.")
                 return number, delimiter, cells
             seen = max(seen, cells, key=lambda found: sum(map(bool, found)))
@@ -158,7 +164,7 @@ def _arrow_rows(
     path: Path, file: Any, options: TextOptions, on_bytes: Callable[[int], object]
 ) -> Iterator[tuple[int, Any]]:
     ipc = extras.require("pyarrow.ipc", f"Reading {path}")
-    if file.read_at(6, 0) == b"ARROW1":
+    if read_bytes(path, 6) == b"ARROW1":
         reader = ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:

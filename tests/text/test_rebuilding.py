@@ -1,0 +1,361 @@
+"""The cache, the lock, crashes and rebuilds."""
+
+import errno
+import gc
+import os
+import pickle
+import shutil
+import signal
+import sys
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+import torchshards as ts
+from torchshards.storage import atomic
+from torchshards.text import digests, folder
+from torchshards.text.encoder import Encoder
+
+from support import (
+    run_python,
+    sample_texts,
+    snapshot,
+    start_python,
+    texts_of,
+    wait_until,
+    write_jsonl,
+)
+
+TEXTS = sample_texts(30)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_jsonl(tmp_path / "a.jsonl", TEXTS)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """How many documents each bundle that was tokenised in this process held."""
+    sizes, encode = [], Encoder.encode
+
+    def spy(*arguments):
+        result = encode(*arguments)
+        sizes.append(len(result[0].lengths))
+        return result
+
+    monkeypatch.setattr(Encoder, "encode", spy)
+    return sizes
+
+
+def prepare(*arguments, **options):
+    return ts.prepare(*arguments, **{"tokenizer": "bytes", "workers": 1} | options)
+
+
+def stamps(path):
+    return {file.name: file.stat().st_mtime_ns for file in path.glob("[!.]*")}
+
+
+def test_the_same_content_is_not_tokenised_again_wherever_it_lies(source, out, encoded, tmp_path):
+    prepare(source, out)
+    before = stamps(out)
+    assert texts_of(prepare(source.rename(tmp_path / "moved.jsonl"), out)) == TEXTS
+    assert stamps(out) == before and encoded == [30]
+    for _ in range(2):
+        prepare(iter(TEXTS), out)
+    assert encoded == [30, 30]
+
+
+def test_a_settled_file_is_not_even_read_again_until_it_changes(source, out, monkeypatch):
+    monkeypatch.setattr(digests, "_SETTLED_NANOSECONDS", 0)
+    time.sleep(0.02)
+    prepare(source, out)
+    with monkeypatch.context() as patched:
+        patched.setattr(digests, "hash_blocks", None)
+        prepare(source, out)
+    status = source.stat()
+    source.write_text(source.read_text().replace("Text", "Next"))
+    os.utime(source, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert texts_of(prepare(source, out)) == [text.replace("Text", "Next") for text in TEXTS]
+
+
+class Shifted:
+    vocab_size, eos_id = 300, 0
+
+    def __init__(self, shift):
+        self.shift, self.words = shift, {"a", "b", "c"}
+
+    def encode(self, text):
+        return [len(text) % 100 + self.shift]
+
+
+def test_a_changed_tokenizer_option_or_callback_rebuilds_and_an_equal_one_does_not(
+    source, out, encoded
+):
+    def longer_than(length):
+        return lambda text: len(text) > length
+
+    def defined(body):
+        namespace = {"__name__": "__main__"}
+        exec(f"def helper(text): return {body}\ndef keep(text): return helper(text)", namespace)
+        namespace["keep"].__module__ = namespace["helper"].__module__ = __name__
+        return namespace["keep"]
+
+    variants = [
+        dict,
+        lambda: {"eos": False},
+        lambda: {"eos_id": 5},
+        lambda: {"tokenizer": Shifted(1)},
+        lambda: {"tokenizer": Shifted(2)},
+        lambda: {"filter": longer_than(20)},
+        lambda: {"filter": longer_than(21)},
+        lambda: {"filter": defined("'a' in text")},
+        lambda: {"filter": defined("'e' in text")},
+    ]
+    for builds, options in enumerate(variants, 1):
+        prepare(source, out, **options())
+        prepare(source, out, **options())
+        assert len(encoded) == builds
+
+
+def test_an_input_that_changes_while_it_is_read_is_refused(source, out):
+    with pytest.raises(ts.DataError, match="changed while"):
+        prepare(source, out, filter=lambda text, path=str(source): os.utime(path, (1, 1)) is None)
+
+
+def test_a_rebuild_leaves_readers_and_the_users_files_alone(source, out):
+    old = prepare(source, out, shard_size=200)
+    saved, old_files = pickle.dumps(old), old.files
+    mine = [out / "notes.txt", out / "shard-00000-000-0123456789abcdef.uint16.bin"]
+    for path in mine:
+        path.write_text("mine")
+    write_jsonl(source, ["other"])
+    assert texts_of(prepare(source, out)) == ["other"]
+    assert texts_of(old) == texts_of(pickle.loads(saved)) == TEXTS  # mapped only now
+    del old
+    gc.collect()
+    prepare(source, out)
+    assert not any(path.exists() for path in old_files)
+    assert all(path.read_text() == "mine" for path in mine)
+
+
+def test_a_failed_rebuild_keeps_the_old_corpus(source, out):
+    prepare(source, out)
+    source.write_text("{broken")
+    with pytest.raises(ts.DataError):
+        prepare(source, out)
+    assert texts_of(ts.open(out)) == TEXTS
+
+
+def test_someone_elses_manifest_is_not_overwritten(source, out):
+    out.mkdir()
+    (out / "manifest.json").write_text('{"name": "mine"}')
+    with pytest.raises(ts.DataError, match="not written by torchshards"):
+        prepare(source, out)
+    assert snapshot(out) == {"manifest.json": b'{"name": "mine"}'}
+
+
+def test_lost_files_are_made_again_and_force_repairs_damaged_ones(source, out):
+    corpus = prepare(source, out)
+    whole = snapshot(out, hidden=False)
+    for name in whole:
+        (out / name).unlink()
+        prepare(source, out)
+        assert snapshot(out, hidden=False) == whole
+    corpus.files[0].write_bytes(bytes(2 * corpus.num_tokens))
+    assert texts_of(prepare(source, out, force=True)) == TEXTS
+
+
+def test_a_read_only_copy_serves_the_same_call_and_refuses_another(
+    source, out, tmp_path, monkeypatch
+):
+    prepare(source, out)
+    copy = shutil.copytree(out, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    before = snapshot(copy)
+
+    def refuse(self):  # root ignores permissions
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(folder.Folder, "create", refuse)
+    assert texts_of(prepare(source, copy)) == TEXTS
+    with pytest.raises(ts.DataError, match="cannot be written to"):
+        prepare(source, copy, eos=False)
+    assert snapshot(copy) == before
+
+
+def test_appending_adds_only_what_is_new(source, out, tmp_path, encoded):
+    first = prepare(source, out, append=True).files
+    (tmp_path / "b.txt").write_text("more")
+    source.rename(tmp_path / "c.jsonl")
+    for inputs in (
+        tmp_path / "b.txt",
+        tmp_path / "b.txt",
+        [tmp_path / "c.jsonl", tmp_path / "b.txt"],
+    ):
+        corpus = prepare(inputs, out, append=True)
+        assert texts_of(corpus) == [*TEXTS, "more"] and corpus.files[:1] == first
+    assert encoded == [30, 1]
+    with pytest.raises(ts.DataError, match="another tokenizer"):
+        prepare(iter(["x"]), out, tokenizer=Shifted(1), append=True)
+
+
+def test_a_full_disk_at_any_write_leaves_nothing_that_opens_and_loses_no_shard(
+    source, tmp_path, monkeypatch
+):
+    prepare(source, tmp_path / "whole", shard_size=1000)
+    whole, write = snapshot(tmp_path / "whole", hidden=False), atomic.PendingFile.write
+    for allowed in range(100):
+        out, writes = tmp_path / str(allowed), iter(range(allowed))
+
+        def write_until_full(self, data, writes=writes):
+            if next(writes, None) is None:
+                write(self, data[: len(data) // 2])
+                raise OSError(errno.ENOSPC, "No space left on device")
+            write(self, data)
+
+        with monkeypatch.context() as patched:
+            patched.setattr(atomic.PendingFile, "write", write_until_full)
+            try:
+                prepare(source, out, shard_size=1000)
+                break
+            except OSError as error:
+                assert "finished shards are kept" in str(error)
+        with pytest.raises(ts.DataError, match="has not finished"):
+            ts.open(out)
+        assert not list(out.rglob("*.tmp"))
+        prepare(source, out, shard_size=1000)
+        assert snapshot(out, hidden=False) == whole
+    assert 10 < allowed < 99
+
+
+KILLED_AT_A_RENAME = """
+import os, signal, sys, torchshards as ts
+left, replace = int(sys.argv[3]), os.replace
+def replace_or_die(*paths):
+    global left
+    if (left := left - 1) < 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    replace(*paths)
+os.replace = replace_or_die
+ts.prepare(sys.argv[1], sys.argv[2], "bytes", shard_size=900_000, workers=2)
+"""
+
+
+@pytest.mark.slow
+def test_kill_9_before_any_rename_leaves_nothing_that_opens_and_keeps_finished_shards(
+    tmp_path, encoded
+):
+    source = write_jsonl(tmp_path / "a.jsonl", [f"{number:999}" for number in range(3500)])
+    prepare(source, tmp_path / "whole", shard_size=900_000)
+    whole, redone = snapshot(tmp_path / "whole", hidden=False), []
+    for renames in range(100):
+        out = tmp_path / str(renames)
+        with start_python(KILLED_AT_A_RENAME, source, out, renames) as process:
+            process.communicate(timeout=60)  # the pipes close only once its workers have gone too
+        if process.returncode != -signal.SIGKILL:
+            break
+        with pytest.raises(ts.DataError):
+            ts.open(out)
+        encoded.clear()
+        prepare(source, out, shard_size=900_000)
+        redone.append(sum(encoded))
+        assert snapshot(out, hidden=False) == whole and not list(out.rglob("*.tmp"))
+    assert process.returncode == 0
+    assert redone == sorted(redone, reverse=True) and len(set(redone)) >= 4 and redone[-1] == 0
+
+
+RANK = """
+import pathlib, sys, time, torchshards as ts
+def keep(text):
+    with open(sys.argv[3], "a") as log:
+        log.write("+")
+    while not pathlib.Path(sys.argv[3] + ".go").exists():
+        time.sleep(0.01)
+    return True
+print(ts.prepare(sys.argv[1], sys.argv[2], "bytes", filter=keep).fingerprint)
+"""
+
+
+@pytest.mark.slow
+def test_of_eight_ranks_one_builds_and_a_dead_holder_blocks_nobody(source, out, tmp_path):
+    log = tmp_path / "log"
+    with ExitStack() as stack:
+
+        def start():
+            process = stack.enter_context(start_python(RANK, source, out, log))
+            stack.callback(process.kill)
+            return process
+
+        holder = start()
+        wait_until(log.exists)
+        ranks = [start() for _ in range(8)]
+        assert all("waiting for another process" in rank.stderr.readline() for rank in ranks)
+        holder.kill()
+        holder.wait()
+        (tmp_path / "log.go").touch()
+        results = {(rank.communicate(timeout=60)[0], rank.returncode) for rank in ranks}
+    assert results == {(ts.open(out).fingerprint + "\n", 0)}
+    assert len(log.read_text()) == 1 + len(TEXTS)
+
+
+def test_a_worker_that_dies_is_reported(tmp_path, out):
+    source = write_jsonl(tmp_path / "a.jsonl", ["x" * 1000] * 2000)
+    with pytest.raises(RuntimeError, match="process died"):
+        prepare(source, out, workers=2, filter=lambda text: os._exit(1))
+
+
+ON_RAY = """
+import os, pathlib, signal, sys
+import ray, torchshards as ts
+from torchshards.text import plan
+plan._SMALLEST_TASK = 1
+folder = pathlib.Path(sys.argv[1])
+def keep(text):
+    if text.startswith("Text 200:") and (folder / "armed").exists():
+        (folder / "armed").unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "42" not in text
+def prepare(name, source, **options):
+    inputs = [folder / source, iter(["a feed"])]
+    return ts.prepare(inputs, folder / name, "bytes", shard_size=1000, filter=keep, **options)
+prepare("local", "a.jsonl")
+(folder / "armed").touch()
+ray.init(address="local", num_cpus=2, include_dashboard=False,
+         _node_ip_address="127.0.0.1", object_store_memory=10**8)
+prepare("ray", "a.jsonl", engine="ray")
+try:
+    prepare("bad", "bad.jsonl", engine="ray")
+except ts.DataError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_ray_with_a_killed_worker_writes_the_same_bytes(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", sample_texts(400))
+    (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{')
+    # Ray asks cloud metadata servers who hosts it, even with usage stats off, unless this says.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    # Outside cluster mode it binds to the loopback address, and looks for no other.
+    variables = {"HOME": str(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    output = run_python(ON_RAY, tmp_path, env=os.environ | variables)
+    assert not (tmp_path / "armed").exists()
+    assert snapshot(tmp_path / "ray", hidden=False) == snapshot(tmp_path / "local", hidden=False)
+    assert f"{tmp_path}/bad.jsonl, line 2: is not valid JSON" in output
+
+
+def test_without_a_ray_cluster_this_machine_does_the_work(source, out, monkeypatch):
+    def find_nothing(address):
+        raise ConnectionError("Could not find any running Ray instance")
+
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=bool, init=find_nothing))
+    with pytest.warns(UserWarning, match="no Ray cluster"):
+        assert texts_of(prepare(source, out, engine="ray")) == TEXTS
