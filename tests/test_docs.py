@@ -1,0 +1,60 @@
+"""The manual's samples run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from torchshards.text.decoding import zstd
+
+from support import ROOT, no_warnings_shown, sample_texts, write_jsonl, write_tokens
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run_commands(page, folder):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("torchshards "):
+            subprocess.run(f"{sys.executable} -m {line}", shell=True, cwd=folder, check=True)
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory, gpt2):
+    folder = tmp_path_factory.mktemp("manual")
+    (folder / "web").mkdir()
+    text = write_jsonl(folder / "text.jsonl", sample_texts(4000, words=80)).read_bytes()
+    (folder / "web/0.jsonl.zst").write_bytes(zstd.compress(text))
+    tokens = np.random.default_rng(0).integers(49_900, 50_257, 2**18)
+    write_tokens(folder / "train.bin", tokens)
+    run_commands(ROOT / "README.md", folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_samples_run(page, workspace, monkeypatch):
+    monkeypatch.chdir(workspace)
+    for sample in blocks(page, "toml"):
+        (workspace / re.match(r"# (\S+)", sample)[1]).write_text(sample)
+    namespace = {}
+    with no_warnings_shown():
+        exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace)
+    run_commands(page, workspace)
+    assert "ts" in namespace
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = [
+            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-")
+            for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        ]
+        assert not anchor or anchor in headings
