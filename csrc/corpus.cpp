@@ -92,11 +92,17 @@ std::vector<uint64_t> Corpus::file_starts() const {
   return starts;
 }
 
-void Corpus::copy(Reader& reader, Range tokens, void* out) const {
+std::pair<size_t, uint64_t> Corpus::place_of(uint64_t position) const {
+  require(position < num_tokens(), "past the end of the corpus");
+  const size_t slice = interval_of(token_starts_, position);
+  return {slices_[slice].shard, position - token_starts_[slice] + slices_[slice].first_token};
+}
+
+void Corpus::copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const {
   uint8_t* to = static_cast<uint8_t*>(out);
   for_each_stretch(tokens, [&](const File& file, uint64_t offset, uint64_t count, uint32_t width) {
     reader.read(file, offset, count * width, [&](const uint8_t* from) {
-      if (width == width_) {
+      if (width == out_width) {
         std::memcpy(to, from, count * width);
         return;
       }
@@ -106,13 +112,13 @@ void Corpus::copy(Reader& reader, Range tokens, void* out) const {
         reinterpret_cast<uint32_t*>(to)[i] = token;
       }
     });
-    to += count * width_;
+    to += count * out_width;
   });
 }
 
 uint32_t Corpus::token_at(Reader& reader, uint64_t position) const {
   uint32_t token = 0;
-  copy(reader, {position, 1}, &token);
+  copy(reader, {position, 1}, &token, sizeof token);
   return token;
 }
 
@@ -152,6 +158,14 @@ void Corpus::document_starts(Reader& reader, Range documents, uint64_t* out) con
   });
 }
 
+uint64_t Corpus::document_at(Reader& reader, uint64_t position) const {
+  require(has_index_, "needs an index");
+  const auto [shard, token] = place_of(position);
+  const size_t slice = interval_of(token_starts_, position);
+  return document_starts_[slice] + (*shards_)[shard].document_at(reader, token) -
+         slices_[slice].first_document;
+}
+
 Corpus Corpus::select(const std::vector<Range>& kept) const {
   Corpus subset;
   subset.shards_ = shards_;
@@ -175,18 +189,19 @@ Corpus Corpus::select(const std::vector<Range>& kept) const {
   return subset;
 }
 
-void Corpus::find_cuts(Reader& reader, Range tokens, const void* copied,
+void Corpus::find_cuts(Reader& reader, Range tokens, const void* copied, uint32_t copied_width,
                        std::vector<uint64_t>& cuts) const {
   require(has_index_ || separator_, "document boundaries need an index or a separator");
   for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
     if (part.start > tokens.start) cuts.push_back(part.start);
-    if (has_index_) return find_indexed_cuts(reader, slice, part, cuts);
+    if ((*shards_)[slices_[slice].shard].has_index())
+      return find_indexed_cuts(reader, slice, part, cuts);
     const auto found = [&](uint64_t index) {
       const uint64_t cut = part.start + index + !separator_->comes_first;
       if (cut > part.start && cut < part.end()) cuts.push_back(cut);
     };
     const uint64_t skipped = part.start - tokens.start;
-    if (width_ == 2) {
+    if (copied_width == 2) {
       for_each_match(static_cast<const uint16_t*>(copied) + skipped, part.count, separator_->id,
                      found);
     } else {
@@ -230,8 +245,8 @@ Corpus Corpus::indexed(const Poll& poll) const {
       Reader reader;
       advise(reader, {start, std::min(2 * kScanTokens, end - start)});
       const Range block{start, std::min(kScanTokens + 1, end - start)};  // +1: a cut at the seam
-      copy(reader, block, copied.data());
-      find_cuts(reader, block, copied.data(), *ends);
+      copy(reader, block, copied.data(), width_);
+      find_cuts(reader, block, copied.data(), width_, *ends);
     }
     if (end > first) ends->push_back(end);
     for (uint64_t& position : *ends) position -= first;

@@ -35,8 +35,11 @@ class Corpus {
   // Where each file's tokens start, then the total.
   std::vector<uint64_t> file_starts() const;
 
-  // Copies tokens to `out`, each `width()` bytes wide.
-  void copy(Reader& reader, Range tokens, void* out) const;
+  // The shard that holds a token, and where in that shard it is.
+  std::pair<size_t, uint64_t> place_of(uint64_t position) const;
+
+  // Copies tokens to `out`, each `out_width` bytes wide, which is at least width().
+  void copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const;
   uint32_t token_at(Reader& reader, uint64_t position) const;
   void advise(Reader& reader, Range tokens) const;
   const uint8_t* address_of(Reader& reader, uint64_t position) const;  // see Reader
@@ -45,13 +48,14 @@ class Corpus {
   Range document(Reader& reader, uint64_t number) const;
   // Writes `documents.count + 1` positions: each document's start, then the end of the last.
   void document_starts(Reader& reader, Range documents, uint64_t* out) const;
+  uint64_t document_at(Reader& reader, uint64_t position) const;
   // The documents in `kept`, which must ascend. No token is copied.
   Corpus select(const std::vector<Range>& kept) const;
 
   // Appends, in order, the positions after the first in `tokens` at which a document starts.
-  // Without an index the separator is looked for in `copied`, which is what copy() gave.
+  // In a shard with no index the separator is looked for in `copied`, which is what copy() gave.
   // A file's first token always starts a document.
-  void find_cuts(Reader& reader, Range tokens, const void* copied,
+  void find_cuts(Reader& reader, Range tokens, const void* copied, uint32_t copied_width,
                  std::vector<uint64_t>& cuts) const;
 
   // This corpus with an index for every shard, found by reading the ones that have none.

@@ -14,7 +14,7 @@ constexpr int64_t kNoToken = -1;
 // Spans tile the flattened batch, so each ends where the next starts; a sentinel ends the table.
 struct Span {
   int64_t source;    // index of its first token, or kNoToken for padding
-  int64_t next;      // index of its last element's target, or kNoToken
+  int64_t next;      // index of its last element's target, or kNoToken; for padding, the pad id
   int32_t start;     // in the flattened batch
   int32_t position;  // of its first element
   int32_t document;  // -1 for padding
@@ -34,7 +34,6 @@ struct Batch {
   const Row* rows;
   const Span* spans;
   const int32_t* segment_starts;  // num_segments + 1 of them, where cu_seqlens is asked for
-  int64_t pad_id;
   int32_t token_bytes, num_rows, width, num_segments;
 };
 
@@ -78,10 +77,11 @@ struct TokenRule {
 };
 
 // `field` is kInputIds, kTargets or kLabels.
-TORCHSHARDS_HOST_DEVICE inline TokenRule token_rule(Field field, const Span& span, int32_t length,
-                                                    int64_t pad_id) {
-  const int64_t fill = field == kInputIds ? pad_id : kIgnoreIndex;
-  if (span.source == kNoToken) return {0, kNoToken, fill, length, length};
+TORCHSHARDS_HOST_DEVICE inline TokenRule token_rule(Field field, const Span& span, int32_t length) {
+  if (span.source == kNoToken) {
+    return {0, kNoToken, field == kInputIds ? span.next : kIgnoreIndex, length, length};
+  }
+  const int64_t fill = kIgnoreIndex;
   if (field == kInputIds) return {span.source, kNoToken, fill, 0, length};
   if (field == kLabels) return {span.source, kNoToken, fill, span.unscored, length};
   return {span.source + 1, span.next, fill, span.unscored > 0 ? span.unscored - 1 : 0, length - 1};

@@ -28,8 +28,7 @@ void expand(const Batch& batch, const Outputs& out) {
     const int32_t length = batch.spans[number + 1].start - span.start;
     for (const Field field : {kInputIds, kTargets, kLabels}) {
       if (int64_t* ids = out.get(field)) {
-        write_tokens(token_rule(field, span, length, batch.pad_id), tokens, length,
-                     ids + span.start);
+        write_tokens(token_rule(field, span, length), tokens, length, ids + span.start);
       }
     }
     if (int64_t* positions = out.get(kPositionIds)) {

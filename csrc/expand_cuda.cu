@@ -32,7 +32,7 @@ __global__ void expand_kernel(const Batch batch, const Outputs out) {
   const Token* tokens = static_cast<const Token*>(batch.tokens);
   const auto write_tokens = [&](Field field) {
     if (int64_t* ids = out.get(field)) {
-      ids[index] = token_rule(field, span, length, batch.pad_id).at(tokens, i);
+      ids[index] = token_rule(field, span, length).at(tokens, i);
     }
   };
   write_tokens(kInputIds);

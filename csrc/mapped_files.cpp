@@ -9,7 +9,7 @@
 #include <fstream>
 #include <mutex>
 #include <system_error>
-#include <vector>
+#include <utility>
 
 #include "errors.h"
 
@@ -22,7 +22,7 @@ constexpr uint64_t kMappedBytesBudget = uint64_t{32} << 40;
 // Linux reads at most the device's read-ahead size for each call, and that can be this small.
 constexpr uint64_t kAdviceBytes = 128 << 10;
 
-std::atomic<uint64_t> next_serial{1};
+std::atomic<uint64_t> next_serial{1}, evictions{0};
 
 size_t default_budget() {
   size_t limit = 65530;
@@ -94,6 +94,7 @@ class MappingCache {
   }
 
   std::shared_ptr<const Mapping> remove(const File& file) {
+    ++evictions;
     mapped_.erase(file.cache_entry_);
     mapped_bytes_ -= file.size();
     return std::move(file.mapping_);
@@ -160,6 +161,12 @@ std::shared_ptr<const Mapping> Reader::acquire(const File& file) {
   return file.owner_ ? file.mapping_ : MappingCache::instance().acquire(file);
 }
 
+void Reader::refresh() {
+  install_bus_handler();
+  const uint64_t now = evictions.load(std::memory_order_relaxed);
+  if (std::exchange(evictions_seen_, now) != now) std::fill(held_.begin(), held_.end(), Held{});
+}
+
 void Reader::advise(const File& file, uint64_t offset, uint64_t size) {
   if (file.owner_ || size == 0) return;
   uint8_t* data = const_cast<uint8_t*>(locate(file, offset, size).data);
@@ -170,9 +177,11 @@ void Reader::advise(const File& file, uint64_t offset, uint64_t size) {
 }
 
 void Reader::throw_damaged(const File& file, uint64_t offset) {
+  if (!file.owner_)
+    MappingCache::instance().forget(file);  // so that a restored file is read afresh
   throw DataError(file.name() + ": reading at byte " + std::to_string(offset) +
                   " failed: the file was shortened or overwritten while in use, or its disk "
-                  "failed. Restore the file, then open the corpus again.");
+                  "failed. Restore the file.");
 }
 
 void Reader::throw_outside(const File& file, uint64_t offset) {

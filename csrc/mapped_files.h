@@ -7,6 +7,7 @@
 #include <list>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "bus_guard.h"
 #include "file_identity.h"
@@ -63,11 +64,15 @@ class File {
 size_t mapping_budget();
 void set_mapping_budget(size_t mappings);
 
-// One thread's access to files for one piece of work. It holds on to the mappings it used last,
-// so that most reads take no lock and nothing is unmapped under it.
+// One thread's access to files. It holds on to the mappings it used last, so that most reads take
+// no lock and nothing is unmapped under it.
 class Reader {
  public:
-  Reader() { install_bus_handler(); }
+  // It holds up to 2^`capacity_bits` mappings.
+  explicit Reader(int capacity_bits = 3) : held_(size_t{1} << capacity_bits) { refresh(); }
+
+  // Call between pieces of work. It lets go of everything if the budget has evicted anything.
+  void refresh();
 
   // Calls use(bytes) for [offset, offset + size). `use` obeys the rules of run_guarded.
   template <class Use>
@@ -99,7 +104,7 @@ class Reader {
 
   const Mapping& locate(const File& file, uint64_t offset, uint64_t size) {
     if (offset > file.size() || size > file.size() - offset) throw_outside(file, offset);
-    Held& held = held_[file.serial_ % held_.size()];
+    Held& held = held_[file.serial_ & (held_.size() - 1)];
     if (held.serial != file.serial_) held = {file.serial_, acquire(file)};
     return *held.mapping;
   }
@@ -108,7 +113,8 @@ class Reader {
   [[noreturn]] static void throw_damaged(const File& file, uint64_t offset);
   [[noreturn]] static void throw_outside(const File& file, uint64_t offset);
 
-  std::array<Held, 61> held_;  // a prime, since token and index files alternate
+  std::vector<Held> held_;
+  uint64_t evictions_seen_ = 0;
 };
 
 }  // namespace torchshards

@@ -37,16 +37,45 @@ void bind_order(py::module_& module) {
         order.fill(epoch, first, count, rows.mutable_data());
         return rows;
       });
+}
 
+void bind_mixtures(py::module_& module) {
+  py::class_<Interleave>(module, "Interleave")
+      .def(py::init<const std::vector<uint64_t>&>())
+      .def("counts", &Interleave::counts)
+      .def("longest_within", &Interleave::longest_within);
+  py::class_<Stretch>(module, "Stretch")
+      .def(py::init<uint64_t, Interleave, std::vector<uint32_t>, std::vector<uint64_t>>());
+  py::class_<Mixture, std::shared_ptr<Mixture>>(module, "Mixture")
+      .def(py::init<std::vector<Order>, std::vector<Stretch>, uint64_t>())
+      .def("draw", [](const Mixture& mixture, uint64_t first, uint64_t count) {
+        Draws draws;
+        mixture.draw(first, count, draws);
+        return std::pair(draws.sources, draws.rows);
+      });
+}
+
+std::array<uint64_t, 3> as_numbers(Cursor cursor) {
+  return {cursor.epoch, cursor.offset, cursor.position};
+}
+
+void bind_schedule(py::module_& module) {
+  py::class_<Steps>(module, "Steps")
+      .def(py::init(
+          [](uint64_t epoch_rows, uint64_t step_rows, Tail tail, std::array<uint64_t, 3> origin) {
+            return Steps(epoch_rows, step_rows, tail, {origin[0], origin[1], origin[2]});
+          }))
+      .def("start_of",
+           [](const Steps& steps, uint64_t step) { return as_numbers(steps.start_of(step)); })
+      .def("after",
+           [](const Steps& steps, uint64_t count) { return as_numbers(steps.after(count)); });
   py::class_<Schedule>(module, "Schedule")
-      .def(py::init([](const Order& order, uint64_t batch_size, uint64_t rank, uint64_t world_size,
-                       Tail tail, uint64_t epoch, uint64_t offset) {
-        return Schedule(order, batch_size, rank, world_size, tail, {epoch, offset});
-      }))
-      .def("steps_in", &Schedule::steps_in)
-      .def("after", [](const Schedule& schedule, uint64_t steps) {
-        const Cursor cursor = schedule.after(steps);
-        return std::pair(cursor.epoch, cursor.offset);
+      .def(py::init<Order, Steps, uint64_t, uint64_t>())
+      .def(py::init<std::shared_ptr<Mixture>, Steps, uint64_t, uint64_t>())
+      .def("draw", [](const Schedule& schedule, uint64_t step) {
+        Draws draws;
+        schedule.draw(step, draws);
+        return std::pair(draws.sources, draws.rows);
       });
 }
 
@@ -73,6 +102,8 @@ PYBIND11_MODULE(_C, module) {
   using namespace torchshards;
   py::register_local_exception_translator(translate_data_error);
   bind_order(module);
+  bind_mixtures(module);
+  bind_schedule(module);
   bind_simd(module);
   bind_corpus(module);
   bind_batches(module);

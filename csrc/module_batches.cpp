@@ -175,10 +175,10 @@ class StagedBatches {
   Consumer consumer_;  // last: its threads write to the buffers
 };
 
-Request make_request(std::shared_ptr<Rows> rows, uint32_t batch_size,
+Request make_request(std::shared_ptr<Sources> sources, uint32_t batch_size,
                      const std::vector<size_t>& fields, bool max_seqlen, bool mask_boundaries,
                      bool resident) {
-  Request request{std::move(rows), batch_size};
+  Request request{std::move(sources), batch_size};
   for (const size_t field : fields) request.fields.at(field) = true;
   request.max_seqlen = max_seqlen;
   request.mask_boundaries = mask_boundaries;
@@ -187,19 +187,27 @@ Request make_request(std::shared_ptr<Rows> rows, uint32_t batch_size,
   return request;
 }
 
-py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& ids) {
-  py::array_t<int64_t> rows({ids.size(), py::ssize_t{fetcher.rows().shape().length}});
+py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& sources, const Numbers& ids) {
+  require(sources.size() == ids.size(), "each row needs a source");
+  const Draws draws{to_vector(ids),
+                    std::vector<uint64_t>(ids.size()),
+                    {sources.data(), sources.data() + sources.size()}};
+  py::array_t<int64_t> rows({ids.size(), py::ssize_t{fetcher.length()}});
   int64_t* out = rows.mutable_data();
-  std::vector<uint64_t> numbers = to_vector(ids);
-  without_gil([&] { fetcher.fetch(std::move(numbers), out); });
+  without_gil([&] { fetcher.fetch(draws, out); });
   return rows;
 }
 
 }  // namespace
 
 void bind_batches(py::module_& module) {
+  py::class_<Sources, std::shared_ptr<Sources>>(module, "Sources")
+      .def(py::init([](const std::vector<std::shared_ptr<Rows>>& rows) {
+        return std::make_shared<Sources>(
+            std::vector<std::shared_ptr<const Rows>>(rows.begin(), rows.end()));
+      }));
   py::class_<Request>(module, "Request")
-      .def(py::init(&make_request), py::arg("rows"), py::arg("batch_size"), py::arg("fields"),
+      .def(py::init(&make_request), py::arg("sources"), py::arg("batch_size"), py::arg("fields"),
            py::arg("max_seqlen"), py::arg("mask_boundaries"), py::arg("resident"))
       .def_property_readonly("max_slot_bytes", &Request::max_slot_bytes);
   py::class_<HostBatches>(module, "HostBatches")
@@ -212,9 +220,9 @@ void bind_batches(py::module_& module) {
       .def("release", &StagedBatches::release)
       .def("close", &StagedBatches::close);
   py::class_<Fetcher>(module, "Fetcher")
-      .def(py::init([](std::shared_ptr<Rows> rows) {
-        require(rows != nullptr, "a fetcher needs rows");
-        return std::make_unique<Fetcher>(std::move(rows));
+      .def(py::init([](std::shared_ptr<Sources> sources) {
+        require(sources != nullptr, "a fetcher needs rows");
+        return std::make_unique<Fetcher>(std::move(sources));
       }))
       .def("fetch", fetch);
 }

@@ -72,7 +72,7 @@ py::array read_tokens(const Corpus& corpus, uint64_t start, uint64_t count) {
       Reader reader;
       corpus.advise(reader, {start + done, std::min(2 * kChunk, count - done)});
       corpus.copy(reader, {start + done, std::min(kChunk, count - done)},
-                  out + done * corpus.width());
+                  out + done * corpus.width(), corpus.width());
     }
   });
   return tokens;
@@ -103,7 +103,17 @@ void bind_rows(py::module_& module) {
 
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows")
       .def_property_readonly("size", &Rows::size)
-      .def_property_readonly("num_tokens", &Rows::num_tokens);
+      .def_property_readonly("num_tokens", &Rows::num_tokens)
+      .def("pieces", [](const Rows& rows, uint64_t row) {
+        require(row < rows.size(), "row number out of range");
+        Reader reader;
+        std::vector<Piece> pieces;
+        rows.locate(reader, row, pieces);
+        std::vector<std::pair<uint64_t, uint64_t>> ranges;
+        for (const Piece& piece : pieces)
+          ranges.emplace_back(piece.tokens.start, piece.tokens.count);
+        return ranges;
+      });
   module.def("windows", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
                            bool across) { return make_windows(corpus, {length, pad_id}, across); });
   module.def("padded", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
@@ -131,6 +141,13 @@ void bind_corpus(py::module_& module) {
       .def_property_readonly("num_documents", &Corpus::num_documents)
       .def_property_readonly("has_index", &Corpus::has_index)
       .def_property_readonly("width", &Corpus::width)
+      .def("file_starts", &Corpus::file_starts)
+      .def("place_of", &Corpus::place_of)
+      .def("document_at",
+           [](const Corpus& corpus, uint64_t position) {
+             Reader reader;
+             return corpus.document_at(reader, position);
+           })
       .def("tokens", read_tokens)
       .def("document_starts", read_document_starts)
       .def("indexed",

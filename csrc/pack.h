@@ -49,6 +49,7 @@ class BestFit {
     uint32_t start = 0;
     for (uint32_t& count : bin_counts_) {
       bin_starts.push_back(static_cast<uint16_t>(start));
+      most_items_ = std::max(most_items_, count);
       start += count;
       count = start - count;
     }
@@ -58,6 +59,8 @@ class BestFit {
       if (sizes[item]) items[base + bin_counts_[bin_of_[item]]++] = static_cast<uint16_t>(item);
     }
   }
+
+  uint32_t most_items_in_a_bin() const { return most_items_; }
 
  private:
   static constexpr uint32_t kNone = UINT32_MAX;
@@ -109,7 +112,7 @@ class BestFit {
     room_words_[room / 4096] |= bit(room / 64);
   }
 
-  uint32_t capacity_;
+  uint32_t capacity_, most_items_ = 0;
   // A stack of bins for each amount of room, and two levels of bits saying which stacks hold any.
   std::vector<uint32_t> newest_with_room_, older_with_room_;
   std::vector<uint64_t> rooms_, room_words_;

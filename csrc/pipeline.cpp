@@ -5,6 +5,9 @@
 namespace torchshards {
 namespace {
 
+// A worker keeps many mappings at hand, since the shared cache takes a lock.
+constexpr int kWorkerMappingBits = 10, kFetchMappingBits = 5;
+
 // Enough rows in flight to fill a disk's queue, and few enough bytes to stay cached until used.
 uint64_t read_ahead_steps(const Request& request) {
   constexpr uint64_t kRows = 512, kTokens = 16 << 20;
@@ -13,8 +16,7 @@ uint64_t read_ahead_steps(const Request& request) {
 
 Request validated(Request request, const Schedule& schedule) {
   request.validate();
-  require(request.batch_size == schedule.batch_size() && request.rows->size() == schedule.size(),
-          "the schedule is for other rows or another batch size");
+  require(request.batch_size == schedule.batch_size(), "the schedule has another batch size");
   return request;
 }
 
@@ -24,7 +26,7 @@ Pipeline::Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, 
     : request_(validated(std::move(request), schedule)),
       schedule_(schedule),
       slots_(std::move(slots)),
-      workers_(threads + 1, Worker{Stager(request_)}),
+      workers_(threads + 1, Worker{Stager(request_, kWorkerMappingBits)}),
       read_ahead_(read_ahead_steps(request_)),
       ring_(slots_.size(), threads,
             [this](uint64_t step, size_t worker) { fill(step, workers_[worker]); }) {}
@@ -51,15 +53,14 @@ void Pipeline::fill(uint64_t step, Worker& worker) {
   read_ahead_.after(step);
 }
 
-void Fetcher::fetch(std::vector<uint64_t> ids, int64_t* out) {
-  if (ids.empty()) return;
-  require(ids.size() <= INT32_MAX, "too many rows");
-  Request request{rows_, static_cast<uint32_t>(ids.size())};
+void Fetcher::fetch(const Draws& draws, int64_t* out) {
+  if (draws.rows.empty()) return;
+  require(draws.rows.size() <= INT32_MAX, "too many rows");
+  Request request{sources_, static_cast<uint32_t>(draws.rows.size())};
   request.fields[kInputIds] = true;
   request.trim = false;
   request.validate();
-  const Draws draws{std::move(ids), std::vector<uint64_t>(request.batch_size)};
-  Stager stager(request);
+  Stager stager(request, kFetchMappingBits);
 
   const uint64_t number = fetches_++;
   read_ahead_.before(number, [&](uint64_t) { stager.advise(draws); });

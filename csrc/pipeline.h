@@ -46,14 +46,14 @@ class Pipeline {
 // Reads the input_ids of any rows on the calling thread, for a plain DataLoader.
 class Fetcher {
  public:
-  explicit Fetcher(std::shared_ptr<const Rows> rows) : rows_(std::move(rows)) {}
+  explicit Fetcher(std::shared_ptr<const Sources> sources) : sources_(std::move(sources)) {}
 
-  const Rows& rows() const { return *rows_; }
-  // `out` is [ids.size(), length], whether or not a Loader would trim these rows.
-  void fetch(std::vector<uint64_t> ids, int64_t* out);
+  uint32_t length() const { return sources_->length; }
+  // `out` is [rows, length], whether or not a Loader would trim these rows.
+  void fetch(const Draws& draws, int64_t* out);
 
  private:
-  std::shared_ptr<const Rows> rows_;
+  std::shared_ptr<const Sources> sources_;
   ReadAhead read_ahead_{0};
   std::atomic<uint64_t> fetches_{0};
 };

@@ -97,6 +97,7 @@ class Padded final : public Rows {
       }
     });
     size_ = index_.size();
+    max_pieces_ = 2;
   }
 
   bool locate(Reader& reader, uint64_t row, std::vector<Piece>& pieces) const override {
@@ -156,6 +157,7 @@ class Packed final : public Rows {
       Group& group = groups_.emplace_back();
       packer.pack(remainders, group.documents, group.bin_starts);
       group.bin_starts.shrink_to_fit();
+      max_pieces_ = std::max(max_pieces_, packer.most_items_in_a_bin());
       first_bins_.push_back(size_);
       size_ += group.bin_starts.size();
     });

@@ -43,6 +43,7 @@ class Rows {
   virtual bool outline(Reader& reader, uint64_t row, std::vector<Piece>& pieces) const {
     return locate(reader, row, pieces);
   }
+  uint32_t max_pieces() const { return max_pieces_; }  // in one row
   // Whether one piece can hold several documents.
   virtual bool pieces_span_documents() const { return false; }
 
@@ -52,6 +53,7 @@ class Rows {
   std::shared_ptr<const Corpus> corpus_;
   RowShape shape_;
   uint64_t size_ = 0, num_tokens_ = 0;
+  uint32_t max_pieces_ = 1;
 };
 
 std::shared_ptr<Rows> make_windows(std::shared_ptr<const Corpus> corpus, RowShape shape,

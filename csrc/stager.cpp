@@ -20,11 +20,31 @@ SlotLayout lay_out(size_t token_bytes, size_t rows, size_t spans, size_t segment
 
 }  // namespace
 
+Sources::Sources(std::vector<std::shared_ptr<const Rows>> all) : rows(std::move(all)) {
+  require(!rows.empty(), "there must be a source");
+  uint64_t tokens = 0;
+  for (const auto& source : rows) {
+    require(source && source->shape().length == rows[0]->shape().length,
+            "rows must be of one length");
+    const RowShape& shape = source->shape();
+    length = shape.length;
+    token_bytes = std::max(token_bytes, source->corpus().width());
+    trim_to_multiple =
+        std::max(trim_to_multiple, shape.trim_to_multiple ? shape.trim_to_multiple : length);
+    has_windows = has_windows || source->pieces_span_documents();
+    max_pieces = std::max(max_pieces, source->max_pieces());
+    token_starts.push_back(tokens);
+    tokens += source->corpus().num_tokens();
+  }
+}
+
 void Request::validate() const {
-  require(rows && batch_size > 0, "a request needs rows and a batch size");
+  require(sources && batch_size > 0, "a request needs rows and a batch size");
   require(elements() < INT32_MAX, "a batch holds fewer than 2^31 tokens");
-  if (needs_boundaries() && !rows->corpus().has_index()) {
-    require(rows->corpus().separator() && !resident, "document boundaries are not known");
+  if (!needs_boundaries()) return;
+  for (const auto& rows : sources->rows) {
+    require(rows->corpus().has_index() || (rows->corpus().separator() && !resident),
+            "document boundaries are not known");
   }
 }
 
@@ -34,11 +54,12 @@ bool Request::needs_boundaries() const {
 }
 
 size_t Request::max_token_bytes() const {
-  return resident ? 0 : (elements() + batch_size) * rows->corpus().width();
+  return resident ? 0 : (elements() + batch_size) * sources->token_bytes;
 }
 
 size_t Request::max_spans() const {
-  return rows->pieces_span_documents() && !needs_boundaries() ? batch_size : elements();
+  if (sources->has_windows && needs_boundaries()) return elements();
+  return size_t{batch_size} * std::min(sources->length, sources->max_pieces + 1);  // +1: padding
 }
 
 size_t Request::max_slot_bytes() const {
@@ -46,29 +67,33 @@ size_t Request::max_slot_bytes() const {
 }
 
 Batch Stager::stage(const Draws& draws, void* tokens) {
-  const RowShape& shape = request_.rows->shape();
+  const Sources& sources = *request_.sources;
   rows_.clear();
   spans_.clear();
   segment_starts_.clear();
   staged_tokens_ = 0;
   filled_ = documents_ = 0;
 
-  Reader reader;
-  const int32_t width = locate(reader, draws);
+  reader_.refresh();
+  const int32_t width = locate(draws);
   for (size_t number = 0; number < request_.batch_size; ++number) {
     const int32_t row_end = filled_ + width;
     const auto first_span = static_cast<int32_t>(spans_.size());
-    if (number < located_.size()) {
-      const Located& row = located_[number];
-      const uint64_t id = draws.rows[number];
-      const uint32_t prompt = shape.prompt.length(draws.keys[number], id, row.length);
-      rows_.push_back({static_cast<int64_t>(id), 0, static_cast<int32_t>(row.length),
-                       static_cast<int32_t>(prompt), first_span});
-      stage_row(reader, row, shape.prompt.masked ? prompt : 0, static_cast<uint8_t*>(tokens));
-    } else {
+    if (number >= located_.size()) {
       rows_.push_back({-1, -1, 0, 0, first_span});
+      pad_to(row_end, sources.rows[0]->shape().pad_id);
+      continue;
     }
-    pad_to(row_end);
+    const Located& row = located_[number];
+    const RowShape& shape = row.rows->shape();
+    const uint64_t id = draws.rows[number];
+    const uint32_t source = draws.sources[number];
+    const uint32_t prompt = shape.prompt.length(draws.keys[number], id, row.length);
+    rows_.push_back({static_cast<int64_t>(id), static_cast<int32_t>(source),
+                     static_cast<int32_t>(row.length), static_cast<int32_t>(prompt), first_span});
+    stage_row(row, sources.token_starts[source], shape.prompt.masked ? prompt : 0,
+              static_cast<uint8_t*>(tokens));
+    pad_to(row_end, shape.pad_id);
   }
   rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size())});
   spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});
@@ -77,43 +102,47 @@ Batch Stager::stage(const Draws& draws, void* tokens) {
           rows_.data(),
           spans_.data(),
           segment_starts_.data(),
-          shape.pad_id,
-          static_cast<int32_t>(request_.rows->corpus().width()),
+          static_cast<int32_t>(sources.token_bytes),
           static_cast<int32_t>(request_.batch_size),
           width,
           static_cast<int32_t>(segment_starts_.size() - 1)};
 }
 
 // Finds every row's pieces, and returns the width of the batch.
-int32_t Stager::locate(Reader& reader, const Draws& draws) {
-  const Rows& rows = *request_.rows;
+int32_t Stager::locate(const Draws& draws) {
+  const Sources& sources = *request_.sources;
   require(draws.rows.size() <= request_.batch_size, "more rows than the batch holds");
   pieces_.clear();
+  piece_corpora_.clear();
   located_.clear();
   uint64_t longest = 1;
-  for (const uint64_t id : draws.rows) {
-    if (id >= rows.size()) throw std::out_of_range("row number out of range");
+  for (size_t number = 0; number < draws.rows.size(); ++number) {
+    const Rows& rows = *sources.rows.at(draws.sources[number]);
+    if (draws.rows[number] >= rows.size()) throw std::out_of_range("row number out of range");
     const size_t first = pieces_.size();
-    const bool has_next = rows.locate(reader, id, pieces_);
+    const bool has_next = rows.locate(reader_, draws.rows[number], pieces_);
     uint64_t length = 0;
-    for (size_t i = first; i < pieces_.size(); ++i) length += pieces_[i].tokens.count;
-    if (length > rows.shape().length) {
+    for (size_t i = first; i < pieces_.size(); ++i) {
+      length += pieces_[i].tokens.count;
+      piece_corpora_.push_back(&rows.corpus());
+    }
+    if (length > sources.length) {
       throw DataError("The document index changed while in use. Open the corpus again.");
     }
     longest = std::max(longest, length);
     // Without targets the extra token would only cost another page from the disk.
-    located_.push_back({first, pieces_.size(), static_cast<uint32_t>(length),
+    located_.push_back({&rows, first, pieces_.size(), static_cast<uint32_t>(length),
                         has_next && request_.fields[kTargets]});
   }
-  const RowShape& shape = rows.shape();
-  const size_t multiple =
-      request_.trim && shape.trim_to_multiple ? shape.trim_to_multiple : shape.length;
-  return static_cast<int32_t>(std::min<size_t>(round_up(longest, multiple), shape.length));
+  const size_t multiple = request_.trim ? sources.trim_to_multiple : sources.length;
+  return static_cast<int32_t>(std::min<size_t>(round_up(longest, multiple), sources.length));
 }
 
-void Stager::stage_row(Reader& reader, const Located& row, uint32_t unscored, uint8_t* tokens) {
-  const Corpus& corpus = request_.rows->corpus();
-  const bool find_cuts = request_.needs_boundaries() && request_.rows->pieces_span_documents();
+void Stager::stage_row(const Located& row, uint64_t resident_start, uint32_t unscored,
+                       uint8_t* tokens) {
+  const Corpus& corpus = row.rows->corpus();
+  const uint32_t token_bytes = request_.sources->token_bytes;
+  const bool find_cuts = request_.needs_boundaries() && row.rows->pieces_span_documents();
   const size_t first_span = spans_.size();
   unscored_until_ = filled_ + static_cast<int32_t>(unscored);
   int64_t row_next = kNoToken;
@@ -122,17 +151,17 @@ void Stager::stage_row(Reader& reader, const Located& row, uint32_t unscored, ui
     const Piece& piece = pieces_[number];
     const bool with_next = row.has_next && number + 1 == row.end_piece;
     const Range read{piece.tokens.start, piece.tokens.count + with_next};
-    const uint64_t source = request_.resident ? read.start : staged_tokens_;
+    const uint64_t source = request_.resident ? resident_start + read.start : staged_tokens_;
     uint8_t* copied = nullptr;
     if (!request_.resident) {
-      if (number % kPrefetchGroup == 0) prefetch(reader, number);
-      copied = tokens + staged_tokens_ * corpus.width();
-      corpus.copy(reader, read, copied);
+      if (number % kPrefetchGroup == 0) prefetch(number);
+      copied = tokens + staged_tokens_ * token_bytes;
+      corpus.copy(reader_, read, copied, token_bytes);
       staged_tokens_ += read.count;
     }
 
     cuts_.clear();
-    if (find_cuts) corpus.find_cuts(reader, read, copied, cuts_);
+    if (find_cuts) corpus.find_cuts(reader_, read, copied, token_bytes, cuts_);
     const bool next_is_foreign = !cuts_.empty() && cuts_.back() == piece.tokens.end();
     if (!next_is_foreign) cuts_.push_back(piece.tokens.end());
     uint64_t start = read.start;
@@ -156,14 +185,14 @@ void Stager::stage_row(Reader& reader, const Located& row, uint32_t unscored, ui
 
 // A shuffled row is a TLB miss. The CPU overlaps those only if they come back to back, so a group's
 // addresses are all found first, and then its pieces are loaded side by side.
-void Stager::prefetch(Reader& reader, size_t first_piece) const {
+void Stager::prefetch(size_t first_piece) {
   const size_t count = std::min(kPrefetchGroup, pieces_.size() - first_piece);
-  const Corpus& corpus = request_.rows->corpus();
   const uint8_t* addresses[kPrefetchGroup];
   size_t sizes[kPrefetchGroup], largest = 0;
   for (size_t i = 0; i < count; ++i) {
     const Range tokens = pieces_[first_piece + i].tokens;
-    addresses[i] = corpus.address_of(reader, tokens.start);
+    const Corpus& corpus = *piece_corpora_[first_piece + i];
+    addresses[i] = corpus.address_of(reader_, tokens.start);
     sizes[i] = std::min<size_t>(kPrefetchBytes, tokens.count * corpus.width());
     largest = std::max(largest, sizes[i]);
   }
@@ -188,16 +217,16 @@ void Stager::add_span(int64_t source, uint64_t length, bool starts_document) {
 }
 
 // Padding is a segment of its own: attention kernels need cu_seqlens to cover every element.
-void Stager::pad_to(int32_t end) {
+void Stager::pad_to(int32_t end, int64_t pad_id) {
   if (filled_ == end) return;
   segment_starts_.push_back(filled_);
-  spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});
+  spans_.push_back({kNoToken, pad_id, filled_, 0, -1, 0});
   filled_ = end;
 }
 
 SlotLayout Stager::append_tables(void* slot) const {
   const size_t segment_starts = request_.fields[kCuSeqlens] ? segment_starts_.size() : 0;
-  const SlotLayout layout = lay_out(staged_tokens_ * request_.rows->corpus().width(), rows_.size(),
+  const SlotLayout layout = lay_out(staged_tokens_ * request_.sources->token_bytes, rows_.size(),
                                     spans_.size(), segment_starts);
   uint8_t* bytes = static_cast<uint8_t*>(slot);
   std::memcpy(bytes + layout.rows, rows_.data(), rows_.size() * sizeof(Row));
@@ -216,26 +245,31 @@ int32_t Stager::max_seqlen() const {
 
 void Stager::advise(const Draws& draws) {
   if (request_.resident) return;
-  const Rows& rows = *request_.rows;
+  reader_.refresh();
   // Read-ahead is a hint. A bad file is reported by the step that needs it, not by an earlier one.
   try {
-    Reader reader;
-    pieces_.clear();
-    for (const uint64_t id : draws.rows) {
-      if (id < rows.size() && rows.outline(reader, id, pieces_) && request_.fields[kTargets]) {
+    // Unshuffled rows follow one another, and become one large read.
+    const Corpus* corpus = nullptr;
+    Range joined{0, 0};
+    for (size_t number = 0; number < draws.rows.size(); ++number) {
+      const Rows& rows = *request_.sources->rows.at(draws.sources[number]);
+      if (draws.rows[number] >= rows.size()) continue;
+      pieces_.clear();
+      if (rows.outline(reader_, draws.rows[number], pieces_) && request_.fields[kTargets]) {
         ++pieces_.back().tokens.count;
       }
-    }
-    Range joined{0, 0};  // unshuffled rows follow one another, and become one large read
-    for (const Piece& piece : pieces_) {
-      if (piece.tokens.start >= joined.start && piece.tokens.start <= joined.end()) {
-        joined.count = std::max(joined.end(), piece.tokens.end()) - joined.start;
-      } else {
-        rows.corpus().advise(reader, joined);
-        joined = piece.tokens;
+      for (const auto& [tokens, starts_document] : pieces_) {
+        if (corpus == &rows.corpus() && tokens.start >= joined.start &&
+            tokens.start <= joined.end()) {
+          joined.count = std::max(joined.end(), tokens.end()) - joined.start;
+          continue;
+        }
+        if (corpus) corpus->advise(reader_, joined);
+        corpus = &rows.corpus();
+        joined = tokens;
       }
     }
-    rows.corpus().advise(reader, joined);
+    if (corpus) corpus->advise(reader_, joined);
   } catch (const DataError&) {
   }
 }

@@ -7,19 +7,30 @@
 
 namespace torchshards {
 
+// The rows that batches are drawn from: one source, or those of a mixture.
+struct Sources {
+  explicit Sources(std::vector<std::shared_ptr<const Rows>> all);
+
+  std::vector<std::shared_ptr<const Rows>> rows;
+  std::vector<uint64_t> token_starts;  // where each corpus would start if all were laid end to end
+  uint32_t length = 0, token_bytes = 2, trim_to_multiple = 1;
+  uint32_t max_pieces = 1;
+  bool has_windows = false;
+};
+
 struct Request {
-  std::shared_ptr<const Rows> rows;
+  std::shared_ptr<const Sources> sources;
   uint32_t batch_size = 0;
   std::array<bool, kFieldCount> fields = {};
   bool max_seqlen = false;
   bool mask_boundaries = false;
   bool trim = true;  // as far as the rows ask for it
-  // The expand step is given the whole corpus, so spans point into that and no token is staged.
+  // The expand step is given all corpora, so spans point into those and no token is staged.
   bool resident = false;
 
   void validate() const;
   bool needs_boundaries() const;
-  size_t elements() const { return size_t{batch_size} * rows->shape().length; }
+  size_t elements() const { return size_t{batch_size} * sources->length; }
   size_t max_token_bytes() const;
   size_t max_spans() const;
   size_t max_slot_bytes() const;
@@ -33,7 +44,7 @@ struct SlotLayout {
 // One thread's scratch space, reused from step to step.
 class Stager {
  public:
-  explicit Stager(const Request& request) : request_(request) {}
+  Stager(const Request& request, int mapping_bits) : request_(request), reader_(mapping_bits) {}
 
   // `tokens` has room for max_token_bytes(). The result's tables last until the next call.
   Batch stage(const Draws& draws, void* tokens);
@@ -46,19 +57,22 @@ class Stager {
 
  private:
   struct Located {
+    const Rows* rows;
     size_t first_piece, end_piece;
     uint32_t length;
     bool has_next;
   };
 
-  int32_t locate(Reader& reader, const Draws& draws);
-  void stage_row(Reader& reader, const Located& row, uint32_t unscored, uint8_t* tokens);
-  void prefetch(Reader& reader, size_t first_piece) const;
+  int32_t locate(const Draws& draws);
+  void stage_row(const Located& row, uint64_t resident_start, uint32_t unscored, uint8_t* tokens);
+  void prefetch(size_t first_piece);
   void add_span(int64_t source, uint64_t length, bool starts_document);
-  void pad_to(int32_t end);
+  void pad_to(int32_t end, int64_t pad_id);
 
   const Request& request_;
+  Reader reader_;
   std::vector<Piece> pieces_;
+  std::vector<const Corpus*> piece_corpora_;
   std::vector<Located> located_;
   std::vector<uint64_t> cuts_;
   std::vector<Row> rows_;

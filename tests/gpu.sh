@@ -10,13 +10,14 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 TORCHSHARDS_CUDA=1 "$python" setup.py --quiet build_ext --inplace
 "$python" -m torchshards doctor
-tests=("$python" -m pytest -q -m gpu --no-skips --timeout 120)
+tests=("$python" -m pytest -q -m gpu --no-skips --timeout 100
+  -W 'error:torchshards falls back')
 if [[ ${1:-} == --sanitize ]]; then
   # Without torch's pool, each tensor is an allocation with bounds of its own.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --error-exitcode 1 \
     "${tests[@]}" -k 'not compile' tests/test_fields.py tests/test_ops.py
 fi
 status=0
-"${tests[@]}" tests/device/test_gpu.py tests/test_fields.py tests/test_ops.py || status=$?
-timeout 180 "$python" benchmarks/gpu.py || status=$?
+timeout 240 "${tests[@]}" tests/device/test_gpu.py tests/test_fields.py tests/test_ops.py || status=$?
+timeout 150 "$python" benchmarks/gpu.py || status=$?
 exit $status

@@ -58,5 +58,16 @@ def test_documents_need_an_index_or_a_separator_that_occurs(tmp_path):
     ):
         with pytest.raises(ts.DataError, match="eos_id="):
             use(ts.open(path))
+    with pytest.raises(ts.DataError, match="cannot hold eos_id"):
+        ts.open(path, eos_id=65536 + 3)
     with pytest.warns(UserWarning, match="right id"):
-        assert ts.open(path, eos_id=65536 + 3).document_lengths().tolist() == [10]
+        ts.Loader(ts.open(path, eos_id=77).windows(5), 1, mask_boundaries=True)
+
+
+def test_an_index_still_counts_beside_a_file_that_has_none(tmp_path):
+    ts.prepare(iter(["aa", "bb"]), tmp_path / "out", "bytes", eos=False)
+    corpus = ts.open([tmp_path / "out", write_tokens(tmp_path / "a.bin", [256, 1, 2, 3])])
+    (batch,) = ts.Loader(corpus.windows(4), 2, shuffle=False, fields=["position_ids"])
+    assert batch["position_ids"].tolist() == [[0, 1, 0, 1], [0, 0, 1, 2]]
+    with pytest.raises(ts.DataError, match="Drop eos_first"):
+        ts.open(tmp_path / "out", eos_first=True)

@@ -1,11 +1,15 @@
+import json
 import os
 import re
 import subprocess
 import sys
 
 import pytest
+import torch
 
-from support import DATA, ROOT
+import torchshards as ts
+
+from support import DATA, ROOT, sample_texts, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -36,3 +40,31 @@ def test_tinystories_from_local_files(tmp_path, gpt2):
     )
     assert output.count("a batch of [32, ") == 2
     assert output.splitlines()[-1].strip() in " ".join((files / "val.txt").read_text().split())
+
+
+@pytest.mark.parametrize("name", ["ddp", "tensor_parallel", "with_lightning", "with_accelerate"])
+def test_a_killed_trainer_resumes_on_the_batches_of_an_unbroken_run(tmp_path, name):
+    corpora = {
+        f"c{n}": ts.prepare(iter(sample_texts(30 * n, n)), tmp_path / f"c{n}", "bytes")
+        for n in (1, 2)
+    }
+    job = [
+        ROOT / f"examples/trainers/{name}.py",
+        *(tmp_path / c for c in corpora),
+        "--folder",
+        tmp_path / "run",
+    ]
+    killed = torchrun(2, *job, "--die-at", 6)
+    assert "SIGKILL" in killed.stderr, killed.stderr
+    resumed = torchrun(2, *job)
+    assert resumed.returncode == 0, resumed.stderr
+
+    mix = ts.Mix({key: corpus.windows(16) for key, corpus in corpora.items()})
+    for rank in range(2):
+        place = {"world_size": 1} if name == "tensor_parallel" else {"rank": rank, "world_size": 2}
+        unbroken = zip(
+            range(12), ts.Loader(mix, 4, fields=["source_ids", "row_ids"], **place), strict=False
+        )
+        steps = [{"step": s, "rows": torch.stack([*b.values()], 1).tolist()} for s, b in unbroken]
+        log = (tmp_path / f"run/rank-{rank}.jsonl").read_text().splitlines()
+        assert list(map(json.loads, log)) == steps[:6] + steps[4:]

@@ -189,3 +189,43 @@ def test_out_receives_every_batch_at_one_address(make_loader, counting, request)
 def test_unknown_boundaries_are_an_error_that_says_what_to_pass(counting, asked):
     with pytest.raises(ts.DataError, match="eos_id="):
         ts.Loader(counting(8), 2, **asked)
+
+
+def test_autograd_refuses_a_batch_that_out_has_overwritten(make_loader, counting, request):
+    device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    out = {"input_ids": torch.zeros(1, 4, dtype=torch.int64, device=device)}
+    batches = iter(make_loader(counting(4), 1, out=out))
+    loss = torch.nn.Embedding(16, 2, device=device)(next(batches)["input_ids"]).sum()
+    next(batches)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_mix_of_kinds_and_widths_gives_each_row_as_its_source_does(make_loader, tmp_path):
+    narrow, wide = (
+        [[1, 2, EOS], [3, EOS], [65535, *range(10, 18), EOS]] * 2,
+        [[70000, 5, EOS], [2**32 - 1]] * 3,
+    )
+    bare = ts.open(write_tokens(tmp_path / "a.bin", [t for d in narrow for t in d]), eos_id=EOS)
+    sources = {
+        "z": bare.windows(5),
+        "y": ts.from_tokens(wide).packed(5, pad_id=1),
+        "x": bare.padded(5, pad_id=2),
+    }
+    expected = [
+        reference.windows([narrow], 5),
+        reference.packed(wide, 5),
+        reference.padded(narrow, 5, EOS),
+    ]
+    for batch in make_loader(
+        ts.Mix(sources), 7, epochs=3, fields=reference.FIELDS, mask_boundaries=True
+    ):
+        found, origins = plain(batch), batch["source_ids"].tolist()
+        rows = [expected[s][r] for s, r in zip(origins, found["row_ids"], strict=True)]
+        wanted = reference.batch(rows, range(7), 5, None, mask_boundaries=True)
+        wanted["input_ids"] = [
+            [s if t is None else t for t in row]
+            for s, row in zip(origins, wanted["input_ids"], strict=True)
+        ]
+        assert found == wanted | {"source_ids": origins, "row_ids": found["row_ids"]}
+        assert set(origins) == {0, 1, 2}

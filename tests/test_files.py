@@ -56,7 +56,7 @@ def test_descriptors_and_mappings_stay_bounded_over_many_files(tmp_path):
     """
     seen, most = map(int, run_python(code, tmp_path).split())
     assert seen == 4000
-    assert 90 <= most <= 100 + 2 * 61  # each thread also holds the files of the step it is reading
+    assert 90 <= most <= 100 + 3 * 50  # each thread also holds the files of its last step
 
 
 @pytest.mark.slow
@@ -140,3 +140,14 @@ def test_uncached_rows_are_read_ahead_and_nothing_else_is_read(tmp_path, shuffle
         pytest.skip("this file system does not evict, or does not count reads")
     assert read < 1.2 * used
     assert after.ru_majflt - before.ru_majflt < 250 * 32 / 10
+
+
+def test_a_cut_file_is_read_again_once_it_has_been_restored(tmp_path):
+    path = write_tokens(tmp_path / "a.bin", range(9000))
+    corpus = ts.open(path)
+    corpus.tokens(0, 1)
+    os.truncate(path, 10)
+    with pytest.raises(ts.DataError, match="shortened"):
+        corpus.tokens(0, 1)
+    write_tokens(tmp_path / "whole", range(9000)).rename(path)
+    assert corpus.tokens(8999).tolist() == [8999]

@@ -276,3 +276,10 @@ def test_asking_for_cuda_without_it_says_so(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(RuntimeError, match="sees no CUDA device"):
         loader(numbered(8), 2, device="cuda")
+
+
+def test_an_iterator_ends_with_its_pass_even_if_another_finished_it():
+    shared = loader(numbered(8), 2)
+    stale = iter(shared)
+    next(stale)
+    assert (len(list(shared)), list(stale)) == (3, [])

@@ -1,15 +1,11 @@
 """Real processes: torchrun, fork, signals and exits."""
 
 import json
-import os
 import signal
-import socket
-import subprocess
-import sys
 
 import pytest
 
-from support import reference, run_python, start_python, write_tokens
+from support import reference, run_python, start_python, torchrun, write_tokens
 
 pytestmark = pytest.mark.slow
 
@@ -41,14 +37,8 @@ def test_a_torchrun_job_resumes_on_other_world_and_batch_sizes(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     seen = []
     for ranks, batch_size, steps in [(2, 5, 7), (3, 4, 6), (1, 9, 8)]:
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-        command += [tmp_path / "job.py", tmp_path, str(batch_size), str(steps)]
-        subprocess.run(
-            command, check=True, timeout=200, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        )
+        result = torchrun(ranks, tmp_path / "job.py", tmp_path, batch_size, steps)
+        assert result.returncode == 0, result.stderr
         seen += json.loads((tmp_path / "seen.json").read_text())
     assert seen == [reference.shuffled_row(101, 5, *divmod(p, 101)) for p in range(70 + 72 + 72)]
 

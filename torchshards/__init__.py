@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchshards.errors import DataError
     from torchshards.headers import include_paths
     from torchshards.loader import Loader
+    from torchshards.mix import Mix
     from torchshards.ops import gather
     from torchshards.order import BatchSampler
     from torchshards.rows import Rows
@@ -30,6 +31,7 @@ __all__ = [
     "Corpus",
     "DataError",
     "Loader",
+    "Mix",
     "Rows",
     "TextStream",
     "Tokenizer",
@@ -54,6 +56,7 @@ _MODULES = {
     "errors": ("DataError",),
     "headers": ("include_paths",),
     "loader": ("Loader",),
+    "mix": ("Mix",),
     "ops": ("gather",),
     "order": ("BatchSampler",),
     "rows": ("Rows",),

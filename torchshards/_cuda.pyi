@@ -5,7 +5,6 @@ def expand(
     rows: int,
     spans: int,
     segment_starts: int,
-    pad_id: int,
     token_bytes: int,
     num_rows: int,
     width: int,

@@ -1,7 +1,7 @@
 """Checks that refuse a bad argument at once, by name."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 MAX_TOKEN_ID = 2**32 - 1
@@ -43,3 +43,16 @@ def choice(name: str, value: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def by_tokens(name: str, schedule: Mapping[Any, Any], row_length: int) -> dict[int, Any]:
+    """A schedule keyed by tokens (1e9 will do), keyed instead by rows and in their order."""
+    if not isinstance(schedule, Mapping):
+        raise TypeError(f"{name} must map a number of tokens to what holds from there on")
+    by_rows = {}
+    for key, value in schedule.items():
+        whole = int(key) if isinstance(key, float) and key.is_integer() else key
+        by_rows[-(-integer(f"a key of {name}", whole) // row_length)] = value
+    if len(by_rows) < len(schedule):
+        raise ValueError(f"two keys of {name} fall in one row. They count tokens, not steps.")
+    return dict(sorted(by_rows.items()))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from torchshards import _C, arguments, formats
+from torchshards import _C, arguments, cuts, formats
 from torchshards.errors import DataError, warn
 from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile, dtype_for
 from torchshards.shards import open_shards
@@ -40,7 +40,7 @@ class Corpus:
         descriptions: list[Description],
         eos_id: int | None,
         eos_first: bool,
-        reopen: Callable[[], Corpus],
+        reopen: Callable[..., Corpus],
     ) -> None:
         self.eos_id: int | None = _agreed(name, "eos_id", descriptions, eos_id)
         self.pad_id: int | None = _agreed(name, "pad_id", descriptions)
@@ -53,7 +53,10 @@ class Corpus:
         self._files = [file for description in descriptions for file in description.files]
         self._eos_first = eos_first
         self._reopen = reopen
+        self._separator_was_sought = False
         shards, self.fingerprint = open_shards(self._files)
+        self._files_fingerprint = self.fingerprint
+        self._subsets: list[list[Any]] = []  # the calls of `_subset` that led here
         self._native = _C.Corpus(shards, self.eos_id, eos_first)
 
     @property
@@ -114,9 +117,7 @@ class Corpus:
 
         A file of N tokens gives N // length rows. With `across_files`, the files count as one.
         """
-        from torchshards.rows import windows
-
-        return windows(self, length, across_files)
+        return _as_rows(cuts.windows(self, length, across_files=across_files))
 
     def padded(
         self,
@@ -141,21 +142,27 @@ class Corpus:
             min_completion: prompts are shortened to leave this many tokens to predict.
             mask_prompt: leave the prompt out of `targets` and `labels`.
         """
-        from torchshards.rows import padded
-
-        prompt = (prompt_lengths, min_completion, mask_prompt)
-        return padded(self, length, pad_id, overflow, min_length, trim_to_multiple, *prompt)
+        cut = cuts.padded(
+            self,
+            length,
+            pad_id=pad_id,
+            overflow=overflow,
+            min_length=min_length,
+            trim_to_multiple=trim_to_multiple,
+            prompt_lengths=prompt_lengths,
+            min_completion=min_completion,
+            mask_prompt=mask_prompt,
+        )
+        return _as_rows(cut)
 
     def packed(self, length: int, *, pad_id: int | None = None) -> Rows:
         """Whole documents, best-fit packed. Only those longer than a row are split."""
-        from torchshards.rows import packed
-
-        return packed(self, length, pad_id)
+        return _as_rows(cuts.packed(self, length, pad_id=pad_id))
 
     def head(self, documents: int) -> Corpus:
         """The first `documents` documents, or all if there are fewer. Nothing is copied."""
         count = min(arguments.integer("documents", documents, 1), self._indexed.num_documents)
-        return self._subset(f"head {count}", [0], [count], partial(Corpus.head, self, count))
+        return self._subset("head", count)
 
     def split(self, validation: int | float, *, seed: int = 0) -> tuple[Corpus, Corpus]:
         """(train, validation), by document. Nothing is copied, and both keep the corpus's order.
@@ -175,35 +182,33 @@ class Corpus:
                 f"{self._name}: holding out {count:,} of {total:,} documents leaves no others"
             )
         seed = arguments.seed(seed)
-        return self._side(False, count, seed), self._side(True, count, seed)
+        return self._subset("train", count, seed), self._subset("validation", count, seed)
 
-    def _side(self, held_out: bool, count: int, seed: int) -> Corpus:
-        total = self._indexed.num_documents
-        # Its own source number, so that the split is unrelated to any loader's shuffle.
-        order = _C.Order(total, _C.Shuffle.feistel, seed, source=2**64 - 1)
-        chosen = np.sort(order.rows(0, 0, count)).view(np.int64)
-        if held_out:
-            firsts, counts = chosen, np.ones_like(chosen)
-        else:
-            firsts = np.append(0, chosen + 1)
-            counts = np.append(chosen, total) - firsts
-        label = f"{'validation' if held_out else 'train'} {count} {seed}"
-        return self._subset(
-            label, firsts, counts, partial(Corpus._side, self, held_out, count, seed)
-        )
-
-    def _subset(self, label: str, firsts: Any, counts: Any, reopen: Callable[[], Corpus]) -> Corpus:
+    def _subset(self, which: str, count: int, seed: int = 0) -> Corpus:
+        firsts, counts = np.array([0]), np.array([count])
+        if which != "head":
+            total = self._indexed.num_documents
+            # Its own source number, so that the split is unrelated to any loader's shuffle.
+            order = _C.Order(total, _C.Shuffle.feistel, seed, source=2**64 - 1)
+            held_out = np.sort(order.rows(0, 0, count)).view(np.int64)
+            firsts = held_out if which == "validation" else np.append(0, held_out + 1)
+            counts = (
+                np.ones_like(firsts)
+                if which == "validation"
+                else np.append(held_out, total) - firsts
+            )
         subset = object.__new__(Corpus)
         subset.__dict__ = copy.copy(self.__dict__)
         subset._native = subset._indexed = self._indexed.select(firsts, counts)
-        subset._reopen = reopen
-        recipe = f"{self.fingerprint} {self._boundaries()} {label}"
+        subset._reopen = partial(Corpus._subset, self, which, count, seed)
+        subset._subsets = [*self._subsets, [which, count, seed]]
+        recipe = f"{self.fingerprint} {self._boundaries()} {which} {count} {seed}"
         subset.fingerprint = hashlib.sha256(recipe.encode()).hexdigest()[:32]
         return subset
 
     def _boundaries(self) -> str:
         """Where document boundaries come from. Raises if from nowhere."""
-        if self._native.has_index:
+        if all(file.ends is not None for file in self._files):
             return "index"
         if self.eos_id is None:
             raise DataError(
@@ -216,13 +221,18 @@ class Corpus:
     @cached_property
     def _indexed(self) -> _C.Corpus:
         """The native corpus with an index. Files that have none are read once, in full."""
-        self._boundaries()
-        indexed = self._native.indexed()
-        if not self._native.has_index and indexed.num_documents <= len(self._files):
-            warn(
-                f"{self._name}: eos_id={self.eos_id} parts no documents in it. Is it the right id?"
-            )
-        return indexed
+        self._check_boundaries()
+        return self._native.indexed()
+
+    def _check_boundaries(self) -> None:
+        if self._boundaries() != "index" and not self._separator_was_sought:
+            self._separator_was_sought = True
+            sample = self._native.tokens(0, min(self._native.num_tokens, 1 << 21))
+            if not any(file.ends is not None for file in self._files) and self.eos_id not in sample:
+                warn(
+                    f"{self._name}: eos_id={self.eos_id} is not among its first {len(sample):,} "
+                    "tokens. Is it the right id?"
+                )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._reopen, self.fingerprint)
@@ -263,6 +273,13 @@ def open(
     for file in (file for description in descriptions for file in description.files):
         if hints.dtype not in (None, file.dtype):
             raise DataError(f"{file.source}: holds {file.dtype}, not {hints.dtype}. Drop dtype=.")
+        if file.ends is None and eos_id is not None and eos_id >= 256 ** WIDTHS[file.dtype]:
+            raise DataError(
+                f"{file.source}: is read as {file.dtype}, which cannot hold eos_id={eos_id}. "
+                'Check the id, or pass dtype="uint32".'
+            )
+    if eos_first and any(description.eos_id is not None for description in descriptions):
+        raise DataError(f"{sources[0]}: says itself where its documents end. Drop eos_first=.")
     if suspicion := next(filter(None, (d.suspicion for d in descriptions)), None):
         warn(suspicion)
 
@@ -307,6 +324,12 @@ def as_ids(values: Any, what: str) -> NDArray[np.uint32]:
         if not 0 <= extreme <= arguments.MAX_TOKEN_ID:
             raise DataError(f"{what}: holds the id {extreme}. Ids must be from 0 to 2**32 - 1.")
     return array.astype(np.uint32, copy=False)
+
+
+def _as_rows(cut: cuts.Cut) -> Rows:
+    from torchshards.rows import Rows  # only now, since it imports torch
+
+    return Rows(cut)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from torchshards import _C
-from torchshards.rows import Rows
+from torchshards.cuts import Cut
 
 Batch = dict[str, Any]
 
@@ -36,20 +37,29 @@ def dtype_of(field: str) -> torch.dtype:
 
 @dataclass(frozen=True)
 class BatchSpec:
-    rows: Rows
+    cuts: tuple[Cut, ...]
     batch_size: int
     fields: tuple[str, ...]
     mask_boundaries: bool = False
     resident: bool = False
 
     def __post_init__(self) -> None:
-        if self.batch_size * self.rows.length >= 2**31 - 1:
+        if self.batch_size * self.length >= 2**31 - 1:
             raise ValueError(
-                f"a batch of {self.batch_size:,} x {self.rows.length:,} has too many tokens: "
+                f"a batch of {self.batch_size:,} x {self.length:,} has too many tokens: "
                 "it must stay under 2**31. batch_size counts rows on one rank."
             )
         if self._needs_boundaries():
-            self.rows.corpus._boundaries()
+            for cut in self.cuts:
+                cut.corpus._check_boundaries()
+
+    @property
+    def length(self) -> int:
+        return self.cuts[0].length
+
+    @cached_property
+    def token_bytes(self) -> int:
+        return max(cut.corpus._native.width for cut in self.cuts)
 
     def _needs_boundaries(self) -> bool:
         return self.mask_boundaries or not _NEED_BOUNDARIES.isdisjoint(self.fields)
@@ -60,11 +70,10 @@ class BatchSpec:
         return (self.batch_size, width) if field in _PER_TOKEN else (self.batch_size,)
 
     def request(self) -> _C.Request:
-        rows = self.rows._native
-        if self.resident and self._needs_boundaries():
-            rows = self.rows._with_index()  # no token passes through the host to be searched
+        # A resident corpus sends no token through the host, where separators are looked for.
+        needs_index = self.resident and self._needs_boundaries()
         return _C.Request(
-            rows,
+            _C.Sources([cut.with_index() if needs_index else cut.native for cut in self.cuts]),
             self.batch_size,
             [FIELD_NUMBERS[name] for name in self.fields if name != "max_seqlen"],
             max_seqlen="max_seqlen" in self.fields,
@@ -74,12 +83,13 @@ class BatchSpec:
 
     def check_out(self, out: Batch, device: torch.device) -> None:
         """`out` holds tensors that fields are written to, at fixed addresses."""
+        trims = all(cut.options.get("trim_to_multiple") for cut in self.cuts)
         for name, tensor in out.items():
             if name not in self.fields:
                 raise ValueError(f"out= has {name!r}, which is not in fields={self.fields}")
-            if name in ("cu_seqlens", "max_seqlen") or (self.rows._trims and name in _PER_TOKEN):
+            if name in ("cu_seqlens", "max_seqlen") or (trims and name in _PER_TOKEN):
                 raise ValueError(f"out= cannot take {name!r}: its size changes from step to step")
-            shape = self.shape_of(name, self.rows.length, 0)
+            shape = self.shape_of(name, self.length, 0)
             if not (
                 isinstance(tensor, torch.Tensor)
                 and (tensor.shape, tensor.dtype) == (shape, dtype_of(name))

@@ -1,6 +1,9 @@
 """Hashes of options, and of the user's own functions and objects."""
 
+import dis
+import functools
 import hashlib
+import importlib.util
 import io
 import json
 import pickle
@@ -9,9 +12,11 @@ import site
 import sys
 import sysconfig
 import types
+from pathlib import Path
 from typing import Any
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_CACHED_FUNCTION: Any = type(functools.cache(len))
 
 
 def of_json(value: Any) -> str:
@@ -37,6 +42,14 @@ def _is_users(module_name: str | None) -> bool:
     if module_name in sys.builtin_module_names or (module_name or "").startswith("torchshards."):
         return False
     return not (getattr(module, "__file__", None) or "").startswith(_LIBRARIES)
+
+
+def _imported_sources(code: types.CodeType) -> list[bytes]:
+    """The source of the user's own modules that are imported inside `code`."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    origins = [spec.origin for spec in map(importlib.util.find_spec, names) if spec]
+    files = [Path(origin) for origin in origins if origin and not origin.startswith(_LIBRARIES)]
+    return [file.read_bytes() for file in files if file.is_file()]
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -68,11 +81,13 @@ class _CodePickler(pickle.Pickler):
         if isinstance(value, types.ModuleType):
             return [value.__name__, str(getattr(value, "__version__", ""))]
         if isinstance(value, types.CodeType):
-            return [value.co_code, value.co_consts, value.co_names]
+            return [value.co_code, value.co_consts, value.co_names, _imported_sources(value)]
         if isinstance(value, staticmethod | classmethod):
             return [value.__func__]
         if isinstance(value, property):
             return [value.fget]
+        if isinstance(value, _CACHED_FUNCTION):
+            return [value.__wrapped__]
         if not isinstance(value, types.FunctionType | type):
             return None
         if value in self._seen or not _is_users(value.__module__):

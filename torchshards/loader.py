@@ -1,23 +1,27 @@
 """The Loader: rows in a seeded order, as batches on a device."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import torch
 
-from torchshards import _C, arguments, machine, state
-from torchshards.device import check_device, make_feed
+from torchshards import arguments, machine, state
+from torchshards.device import Destination, check_device
 from torchshards.device.feed import Feed
 from torchshards.errors import DataError
 from torchshards.fields import Batch, BatchSpec, check_fields
-from torchshards.order import Shuffle, make_order, shuffle_name
+from torchshards.mix import Mix
+from torchshards.order import Shuffle, shuffle_name
+from torchshards.passes import Passes
 from torchshards.ranks import resolve_rank
 from torchshards.rows import Rows
-from torchshards.state import Position
+from torchshards.timeline import Cursor, Pace, Timeline
 
-# Feeds inherited through fork. Freeing one could call into CUDA, which a child must never do.
-_inherited: list[Feed] = []
+# What a child inherited through fork. Freeing it could call into CUDA, which a child must not do.
+_inherited: list[object] = []
 
 
 class Loader:
@@ -26,6 +30,7 @@ class Loader:
     Args:
         batch_size: rows on this rank. Step s takes positions [s * G, (s + 1) * G) of the order,
             where G = batch_size * world_size, and rank r the r-th contiguous part of those.
+            To ramp it up, map the run's tokens so far to a size: {0: 8, 1e9: 16}.
         shuffle: a new permutation each epoch, or False, or "affine" for runs that began with it.
         epochs: how many one `for` loop runs. None is endless, and batches run across epoch ends.
         drop_last: drop the rows that do not fill an epoch's last step, or fill it with masked rows.
@@ -41,8 +46,8 @@ class Loader:
 
     def __init__(
         self,
-        rows: Rows,
-        batch_size: int,
+        rows: Rows | Mix,
+        batch_size: int | Mapping[float, int],
         *,
         seed: int = 0,
         shuffle: Shuffle = True,
@@ -57,21 +62,15 @@ class Loader:
         resident: bool = False,
         out: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        if not isinstance(rows, Rows):
+        if not isinstance(rows, Rows | Mix):
             raise TypeError(
                 f"a Loader takes rows, not {type(rows).__name__}: "
-                "pass corpus.windows(T), corpus.padded(T) or corpus.packed(T)"
+                "pass corpus.windows(T), corpus.padded(T), corpus.packed(T) or a Mix"
             )
+        self._rows = rows
+        self._cuts = rows._cuts if isinstance(rows, Mix) else {state.ONLY_SOURCE: rows._cut}
+        self._name = "the Mix" if isinstance(rows, Mix) else rows.corpus._name
         self._device = check_device(device)
-        self._spec = BatchSpec(
-            rows,
-            arguments.integer("batch_size", batch_size, 1),
-            check_fields(fields),
-            bool(mask_boundaries),
-            resident=bool(resident) and self._device.type != "cpu",
-        )
-        self._out = dict(out or {})
-        self._spec.check_out(self._out, self._device)
         self._rank, self._world_size = resolve_rank(rank, world_size)
         self._threads = arguments.integer(
             "threads", machine.reader_threads() if threads is None else threads, 0, 1024
@@ -79,25 +78,64 @@ class Loader:
         self._seed, self._shuffle = arguments.seed(seed), shuffle_name(shuffle)
         self._epochs = None if epochs is None else arguments.integer("epochs", epochs, 1, 2**31)
         self._drop_last = bool(drop_last)
-        self._step_rows = self._spec.batch_size * self._world_size
-        if self._epochs and self._drop_last and len(rows) < self._step_rows:
-            raise DataError(
-                f"{rows.corpus._name}: one step needs {self._step_rows:,} rows (batch_size "
-                f"{batch_size} x world_size {self._world_size}), but there are {len(rows):,}. "
-                "Use a smaller batch or shorter rows, drop_last=False or epochs=None."
-            )
-        self._feed: Feed | None = None
-        self._running_in: int | None = None  # the process whose threads are reading ahead
-        self._closed = False
-        self._move_to(Position(0, 0, 0))
+        self._paces = self._check_paces(batch_size)
+        self._spec = BatchSpec(
+            tuple(self._cuts.values()),
+            max(pace.step_rows for pace in self._paces.values()) // self._world_size,
+            check_fields(fields),
+            bool(mask_boundaries),
+            resident=bool(resident) and self._device.type != "cpu",
+        )
+        self._out = dict(out or {})
+        for pace in self._paces.values():
+            self._spec_for(pace).check_out(self._out, self._device)
+        self._closed, self._loops_ended = False, 0
+        self._set_up()
+
+    def _check_paces(self, batch_size: Any) -> dict[int, Pace]:
+        ramp = batch_size if isinstance(batch_size, Mapping) else {0: batch_size}
+        sizes = arguments.by_tokens("batch_size", ramp, self._rows.length)
+        if 0 not in sizes:
+            raise ValueError("a batch_size ramp must start at 0 tokens")
+        tail = "carry_over" if self._epochs is None else "drop" if self._drop_last else "fill"
+        epoch_rows, paces = sum(map(len, self._cuts.values())), {}
+        for start, size in sizes.items():
+            step_rows = arguments.integer("batch_size", size, 1) * self._world_size
+            if tail == "drop" and len(self._rows) < step_rows:
+                raise DataError(
+                    f"{self._name}: one step needs {step_rows:,} rows (batch_size {size} x "
+                    f"world_size {self._world_size}), but there are {len(self._rows):,}. "
+                    "Use a smaller batch or shorter rows, drop_last=False or epochs=None."
+                )
+            paces[start] = Pace(epoch_rows, step_rows, tail)
+        return paces
+
+    def _set_up(self) -> None:
+        """Everything that a pickle leaves out."""
+        self._destination = Destination(self._device, self._threads, self._out)
+        self._feed: tuple[BatchSpec, Feed] | None = None
+        self._next_batch: Callable[[], Batch] | None = None  # set while threads read ahead
+        self._feed_step = self._leg_end = 0  # the step that it gives next, and where it must end
+        self._pid = os.getpid()
+        self._waited, self._first_batch_at = 0.0, 0.0
+        self._fresh_run = state.Run(
+            self._shuffle,
+            self._seed,
+            {name: cut.identity() for name, cut in self._cuts.items()},
+            self._rows._plan if isinstance(self._rows, Mix) else None,
+            Timeline([]).continued(0, Cursor(), self._paces),
+            [],
+        )
+        self._move_to(self._fresh_run, 0, Cursor())
 
     @property
-    def rows(self) -> Rows:
-        return self._spec.rows
+    def rows(self) -> Rows | Mix:
+        return self._rows
 
     @property
     def batch_size(self) -> int:
-        return self._spec.batch_size
+        """Of the next batch."""
+        return self._passes.run.timeline.leg_of(self.step).pace.step_rows // self._world_size
 
     @property
     def rank(self) -> int:
@@ -113,14 +151,14 @@ class Loader:
 
     @property
     def step(self) -> int:
-        """How many batches the run has handed out: the number of the next one."""
-        return self._origin.step + self._taken
+        """How many steps the run has handed out or skipped."""
+        return self._passes.step
 
     def __len__(self) -> int:
         """The steps in one whole `for` loop, on every rank."""
         if self._epochs is None:
             raise TypeError("a Loader with epochs=None is endless and has no length")
-        return self._epochs * self._schedule.steps_in(len(self.rows))
+        return self._passes.length()
 
     def __bool__(self) -> bool:
         return True
@@ -128,54 +166,104 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """Continues an unfinished pass, or else starts one of fresh epochs."""
         self._check_open()
-        # Some trainers take exactly len(loader) batches and never ask for one more.
-        if self._pass_start < self._taken == self._pass_end:
-            self._start_next_pass()
-        return self._batches()
+        self._loops_ended += self._passes.enter_loop()
+        return self._batches(self._loops_ended)
 
-    def _batches(self) -> Iterator[Batch]:
-        while self._taken != self._pass_end:
-            yield self._take()
-        self._start_next_pass()
+    def _batches(self, loop: int) -> Iterator[Batch]:
+        """It ends with its pass, even if another iterator finished that."""
+        while loop == self._loops_ended:
+            if self._passes.step < self._steady_until or self._look_ahead():
+                yield self._take()
+            else:
+                self._loops_ended += 1
+
+    def _look_ahead(self) -> bool:
+        """Deals with a skip, a new batch size or the end of a pass. False for the last."""
+        self._steady_until = self._passes.next_stop() or 0
+        return self._steady_until > 0
 
     def _take(self) -> Batch:
+        began, passes = perf_counter(), self._passes
         try:
-            if self._running_in != os.getpid():
-                self._start()
-            batch = self._next_batch()
-            self._taken += 1
+            next_batch = self._next_batch
+            in_step = self._feed_step == passes.step < self._leg_end
+            if next_batch is None or not in_step or self._pid != os.getpid():
+                next_batch = self._start()
+            batch = next_batch()
+            self._feed_step = passes.step = passes.step + 1
         except BaseException:
-            self._stop()  # the next attempt reads this step again, so none is ever skipped
+            self._stop()  # the next attempt reads this step again, so none is ever lost
             raise
+        if self._first_batch_at:
+            self._waited += perf_counter() - began
+        else:
+            self._first_batch_at = perf_counter()
         return batch
 
     def seek(self, step: int) -> None:
-        """Makes the next batch the one that an unbroken run with these settings has at `step`."""
-        step = arguments.integer("step", step)
-        if self._epochs is None:
-            epoch, offset = divmod(step * self._step_rows, len(self.rows))
-        else:
-            epoch, steps = divmod(step, self._schedule.steps_in(len(self.rows)))
-            offset = steps * self._step_rows
-        self._move_to(Position(arguments.integer("the epoch of that step", epoch), offset, step))
+        """Makes `step` the next one. Steps from before a resume are replayed just as they were."""
+        run, step = self._passes.run, arguments.integer("step", step)
+        self._move_to(run, step, run.timeline.start_of(step))
+
+    def skip(self, start: int, stop: int) -> None:
+        """Passes over steps [start, stop), now or when they come. States remember it."""
+        start = arguments.integer("start", start)
+        self._passes.run = self._passes.run.skipping(
+            [(start, arguments.integer("stop", stop, start))]
+        )
+        self._steady_until = 0
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: small, JSON, and equal on all ranks."""
-        if self._taken == self._pass_start:
-            epoch, offset = self._pass_cursor
-        else:
-            epoch, offset = self._schedule.after(self._taken)
-        return state.save(self._describe_run(), Position(epoch, offset, self.step))
+        return self._passes.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continues a saved run, at any batch size and on any number of ranks."""
-        self._move_to(state.load(self._describe_run(), state_dict, self.rows.corpus._name))
+        """Continues a saved run, at any batch size and on any number of ranks.
+
+        A Mix may have other weights and sources: each source carries on from where it was.
+        """
+        saved, step, cursor = state.load(state_dict)
+        wanted = self._fresh_run.skipping(self._passes.run.skips)
+        if differences := saved.differences(wanted):
+            raise DataError(
+                f"{self._name}: the state was saved by a different run: {'; '.join(differences)}. "
+                "Resuming would repeat some rows and lose others. Use the data and settings of the "
+                "saved run, or start a new one without the state. In a Mix, new data needs a new "
+                "name."
+            )
+        run = saved.continued_as(wanted, step, cursor, self._paces)
+        leg = run.timeline.leg_of(step)
+        self._move_to(run, step, leg.origin if leg.step == step else cursor)
+
+    def progress(self) -> dict[str, Any]:
+        """How far the whole job has got, in all and for each source, and `wait_share`: the share
+        of the time since its first batch that this rank has spent waiting for batches.
+
+        Dropped and skipped rows count as passed. `percent` is of a source's present epoch.
+        Within an epoch, the `tokens` of padded and packed rows are estimated from their mean.
+        """
+        drawn, sources = self._passes.run.drawn_at(self._passes.cursor().position), {}
+        for name, cut in self._cuts.items():
+            rows = drawn.get(name, 0)
+            sources[name] = {
+                "rows": rows,
+                "tokens": cut.tokens_in(rows),
+                "epochs": rows // len(cut),
+                "percent": 100 * (rows % len(cut)) / len(cut),
+            }
+        elapsed = perf_counter() - self._first_batch_at
+        return {
+            "step": self.step,
+            **{key: sum(source[key] for source in sources.values()) for key in ("rows", "tokens")},
+            "wait_share": self._waited / elapsed,
+            "sources": sources,
+        }
 
     def close(self) -> None:
         """Ends the threads and frees the buffers. Batches and `state_dict` stay usable."""
         self._closed = True
         self._stop()
-        self._feed = None
+        self._feed, self._destination = None, Destination(self._device, self._threads, self._out)
 
     def __enter__(self) -> "Loader":
         return self
@@ -184,64 +272,49 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        settings = {k: v for k, v in vars(self).items() if k not in ("_schedule", "_next_batch")}
-        return {**settings, "_feed": None, "_running_in": None, "saved": self.state_dict()}
+        left_out = ("_destination", "_feed", "_next_batch", "_fresh_run", "_passes")
+        settings = {key: value for key, value in vars(self).items() if key not in left_out}
+        return settings | {"saved": self.state_dict()}
 
     def __setstate__(self, settings: dict[str, Any]) -> None:
         vars(self).update(settings)
-        self.load_state_dict(vars(self).pop("saved"))
+        self._set_up()
+        self._move_to(*state.load(vars(self).pop("saved")))
 
-    def _describe_run(self) -> dict[str, Any]:
-        return state.describe_run(self.rows, self._shuffle, self._seed)
-
-    def _schedule_from(self, epoch: int, offset: int) -> _C.Schedule:
-        tail = _C.Tail.drop if self._drop_last else _C.Tail.fill
-        return _C.Schedule(
-            make_order(len(self.rows), self._shuffle, self._seed),
-            self.batch_size,
-            self._rank,
-            self._world_size,
-            _C.Tail.carry_over if self._epochs is None else tail,
-            epoch,
-            offset,
-        )
-
-    def _move_to(self, position: Position) -> None:
+    def _move_to(self, run: state.Run, step: int, cursor: Cursor) -> None:
         self._stop()
-        self._schedule = self._schedule_from(position.epoch, position.offset)
-        self._origin, self._taken = position, 0
-        self._start_pass(position.epoch, position.offset)
+        self._passes = Passes(run, step, cursor, self._epochs, self._drop_last)
+        self._steady_until = 0
 
-    def _start_pass(self, epoch: int, offset: int) -> None:
-        """Passes end at multiples of `epochs`. Their bounds are in steps since the origin."""
-        self._pass_cursor, self._pass_start = (epoch, offset), self._taken
-        self._pass_end: int | None = None
-        if self._epochs is not None:
-            steps_in, size = self._schedule.steps_in, len(self.rows)
-            later_epochs = self._epochs - 1 - epoch % self._epochs
-            self._pass_end = self._taken + steps_in(size - offset) + later_epochs * steps_in(size)
+    def _spec_for(self, pace: Pace) -> BatchSpec:
+        batch_size, left_over = divmod(pace.step_rows, self._world_size)
+        if left_over:
+            raise ValueError(
+                f"step {self.step} had {pace.step_rows} rows, which {self._world_size} ranks "
+                "cannot share equally. Replay it on other ranks, or with `torchshards show`."
+            )
+        return replace(self._spec, batch_size=batch_size)
 
-    def _start_next_pass(self) -> None:
-        assert self._epochs is not None
-        self._start_pass((self._pass_cursor[0] // self._epochs + 1) * self._epochs, 0)
-
-    def _start(self) -> None:
+    def _start(self) -> Callable[[], Batch]:
         self._check_open()
         self._stop()
-        if self._feed is None:
-            self._feed = make_feed(self._spec, self._device, self._threads, self._out)
-        schedule = self._schedule_from(*self._schedule.after(self._taken))
-        self._next_batch = self._feed.start(schedule)
-        self._running_in = os.getpid()
+        run, step = self._passes.run, self.step
+        spec = self._spec_for(run.timeline.leg_of(step).pace)
+        schedule = run.schedule(self._cuts, step, self._rank, self._world_size)
+        if self._feed is None or self._feed[0] != spec:
+            self._feed = None  # its buffers first
+            self._feed = spec, self._destination.make_feed(spec)
+        self._leg_end = run.timeline.next_leg(step)
+        self._next_batch = next_batch = self._feed[1].start(schedule)
+        return next_batch
 
     def _stop(self) -> None:
-        running_in, self._running_in = self._running_in, None
-        vars(self).pop("_next_batch", None)
-        if self._feed is not None and running_in == os.getpid():
-            self._feed.stop()
-        elif self._feed is not None and running_in is not None:
-            _inherited.append(self._feed)
-            self._feed = None
+        self._next_batch = None
+        if self._pid != os.getpid():
+            _inherited.append((self._feed, self._destination))
+            self._feed, self._pid = None, os.getpid()
+        elif self._feed is not None:
+            self._feed[1].stop()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -23,8 +23,8 @@ def shuffle_name(shuffle: Any) -> str:
     return "affine"
 
 
-def make_order(size: int, shuffle: str, seed: int) -> _C.Order:
-    return _C.Order(size, _SHUFFLES[shuffle], seed)
+def make_order(size: int, shuffle: str, seed: int, source: int = 0) -> _C.Order:
+    return _C.Order(size, _SHUFFLES[shuffle], seed, source)
 
 
 class BatchSampler:

@@ -1,68 +1,142 @@
-"""Saved loader states. See docs/formats.md."""
+"""A run: everything that decides which rows each step has. A loader state is a run and a place."""
 
+import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-from torchshards import arguments
+from torchshards import _C, arguments
+from torchshards.cuts import Cut
 from torchshards.errors import DataError
-from torchshards.order import ORDER_VERSION
-from torchshards.rows import Rows
+from torchshards.mixing.plan import Plan
+from torchshards.order import ORDER_VERSION, make_order
+from torchshards.timeline import Cursor, Pace, Timeline
 
-_FORMAT = "torchshards-loader-state"
-_VERSION = 1
-
-
-class Position(NamedTuple):
-    """`offset` rows of `epoch` have been handed out, on all ranks together, in `step` steps."""
-
-    epoch: int
-    offset: int
-    step: int
+_FORMAT, _VERSION = "torchshards-loader-state", 1
+ONLY_SOURCE = "rows"  # the name of plain rows, which have no plan
 
 
-def describe_run(rows: Rows, shuffle: str, seed: int) -> dict[str, Any]:
-    """Everything that must be equal for a position to mean the same rows."""
-    return {
-        "order_version": ORDER_VERSION,
-        "shuffle": shuffle,
-        "seed": str(seed),  # many JSON readers round integers above 2**53
-        "num_tokens": rows.corpus.num_tokens,
-        "fingerprint": rows.corpus.fingerprint,
-        "length": rows.length,
-        **rows._identity,
-        "num_rows": len(rows),
-    }
+@dataclass(frozen=True)
+class Run:
+    shuffle: str
+    seed: int
+    sources: dict[str, dict[str, Any]]  # the identity of every source that it has ever had
+    plan: Plan | None
+    timeline: Timeline
+    skips: list[tuple[int, int]]  # disjoint ranges of steps, in order
+
+    def schedule(
+        self, cuts: Mapping[str, Cut], step: int, rank: int, world_size: int
+    ) -> _C.Schedule:
+        """Its step 0 is `step`, and it holds until the next leg."""
+        leg = self.timeline.leg_of(step).since(step)
+        sequence: _C.Order | _C.Mixture
+        if self.plan is None:
+            sequence = make_order(leg.pace.epoch_rows, self.shuffle, self.seed)
+        else:
+            first = self.timeline.start_of(step).position
+            sequence = self.plan.mixture(cuts, self.shuffle, self.seed, first)
+        return _C.Schedule(sequence, leg.steps, rank, world_size)
+
+    def drawn_at(self, position: int) -> dict[str, int]:
+        return self.plan.drawn_at(position) if self.plan else {ONLY_SOURCE: position}
+
+    def skipping(self, ranges: list[tuple[int, int]]) -> "Run":
+        merged: list[tuple[int, int]] = []
+        for start, stop in sorted([*self.skips, *ranges]):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = merged[-1][0], max(stop, merged[-1][1])
+            elif start < stop:
+                merged.append((start, stop))
+        return replace(self, skips=merged)
+
+    def unskipped(self, step: int) -> int:
+        """`step`, or if that is skipped, the next one that is not."""
+        return next((stop for start, stop in self.skips if start <= step < stop), step)
+
+    def continued_as(
+        self, wanted: "Run", step: int, cursor: Cursor, paces: dict[int, Pace]
+    ) -> "Run":
+        """This run's past, and from `step` on the sources, weights and paces that are wanted."""
+        plan = self.plan
+        if plan and wanted.plan:
+            plan = plan.continued(cursor.position, wanted.plan.eras[-1].recipe)
+            if plan.eras == wanted.plan.eras:
+                plan = wanted.plan  # it has its stretches worked out already
+        timeline = self.timeline.continued(step, cursor, paces)
+        run = replace(self, sources=self.sources | wanted.sources, plan=plan, timeline=timeline)
+        return run.skipping(wanted.skips)
+
+    def differences(self, wanted: "Run") -> list[str]:
+        if (self.plan is None) != (wanted.plan is None):
+            return ["it was of plain rows, not a Mix" if wanted.plan else "it was of a Mix"]
+        found = _differences(
+            {"shuffle": self.shuffle, "seed": self.seed},
+            {"shuffle": wanted.shuffle, "seed": wanted.seed},
+        )
+        for name, identity in wanted.sources.items():
+            differing = _differences(self.sources.get(name, identity), identity)
+            found += [f"in {name!r}, {text}" if self.plan else text for text in differing]
+        if not found and self.sources.keys().isdisjoint(wanted.sources):
+            found.append(f"its sources were {', '.join(self.sources)}")
+        return found
+
+    def save(self, step: int, cursor: Cursor) -> dict[str, Any]:
+        # The history is one string, so that the keys never vary: torch.distributed.checkpoint
+        # loads only the keys that a fresh loader's state has, and would drop the rest in silence.
+        place = {"step": step, **cursor._asdict()}
+        return {"format": _FORMAT, "version": _VERSION, **place, "run": self._as_text}
+
+    @cached_property
+    def _as_text(self) -> str:
+        saved = {
+            "order_version": ORDER_VERSION,
+            "shuffle": self.shuffle,
+            "seed": self.seed,
+            "sources": self.sources,
+            "plan": self.plan and self.plan.to_json(),
+            "legs": self.timeline.to_json(),
+            "skips": self.skips,
+        }
+        return json.dumps(saved, separators=(",", ":"), sort_keys=True)
 
 
-def save(run: dict[str, Any], position: Position) -> dict[str, Any]:
-    return {"format": _FORMAT, "version": _VERSION, **position._asdict(), "run": dict(run)}
-
-
-def load(run: dict[str, Any], state: Any, corpus_name: str) -> Position:
+def load(state: Any) -> tuple[Run, int, Cursor]:
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise DataError(f"{state!r:.80} is not a loader state. Pass what state_dict() returned.")
-    if state.get("version") != _VERSION:
-        raise DataError(
-            f"the loader state has version {state.get('version')}, and this torchshards reads "
-            f"version {_VERSION}. Upgrade torchshards."
-        )
     try:
-        saved = dict(state["run"])
-        position = Position(*(arguments.integer(key, state[key]) for key in Position._fields))
-        differences = [_difference(key, saved, run) for key in run if saved.get(key) != run[key]]
-        if not differences:
-            arguments.integer("offset", position.offset, 0, run["num_rows"])
-    except (KeyError, TypeError, ValueError) as error:
+        saved = json.loads(state["run"]) if state["version"] == _VERSION else {}
+        if saved.get("order_version") == ORDER_VERSION:
+            return _load(state, saved)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise DataError(f"the loader state is damaged ({error!r}). Load an earlier one.") from None
-    if differences:
-        raise DataError(
-            f"{corpus_name}: the state was saved by a different run: {'; '.join(differences)}. "
-            "Resuming would repeat some rows and lose others. Use the data and settings of the "
-            "saved run, or start a new one without the state."
-        )
-    return position
+    raise DataError("the loader state is from a newer torchshards. Upgrade it.")
 
 
-def _difference(key: str, saved: dict[str, Any], run: dict[str, Any]) -> str:
-    name = "the content's fingerprint" if key == "fingerprint" else key
-    return f"{name} was {saved.get(key)} and is now {run[key]}"
+def _load(state: Mapping[str, Any], saved: dict[str, Any]) -> tuple[Run, int, Cursor]:
+    step = arguments.integer("step", state["step"])
+    cursor = Cursor(*(arguments.integer(key, state[key]) for key in Cursor._fields))
+    run = Run(
+        arguments.choice("shuffle", saved["shuffle"], ("feistel", "none", "affine")),
+        arguments.seed(saved["seed"]),
+        {name: dict(identity) for name, identity in saved["sources"].items()},
+        None if saved["plan"] is None else Plan.from_json(saved["plan"]),
+        Timeline.from_json(saved["legs"]),
+        [],
+    )
+    if cursor not in (run.timeline.after(step), run.timeline.start_of(step)):
+        raise ValueError(f"its position is not that of step {step}")
+    skips = [
+        (arguments.integer("a skip", a), arguments.integer("a skip", b)) for a, b in saved["skips"]
+    ]
+    return run.skipping(skips), step, cursor
+
+
+def _differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    names = {"fingerprint": "the content's fingerprint"}
+    return [
+        f"{names.get(key, key)} was {saved.get(key)} and is now {wanted.get(key)}"
+        for key in dict.fromkeys([*wanted, *saved])
+        if saved.get(key) != wanted.get(key)
+    ]

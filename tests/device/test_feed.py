@@ -73,13 +73,13 @@ def test_a_missing_failing_or_wrong_kernel_gives_a_warning_and_the_fallback(firs
     def fail(*arguments):
         raise RuntimeError("CUDA error: no kernel image is available")
 
-    def pad_wrongly(*arguments):
-        host_kernels().expand(*arguments[:4], 1, *arguments[5:])
+    def read_wrongly(*arguments):
+        host_kernels().expand(arguments[0] + 4, *arguments[1:])
 
     cases = {
         "not built": None,
         "no kernel image": SimpleNamespace(expand=fail),
-        "wrong input_ids": SimpleNamespace(expand=pad_wrongly),
+        "wrong input_ids": SimpleNamespace(expand=read_wrongly),
     }
     for reason, module in cases.items():
         with pytest.warns(UserWarning, match=f"falls back.*{reason}"):

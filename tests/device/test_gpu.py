@@ -51,8 +51,17 @@ def test_steady_state_never_waits_for_the_device(rows, expander):
     batches = iter(ts.Loader(rows, 8, device="cuda", fields=reference.FIELDS))
     next(batches)
     torch.cuda.synchronize()
+    kept = list(islice(batches, 50))  # fills torch's pools, since cudaMalloc may wait
+    batches = iter(ts.Loader(rows, 8, device="cuda", fields=reference.FIELDS))
+    next(batches)
+    del kept
+    torch.cuda.synchronize()
+    torch.cuda._sleep(4_000_000_000)  # about two seconds of the model's work
+    busy = torch.cuda.current_stream().record_event()
     with no_host_sync():
-        kept = list(islice(batches, 50))
+        kept = list(islice(batches, 5))  # few enough launches not to fill the driver's queue
+        assert not busy.query()
+        kept += islice(batches, 45)
     expected = islice(ts.Loader(rows, 8, fields=reference.FIELDS), 1, 51)
     assert list(map(plain, kept)) == list(map(plain, expected))
 
@@ -64,7 +73,9 @@ def test_batches_are_right_when_a_stream_lags_far_behind_the_host(rows, expander
         for batch in loader:
             sums.append((batch["input_ids"] * 3 + batch["targets"]).sum())
             lagging = (
-                loader._feed._link._copy_stream if slow == "copies" else torch.cuda.current_stream()
+                loader._feed[1]._link._copy_stream
+                if slow == "copies"
+                else torch.cuda.current_stream()
             )
             with torch.cuda.stream(lagging):
                 torch.cuda._sleep(2_000_000)
@@ -84,7 +95,7 @@ def test_slots_are_pinned_and_out_feeds_a_cuda_graph(rows):
         graph.replay()
         sums.append(total.clone())
     assert [int(value) for value in sums] == [int(b["input_ids"].sum()) for b in ts.Loader(rows, 8)]
-    assert all(slot.is_pinned() for slot in loader._feed._slots)
+    assert all(slot.is_pinned() for slot in loader._feed[1]._slots)
 
 
 def test_the_gather_can_be_captured_in_a_cuda_graph():

@@ -52,6 +52,9 @@ def test_a_width_that_looks_wrong_is_warned_of(tmp_path, written, read, recwarn)
         ({"a.bin": b"odd"}, "a.bin", "not a whole number"),
         ({"a.bin": (20240520).to_bytes(4, "little") * 9}, "a.bin", "llm.c"),
         ({"a.bin": b"12", "a.idx": b"MMIDIDX"}, "a.bin", r"a\.idx"),
+        ({"a.bin": b"\x1f\x8b\x08\x00"}, "a.bin", "gzip"),
+        ({"pretrain_train.bin": b"12", "pretrain_val.bin": b"34"}, ".", "held-out"),
+        ({"train.bin": b"12", "heldout.bin": b"34"}, ".", "held-out"),
         ({"train.bin": b"12", "val.bin": b"34"}, ".", "held-out"),
         ({"x_val_0.bin": b"12", "x_train_1.bin": b"34"}, ".", "held-out"),
     ],
@@ -61,3 +64,13 @@ def test_what_could_be_misread_is_refused(tmp_path, files, opened, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(ts.DataError, match=message):
         ts.open(tmp_path / opened)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"), [("a.idx", "an index"), ("a.mask", "endings differ")]
+)
+def test_a_glob_does_not_take_side_files_for_tokens(tmp_path, other, message):
+    for name in ("a.bin", other):
+        write_tokens(tmp_path / name, [1, 2])
+    with pytest.raises(ts.DataError, match=message):
+        ts.open(tmp_path / "a.*", dtype="uint16")

@@ -33,7 +33,7 @@ Shard random_shard(uint32_t longest, bool indexed) {
   return {file_of(tokens), sizeof(Token), {0}, {tokens.size()}, indexed ? file_of(ends) : nullptr};
 }
 
-std::shared_ptr<Rows> random_rows(bool indexed) {
+std::shared_ptr<Rows> random_rows(uint32_t length, bool indexed) {
   const uint32_t longest = between(0, 1) ? 2 : 200;
   std::vector<Shard> shards;
   for (uint32_t left = between(1, 3); left > 0; --left) {
@@ -41,7 +41,7 @@ std::shared_ptr<Rows> random_rows(bool indexed) {
                                    : random_shard<uint32_t>(longest, indexed));
   }
   const auto corpus = std::make_shared<Corpus>(shards, Separator{7, between(0, 1) == 1});
-  RowShape shape{between(1, 90), between(0, 9)};
+  RowShape shape{length, between(0, 9)};
   const uint32_t kind = indexed ? between(0, 2) : 0;
   if (kind == 0) return make_windows(corpus, shape, between(0, 1));
   if (kind == 1) return make_packed(corpus, shape, [] {});
@@ -69,28 +69,38 @@ Outputs allocate(const Request& request, const Batch& batch, uint8_t poison, Buf
 
 bool compare_one_batch() {
   const bool indexed = between(0, 3);
-  Request request{random_rows(indexed), between(1, 9)};
-  if (request.rows->size() == 0) return false;
+  const uint32_t length = between(1, 90);
+  std::vector<std::shared_ptr<const Rows>> all(between(1, 3));
+  for (auto& rows : all) {
+    if ((rows = random_rows(length, indexed))->size() == 0) return false;
+  }
+  const auto sources = std::make_shared<Sources>(all);
+  Request request{sources, between(1, 9)};
   for (bool& field : request.fields) field = between(0, 2);
   request.mask_boundaries = between(0, 1);
   Draws draws;
   for (uint32_t left = between(0, 3) ? request.batch_size : between(0, request.batch_size);
        left > 0; --left) {
-    draws.rows.push_back(generator() % request.rows->size());
+    draws.sources.push_back(generator() % all.size());
+    draws.rows.push_back(generator() % all[draws.sources.back()]->size());
     draws.keys.push_back(generator());
   }
 
   Buffers expected, found;
-  Stager stager(request);
+  Stager stager(request, 2);
   std::vector<uint8_t> slot(request.max_slot_bytes());
   Batch batch = stager.stage(draws, slot.data());
   expand_cpu(batch, allocate(request, batch, 0xAA, expected));
 
-  const Corpus& corpus = request.rows->corpus();
-  std::vector<uint8_t> resident(corpus.num_tokens() * corpus.width());
+  std::vector<uint8_t> resident;
   if ((request.resident = indexed && between(0, 1))) {
     Reader reader;
-    corpus.copy(reader, {0, corpus.num_tokens()}, resident.data());
+    for (const auto& rows : all) {
+      const uint64_t count = rows->corpus().num_tokens(), start = resident.size();
+      resident.resize(start + count * sources->token_bytes);
+      rows->corpus().copy(reader, {0, count}, resident.data() + start, sources->token_bytes);
+    }
+    resident.shrink_to_fit();
     slot = std::vector<uint8_t>(request.max_slot_bytes());
     batch = stager.stage(draws, slot.data());
   }

@@ -92,7 +92,7 @@ std::shared_ptr<Rows> counting_rows(const std::string& folder) {
 }
 
 void read_and_check(const std::shared_ptr<Rows>& rows, uint64_t seed, int steps) {
-  Request request{rows, kBatch};
+  Request request{std::make_shared<Sources>(Sources({rows})), kBatch};
   request.fields[kInputIds] = request.fields[kRowIds] = true;
   std::vector<Slot> slots(6);
   std::deque<std::vector<int64_t>> buffers;
@@ -101,7 +101,7 @@ void read_and_check(const std::shared_ptr<Rows>& rows, uint64_t seed, int steps)
     slot.outputs.fields[kRowIds] = buffers.emplace_back(kBatch).data();
   }
   const Order order{rows->size(), Shuffle::kFeistel, seed};
-  Pipeline pipeline(request, {order, kBatch, 0, 1, Tail::kCarryOver, {0, 0}}, slots, 3);
+  Pipeline pipeline(request, {order, {rows->size(), kBatch, Tail::kCarryOver, {}}, 0, 1}, slots, 3);
   for (int step = 0; step < steps; ++step, pipeline.ring().release()) {
     const Outputs& out = pipeline.slot(take(pipeline.ring())).outputs;
     for (uint32_t i = 0; i < kBatch * kLength; ++i) {

@@ -111,3 +111,10 @@ def test_prepare_follows_the_servers_file(server, tmp_path):
         server.content = content
         assert texts_of(ts.prepare(server.url, tmp_path / "out", "bytes")) == [content.decode()]
         assert server.sent == fetched
+
+
+def test_fetching_the_same_bytes_again_leaves_the_file_alone(server):
+    server.ignores = ("ETag",)
+    url = server.url.replace("text", "données")
+    assert download(url).stat().st_ino == download(url).stat().st_ino
+    assert server.sent == 2 * len(OLD)

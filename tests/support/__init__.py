@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -100,6 +101,17 @@ def run_python(code, *arguments, **options):
             process.kill()
     assert process.returncode == 0, errors
     return output
+
+
+def torchrun(ranks, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=240, env=variables
+    )
 
 
 def wait_until(condition):

@@ -4,13 +4,11 @@ import importlib.util
 import random
 from collections import deque
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 import torchshards as ts
-from torchshards.device.feed import DeviceFeed
-from torchshards.device.kernel import expand_with
 
 from support import build_native
 
@@ -49,6 +47,11 @@ class LateLink:
     def guard(self):
         return nullcontext()
 
+    waiting_allowed = guard
+
+    def note_use(self, tensor):
+        pass
+
     def stream(self):
         return 0
 
@@ -78,6 +81,7 @@ def loader_through(link, kernels, rows, batch_size, resident=False, **options):
     """A Loader that takes the device path, with `link` for its GPU."""
     loader = ts.Loader(rows, batch_size, **options)
     object.__setattr__(loader._spec, "resident", resident)
-    expand = expand_with(kernels, link)
-    loader._feed = DeviceFeed(loader._spec, loader.threads, loader._out, link, expand)
+    loader._destination.make_feed = partial(
+        loader._destination.make_device_feed, link=link, kernels=kernels
+    )
     return loader

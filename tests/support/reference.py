@@ -1,5 +1,6 @@
 """The documented behaviour in plain Python, a token at a time, sharing no code with the package."""
 
+import hashlib
 from itertools import pairwise
 
 MASK = 2**64 - 1
@@ -143,3 +144,19 @@ def batch(rows, ids, width, pad_id, mask_boundaries=False, prompts=None, mask_pr
     out["cu_seqlens"] = [*starts, len(ids) * width]
     out["max_seqlen"] = max(end - start for start, end in pairwise(out["cu_seqlens"]))
     return out
+
+
+def dealt_to(weights, position):
+    """Which weight gets `position`."""
+    if len(weights) == 1:
+        return 0
+    middle, total = len(weights) // 2, sum(weights)
+    left = [(p * sum(weights[:middle]) + total // 2) // total for p in (position, position + 1)]
+    if left[1] > left[0]:
+        return dealt_to(weights[:middle], left[0])
+    return middle + dealt_to(weights[middle:], position - left[0])
+
+
+def source_row(name, size, seed, draw):
+    key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
+    return shuffled_row(size, seed, *divmod(draw, size), source=key)

@@ -228,3 +228,13 @@ def test_from_texts_equals_prepare(tmp_path):
     assert (in_memory.eos_id, in_memory.summary["skipped_empty"]) == (256, 1)
     with pytest.raises(TypeError, match="list of texts"):
         ts.from_texts("one text", "bytes")
+
+
+def test_tables_in_memory_give_their_column_and_unordered_inputs_are_refused(tmp_path):
+    table = pa.table({"id": [1, 2], "text": ["a", "b"]})
+    for source in (table, table.to_pandas(), table["text"]):
+        assert texts_of(ts.prepare(source, tmp_path / "out", "bytes")) == ["a", "b"]
+        assert texts_of(ts.from_texts(source, "bytes")) == ["a", "b"]
+    for unordered in ({"a", "b"}, {"text": ["a"]}):
+        with pytest.raises(TypeError, match="got a"):
+            ts.from_texts(unordered, "bytes")

@@ -215,6 +215,11 @@ def zipped():
         ("a.json", '[{"text": "a"},\n', "line 2: is not valid JSON"),
         ("a.csv", "text,id\na,1\nb, unquoted,2", "line 3: has 3 cells"),
         ("a.csv", 'text,id\n"never closed,1\nb,2\n', "line 2: a quote opens"),
+        ("a.csv", ",type,body\n0,text,a\n1,image,b\n", "found: '', 'type', 'body'"),
+        ("a.csv", "content\nfirst\nText\nlast\n", "found: 'content'"),
+        ("a.tsv", 'id\ttext\n1\t"Run\n2\tit was 5"\n', "--no-quoting"),
+        ("data", "id,text\n1,a\n", "looks like a table"),
+        ("a.txt.gz", "<html>Not found</html>", "error page"),
         ("a.xlsx", zipped(), "ZIP archive"),
         ("a.bin", b"\1\0\0\0\2\0\0\0", "not text"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS"),
@@ -271,3 +276,21 @@ def test_tables_of_text_and_of_ids(tmp_path, name):
     )
     with pytest.raises(ts.DataError, match="found: 'text', 'large', 'coded', 'ids'"):
         ts.prepare(tmp_path / name, tmp_path / "out", "bytes", text_field="body")
+
+
+def test_quotes_can_be_plain_text_and_spaces_can_follow_delimiters(prepare):
+    assert texts_of(prepare("a.tsv", 'id\ttext\n1\t"Run," he said\n', quoting=False)) == [
+        '"Run," he said'
+    ]
+    assert texts_of(prepare("a.csv", 'id, text\n1, "a, b"\n')) == ["a, b"]
+
+
+@pytest.mark.parametrize("content", ['["a"]', '[ {"text": "a"} ]', '{\n "text": "a"\n}'])
+def test_json_with_no_name_is_not_taken_for_text(prepare, content):
+    assert texts_of(prepare("data", content)) == ["a"]
+
+
+def test_an_arrow_stream_cut_between_batches_is_refused(prepare, tmp_path):
+    write_stream(pa.table({"text": ["abcd"] * 600}), tmp_path / "a.arrow")
+    with pytest.raises(ts.DataError, match="cut short"):
+        prepare("a.arrow", (tmp_path / "a.arrow").read_bytes()[:-8])

@@ -1,6 +1,7 @@
 """The cache, the lock, crashes and rebuilds."""
 
 import errno
+import functools
 import gc
 import os
 import pickle
@@ -19,6 +20,7 @@ from torchshards.text import digests, folder
 from torchshards.text.encoder import Encoder
 
 from support import (
+    no_warnings_shown,
     run_python,
     sample_texts,
     snapshot,
@@ -359,3 +361,46 @@ def test_without_a_ray_cluster_this_machine_does_the_work(source, out, monkeypat
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=bool, init=find_nothing))
     with pytest.warns(UserWarning, match="no Ray cluster"):
         assert texts_of(prepare(source, out, engine="ray")) == TEXTS
+
+
+def test_a_script_that_prepares_and_appends_can_run_again(source, out, encoded):
+    for _ in range(3):
+        with no_warnings_shown():
+            prepare(source, out)
+        corpus = prepare(map(str, range(9000)), out, append=True, max_documents=2)
+        assert texts_of(corpus) == [*TEXTS, "0", "1"]
+    assert len(encoded) == 2
+    with pytest.warns(UserWarning, match="also holds what was appended"):
+        prepare(source, out)
+    assert texts_of(prepare(source, out, force=True)) == TEXTS
+
+
+def test_append_takes_what_a_limit_left_out_and_other_fields_of_the_same_file(out, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text(f'{{"text": "{name}", "title": "T"}}')
+    prepare(tmp_path / "*.jsonl", out, max_documents=1)
+    with pytest.warns(UserWarning, match="already holds the start"):
+        prepare(tmp_path / "b.jsonl", out, append=True)
+    assert texts_of(prepare(tmp_path / "b.jsonl", out, append=True, text_field="title")) == [
+        "a",
+        "b",
+        "T",
+    ]
+
+
+def test_edits_behind_a_cache_or_a_local_import_rebuild(
+    source, out, tmp_path, monkeypatch, encoded
+):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def imports_its_rule(text):
+        import own_rule
+
+        return own_rule.KEEP
+
+    for number in (1, 2):
+        (tmp_path / "own_rule.py").write_text(f"KEEP = {number}")
+        prepare(source, out, filter=imports_its_rule)
+    for number in (1, 1, 2):
+        prepare(source, out, filter=functools.cache(lambda text, keep=number: keep))
+    assert len(encoded) == 4

@@ -113,3 +113,40 @@ def test_too_little_text_is_an_error_and_never_an_endless_loop():
 def test_leaving_early_ends_the_thread(files):
     assert len(rows_of(ts.stream(files, "bytes", 2, shuffle_buffer=2, epochs=None), 3)) == 3
     wait_until(lambda: all(thread.name != "torchshards-stream" for thread in threading.enumerate()))
+
+
+def test_an_iterator_is_neither_shared_nor_read_twice():
+    stream = ts.stream(iter(TEXTS), "bytes", 8)
+    with pytest.raises(ts.DataError, match="num_workers=0"):
+        list(DataLoader(stream, num_workers=2))
+    next(iter(stream))
+    with pytest.raises(ts.DataError, match="only once"):
+        iter(stream)
+
+
+def test_a_stateful_dataloader_resumes_after_one_worker_has_finished(files):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def make():
+        return StatefulDataLoader(ts.stream(files[:3], "bytes", 300), batch_size=2, num_workers=2)
+
+    running = make()
+    batches, states = zip(
+        *((batch.tolist(), running.state_dict()) for batch in running), strict=True
+    )
+    for taken in (1, len(batches) - 1, len(batches)):
+        resumed = make()
+        resumed.load_state_dict(states[taken - 1])
+        assert rows_of(resumed) == list(batches[taken:])
+
+
+def test_set_epoch_keeps_a_loaded_position_and_reaches_persistent_workers(files):
+    first, second = (ts.stream(files, "bytes", 300) for _ in range(2))
+    rows_of(first, 3)
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(0)
+    assert rows_of(second) == rows_of(first)
+    loader = DataLoader(second, batch_size=None, num_workers=1, persistent_workers=True)
+    for epoch in (5, 2):
+        first.set_epoch(epoch), second.set_epoch(epoch)
+        assert rows_of(loader) == rows_of(first)

@@ -201,3 +201,17 @@ def test_an_unreachable_hub_gives_the_way_out(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     with pytest.raises(ts.DataError, match=r"no network.*tokenizer\.json"):
         ts.load_tokenizer("nobody/nothing")
+
+
+def test_special_pieces_of_a_unigram_model_stay_text(tmp_path):
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    vocabulary = [["<unk>", 0.0], ["</s>", 0.0], *([letter, -5.0] for letter in "a</s>")]
+    definition = {
+        "version": "1.0",
+        "added_tokens": [{"id": 1, "content": "</s>", "special": True, **flags}],
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": vocabulary, "byte_fallback": False},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    tokenizer = ts.load_tokenizer(tmp_path)
+    assert tokenizer.encode("a</s>", eos=True) == [2, 3, 4, 5, 6, 1]
+    assert tokenizer.decode([1]) == "</s>"

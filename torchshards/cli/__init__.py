@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from torchshards import __version__
-from torchshards.cli import doctor, info, prepare, verify, vocab
+from torchshards.cli import doctor, info, plan, prepare, show, verify, vocab
 from torchshards.cli.output import printable
 
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"torchshards {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (prepare, vocab, info, verify, doctor):
+    for module in (prepare, vocab, info, show, plan, verify, doctor):
         module.add_to(commands)
     options = parser.parse_args(argv)
     try:
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # exit would flush again
         return 141
-    except (ValueError, OSError, ImportError, RuntimeError) as error:
+    except (ValueError, OSError, ImportError, RuntimeError, OverflowError) as error:
         _complain("error", error)
         return 1
     except KeyboardInterrupt:

@@ -2,12 +2,22 @@
 
 import argparse
 from dataclasses import fields
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from torchshards.text.options import FORMATS, SPLITS, TextOptions
 
 if TYPE_CHECKING:
     from torchshards.corpus import Corpus
+
+
+def amount(text: str) -> int:
+    """A positive number, as in 2048, 3e11 or 300B."""
+    scale = {"K": 3, "M": 6, "B": 9, "G": 9, "T": 12}.get(text[-1:].upper())
+    number = int(Fraction(text[:-1] if scale else text) * 10 ** (scale or 0))
+    if number < 1:
+        raise ValueError(text)
+    return number
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -23,11 +33,11 @@ def add_corpus(parser: argparse.ArgumentParser) -> None:
     add("--metadata", metavar="FILE", help="a token file's JSON sidecar")
 
 
-def open_corpus(options: argparse.Namespace) -> "Corpus":
+def open_corpus(options: argparse.Namespace, path: str | None = None) -> "Corpus":
     from torchshards import corpus
 
     hints = {key: getattr(options, key) for key in ("dtype", "eos_id", "eos_first", "metadata")}
-    return corpus.open(options.paths, **hints)
+    return corpus.open(path or options.paths, **hints)
 
 
 def add_text(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +54,7 @@ def add_text(parser: argparse.ArgumentParser) -> None:
     add("--marker", metavar="TEXT", help="split plain text at this, such as '<|endoftext|>'")
     add("--encoding", help="such as cp1252 (default: UTF-8, or what a byte order mark says)")
     add("--delimiter", metavar="CHAR", help="of CSV (default: found from the header)")
+    add("--quoting", action=argparse.BooleanOptionalAction, help="whether CSV cells are quoted")
     add("--on-error", choices=("raise", "skip"), help="skip: count malformed records and go on")
     add = parser.add_argument_group("cleaning").add_argument
     add("--collapse-whitespace", action="store_true", help="turn each run of it into one space")

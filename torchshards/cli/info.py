@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from torchshards.cli import flags
-from torchshards.cli.output import report
+from torchshards.cli.output import print_table, report
 
 if TYPE_CHECKING:
     from torchshards.corpus import Corpus
@@ -14,6 +14,7 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("info", help="describe a corpus")
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
+    parser.add_argument("--length", type=flags.amount, default=2048, help="of rows (default: 2048)")
     flags.add_json(parser)
 
 
@@ -34,4 +35,45 @@ def describe(corpus: "Corpus") -> dict[str, Any]:
 
 
 def run(options: argparse.Namespace) -> None:
-    report(describe(flags.open_corpus(options)), options.json)
+    from torchshards import arguments, cuts, inspection
+
+    corpus = flags.open_corpus(options)
+    length = arguments.integer("--length", options.length, 1, cuts.MAX_LENGTH)
+    has_documents = corpus._native.has_index or corpus.eos_id is not None
+    facts = describe(corpus)
+    histogram = inspection.length_histogram(corpus) if has_documents else []
+    if has_documents:
+        facts["num_documents"] = corpus._indexed.num_documents
+    waste = inspection.waste(corpus, length, has_documents)
+    if options.json:
+        report(facts | {"document_lengths": histogram, "length": length, "rows": waste}, True)
+        return
+    report(facts, as_json=False)
+    print()
+    _draw(histogram)
+    print()
+    print_table(
+        (f"rows of {length:,}", "rows", "padding", "tokens lost"),
+        [
+            (kind, f"{w['rows']:,}", f"{w['padding']:.2%}", f"{w['tokens_lost']:.2%}")
+            for kind, w in waste.items()
+        ],
+    )
+
+
+def _draw(histogram: list[dict[str, int]]) -> None:
+    if not histogram:
+        print("Pass --eos-id to see the documents' lengths.")
+        return
+    most = max(entry["documents"] for entry in histogram)
+    print_table(
+        ("tokens", "documents", ""),
+        [
+            (
+                f"{entry['shortest']:,} to {entry['longest']:,}",
+                f"{entry['documents']:,}",
+                ("#" * -(-40 * entry["documents"] // most)).ljust(40),
+            )
+            for entry in histogram
+        ],
+    )

@@ -1,7 +1,7 @@
 """Printing facts, for people or as JSON."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -27,3 +27,12 @@ def report(facts: Mapping[str, Any], as_json: bool) -> None:
             else str(value)
         )
         print(printable(f"{name.replace('_', ' '):<{width}}  {shown}"))
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """The first column is to the left, and the others, being numbers, to the right."""
+    lines = [[printable(cell) for cell in line] for line in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for first, *others in lines:
+        numbers = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
+        print("  ".join([first.ljust(widths[0]), *numbers]).rstrip())

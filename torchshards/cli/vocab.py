@@ -1,6 +1,7 @@
 """torchshards vocab"""
 
 import argparse
+import os
 from typing import Any
 
 from torchshards.cli import flags
@@ -17,6 +18,8 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     from torchshards.text.vocabulary import build_vocabulary
 
+    if os.path.realpath(options.output) in map(os.path.realpath, options.inputs):
+        raise ValueError(f"{options.output}: is also an input. Choose another output file.")
     vocabulary = build_vocabulary(options.inputs, options.size, **flags.text_options(options))
     vocabulary.save(options.output)
     print(f"Wrote {vocabulary.vocab_size:,} ids. Use them with --tokenizer {options.output}")

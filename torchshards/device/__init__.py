@@ -1,8 +1,10 @@
 """Getting batches to where the model is."""
 
+from types import ModuleType
+
 import torch
 
-from torchshards.device.feed import DeviceFeed, Feed, HostFeed
+from torchshards.device.feed import DeviceFeed, Feed, HostFeed, upload_corpora
 from torchshards.device.kernel import checked_kernels, expand_with
 from torchshards.device.link import CudaLink
 from torchshards.fields import Batch, BatchSpec
@@ -22,9 +24,25 @@ def check_device(device: str | int | torch.device) -> torch.device:
     return torch.device("cpu") if resolved.type == "cpu" else resolved
 
 
-def make_feed(spec: BatchSpec, device: torch.device, threads: int, out: Batch) -> Feed:
-    if device.type == "cpu":
-        return HostFeed(spec, threads, out)
-    link = CudaLink(device)
-    spec.check_out(out, link.device)  # now that a plain "cuda" has an index
-    return DeviceFeed(spec, threads, out, link, expand_with(checked_kernels(link.device), link))
+class Destination:
+    """Makes a loader's feeds, one for each batch size, and keeps what they share."""
+
+    def __init__(self, device: torch.device, threads: int, out: Batch) -> None:
+        self._device, self._threads, self._out = device, threads, out
+        self._resident: torch.Tensor | None = None
+
+    def make_feed(self, spec: BatchSpec) -> Feed:
+        if self._device.type == "cpu":
+            spec.check_out(self._out, self._device)
+            return HostFeed(spec, self._threads, self._out)
+        link = CudaLink(self._device)
+        self._device = link.device  # a plain "cuda" now has an index
+        return self.make_device_feed(spec, link, checked_kernels(link.device))
+
+    def make_device_feed(self, spec: BatchSpec, link: CudaLink, kernels: ModuleType | None) -> Feed:
+        spec.check_out(self._out, link.device)
+        if spec.resident and self._resident is None:
+            with link.waiting_allowed():
+                self._resident = upload_corpora(spec, link.device)
+        expand = expand_with(kernels, link)
+        return DeviceFeed(spec, self._threads, self._out, link, expand, self._resident)

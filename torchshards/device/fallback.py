@@ -62,7 +62,7 @@ class _Fields:
         if name == "attention_mask":
             return real
         if name == "input_ids":
-            return self._load(self._source + i, real, self._spec.rows.pad_id)
+            return self._load(self._source + i, real, self._nexts[span])  # for padding, the pad id
         if name == "labels":
             return self._load(self._source + i, real & (i >= self._unscored[span]), _IGNORE_INDEX)
         is_last = i + 1 == self._starts.diff()[span]
@@ -81,6 +81,7 @@ class _Fields:
     def _source(self) -> torch.Tensor:
         return self._sources[self._places[0]]
 
-    def _load(self, index: torch.Tensor, valid: torch.Tensor, fill: int) -> torch.Tensor:
-        token_bytes = self._spec.rows.corpus._native.width
-        return widen(self._staged.tokens, index * valid, token_bytes).masked_fill_(~valid, fill)
+    def _load(
+        self, index: torch.Tensor, valid: torch.Tensor, fill: torch.Tensor | int
+    ) -> torch.Tensor:
+        return widen(self._staged.tokens, index * valid, self._spec.token_bytes).where(valid, fill)

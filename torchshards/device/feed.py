@@ -33,7 +33,7 @@ class HostFeed:
         self._fields = {name: FIELD_NUMBERS.get(name) for name in spec.fields}
         self._threads, self._out = threads, out
         slot_bytes = 8 * sum(
-            int(np.prod(spec.shape_of(name, spec.rows.length, 0))) for name in spec.fields
+            int(np.prod(spec.shape_of(name, spec.length, 0))) for name in spec.fields
         )
         self._depth = _ring_depth(slot_bytes, threads)
         self._batches: _C.HostBatches | None = None
@@ -80,14 +80,20 @@ class DeviceFeed:
     """
 
     def __init__(
-        self, spec: BatchSpec, threads: int, out: Batch, link: CudaLink, expand: Expand
+        self,
+        spec: BatchSpec,
+        threads: int,
+        out: Batch,
+        link: CudaLink,
+        expand: Expand,
+        resident: torch.Tensor | None = None,
     ) -> None:
         self._spec, self._threads, self._out = spec, threads, out
         self._link, self._expand = link, expand
         self._request = spec.request()
         size = self._request.max_slot_bytes
         self._slots = [link.pinned(size) for _ in range(_ring_depth(size, threads))]
-        self._resident = self._upload_corpus() if spec.resident else None
+        self._resident = resident
         self._copies: deque[Event] = deque()  # one for each slot taken, oldest first
         self._batches: _C.StagedBatches | None = None
 
@@ -114,18 +120,22 @@ class DeviceFeed:
         slot, rows_at, spans_at, segment_starts_at, size, *shape = batches.take()
         data, copied = self._link.upload(self._slots[slot][:size])
         copies.append(copied)
-        tokens = data if self._resident is None else self._resident
+        tokens = data
+        if self._resident is not None:
+            self._link.note_use(tokens := self._resident)
         staged = Staged(data, tokens, rows_at, spans_at, segment_starts_at, *shape)
         return self._expand(self._spec, staged, self._out)
 
-    def _upload_corpus(self) -> torch.Tensor:
-        corpus = self._spec.rows.corpus._native
-        size = max(1, corpus.num_tokens) * corpus.width
-        resident = torch.empty(size, dtype=torch.uint8, device=self._link.device)
+
+def upload_corpora(spec: BatchSpec, device: torch.device) -> torch.Tensor:
+    """The bytes of every source's tokens, end to end and all of one width."""
+    corpora, width = [cut.corpus._native for cut in spec.cuts], spec.token_bytes
+    size = max(1, sum(corpus.num_tokens for corpus in corpora)) * width
+    resident = rest = torch.empty(size, dtype=torch.uint8, device=device)
+    for corpus in corpora:
         for start in range(0, corpus.num_tokens, _RESIDENT_CHUNK_TOKENS):
-            chunk = corpus.tokens(start, min(_RESIDENT_CHUNK_TOKENS, corpus.num_tokens - start))
-            # A blocking copy, so that any stream may read the result.
-            resident[start * corpus.width :][: chunk.nbytes] = torch.from_numpy(
-                chunk.view(np.uint8)
-            )
-        return resident
+            tokens = corpus.tokens(start, min(_RESIDENT_CHUNK_TOKENS, corpus.num_tokens - start))
+            data = torch.from_numpy(tokens.astype(f"<u{width}", copy=False).view(np.uint8))
+            rest[: len(data)] = data  # a blocking copy, so that any stream may read the result
+            rest = rest[len(data) :]
+    return resident

@@ -9,7 +9,7 @@ import torch
 from torchshards import _C
 from torchshards.corpus import from_tokens
 from torchshards.device.fallback import expand_with_torch
-from torchshards.device.feed import DeviceFeed, Expand, Feed, HostFeed, Staged
+from torchshards.device.feed import DeviceFeed, Expand, Feed, HostFeed, Staged, upload_corpora
 from torchshards.device.link import CudaLink
 from torchshards.errors import warn
 from torchshards.fields import FIELD_NUMBERS, FIELDS, Batch, BatchSpec, dtype_of
@@ -40,8 +40,7 @@ def _expand(
             base + staged.rows_at,
             base + staged.spans_at,
             base + staged.segment_starts_at,
-            spec.rows.pad_id,
-            spec.rows.corpus._native.width,
+            spec.token_bytes,
             spec.batch_size,
             staged.width,
             staged.num_segments,
@@ -49,6 +48,8 @@ def _expand(
             link.index,
             link.stream(),
         )
+    for tensor in out.values():  # so that autograd refuses a batch that has been overwritten
+        torch.autograd.graph.increment_version(tensor)
     return batch
 
 
@@ -60,8 +61,9 @@ def load_kernels(link: CudaLink) -> ModuleType:
         raise RuntimeError(
             "it was not built. Put nvcc on PATH and reinstall with TORCHSHARDS_CUDA=1"
         ) from None
-    for highest in (2**16 - 1, 2**32 - 1):
-        _check(kernels, link, highest)
+    with link.waiting_allowed():
+        for highest in (2**16 - 1, 2**32 - 1):
+            _check(kernels, link, highest)
     return kernels
 
 
@@ -86,17 +88,27 @@ def _check(kernels: ModuleType, link: CudaLink, highest: int) -> None:
         corpus.packed(100),
         corpus.padded(50, prompt_lengths=(1, 9), mask_prompt=True),
     ):
-        spec = BatchSpec(rows, len(rows) + 1, (*FIELDS, "max_seqlen"), mask_boundaries=True)
+        spec = BatchSpec((rows._cut,), len(rows) + 1, (*FIELDS, "max_seqlen"), mask_boundaries=True)
         expected = _first_batch(HostFeed(spec, 0, {}), spec)
         found = _first_batch(DeviceFeed(spec, 0, {}, link, expand_with(kernels, link)), spec)
         for name in FIELDS:
             if not torch.equal(found[name].cpu(), expected[name]):
                 raise RuntimeError(f"it gave wrong {name}")
+    tokens, starts = upload_corpora(spec, link.device), torch.tensor([9, 300], device=link.device)
+    out = starts.new_zeros(2, 300)
+    source = (tokens.data_ptr(), spec.token_bytes, corpus.num_tokens)
+    with link.guard():
+        kernels.gather(
+            *source, starts.data_ptr(), 2, 300, out.data_ptr(), link.index, link.stream()
+        )
+    if out.tolist() != [corpus.tokens(start, start + 300).tolist() for start in (9, 300)]:
+        raise RuntimeError("it gathered wrong rows")
 
 
 def _first_batch(feed: Feed, spec: BatchSpec) -> Batch:
-    order = make_order(len(spec.rows), "feistel", 0)
+    size = len(spec.cuts[0])
+    steps = _C.Steps(size, spec.batch_size, _C.Tail.fill, (0, 0, 0))
     try:
-        return feed.start(_C.Schedule(order, spec.batch_size, 0, 1, _C.Tail.fill, 0, 0))()
+        return feed.start(_C.Schedule(make_order(size, "feistel", 0), steps, 0, 1))()
     finally:
         feed.stop()

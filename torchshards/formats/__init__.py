@@ -16,7 +16,9 @@ _FORMATS: list[Format] = [
     bare.describe,
 ]
 
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|val|valid|validation|dev|eval|test|held.?out|holdout)(?:ing|set)?(?![a-z])"
+)
 
 
 def describe(source: str, hints: Hints) -> list[Description]:
@@ -77,8 +79,8 @@ def _describe_folder(folder: Path, hints: Hints) -> list[Description]:
 
 
 def _split_of(path: Path) -> str:
-    found = None if "train" in path.name.lower() else _HELD_OUT.search(path.name)
-    return found[0].lower() if found else "train"
+    """The last such word in its name, as in train_data_val.bin."""
+    return str(["train", *_SPLIT.findall(path.name.lower())][-1])
 
 
 def _describe_all(found: list[Path], hints: Hints) -> list[Description]:
@@ -88,6 +90,14 @@ def _describe_all(found: list[Path], hints: Hints) -> list[Description]:
         for path in found
         for description in _describe_path(path, hints)
     }
+    bare_files = [Path(files[0]) for files, d in descriptions.items() if d.format == bare.NAME]
+    by_ending = {path.suffix.strip(".0123456789"): path for path in bare_files}
+    if len(by_ending) > 1:
+        first, second, *_ = by_ending.values()
+        raise DataError(
+            f"{first} and {second.name}: would both be read as bare tokens, but their endings "
+            "differ. Narrow the glob, or list the files."
+        )
     owners: set[str] = set()
     for files in descriptions:
         if repeated := owners.intersection(files):

@@ -7,6 +7,8 @@ import numpy as np
 from torchshards.errors import DataError
 from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile, read_bytes, size_of
 
+NAME = "bare tokens"
+
 # Files that would pass for bare tokens and give wrong rows.
 _FOREIGN_HEADERS = {
     **{
@@ -16,13 +18,16 @@ _FOREIGN_HEADERS = {
     b"\x93NUMPY": "a NumPy header",
     b"PK\x03\x04": "a ZIP header, as torch.save writes",
     b"\x28\xb5\x2f\xfd": "a zstd header",
-    b"\x1f\x8b\x08\x08": "a gzip header",
+    **dict.fromkeys((b"\x1f\x8b\x08\x08", b"\x1f\x8b\x08\x00"), "a gzip header"),
+    b"MMIDIDX": "a Megatron index header",
 }
 
 
 def describe(path: Path, hints: Hints) -> Description | None:
     if not path.is_file() or path.suffix == ".json" or not (hints.dtype or path.suffix == ".bin"):
         return None
+    if path.suffix in (".idx", ".ends", ".index", ".sha256"):
+        raise DataError(f"{path}: is an index, not tokens. Name the token files alone, as *.bin.")
     head = read_bytes(path, 4096)
     for magic, header in _FOREIGN_HEADERS.items():
         if head.startswith(magic):
@@ -45,7 +50,7 @@ def describe(path: Path, hints: Hints) -> Description | None:
         )
     likelier = None if named else _likelier_dtype(head, dtype)
     return Description(
-        "bare tokens",
+        NAME,
         [TokenFile(path, dtype, [count])],
         suspicion=likelier
         and f"{path}: is read as {dtype}, but its ids look like {likelier}. "

@@ -1,10 +1,12 @@
 """Resumable downloads into the cache: the server's bytes or an error, never a spliced file."""
 
+import filecmp
 import hashlib
 import http.client
 import json
 import os
 import re
+import string
 import time
 import urllib.error
 import urllib.parse
@@ -32,14 +34,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TORCHSHARDS_CACHE") or default).absolute()
 
 
-def download(url: str, on_bytes: Callable[[int], object] = lambda count: None) -> Path:
+def download(
+    url: str,
+    on_bytes: Callable[[int], object] = lambda count: None,
+    on_wait: Callable[[], None] | None = None,
+) -> Path:
     """The cached copy of `url`, fetched if it is missing or the server's has changed.
 
     A `#sha256=HEX` ending is checked, and a copy that matches it is used without asking the server.
     """
     job = _Download(url, on_bytes)
     job.folder.mkdir(parents=True, exist_ok=True)
-    with exclusive(job.folder / ".lock"):
+    with exclusive(job.folder / ".lock", on_wait):
         job.run()
     return job.target
 
@@ -52,6 +58,7 @@ class _Download:
     def __init__(self, url: str, on_bytes: Callable[[int], object]) -> None:
         self._url, fragment = urllib.parse.urldefrag(url)
         parts = urllib.parse.urlsplit(self._url)
+        self._url = urllib.parse.quote(self._url, safe=string.punctuation)
         # Without the query and the user, which may hold credentials.
         self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         if "@" in parts.netloc:
@@ -148,8 +155,11 @@ class _Download:
             if digest.hexdigest() != self._sha256:
                 self._partial.unlink()
                 raise self._failure(f"its sha256 is {digest.hexdigest()}, not {self._sha256}")
-        self._remember("complete", {})
-        commit_file(self._partial, self.target)
+        if self.target.exists() and filecmp.cmp(self._partial, self.target, shallow=False):
+            self._partial.unlink()  # another rank may be reading the target
+        else:
+            self._remember("complete", {})
+            commit_file(self._partial, self.target)
         self._remember("complete", known)
 
     def _size_so_far(self) -> int:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from torchshards import fingerprint
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.formats import prepared
 from torchshards.formats.base import WIDTHS, Hints, Json, read_bytes
 from torchshards.text import progress
@@ -68,13 +68,23 @@ class Build:
             {task["key"]: task for task in _tasks_in(current)} if current and not self.force else {}
         )
         tasks = [*earlier, *self._run_tasks(planner, reusable, writable)]
-        files = {"inputs": "".join(f"{digest}\n" for digest in [*digests, *planner.taken]).encode()}
+        if planner.passed_over:
+            progress.notice(f"{planner.passed_over:,} inputs are already in {self.folder.path}")
+        if current and base is None and not self.force and _was_appended_to(current, tasks):
+            warn(f"{self.folder.path}: also holds what was appended. force=True would drop that.")
+            return False
+        files = {"inputs": "".join(f"{mark}\n" for mark in [*digests, *planner.taken]).encode()}
         if self.encoder.tokenizer and (stored := self.encoder.tokenizer._stored()):
             files["tokenizer"] = stored
         ignored = len(self.inputs.ignored) if len(tasks) > len(earlier) else 0
         ignored += base.child("summary").count("ignored_files") if base else 0
-        manifest = self._manifest(recipe, tasks, files, ignored)
+        manifest = self._manifest(base.raw["recipe"] if base else recipe, tasks, files, ignored)
+        manifest["first_call_tasks"] = base.count("first_call_tasks") if base else len(tasks)
+        return self._commit(manifest, files, current, writable)
 
+    def _commit(
+        self, manifest: Entry, files: dict[str, bytes], current: Json | None, writable: bool
+    ) -> bool:
         changed = self.force or current is None or current.raw != manifest
         complete = current and all(
             prepared.file_of(e).exists() for e in prepared.file_entries(current)
@@ -205,6 +215,12 @@ class Build:
             f"{self.folder.path}: cannot be written to, and does not hold the result of these "
             "inputs, tokenizer and options. Choose another output folder."
         )
+
+
+def _was_appended_to(current: Json, tasks: list[Entry]) -> bool:
+    """A script that prepares and then appends runs again at every restart."""
+    held = _tasks_in(current)
+    return len(held) > len(tasks) and held[: current.count("first_call_tasks")] == tasks
 
 
 def _tasks_in(manifest: Json) -> list[Entry]:

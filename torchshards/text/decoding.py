@@ -51,8 +51,9 @@ def decompressed(name: str, file: io.BufferedReader) -> Iterator[bytes]:
     """Blocks of the file's content. All but the last are BLOCK_BYTES long."""
     compression = compression_of(file.peek(16))
     promised = SUFFIXES.get("." + name.rpartition(".")[2].lower())
-    if promised and not compression and len(file.peek(16)) < 10:
-        raise _damaged(name, promised, "it has no header")
+    # Plain text under such a name is fine: browsers decompress as they download.
+    if promised and not compression and (len(head := file.peek(16)) < 10 or head[:1] == b"<"):
+        raise _damaged(name, promised, "it has no header; is it an error page?")
     try:
         stream = _open(compression, file) if compression else file
         while block := stream.read(BLOCK_BYTES):
@@ -117,7 +118,7 @@ def encoding_of(head: bytes, stated: str | None) -> tuple[str, int]:
         for encoding, high, low in (("le", 1, 0), ("be", 0, 1)):
             if sample[high::2].count(0) > len(sample) * 0.45 and min(sample[low::2]) >= 9:
                 return f"utf-16-{encoding}", 0
-    return stated or "utf-8", 0
+    return f"{stated}-le" if stated in ("utf-16", "utf-32") else stated or "utf-8", 0
 
 
 def as_utf8(blocks: Iterator[bytes], stated: str | None) -> Iterator[bytes]:

@@ -3,19 +3,21 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchshards import extras
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.formats import prepared
 from torchshards.formats.base import size_of
 from torchshards.storage import paths
 from torchshards.storage.download import download, is_url
 from torchshards.text import progress
-from torchshards.text.chunks import Chunk, Place, field_of, in_chunks
+from torchshards.text.chunks import Chunk, Place, field_of, find_field, in_chunks, no_such_field
 from torchshards.text.options import TextOptions
 from torchshards.text.readers import Part, format_by_name, read_part, read_stream
 
@@ -43,14 +45,37 @@ class Feed:
             values = (field_of(item, options.text_field) for item in self._items(options))
             yield from in_chunks(Place(self.name, "item"), enumerate(values, 1))
 
+    @property
+    def can_be_reread(self) -> bool:
+        """In full, by each of several processes."""
+        return _is_dataset(self.source) or (
+            isinstance(self.source, Sized) and not isinstance(self.source, str | Iterator)
+        )
+
     def _items(self, options: TextOptions) -> Iterable[Any]:
-        items = self.source
-        if options.text_field in (getattr(items, "column_names", None) or ()):
-            items = items.select_columns([options.text_field])  # so that no image is decoded
-        if hasattr(items, "select_columns") and hasattr(items, "_head"):
+        items, wanted = self.source, options.text_field
+        if _is_dataset(items):
+            if wanted in (items.column_names or ()):
+                items = items.select_columns([wanted])  # so that no image is decoded
             # In a DataLoader worker, iter() would give only that worker's share of the shards.
             return (row for batch in items.iter(256) for row in _rows_of(batch))
-        return (item for item in items)
+        if hasattr(items, "columns"):  # a data frame or table, which iterates over its columns
+            names = list(getattr(items, "column_names", items.columns))
+            if (position := find_field(names, wanted)) is None:
+                raise DataError(f"{self.name}: {no_such_field(names, wanted)}.")
+            items = items[names[position]]
+        return (item.as_py() if hasattr(item, "as_py") else item for item in items)
+
+
+def _is_dataset(source: Any) -> bool:
+    return hasattr(source, "select_columns") and hasattr(source, "iter")
+
+
+def check_iterable(given: Any) -> None:
+    if isinstance(given, Mapping):
+        raise TypeError(f"got a mapping of {', '.join(map(str, given))}. Pass one of them.")
+    if isinstance(given, Set):
+        raise TypeError("got a set, whose order differs from run to run. Pass sorted(...).")
 
 
 def _rows_of(columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -93,16 +118,19 @@ def resolve(
         elif isinstance(entry, str) and entry.startswith(_DATASET_PREFIX):
             inputs.sources.append(Feed(entry, _load_dataset(entry)))
         elif isinstance(entry, str) and is_url(entry):
+            waiting = partial(progress.notice, "waiting for another process that is downloading")
             with progress.bar("Downloading", None, show_progress) as advance:
-                inputs.sources.append(download(entry, advance))
+                inputs.sources.append(download(entry, advance, waiting))
         else:
             _add_path(inputs, entry, options, _belongs_to(output))
+    files = Counter(source for source in inputs.sources if isinstance(source, Path))
+    if repeated := [path for path, count in files.items() if count > 1]:
+        warn(f"{repeated[0]}: is among the inputs more than once, so its documents will be too.")
     return inputs
 
 
 def _entries(given: Any) -> list[Any]:
-    if isinstance(given, Mapping):
-        raise TypeError(f"inputs is a mapping of {', '.join(map(str, given))}. Pass one of them.")
+    check_iterable(given)
     if isinstance(given, bytes) or (
         not isinstance(given, Iterable | os.PathLike) and not hasattr(given, "__getitem__")
     ):

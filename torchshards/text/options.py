@@ -23,6 +23,7 @@ class TextOptions:
     marker: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    quoting: bool | None = None
     on_error: str = "raise"
     bos: bool = False
     eos: bool = True
@@ -40,6 +41,8 @@ class TextOptions:
             raise TypeError(f"text_field must be a string, not {self.text_field!r}")
         if self.marker is not None and (not self.marker or self.split != "file"):
             raise ValueError("marker must be a non-empty string, and cannot go with split=")
+        if self.marker is not None:  # as line ends in the text are
+            object.__setattr__(self, "marker", self.marker.replace("\r\n", "\n"))
         if self.delimiter is not None and len(self.delimiter) != 1:
             raise ValueError(f"delimiter must be one character, not {self.delimiter!r}")
         if self.filter is not None and not callable(self.filter):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchshards import fingerprint
+from torchshards.errors import warn
 from torchshards.text.digests import Digests, MapJobs
 from torchshards.text.folder import Folder
 from torchshards.text.inputs import Feed
@@ -27,8 +28,9 @@ class Planner:
     writable: bool
     limit: int | None  # documents still wanted; the caller lowers it as tasks finish
     first_number: int = 0
-    already_in: frozenset[str] = frozenset()  # digests of inputs that an append must not repeat
-    taken: list[str] = field(default_factory=list)  # digests of the inputs planned so far
+    already_in: frozenset[str] = frozenset()  # marks of the inputs that an append must not repeat
+    taken: list[str] = field(default_factory=list)  # marks of the inputs planned so far
+    passed_over: int = 0
 
     def tasks(self, sources: list[Path | Feed]) -> Iterator[Task]:
         """Lazy, so that with a document limit the inputs beyond it are never read."""
@@ -45,7 +47,14 @@ class Planner:
                 size = sum(
                     (part.stop or self.digests.size(part.path)) - part.start for part in group
                 )
-                self.taken += (self.digests[part.path] for part in group if part.start == 0)
+                for part in group:
+                    self._take(self.digests[part.path])
+            if self.limit is not None and number == self.first_number:
+                # A limited call is known by how it starts, since the rest may never be read.
+                self.taken.append(self._mark([content, self.limit]))
+                if self.taken[-1] in self.already_in:
+                    self.passed_over, self.taken = self.passed_over + 1, []
+                    return
             key = fingerprint.of_json([self.recipe, self.shard_size, self.limit, number, content])
             yield Task(key[:32], number, group, size, self.shard_size, self.limit)
             number += 1
@@ -53,6 +62,20 @@ class Planner:
     @property
     def _task_bytes(self) -> int:
         return min(max(16 * self.shard_size, _SMALLEST_TASK), _LARGEST_TASK)
+
+    def _mark(self, content: object) -> str:
+        """The same bytes read with other options, such as another field, are another input."""
+        return fingerprint.of_json([self.recipe, content])
+
+    def _take(self, digest: str) -> None:
+        partly = self._mark([digest, "perhaps only in part"])
+        if partly in self.already_in and self.limit is None:
+            warn(f"{self.folder.path}: already holds the start of an input that is being appended.")
+        self.taken.append(self._mark(digest) if self.limit is None else partly)
+
+    def _is_in_already(self, digest: str) -> bool:
+        self.passed_over += self._mark(digest) in self.already_in
+        return self._mark(digest) in self.already_in
 
     def _hash(self, files: list[Path]) -> None:
         self.digests.compute(files, self.map_jobs, remember=self.writable)
@@ -68,7 +91,7 @@ class Planner:
         for source in sources:
             if isinstance(source, Path) and self.already_in:
                 self._hash([source])
-                if self.digests[source] in self.already_in:
+                if self._is_in_already(self.digests[source]):
                     continue
             size = self.digests.size(source) if isinstance(source, Path) else None
             if group and (size is None or held + size > self._task_bytes):
@@ -99,7 +122,9 @@ class Planner:
         # Under a limit, start small: the feed may be slow, or endless.
         size = largest if self.limit is None else min(largest, 1024 * self.limit)
         while spool := Spool.write(self.folder, chunks, size):
-            if spool.digest not in self.already_in:
-                self.taken.append(spool.digest)
+            if self._is_in_already(spool.digest):
+                spool.path.unlink()
+            else:
+                self._take(spool.digest)
                 yield spool
             size = min(largest, 2 * size)

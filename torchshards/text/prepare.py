@@ -17,7 +17,7 @@ from torchshards.text.build import Build
 from torchshards.text.encoder import COUNTS, Encoder
 from torchshards.text.engines import make_engine
 from torchshards.text.folder import Folder
-from torchshards.text.inputs import Feed, resolve
+from torchshards.text.inputs import Feed, check_iterable, resolve
 from torchshards.text.options import TextOptions
 from torchshards.text.progress import notice
 from torchshards.tokenizers import load_tokenizer
@@ -64,7 +64,7 @@ def prepare(
         format: jsonl, json, text, csv, tsv, parquet or arrow, where names and content do not say.
         split ("file"), marker: plain text has a document in each "file", "line" or "paragraph",
             or between markers such as "<|endoftext|>".
-        encoding, delimiter: for files that are not UTF-8 or UTF-16, and for unusual CSV.
+        encoding, delimiter, quoting: for files that are not UTF-8 or UTF-16, and for unusual CSV.
         on_error ("raise"): "skip" counts malformed records and goes on.
         bos (False), eos (True): add these ids around each text.
         collapse_whitespace, min_characters, min_tokens, filter: opt-in cleaning, in that order
@@ -75,6 +75,8 @@ def prepare(
     limit = None if max_documents is None else arguments.integer("max_documents", max_documents, 1)
     shard_size = arguments.integer("shard_size", shard_size, 1)
     workers = None if workers is None else arguments.integer("workers", workers, 1, 2**20)
+    if append and force:
+        raise ValueError("force cannot go with append: prepare all the inputs again instead")
     arguments.choice("engine", engine, ("local", "ray"))
     dtype = None if dtype is None else corpus.dtype_name(dtype)
     show_progress = sys.stderr.isatty() if progress is None else progress
@@ -141,10 +143,11 @@ def from_texts(
     """A corpus in memory, with a document for each text that is not empty or None."""
     if isinstance(texts, str | bytes):
         raise TypeError("from_texts takes a list of texts. For one text, pass [text].")
+    check_iterable(texts)
     loaded = load_tokenizer(tokenizer)
     options = TextOptions(bos=bos, eos=eos)
     encoder = Encoder.of(loaded, options)
-    results = [encoder.encode([chunk]) for chunk in Feed("the texts", iter(texts)).chunks(options)]
+    results = [encoder.encode([chunk]) for chunk in Feed("the texts", texts).chunks(options)]
     tokens = np.concatenate(
         [np.zeros(0, encoder.dtype), *(encoded.tokens for encoded, _ in results)]
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.formats.base import read_bytes, unreadable
 from torchshards.text import decoding, tables
 from torchshards.text.chunks import (
@@ -22,6 +22,7 @@ from torchshards.text.chunks import (
     Raw,
     decode,
     field_of,
+    find_field,
     in_chunks,
     too_large,
 )
@@ -37,11 +38,13 @@ _TABLE_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff
 _UNREADABLE = (
     (0, b"PK\x03\x04", "a ZIP archive or an Office file. Unpack it, or export it as CSV"),
     (0, b"\xd0\xcf\x11\xe0", "an old Office file. Export it as CSV or text"),
+    (0, b"\x04\x22\x4d\x18", "lz4-compressed. Decompress it"),
     (0, b"%PDF-", "a PDF. Extract its text first"),
     (257, b"ustar\x00", "a tar archive. Unpack it"),
     (257, b"ustar  \x00", "a tar archive. Unpack it"),
     (0, b"version https://git-lfs", "a Git LFS pointer, not the data. Run `git lfs pull`"),
 )
+_LONG_DOCUMENT = 100_000
 _SPLIT_IT = "Say where its documents end with split= or marker= (--split, --marker)"
 
 
@@ -116,7 +119,11 @@ def read_stream(name: str, file: io.BufferedReader, options: TextOptions) -> Ite
         chunks = _cut(PlainText, Place(name), blocks, _last_line_end)
         yield from tables.read_delimited(name, kind, (chunk.data for chunk in chunks), options)
     else:
-        yield from _cut(PlainText, Place(name), blocks, _last_break(options), _SPLIT_IT)
+        marker = (options.marker or "").encode()
+        for chunk in _cut(PlainText, Place(name), blocks, _last_break(options), _SPLIT_IT):
+            if chunk.first == 1 and marker not in chunk.data and chunk.size > _LONG_DOCUMENT:
+                warn(f"{name}: the marker {options.marker!r} is not in it, so it is one document.")
+            yield chunk
 
 
 def _read_range(part: Part, file: io.BufferedReader, options: TextOptions) -> Iterator[Chunk]:
@@ -162,18 +169,30 @@ def _text_format(name: str, head: bytes, options: TextOptions) -> str:
             f"{name}: is not text: it holds NUL bytes. Open token files with ts.open; for UTF-16 "
             "or UTF-32 without a byte order mark, pass encoding= (--encoding)."
         )
-    if kind not in (None, "json", "jsonl"):
-        return str(kind)
+    if kind in (None, "json", "jsonl"):
+        kind = _json_layout(head, kind)
+    if kind is None:
+        cells = re.split(r"[,;\t|]", decode(head.lstrip().partition(b"\n")[0]).replace('"', ""))
+        is_table = len(cells) > 1 and find_field(cells, options.text_field) is not None
+        if is_table or re.match(rb"\s*\[\s*\d+\s*,", head):
+            raise DataError(f"{name}: looks like a table or ids. Pass format= (--format).")
+    if kind in (None, "text") and options.text_field != TextOptions.text_field:
+        raise DataError(f"{name}: is read as plain text, which has no fields. Pass format=.")
+    return kind or "text"
+
+
+def _json_layout(head: bytes, kind: str | None) -> str | None:
+    """JSONL is often named .json, and an array .jsonl. None if it is not JSON."""
+    if re.match(rb'\s*\[\s*[{"]' if kind is None else rb'\s*\[\s*([{"\[\]]|null|$)', head):
+        return "json"
+    if kind == "jsonl" or (kind is None and not re.match(rb'\s*\{\s*"', head)):
+        return kind
     first_line, newline, _ = head.lstrip().replace(b"\r", b"\n").partition(b"\n")
-    if re.match(rb'\s*\[\s*([{"\[\]]|null|$)', head):
-        return "json" if kind or first_line.rstrip() == b"[" or first_line[1:2] == b"{" else "text"
     try:
         is_object = isinstance(json.loads(decode(first_line)), dict)
     except (ValueError, RecursionError):
         is_object = not newline and first_line.startswith(b'{"')  # longer than the sample
-    if is_object or kind == "jsonl":
-        return "jsonl"
-    return kind or "text"
+    return "jsonl" if is_object else "json"
 
 
 def _last_line_end(data: bytes) -> int:

@@ -18,11 +18,14 @@ from torchshards import _C, arguments, fingerprint
 from torchshards.errors import DataError
 from torchshards.ranks import resolve_rank
 from torchshards.text.encoder import Encoder, bundles
-from torchshards.text.inputs import Inputs, chunks_of, resolve
+from torchshards.text.inputs import Feed, Inputs, chunks_of, resolve
 from torchshards.text.options import TextOptions
 from torchshards.tokenizers import load_tokenizer
 
 _FORMAT, _VERSION = "torchshards-stream-state", 1
+_IN_WORKERS, _EPOCH, _CALLS = range(3)
+# Files are shuffled, so how many bundles an epoch has can vary a little.
+_EMPTY_EPOCHS_TO_GIVE_UP = 50
 Item = TypeVar("Item")
 
 
@@ -103,22 +106,40 @@ class TextStream(IterableDataset[torch.Tensor]):
         }
         self._cursor = _Cursor()
         self._saved_by: list[int] | None = None
-        # Shared with DataLoader workers, so that this copy knows when its position is out of date.
-        self._read_by_workers = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+        self._worker_ended = self._started = False
+        # Shared with DataLoader workers: whether they are reading, and set_epoch's calls.
+        self._shared = torch.zeros(3, dtype=torch.int64, device="cpu")
+        self._shared.share_memory_()  # type: ignore[no-untyped-call]
+        self._calls_seen = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts that epoch. A DataLoader with workers needs it, since they read copies of this."""
-        self._cursor, self._saved_by = _Cursor(arguments.integer("epoch", epoch)), None
+        """Starts that epoch, unless a state from within it has just been loaded.
+
+        A DataLoader with workers needs it, since they read copies of this stream.
+        """
+        self._shared[_EPOCH] = arguments.integer("epoch", epoch)
+        self._shared[_CALLS] += 1
+        self._follow_set_epoch()
+
+    def _follow_set_epoch(self) -> None:
+        epoch, calls = int(self._shared[_EPOCH]), int(self._shared[_CALLS])
+        if calls != self._calls_seen and not (self._saved_by and self._cursor.epoch == epoch):
+            self._cursor, self._saved_by = _Cursor(epoch), None
+        self._calls_seen = calls
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last row handed out: small, JSON, and equal on all ranks."""
-        if get_worker_info() is None and self._read_by_workers:
+        if get_worker_info() is None and self._shared[_IN_WORKERS]:
             raise RuntimeError(
                 "DataLoader workers are reading this stream, so only they know its position. "
                 "Use num_workers=0 (tokenising runs in the background anyway), or torchdata's "
                 "StatefulDataLoader and its state_dict."
             )
-        position = {"cursor": self._cursor._asdict(), "worker": self._saved_by or _worker()}
+        position = {
+            "cursor": self._cursor._asdict(),
+            "worker": self._saved_by or _worker(),
+            "worker_ended": self._worker_ended,
+        }
         return {"format": _FORMAT, "version": _VERSION, **position, "run": dict(self._run)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -137,20 +158,35 @@ class TextStream(IterableDataset[torch.Tensor]):
                 "the data and settings of the saved run, or start a new one without the state."
             )
         self._cursor, self._saved_by = _Cursor(**state_dict["cursor"]), list(state_dict["worker"])
+        self._worker_ended = bool(state_dict["worker_ended"])
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         worker = _worker()
-        self._read_by_workers.fill_(get_worker_info() is not None)
+        self._shared[_IN_WORKERS] = get_worker_info() is not None
+        self._follow_set_epoch()
+        for source in self._inputs.sources:
+            if isinstance(source, Feed) and not source.can_be_reread:
+                self._check_single_reading(source, worker[1])
         if self._saved_by not in (None, worker) and any(self._cursor[1:]):
             raise DataError(
                 f"the stream state was saved by worker {self._saved_by} (number, count) and cannot "
                 f"be resumed by {worker}. Use the same num_workers as the saved run."
             )
-        self._saved_by = None
+        # torchdata restarts a worker that had finished, which must not run on into a new epoch.
+        was_restored, self._saved_by = self._saved_by is not None, None
+        if was_restored and self._worker_ended:
+            return iter(())
+        self._worker_ended = False
         return self._rows(*worker)
 
+    def _check_single_reading(self, feed: Feed, workers: int) -> None:
+        if workers > 1:
+            raise DataError(f"{feed.name}: cannot be shared by workers. Use num_workers=0.")
+        if self._started and isinstance(feed.source, Iterator | Path | str):
+            raise DataError(f"{feed.name}: can be read only once. Keep the first iter() of it.")
+
     def _rows(self, worker: int, workers: int) -> Iterator[torch.Tensor]:
-        epochs = self._epochs
+        epochs, empty_epochs, self._started = self._epochs, 0, True
         end = None if epochs is None else (self._cursor.epoch // epochs + 1) * epochs
         while self._cursor.epoch != end:
             start, handed_out = self._cursor, False
@@ -165,14 +201,16 @@ class TextStream(IterableDataset[torch.Tensor]):
                     self._cursor, handed_out = group[-1][0], True
                     yield torch.from_numpy(group[self._rank][1].astype(np.int64))
             self._cursor = _Cursor(start.epoch + 1)
-            if not handed_out and not any(start[1:]):
-                if worker:  # the text was too short to reach this worker
-                    return
+            empty_epochs = 0 if handed_out or any(start[1:]) else empty_epochs + 1
+            if empty_epochs == _EMPTY_EPOCHS_TO_GIVE_UP:  # the text does not reach this worker
+                break
+            if empty_epochs and not worker:
                 raise DataError(
                     f"{self._inputs.name}: epoch {start.epoch} has fewer than {self._world_size} "
                     "rows, one for each rank. Use more text or a shorter seq_len. An iterator can "
                     "be read only once."
                 )
+        self._worker_ended = get_worker_info() is not None
 
     def _shuffled(self, items: list[Item], *key: int) -> list[Item]:
         if not self._settings["shuffle_buffer"] or not items:

@@ -25,6 +25,8 @@ from torchshards.text.options import MAX_DOCUMENT_BYTES, TextOptions
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_TO_SEARCH_FOR_HEADER = 30
 _ROWS_AT_A_TIME = 256
+_NO_QUOTING = "if quotes are just text in this file, pass quoting=False (--no-quoting)"
+_END_OF_STREAM = bytes(4)
 
 
 def read_delimited(
@@ -52,6 +54,14 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter), [])
 
 
+def _are_titles(lines: list[str], delimiter: str, width: int) -> bool:
+    """Else the line below them is a row with a cell that happens to say "text"."""
+    if width == 1:
+        return not lines or not lines[-1].strip() or lines[-1].startswith(("#", "sep="))
+    rows = (_cells(line, delimiter) for line in lines)
+    return not any(len(cells) == width and "".join(cells[1:]).strip() for cells in rows)
+
+
 def _find_header(
     name: str, lines: list[str], delimiters: str, options: TextOptions
 ) -> tuple[int, str, list[str]]:
@@ -61,10 +71,11 @@ def _find_header(
         readings = [(d, _cells(line, d)) for d in delimiters]
         for delimiter, cells in sorted(readings, key=lambda reading: -len(reading[1])):
             if find_field(cells, options.text_field) is not None:
-                # Under a full line of the same width, it is a row whose cell happens to say "text".
-                above = _cells(lines[number - 1], delimiter) if number else []
-                if len(above) == len(cells) > 1 and all(map(str.strip, above)):
-                    raise DataError(f"{name}: {no_such_field(seen, options.text_field)}.")
+                if not _are_titles(lines[:number], delimiter, len(cells)):
+                    raise DataError(
+                        f"{name}: {no_such_field(seen, options.text_field)}. If line {number + 1} "
+                        "is the header, remove the lines above it: they look like data."
+                    )
                 return number, delimiter, cells
             seen = max(seen, cells, key=lambda found: sum(map(bool, found)))
     raise DataError(f"{name}: {no_such_field(seen, options.text_field)}.")
@@ -80,7 +91,12 @@ def _rows(
 ) -> Iterator[tuple[int, Any]]:
     column = find_field(header, options.text_field)
     assert column is not None
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    quoting: Any = csv.QUOTE_NONE if options.quoting is False else csv.QUOTE_MINIMAL
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # as "id, text"
+    reader = csv.reader(
+        lines, delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=spaced
+    )
+    names = [cell.strip() for cell in header]
     while True:
         number = lines_before + reader.line_num + 1
         try:
@@ -93,12 +109,25 @@ def _rows(
             if lines_before + reader.line_num > number:  # skipping it would lose the lines it took
                 raise DataError(
                     f"{place.at(number)}: a quote opens here and is not properly closed ({error}). "
-                    "Repair the row, or copy the file again if it was cut short."
+                    f"Repair the row, or copy the file again if it was cut short; {_NO_QUOTING}."
                 ) from None
-            yield number, Malformed(f"is not valid CSV ({error})")
+            yield number, Malformed(f"is not valid CSV ({error}); {_NO_QUOTING}")
             continue
-        if not any(map(str.strip, cells)) or [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
-            continue  # a blank row, or the header again where files were joined
+        if len(header) > 1 and [cell.lstrip("\ufeff").strip() for cell in cells] == names:
+            continue  # the header again, where files were joined
+        if not any(map(str.strip, cells)) and (len(header) > 1 or cells != [""]):
+            continue  # a blank row
+        spans_lines = lines_before + reader.line_num > number
+        if (
+            spans_lines
+            and delimiter == "\t"
+            and options.quoting is None
+            and any("\t" in cell.partition("\n")[2] for cell in cells)
+        ):
+            raise DataError(
+                f"{place.at(number)}: a quoted cell here takes in what looks like later rows. If "
+                f"that is meant, pass quoting=True (--quoting); {_NO_QUOTING}."
+            )
         if len(cells) <= column or any(map(str.strip, cells[len(header) :])):
             counts = f"has {len(cells)} cells where the header has {len(header)}"
             yield number, Malformed(f"{counts}, with {delimiter!r} as the delimiter (delimiter=)")
@@ -168,6 +197,8 @@ def _arrow_rows(
         reader = ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
+        if read_bytes(path, 4, max(0, file.size() - 4)) != _END_OF_STREAM:
+            raise OSError("it has no end-of-stream marker")
         batches = reader = ipc.open_stream(file)
     name = _column_name(path, reader.schema.names, options)
     slices = (

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchshards import arguments
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.formats import prepared
 from torchshards.formats.base import Json, read_bytes
 from torchshards.storage import paths
@@ -50,6 +50,10 @@ def load_tokenizer(
         loaded.bos_id = loaded.bos_id if bos_id is None else arguments.token_id("bos_id", bos_id)
         loaded.eos_id = loaded.eos_id if eos_id is None else arguments.token_id("eos_id", eos_id)
     special = [i + 1 for i in (loaded.bos_id, loaded.eos_id, loaded.pad_id) if i is not None]
+    if max(special, default=0) > loaded.vocab_size + 256:
+        warn(
+            f"the id {max(special) - 1} is far past the {loaded.vocab_size:,} ids of {loaded.name}."
+        )
     loaded.vocab_size = max([loaded.vocab_size, *special])
     return loaded
 

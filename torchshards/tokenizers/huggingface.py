@@ -61,10 +61,25 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @cached_property
     def _engine(self) -> Any:
+        settings = self._settings()
+        if settings["model"].get("type") == "Unigram":
+            # Its model holds "</s>" as an ordinary piece, so that is renamed to what no text has.
+            for token in settings.get("added_tokens") or []:
+                if token.get("special") and token["id"] < len(settings["model"]["vocab"]):
+                    token["content"] = f"\U0010fffe{token['id']}\U0010ffff"
+                    settings["model"]["vocab"][token["id"]][0] = token["content"]
+            settings["post_processor"] = None
+        return self._load(settings)
+
+    @cached_property
+    def _decoder(self) -> Any:
+        return self._load(self._settings())
+
+    def _load(self, settings: dict[str, Any]) -> Any:
         import tokenizers
 
         try:
-            engine: Any = tokenizers.Tokenizer.from_str(orjson.dumps(self._settings()).decode())
+            engine: Any = tokenizers.Tokenizer.from_str(orjson.dumps(settings).decode())
             if hasattr(engine, "compile"):
                 return engine.compile()
         except Exception as error:  # 0.x raises plain Exception
@@ -110,7 +125,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         self._check_ids(ids)
-        return str(self._engine.decode(ids, skip_special_tokens=False))
+        return str(self._decoder.decode(ids, skip_special_tokens=False))
 
     def _fingerprint(self) -> str:
         return hashlib.sha256(self._definition).hexdigest()
@@ -119,4 +134,6 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._definition
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "_engine"} | {"_bulk": None}
+        return {k: v for k, v in vars(self).items() if k not in ("_engine", "_decoder")} | {
+            "_bulk": None
+        }

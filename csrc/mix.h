@@ -1,0 +1,161 @@
+// Position -> (source, row) for a mixture, with exact proportions and no state.
+// Saved runs depend on every bit computed here.
+#pragma once
+
+#include <vector>
+
+#include "errors.h"
+#include "intervals.h"
+#include "permute.h"
+
+namespace torchshards {
+
+// The rows of one step.
+struct Draws {
+  std::vector<uint64_t> rows;     // shorter than the batch when filler rows follow
+  std::vector<uint64_t> keys;     // the key of each row's epoch, for seeded choices within the row
+  std::vector<uint32_t> sources;  // which source each row is from
+
+  void resize(size_t count) {
+    rows.resize(count);
+    keys.resize(count);
+    sources.resize(count);
+  }
+};
+
+// Deals positions out in proportion to weights, by rounded division down a balanced tree.
+// Any run of `total / gcd` positions holds each share exactly, and each level of the tree puts a
+// running count at most half a position off.
+class Interleave {
+ public:
+  explicit Interleave(const std::vector<uint64_t>& weights) : sums_{0} {
+    require(!weights.empty(), "there must be a weight");
+    for (const uint64_t weight : weights) {
+      require(weight > 0 && weight <= INT64_MAX - sums_.back(), "weights out of range");
+      sums_.push_back(sums_.back() + weight);
+    }
+  }
+
+  size_t size() const { return sums_.size() - 1; }
+
+  // Who gets `position`, and how many earlier positions they got.
+  std::pair<size_t, uint64_t> locate(uint64_t position) const {
+    size_t low = 0, high = size();
+    while (high - low > 1) {
+      const size_t middle = (low + high) / 2;
+      const Split split = split_at(position, low, middle, high);
+      // All ones or all zeros: a branch here would be mispredicted half the time.
+      const uint64_t left = uint64_t{0} - split.next_goes_left;
+      position = (split.left & left) | ((position - split.left) & ~left);
+      high = (middle & left) | (high & ~left);
+      low = (low & left) | (middle & ~left);
+    }
+    return {low, position};
+  }
+
+  // How many of the first `positions` each one gets.
+  std::vector<uint64_t> counts(uint64_t positions) const {
+    std::vector<uint64_t> out(size());
+    count(positions, 0, size(), out);
+    return out;
+  }
+
+  // The most positions, up to `most`, that give nobody more than their limit.
+  uint64_t longest_within(const std::vector<uint64_t>& limits, uint64_t most) const {
+    require(limits.size() == size(), "each weight needs a limit");
+    uint64_t fits = 0;
+    while (fits < most) {
+      const uint64_t middle = most - (most - fits) / 2;
+      const std::vector<uint64_t> got = counts(middle);
+      if (std::equal(got.begin(), got.end(), limits.begin(), std::less_equal<>())) {
+        fits = middle;
+      } else {
+        most = middle - 1;
+      }
+    }
+    return fits;
+  }
+
+ private:
+  struct Split {
+    uint64_t left;
+    bool next_goes_left;
+  };
+
+  // Rounded to nearest: flooring would give the first position to the last source, however light.
+  Split split_at(uint64_t positions, size_t low, size_t middle, size_t high) const {
+    const uint64_t left = sums_[middle] - sums_[low], total = sums_[high] - sums_[low];
+    const uint128 scaled = uint128{positions} * left + total / 2;
+    const uint64_t count = scaled >> 64 ? static_cast<uint64_t>(scaled / total)
+                                        : static_cast<uint64_t>(scaled) / total;
+    const uint64_t remainder = static_cast<uint64_t>(scaled) - count * total;
+    return {count, remainder + left >= total};
+  }
+
+  void count(uint64_t positions, size_t low, size_t high, std::vector<uint64_t>& out) const {
+    if (high - low == 1) {
+      out[low] = positions;
+      return;
+    }
+    const size_t middle = (low + high) / 2;
+    const uint64_t left = split_at(positions, low, middle, high).left;
+    count(left, low, middle, out);
+    count(positions - left, middle, high, out);
+  }
+
+  std::vector<uint64_t> sums_;
+};
+
+// A stretch of positions with fixed weights. Member i is source `sources[i]`, which had given
+// `drawn[i]` rows before `start`: carrying that over is why a change of weights repeats nothing.
+struct Stretch {
+  uint64_t start;
+  Interleave interleave;
+  std::vector<uint32_t> sources;
+  std::vector<uint64_t> drawn;
+};
+
+class Mixture {
+ public:
+  // Positions from `end` on have no row.
+  Mixture(std::vector<Order> orders, std::vector<Stretch> stretches, uint64_t end)
+      : orders_(std::move(orders)), stretches_(std::move(stretches)), end_(end) {
+    for (const Order& order : orders_) require(order.size > 0, "a source is empty");
+    for (const Stretch& stretch : stretches_) {
+      require(starts_.empty() || starts_.back() < stretch.start, "stretches must ascend");
+      require(stretch.sources.size() == stretch.interleave.size() &&
+                  stretch.drawn.size() == stretch.interleave.size(),
+              "each weight needs a source and a count");
+      for (const uint32_t source : stretch.sources) {
+        require(source < orders_.size(), "no such source");
+      }
+      starts_.push_back(stretch.start);
+    }
+  }
+
+  void draw(uint64_t first, uint64_t count, Draws& draws) const {
+    draws.resize(std::min(count, end_ - std::min(first, end_)));
+    if (draws.rows.empty()) return;
+    require(!starts_.empty() && first >= starts_[0], "a position before the first stretch");
+    for (size_t i = 0; i < draws.rows.size(); ++i) {
+      const Stretch& stretch = stretches_[interval_of(starts_, first + i)];
+      const auto [member, earlier] = stretch.interleave.locate(first + i - stretch.start);
+      draws.sources[i] = stretch.sources[member];
+      draws.rows[i] = stretch.drawn[member] + earlier;
+    }
+    for (size_t i = 0; i < draws.rows.size(); ++i) {
+      const Order& order = orders_[draws.sources[i]];
+      const uint64_t epoch = draws.rows[i] / order.size;
+      draws.keys[i] = order.key(epoch);
+      order.fill(epoch, draws.rows[i] % order.size, 1, &draws.rows[i]);
+    }
+  }
+
+ private:
+  std::vector<Order> orders_;
+  std::vector<Stretch> stretches_;
+  std::vector<uint64_t> starts_;
+  uint64_t end_;
+};
+
+}  // namespace torchshards

@@ -1,0 +1,43 @@
+"""torchshards plan"""
+
+import argparse
+from typing import Any
+
+from torchshards.cli import flags
+from torchshards.cli.output import print_table, report
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("plan", help="show what a mixture gives for a token budget")
+    parser.set_defaults(run=run)
+    parser.add_argument("mixture", metavar="MIXTURE.toml")
+    parser.add_argument("--tokens", type=flags.amount, required=True, help="such as 300B or 3e11")
+    flags.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from torchshards.inspection import forecast
+    from torchshards.mixing.file import read_mixture
+    from torchshards.mixing.plan import Era, Plan
+
+    sources, recipe = read_mixture(options.mixture)
+    facts = forecast(sources, Plan([Era(0, recipe)]), options.tokens)
+    if options.json:
+        report(facts, as_json=True)
+        return
+    print_table(
+        ("source", "available", "used", "share", "epochs"),
+        [
+            (
+                name,
+                f"{s['available_tokens']:,}",
+                f"{s['tokens']:,}",
+                f"{s['share']:.2%}",
+                f"{s['epochs']:,.2f}",
+            )
+            for name, s in facts["sources"].items()
+        ],
+    )
+    print("\n{tokens:,} tokens and {padding:,} of padding, in {rows:,} rows.".format(**facts))
+    if facts["ends_early"]:
+        print("That is short of the budget: every source reaches its max_epochs.")

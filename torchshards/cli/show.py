@@ -1,0 +1,169 @@
+"""torchshards show"""
+
+import argparse
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from torchshards.cli import flags
+from torchshards.cli.output import printable, report
+
+if TYPE_CHECKING:
+    from torchshards.corpus import Corpus
+    from torchshards.cuts import Cut
+    from torchshards.state import Run
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "show",
+        help="print documents, or the batch at a step",
+        description="With --state, give each source's data as one PATH, or the mixture file. "
+        "With a mixture file alone, give --step and --batch-size.",
+    )
+    parser.set_defaults(run=run)
+    flags.add_corpus(parser)
+    add = parser.add_argument
+    add("--document", type=int, default=0, metavar="N", help="the first one to print (default: 0)")
+    add("--count", type=int, default=3, metavar="N", help="how many documents (default: 3)")
+    add("--state", metavar="FILE.json", help="a saved loader state")
+    add("--step", type=int, metavar="N", help="from 0 (default: the state's next one)")
+    add("--batch-size", type=int, metavar="N", help="of an endless loader, on all ranks together")
+    add("--seed", type=int, default=0, help="of that loader (default: 0)")
+    add("--tokenizer", metavar="NAME", help="to decode with (default: the corpus's own)")
+    add("--full", action="store_true", help="do not shorten long texts")
+    flags.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    decode = _decoder(options.tokenizer)
+    if options.state or options.step is not None or options.paths[0].endswith(".toml"):
+        facts = _step(options, decode)
+    else:
+        facts = _documents(options, decode)
+    if options.json:
+        report(facts, as_json=True)
+        return
+    if "step" in facts:
+        print(
+            f"Step {facts['step']:,}{' (skipped)' * facts['skipped']}: {len(facts['rows'])} rows\n"
+        )
+    for place, item in enumerate(facts.get("rows") or facts.get("documents") or []):
+        title = (
+            f"[{place}] {item['source']}, row {item['row']:,}"
+            if "row" in item
+            else f"Document {item['document']:,}"
+        )
+        text = " ".join(map(str, item["ids"])) if item["text"] is None else item["text"]
+        shortened = text if options.full or len(text) <= 400 else f"{text[:300]} [...] {text[-80:]}"
+        lines = [title, *(f"  {_place(piece)}" for piece in item["pieces"]), f"  | {shortened}", ""]
+        print(*map(printable, lines), sep="\n")
+
+
+def _place(piece: dict[str, Any]) -> str:
+    where = f"{piece['file']}, {piece['num_tokens']:,} tokens from {piece['first_token']:,}"
+    if piece["documents"] is None:
+        return where
+    first, last = piece["documents"]
+    return f"{where}, document {first:,}" + (f" to {last:,}" if last > first else "")
+
+
+Decode = Callable[["Corpus", list[int]], str | None]
+
+
+def _decoder(name: str | None) -> Decode:
+    from torchshards.formats import prepared
+    from torchshards.tokenizers import load_tokenizer, stored_tokenizer
+
+    @cache
+    def tokenizer_in(manifest_path: Any) -> Any:
+        if name:
+            return load_tokenizer(name)
+        manifest = manifest_path and prepared.load_manifest(manifest_path)
+        entry = manifest and manifest.raw.get("tokenizer")
+        return (
+            stored_tokenizer(manifest) if manifest and entry and entry["kind"] != "user" else None
+        )
+
+    def decode(corpus: "Corpus", ids: list[int]) -> str | None:
+        tokenizer = tokenizer_in(None if name else corpus._descriptions[0].manifest)
+        if tokenizer is None:
+            return None
+        # A document at a time, since a compact vocabulary stops decoding at EOS.
+        ends = [i + 1 for i, token in enumerate(ids) if token == tokenizer.eos_id]
+        bounds = zip([0, *ends], [*ends, len(ids)], strict=True)
+        return "".join(tokenizer.decode(ids[start:end]) for start, end in bounds)
+
+    return decode
+
+
+def _documents(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
+    from torchshards.inspection import origin_of
+
+    corpus = flags.open_corpus(options)
+    indexed, documents = corpus._indexed, []
+    if not 0 <= options.document < indexed.num_documents:
+        raise ValueError(f"there is no document {options.document:,} of {indexed.num_documents:,}")
+    for number in range(
+        options.document, min(options.document + options.count, indexed.num_documents)
+    ):
+        start, end = indexed.document_starts(number, 1).tolist()
+        ids = indexed.tokens(start, end - start).tolist()
+        pieces = [origin_of(corpus, indexed, start, len(ids))] if ids else []
+        documents.append(
+            {"document": number, "pieces": pieces, "ids": ids, "text": decode(corpus, ids)}
+        )
+    return {"documents": documents}
+
+
+def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
+    from torchshards import arguments
+    from torchshards.inspection import rows_of_step
+
+    saved, sources, next_step = _saved_run(options) if options.state else _planned_run(options)
+    step = arguments.integer("--step", next_step if options.step is None else options.step)
+    rows = list(rows_of_step(saved, sources, step))
+    for row in rows:
+        row["text"] = decode(sources[row["source"]].corpus, row["ids"])
+    return {"step": step, "skipped": saved.unskipped(step) != step, "rows": rows}
+
+
+def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:
+    from torchshards import state
+    from torchshards.formats.base import Json
+    from torchshards.inspection import remake_sources
+    from torchshards.mixing.file import read_mixture
+    from torchshards.storage.paths import absolute
+
+    saved, step, _ = state.load(Json.load(absolute(options.state)).raw)
+    known = {identity["fingerprint"] for identity in saved.sources.values()}
+    corpora = []
+    for path in options.paths:
+        if path.endswith(".toml"):  # it may list sources that were added later
+            listed = (cut.corpus for cut in read_mixture(path)[0].values())
+            corpora += [corpus for corpus in listed if corpus.fingerprint in known]
+        else:
+            corpora.append(flags.open_corpus(options, path))
+    if not (sources := remake_sources(saved, corpora)):
+        raise ValueError(f"{options.paths[0]}: lists none of the saved run's data.")
+    return saved, sources, saved.unskipped(step)
+
+
+def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:
+    from torchshards import arguments
+    from torchshards.mixing.file import read_mixture
+    from torchshards.mixing.plan import Era, Plan
+    from torchshards.state import Run
+    from torchshards.timeline import Cursor, Leg, Pace, Timeline
+
+    if len(options.paths) > 1 or not options.paths[0].endswith(".toml") or not options.batch_size:
+        raise ValueError("a step needs --state, or else one mixture file and --batch-size")
+    sources, recipe = read_mixture(options.paths[0])
+    step_rows = arguments.integer("--batch-size", options.batch_size, 1)
+    pace = Pace(sum(map(len, sources.values())), step_rows, "carry_over")
+    timeline = Timeline([Leg(0, Cursor(), pace)])
+    return (
+        Run("feistel", arguments.seed(options.seed), {}, Plan([Era(0, recipe)]), timeline, []),
+        sources,
+        0,
+    )

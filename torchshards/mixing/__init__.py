@@ -1,0 +1,1 @@
+"""Mixtures, without torch: weights, their history, and mixture files."""

@@ -1,0 +1,63 @@
+"""Mixture files, in TOML. See docs/mixing.md."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from torchshards import corpus, cuts
+from torchshards.errors import DataError
+from torchshards.formats.base import read_bytes
+from torchshards.mixing.recipe import Recipe, make_recipe
+from torchshards.storage import paths
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_OPEN_KEYS = ("dtype", "eos_id", "eos_first")
+
+
+def read_mixture(path: paths.PathLike) -> tuple[dict[str, cuts.Cut], Recipe]:
+    file = paths.absolute(path)
+    place = str(file)
+    try:
+        settings = tomllib.loads(read_bytes(file).decode("utf-8-sig"))
+        _only(settings, "length", "temperature", "sources", "stages")
+        sources, weights, max_epochs = {}, {}, {}
+        for name, table in settings["sources"].items():
+            place, options = f"{file}, source {name!r}", dict(table)
+            if "weight" in options:
+                weights[name] = options.pop("weight")
+            if "max_epochs" in options:
+                max_epochs[name] = options.pop("max_epochs")
+            sources[name] = _cut(file.parent, settings["length"], options)
+        place = str(file)
+        stages: dict[Any, Any] = {}
+        for stage in settings.get("stages", []):
+            _only(stage, "from_tokens", "weights")
+            if stages.setdefault(stage["from_tokens"], stage["weights"]) is not stage["weights"]:
+                raise ValueError(f"two stages start at {stage['from_tokens']} tokens")
+        temperature = settings.get("temperature")
+        return sources, make_recipe(sources, weights or None, temperature, stages, max_epochs)
+    except KeyError as error:
+        raise DataError(f"{place}: needs the key {error}. Add it.") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise DataError(f"{place}: {error}") from None
+
+
+def _only(table: dict[str, Any], *keys: str) -> None:
+    if unknown := [key for key in table if key not in keys]:
+        raise ValueError(f"unknown key {unknown[0]!r}. The keys here are {', '.join(keys)}.")
+
+
+def _cut(folder: Path, length: int, options: dict[str, Any]) -> cuts.Cut:
+    given = options.pop("path")
+    found = [
+        folder / Path(path).expanduser() for path in ([given] if isinstance(given, str) else given)
+    ]
+    hints = {key: options.pop(key) for key in _OPEN_KEYS if key in options}
+    if (kind := options.pop("rows", "windows")) not in cuts.KINDS:
+        raise ValueError(f"rows must be one of {', '.join(cuts.KINDS)}, not {kind!r}")
+    cut: cuts.Cut = cuts.KINDS[kind](corpus.open(found, **hints), length, **options)
+    return cut

@@ -1,0 +1,109 @@
+"""Which positions every step of a run takes, through all changes of batch size and world size."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from torchshards import _C, arguments
+
+NEVER = 2**63 - 1
+_TAILS = {"drop": _C.Tail.drop, "fill": _C.Tail.fill, "carry_over": _C.Tail.carry_over}
+
+
+class Cursor(NamedTuple):
+    epoch: int = 0
+    offset: int = 0  # rows into that epoch
+    position: int = 0  # rows since the run began
+
+
+class Pace(NamedTuple):
+    epoch_rows: int
+    step_rows: int  # on all ranks together
+    tail: str  # what becomes of the rows at an epoch's end that do not make a whole step
+
+
+@dataclass(frozen=True)
+class Leg:
+    """Steps at one pace, from `step` on."""
+
+    step: int
+    origin: Cursor
+    pace: Pace
+
+    @cached_property
+    def steps(self) -> _C.Steps:
+        return _C.Steps(
+            self.pace.epoch_rows, self.pace.step_rows, _TAILS[self.pace.tail], self.origin
+        )
+
+    def since(self, step: int) -> "Leg":
+        return replace(self, step=step, origin=Cursor(*self.steps.after(step - self.step)))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    legs: list[Leg]
+
+    @classmethod
+    def from_json(cls, saved: list[Any]) -> "Timeline":
+        legs = []
+        for *numbers, tail in saved:
+            step, *cursor, epoch_rows, step_rows = (arguments.integer("a leg", n) for n in numbers)
+            legs.append(Leg(step, Cursor(*cursor), Pace(epoch_rows, step_rows, tail)))
+            legs[-1].since(step)  # the native side checks the rest
+        if legs[0].step or any(a.step >= b.step for a, b in pairwise(legs)):
+            raise ValueError("the legs must ascend from step 0")
+        return cls(legs)
+
+    def to_json(self) -> list[Any]:
+        return [[leg.step, *leg.origin, *leg.pace] for leg in self.legs]
+
+    def continued(self, step: int, cursor: Cursor, paces: dict[int, Pace]) -> "Timeline":
+        """The same before `step`, and then at `paces`, each from the position that is its key."""
+        legs = [leg for leg in self.legs if leg.step < step]
+        pace = paces[max(start for start in paces if start <= cursor.position)]
+        if not legs or legs[-1].pace != pace:
+            # An epoch of a mixture gets shorter when a source is taken out.
+            legs.append(
+                Leg(step, cursor._replace(offset=min(cursor.offset, pace.epoch_rows)), pace)
+            )
+        for start, later_pace in paces.items():
+            if start > cursor.position:
+                so_far = Timeline(legs)
+                step = first_step(step, lambda s: so_far.after(s).position >= start)  # noqa: B023
+                if step == NEVER:
+                    break
+                legs = [
+                    *(leg for leg in legs if leg.step < step),
+                    Leg(step, so_far.after(step), later_pace),
+                ]
+        return Timeline(legs)
+
+    def leg_of(self, step: int) -> Leg:
+        return self.legs[bisect_right(self.legs, step, key=lambda leg: leg.step) - 1]
+
+    def next_leg(self, step: int) -> int:
+        return next((leg.step for leg in self.legs if leg.step > step), NEVER)
+
+    def start_of(self, step: int) -> Cursor:
+        leg = self.leg_of(step)
+        return Cursor(*leg.steps.start_of(step - leg.step))
+
+    def after(self, steps: int) -> Cursor:
+        """Once that many steps are taken. Unlike `start_of`, it stays in the last one's epoch."""
+        leg = self.leg_of(steps)
+        return Cursor(*leg.steps.after(steps - leg.step))
+
+
+def first_step(low: int, reached: Callable[[int], bool]) -> int:
+    """The first step from `low` on that has `reached` something, which all later ones have too."""
+    try:
+        high, stride = low, 1
+        while not reached(high):
+            low, high, stride = high + 1, high + stride, 2 * stride
+    except OverflowError:  # past 2**63 rows
+        return NEVER
+    return low + bisect_right(range(low, high), False, key=reached)
