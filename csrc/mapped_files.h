@@ -93,7 +93,9 @@ class Reader {
 
   // Only for prefetch instructions, which never fault.
   const uint8_t* address_of(const File& file, uint64_t offset) {
-    return locate(file, offset, 1).data + offset;
+    const Mapping& mapping = locate(file, offset, 1);
+    __builtin_prefetch(mapping.data + mapping.canary_offset);  // a read is going to follow
+    return mapping.data + offset;
   }
 
  private:

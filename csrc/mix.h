@@ -38,19 +38,30 @@ class Interleave {
 
   size_t size() const { return sums_.size() - 1; }
 
-  // Who gets `position`, and how many earlier positions they got.
-  std::pair<size_t, uint64_t> locate(uint64_t position) const {
-    size_t low = 0, high = size();
-    while (high - low > 1) {
-      const size_t middle = (low + high) / 2;
-      const Split split = split_at(position, low, middle, high);
-      // All ones or all zeros: a branch here would be mispredicted half the time.
-      const uint64_t left = uint64_t{0} - split.next_goes_left;
-      position = (split.left & left) | ((position - split.left) & ~left);
-      high = (middle & left) | (high & ~left);
-      low = (low & left) | (middle & ~left);
+  // For each position from `first` on: who gets it, and how many earlier positions they got.
+  // All go down the tree together, a level at a time, so that their divisions overlap.
+  void locate(uint64_t first, size_t count, uint32_t* members, uint64_t* earlier) const {
+    constexpr size_t kLanes = 32;
+    for (size_t done = 0; done < count; done += kLanes) {
+      const size_t lanes = std::min(kLanes, count - done);
+      uint32_t *low = members + done, high[kLanes];
+      uint64_t* position = earlier + done;
+      std::fill_n(low, lanes, 0);
+      std::fill_n(high, lanes, static_cast<uint32_t>(size()));
+      std::iota(position, position + lanes, first + done);
+      for (size_t widest = size(); widest > 1; widest -= widest / 2) {
+        for (size_t i = 0; i < lanes; ++i) {
+          // At a leaf the left half is empty, and nothing changes.
+          const uint32_t middle = (low[i] + high[i]) / 2;
+          const Split split = split_at(position[i], low[i], middle, high[i]);
+          // All ones or all zeros: a branch here would be mispredicted half the time.
+          const uint64_t left = uint64_t{0} - split.next_goes_left;
+          position[i] = (split.left & left) | ((position[i] - split.left) & ~left);
+          high[i] = static_cast<uint32_t>((middle & left) | (high[i] & ~left));
+          low[i] = static_cast<uint32_t>((low[i] & left) | (middle & ~left));
+        }
+      }
     }
-    return {low, position};
   }
 
   // How many of the first `positions` each one gets.
@@ -137,11 +148,17 @@ class Mixture {
     draws.resize(std::min(count, end_ - std::min(first, end_)));
     if (draws.rows.empty()) return;
     require(!starts_.empty() && first >= starts_[0], "a position before the first stretch");
-    for (size_t i = 0; i < draws.rows.size(); ++i) {
-      const Stretch& stretch = stretches_[interval_of(starts_, first + i)];
-      const auto [member, earlier] = stretch.interleave.locate(first + i - stretch.start);
-      draws.sources[i] = stretch.sources[member];
-      draws.rows[i] = stretch.drawn[member] + earlier;
+    for (size_t i = 0; i < draws.rows.size();) {
+      const size_t number = interval_of(starts_, first + i);
+      const Stretch& stretch = stretches_[number];
+      const uint64_t stop = number + 1 < starts_.size() ? starts_[number + 1] : end_;
+      const size_t end = std::min<uint64_t>(draws.rows.size(), stop - first);
+      stretch.interleave.locate(first + i - stretch.start, end - i, &draws.sources[i],
+                                &draws.rows[i]);
+      for (; i < end; ++i) {
+        draws.rows[i] += stretch.drawn[draws.sources[i]];
+        draws.sources[i] = stretch.sources[draws.sources[i]];
+      }
     }
     for (size_t i = 0; i < draws.rows.size(); ++i) {
       const Order& order = orders_[draws.sources[i]];
