@@ -2,6 +2,7 @@
 // Saved runs depend on every bit computed here.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "errors.h"
@@ -120,17 +121,18 @@ class Interleave {
 // A stretch of positions with fixed weights. Member i is source `sources[i]`, which had given
 // `drawn[i]` rows before `start`: carrying that over is why a change of weights repeats nothing.
 struct Stretch {
-  uint64_t start;
+  uint64_t start, stop;
   Interleave interleave;
   std::vector<uint32_t> sources;
   std::vector<uint64_t> drawn;
+  std::string refusal;  // why it cannot be read, if one of its sources is not at hand
 };
 
 class Mixture {
  public:
-  // Positions from `end` on have no row.
-  Mixture(std::vector<Order> orders, std::vector<Stretch> stretches, uint64_t end)
-      : orders_(std::move(orders)), stretches_(std::move(stretches)), end_(end) {
+  // Positions outside the stretches have no row.
+  Mixture(std::vector<Order> orders, std::vector<Stretch> stretches)
+      : orders_(std::move(orders)), stretches_(std::move(stretches)) {
     for (const Order& order : orders_) require(order.size > 0, "a source is empty");
     for (const Stretch& stretch : stretches_) {
       require(starts_.empty() || starts_.back() < stretch.start, "stretches must ascend");
@@ -145,14 +147,17 @@ class Mixture {
   }
 
   void draw(uint64_t first, uint64_t count, Draws& draws) const {
-    draws.resize(std::min(count, end_ - std::min(first, end_)));
-    if (draws.rows.empty()) return;
-    require(!starts_.empty() && first >= starts_[0], "a position before the first stretch");
-    for (size_t i = 0; i < draws.rows.size();) {
-      const size_t number = interval_of(starts_, first + i);
-      const Stretch& stretch = stretches_[number];
-      const uint64_t stop = number + 1 < starts_.size() ? starts_[number + 1] : end_;
-      const size_t end = std::min<uint64_t>(draws.rows.size(), stop - first);
+    draws.resize(count);
+    for (size_t i = 0; i < count;) {
+      const Stretch* found =
+          starts_.empty() ? nullptr : &stretches_[interval_of(starts_, first + i)];
+      if (!found || first + i < found->start || first + i >= found->stop) {
+        draws.resize(i);
+        break;
+      }
+      const Stretch& stretch = *found;
+      if (!stretch.refusal.empty()) throw DataError(stretch.refusal);
+      const size_t end = std::min(count, stretch.stop - first);
       stretch.interleave.locate(first + i - stretch.start, end - i, &draws.sources[i],
                                 &draws.rows[i]);
       for (; i < end; ++i) {
@@ -172,7 +177,6 @@ class Mixture {
   std::vector<Order> orders_;
   std::vector<Stretch> stretches_;
   std::vector<uint64_t> starts_;
-  uint64_t end_;
 };
 
 }  // namespace torchshards

@@ -45,9 +45,10 @@ void bind_mixtures(py::module_& module) {
       .def("counts", &Interleave::counts)
       .def("longest_within", &Interleave::longest_within);
   py::class_<Stretch>(module, "Stretch")
-      .def(py::init<uint64_t, Interleave, std::vector<uint32_t>, std::vector<uint64_t>>());
+      .def(py::init<uint64_t, uint64_t, Interleave, std::vector<uint32_t>, std::vector<uint64_t>,
+                    std::string>());
   py::class_<Mixture, std::shared_ptr<Mixture>>(module, "Mixture")
-      .def(py::init<std::vector<Order>, std::vector<Stretch>, uint64_t>())
+      .def(py::init<std::vector<Order>, std::vector<Stretch>>())
       .def("draw", [](const Mixture& mixture, uint64_t first, uint64_t count) {
         Draws draws;
         mixture.draw(first, count, draws);

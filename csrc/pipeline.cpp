@@ -14,6 +14,15 @@ uint64_t read_ahead_steps(const Request& request) {
   return std::max<uint64_t>(1, std::min(kRows / request.batch_size, kTokens / request.elements()));
 }
 
+// Read-ahead is a hint. A fault is reported by the step that has it, not by an earlier one.
+template <class Announce>
+void announce(ReadAhead& read_ahead, uint64_t step, Announce&& announce_step) {
+  try {
+    read_ahead.before(step, announce_step);
+  } catch (const DataError&) {
+  }
+}
+
 Request validated(Request request, const Schedule& schedule) {
   request.validate();
   require(request.batch_size == schedule.batch_size(), "the schedule has another batch size");
@@ -32,7 +41,7 @@ Pipeline::Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, 
             [this](uint64_t step, size_t worker) { fill(step, workers_[worker]); }) {}
 
 void Pipeline::fill(uint64_t step, Worker& worker) {
-  read_ahead_.before(step, [&](uint64_t ahead) {
+  announce(read_ahead_, step, [&](uint64_t ahead) {
     schedule_.draw(ahead, worker.draws);
     worker.stager.advise(worker.draws);
   });
@@ -63,7 +72,7 @@ void Fetcher::fetch(const Draws& draws, int64_t* out) {
   Stager stager(request, kFetchMappingBits);
 
   const uint64_t number = fetches_++;
-  read_ahead_.before(number, [&](uint64_t) { stager.advise(draws); });
+  announce(read_ahead_, number, [&](uint64_t) { stager.advise(draws); });
   const std::unique_ptr<uint32_t[]> tokens(new uint32_t[request.max_token_bytes() / 4 + 1]);
   Outputs outputs = {};
   outputs.fields[kInputIds] = out;

@@ -246,32 +246,28 @@ int32_t Stager::max_seqlen() const {
 void Stager::advise(const Draws& draws) {
   if (request_.resident) return;
   reader_.refresh();
-  // Read-ahead is a hint. A bad file is reported by the step that needs it, not by an earlier one.
-  try {
-    // Unshuffled rows follow one another, and become one large read.
-    const Corpus* corpus = nullptr;
-    Range joined{0, 0};
-    for (size_t number = 0; number < draws.rows.size(); ++number) {
-      const Rows& rows = *request_.sources->rows.at(draws.sources[number]);
-      if (draws.rows[number] >= rows.size()) continue;
-      pieces_.clear();
-      if (rows.outline(reader_, draws.rows[number], pieces_) && request_.fields[kTargets]) {
-        ++pieces_.back().tokens.count;
-      }
-      for (const auto& [tokens, starts_document] : pieces_) {
-        if (corpus == &rows.corpus() && tokens.start >= joined.start &&
-            tokens.start <= joined.end()) {
-          joined.count = std::max(joined.end(), tokens.end()) - joined.start;
-          continue;
-        }
-        if (corpus) corpus->advise(reader_, joined);
-        corpus = &rows.corpus();
-        joined = tokens;
-      }
+  // Unshuffled rows follow one another, and become one large read.
+  const Corpus* corpus = nullptr;
+  Range joined{0, 0};
+  for (size_t number = 0; number < draws.rows.size(); ++number) {
+    const Rows& rows = *request_.sources->rows.at(draws.sources[number]);
+    if (draws.rows[number] >= rows.size()) continue;
+    pieces_.clear();
+    if (rows.outline(reader_, draws.rows[number], pieces_) && request_.fields[kTargets]) {
+      ++pieces_.back().tokens.count;
     }
-    if (corpus) corpus->advise(reader_, joined);
-  } catch (const DataError&) {
+    for (const auto& [tokens, starts_document] : pieces_) {
+      if (corpus == &rows.corpus() && tokens.start >= joined.start &&
+          tokens.start <= joined.end()) {
+        joined.count = std::max(joined.end(), tokens.end()) - joined.start;
+        continue;
+      }
+      if (corpus) corpus->advise(reader_, joined);
+      corpus = &rows.corpus();
+      joined = tokens;
+    }
   }
+  if (corpus) corpus->advise(reader_, joined);
 }
 
 }  // namespace torchshards

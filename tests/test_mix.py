@@ -2,18 +2,20 @@ import json
 import math
 import pickle
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchshards as ts
 
-from support import reference
+from support import plain, reference
 
 SIZES = {"web": 23, "code": 7, "books": 11, "math": 1}
 
@@ -268,3 +270,55 @@ def test_progress_counts_each_source_and_the_share_of_time_waited(monkeypatch):
 def test_bad_mixtures_are_refused_at_once(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ts.Mix(**{"sources": {"a": numbered(3), "b": numbered(3)}} | options)
+
+
+def test_a_filled_last_step_replays_as_it_was_after_the_cap_is_raised():
+    first = loader(mix_of({"code": 1}, max_epochs=1), 4, drop_last=False)
+    history = steps_of(first)
+    for mix in (first.rows, mix_of({"code": 1}, max_epochs=2)):
+        later = loader(mix, 4, first.state_dict())
+        more = steps_of(later)
+        later.seek(0)
+        assert steps_of(later) == history + more
+        assert_each_source_follows_its_own_order(flat(history + more))
+
+
+def test_replay_reaches_up_to_the_steps_of_a_removed_source_and_a_rename_is_warned_of():
+    state, history = None, []
+    for weights in ({"web": 1}, {"web": 1, "code": 1}, {"web": 1}):
+        each = loader(mix_of(weights), 4, state)
+        history += steps_of(each, 2)
+        state = each.state_dict()
+    each.seek(0)
+    assert steps_of(each, 2) == history[:2]
+    with pytest.warns(UserWarning, match="'Code' has the rows of the saved source 'code'"):
+        loader(ts.Mix({"web": numbered(23), "Code": numbered(7)}), 4, state)
+
+
+SETTINGS = st.tuples(
+    WEIGHTS, st.sampled_from([2, 8, {0: 4, 22: 3}]), st.sampled_from([None, 1, 2]), st.booleans()
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(SETTINGS, st.none() | st.integers(0, 9), st.integers(0, 14)), max_size=5))
+def test_whatever_came_before_a_checkpoint_resumes_to_the_unbroken_run(phases):
+    state = None
+    for (weights, batch_size, epochs, drop_last), sought, count in phases:
+        everything = mix_of(dict.fromkeys(SIZES, 0) | weights if sought is not None else weights)
+        make = partial(loader, everything, batch_size, epochs=epochs, drop_last=drop_last)
+        running = make(state)
+        if sought is not None:
+            running.seek(sought)
+        batches = iter(running)
+        try:
+            list(islice(batches, count))
+        except ts.DataError as error:  # an earlier seek left it replaying a removed source
+            assert "was not given" in str(error)
+            return
+        state = running.state_dict()
+        resumed = make(state)
+        assert resumed.state_dict() == state
+        with suppress(ts.DataError):
+            ended = len(rest := list(map(plain, islice(batches, 20)))) == 0
+            assert ended or list(map(plain, islice(resumed, 20))) == rest

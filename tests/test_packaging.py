@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ assert ts.__file__.startswith(sys.prefix), ts.__file__
 assert os.path.isfile(ts.include_paths()[0] + "/torchshards/gather.h")
 (batch,) = ts.Loader(ts.open("corpus").windows(3), 1)
 has_kernel = importlib.util.find_spec("torchshards._cuda") is not None
-print(batch["input_ids"].tolist(), torch.__file__, has_kernel)
+print(batch["input_ids"].tolist(), os.path.realpath(torch.__file__), has_kernel)
 """
 
 
@@ -56,12 +57,21 @@ def repository(tmp_path_factory):
 
 def install_and_run_the_main_job(folder, requirement, **variables):
     """In a new environment that already has this torch. Says whether the kernel was built."""
-    run(sys.executable, "-m", "venv", folder / "env")
+    run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
     packages = sysconfig.get_path("purelib", vars={"base": str(folder / "env")})
-    with open(f"{packages}/users_own.pth", "w") as file:
-        file.write(site.getsitepackages()[0])
+    for path in Path(site.getsitepackages()[0]).iterdir():
+        if "torchshards" not in path.name and not Path(packages, path.name).exists():
+            Path(packages, path.name).symlink_to(path)
     commands = folder / "env/bin"
-    output = run(commands / "pip", "install", requirement, cwd=folder, env=os.environ | variables)
+    output = run(
+        commands / "python",
+        "-m",
+        "pip",
+        "install",
+        requirement,
+        cwd=folder,
+        env=os.environ | variables,
+    )
     assert "Installing collected packages: torchshards\n" in output
     (folder / "text.txt").write_text("hi")
     run(
@@ -74,7 +84,7 @@ def install_and_run_the_main_job(folder, requirement, **variables):
         cwd=folder,
     )
     output, _, has_kernel = run(commands / "python", "-c", MAIN_JOB, cwd=folder).rpartition(" ")
-    assert output == f"[[104, 105, 256]] {torch.__file__}"
+    assert output == f"[[104, 105, 256]] {os.path.realpath(torch.__file__)}"
     return has_kernel == "True\n"
 
 

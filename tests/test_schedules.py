@@ -80,3 +80,14 @@ def test_a_ramp_must_start_at_zero_and_old_steps_must_fit_the_ranks():
     new.seek(0)
     with pytest.raises(ValueError, match="step 0 had 3 rows"):
         next(iter(new))
+
+
+@pytest.mark.parametrize(("batch_size", "first_row"), [(1, 12), (2, 12), (3, 13)])
+def test_a_pending_skip_avoids_the_same_rows_at_another_batch_size(batch_size, first_row):
+    old, new = (
+        ts.Loader(ROWS, size, shuffle=False, fields=["row_ids"]) for size in (4, batch_size)
+    )
+    next(iter(old))
+    old.skip(1, 3)
+    new.load_state_dict(old.state_dict())
+    assert row_ids(new, 1)[0][0] == first_row

@@ -25,13 +25,18 @@ class Interleave:
 
 class Stretch:
     def __init__(
-        self, start: int, interleave: Interleave, sources: Sequence[int], drawn: Sequence[int], /
+        self,
+        start: int,
+        stop: int,
+        interleave: Interleave,
+        sources: Sequence[int],
+        drawn: Sequence[int],
+        refusal: str,
+        /,
     ) -> None: ...
 
 class Mixture:
-    def __init__(
-        self, orders: Sequence[Order], stretches: Sequence[Stretch], end: int, /
-    ) -> None: ...
+    def __init__(self, orders: Sequence[Order], stretches: Sequence[Stretch], /) -> None: ...
     def draw(self, first: int, count: int, /) -> tuple[list[int], list[int]]: ...
 
 class Steps:

@@ -57,7 +57,7 @@ def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, Cut]:
     if strangers := [corpus._name for corpus in corpora if corpus.fingerprint not in wanted]:
         raise DataError(
             f"{strangers[0]}: is not data of the saved run. Give each source as one path or quoted "
-            "glob, with the --dtype that it was opened with."
+            "glob, or give the mixture file."
         )
     sources = {}
     for name, identity in run.sources.items():

@@ -11,7 +11,7 @@ import torch
 from torchshards import arguments, machine, state
 from torchshards.device import Destination, check_device
 from torchshards.device.feed import Feed
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.fields import Batch, BatchSpec, check_fields
 from torchshards.mix import Mix
 from torchshards.order import Shuffle, shuffle_name
@@ -97,17 +97,16 @@ class Loader:
         sizes = arguments.by_tokens("batch_size", ramp, self._rows.length)
         if 0 not in sizes:
             raise ValueError("a batch_size ramp must start at 0 tokens")
-        tail = "carry_over" if self._epochs is None else "drop" if self._drop_last else "fill"
         epoch_rows, paces = sum(map(len, self._cuts.values())), {}
         for start, size in sizes.items():
             step_rows = arguments.integer("batch_size", size, 1) * self._world_size
-            if tail == "drop" and len(self._rows) < step_rows:
+            if self._epochs and self._drop_last and len(self._rows) < step_rows:
                 raise DataError(
                     f"{self._name}: one step needs {step_rows:,} rows (batch_size {size} x "
                     f"world_size {self._world_size}), but there are {len(self._rows):,}. "
                     "Use a smaller batch or shorter rows, drop_last=False or epochs=None."
                 )
-            paces[start] = Pace(epoch_rows, step_rows, tail)
+            paces[start] = Pace(epoch_rows, step_rows, self._epochs is None, self._drop_last)
         return paces
 
     def _set_up(self) -> None:
@@ -123,6 +122,7 @@ class Loader:
             self._seed,
             {name: cut.identity() for name, cut in self._cuts.items()},
             self._rows._plan if isinstance(self._rows, Mix) else None,
+            self._paces,
             Timeline([]).continued(0, Cursor(), self._paces),
             [],
         )
@@ -135,7 +135,8 @@ class Loader:
     @property
     def batch_size(self) -> int:
         """Of the next batch."""
-        return self._passes.run.timeline.leg_of(self.step).pace.step_rows // self._world_size
+        run = self._passes.run
+        return run.timeline.leg_of(run.unskipped(self.step)).pace.step_rows // self._world_size
 
     @property
     def rank(self) -> int:
@@ -231,9 +232,12 @@ class Loader:
                 "saved run, or start a new one without the state. In a Mix, new data needs a new "
                 "name."
             )
-        run = saved.continued_as(wanted, step, cursor, self._paces)
-        leg = run.timeline.leg_of(step)
-        self._move_to(run, step, leg.origin if leg.step == step else cursor)
+        for old, new in saved.renamed_in(wanted):
+            warn(f"{new!r} has the rows of the saved source {old!r}, but a new name starts afresh.")
+        run = saved.continued_as(wanted, step, cursor)
+        self._move_to(
+            run, step, cursor if cursor == run.timeline.start_of(step) else run.timeline.after(step)
+        )
 
     def progress(self) -> dict[str, Any]:
         """How far the whole job has got, in all and for each source, and `wait_share`: the share
@@ -283,7 +287,7 @@ class Loader:
 
     def _move_to(self, run: state.Run, step: int, cursor: Cursor) -> None:
         self._stop()
-        self._passes = Passes(run, step, cursor, self._epochs, self._drop_last)
+        self._passes = Passes(run, step, cursor, self._epochs)
         self._steady_until = 0
 
     def _spec_for(self, pace: Pace) -> BatchSpec:

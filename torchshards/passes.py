@@ -10,12 +10,10 @@ from torchshards.timeline import NEVER, Cursor, first_step
 class Passes:
     """Passes end at multiples of `epochs`, and for good once a capped mixture is used up."""
 
-    def __init__(
-        self, run: Run, step: int, cursor: Cursor, epochs: int | None, drop_last: bool
-    ) -> None:
+    def __init__(self, run: Run, step: int, cursor: Cursor, epochs: int | None) -> None:
         self.run, self.step = run, step
         self._epochs = epochs
-        self._run_end, self._told_of_end = self._find_run_end(drop_last), False
+        self._run_end, self._told_of_end = run.end(), False
         self._start_pass(cursor)
 
     def cursor(self) -> Cursor:
@@ -64,11 +62,3 @@ class Passes:
 
     def _step_of_epoch(self, low: int, epoch: int) -> int:
         return first_step(low, lambda step: self.run.timeline.start_of(step).epoch >= epoch)
-
-    def _find_run_end(self, drop_last: bool) -> int:
-        timeline, end = self.run.timeline, self.run.plan.end if self.run.plan else NEVER
-        if end == NEVER:
-            return NEVER
-        if drop_last:
-            return first_step(0, lambda step: timeline.after(step + 1).position > end)
-        return first_step(0, lambda step: timeline.start_of(step).position >= end)

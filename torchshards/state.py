@@ -11,7 +11,7 @@ from torchshards.cuts import Cut
 from torchshards.errors import DataError
 from torchshards.mixing.plan import Plan
 from torchshards.order import ORDER_VERSION, make_order
-from torchshards.timeline import Cursor, Pace, Timeline
+from torchshards.timeline import NEVER, Cursor, Pace, Timeline, first_step
 
 _FORMAT, _VERSION = "torchshards-loader-state", 1
 ONLY_SOURCE = "rows"  # the name of plain rows, which have no plan
@@ -23,6 +23,7 @@ class Run:
     seed: int
     sources: dict[str, dict[str, Any]]  # the identity of every source that it has ever had
     plan: Plan | None
+    paces: dict[int, Pace]  # as last asked for, by the position from which each holds
     timeline: Timeline
     skips: list[tuple[int, int]]  # disjoint ranges of steps, in order
 
@@ -55,18 +56,47 @@ class Run:
         """`step`, or if that is skipped, the next one that is not."""
         return next((stop for start, stop in self.skips if start <= step < stop), step)
 
-    def continued_as(
-        self, wanted: "Run", step: int, cursor: Cursor, paces: dict[int, Pace]
-    ) -> "Run":
-        """This run's past, and from `step` on the sources, weights and paces that are wanted."""
-        plan = self.plan
-        if plan and wanted.plan:
-            plan = plan.continued(cursor.position, wanted.plan.eras[-1].recipe)
-            if plan.eras == wanted.plan.eras:
-                plan = wanted.plan  # it has its stretches worked out already
-        timeline = self.timeline.continued(step, cursor, paces)
-        run = replace(self, sources=self.sources | wanted.sources, plan=plan, timeline=timeline)
+    def end(self) -> int:
+        """The first step that a capped mixture has no rows for."""
+        timeline, end = self.timeline, self.plan.end if self.plan else NEVER
+
+        def is_past_end(step: int) -> bool:
+            if timeline.leg_of(step).pace.drop_last:
+                return timeline.after(step + 1).position > end
+            return timeline.start_of(step).position >= end
+
+        return NEVER if end == NEVER else first_step(0, is_past_end)
+
+    def continued_as(self, wanted: "Run", step: int, cursor: Cursor) -> "Run":
+        """This run's past, and from `step` on the sources, weights and paces that are wanted.
+
+        If those are its own, it stays whole: after a seek back, what follows is still a replay.
+        """
+        run = replace(self, sources=self.sources | wanted.sources)
+        recipe = wanted.plan and wanted.plan.eras[-1].recipe
+        if (self.paces, self.plan and self.plan.eras[-1].recipe) != (wanted.paces, recipe):
+            plan = self.plan.continued(cursor.position, recipe) if self.plan and recipe else None
+            timeline = self.timeline.continued(step, cursor, wanted.paces)
+            # A skip is there to avoid certain rows, which may now fall in other steps.
+            skips = [(start, min(stop, step)) for start, stop in self.skips] + [
+                timeline.same_rows_as(self.timeline, max(start, step), stop, step)
+                for start, stop in self.skips
+                if stop > step
+            ]
+            run = replace(run, plan=plan, paces=wanted.paces, timeline=timeline, skips=[]).skipping(
+                skips
+            )
+        if run.plan == wanted.plan:
+            run = replace(run, plan=wanted.plan)  # it has its stretches worked out already
         return run.skipping(wanted.skips)
+
+    def renamed_in(self, wanted: "Run") -> list[tuple[str, str]]:
+        """(old, new) for each source that has gone while its rows came back under a new name."""
+        gone = [name for name in self.sources if name not in wanted.sources]
+        added = [name for name in wanted.sources if name not in self.sources]
+        return [
+            (old, new) for new in added for old in gone if self.sources[old] == wanted.sources[new]
+        ]
 
     def differences(self, wanted: "Run") -> list[str]:
         if (self.plan is None) != (wanted.plan is None):
@@ -96,6 +126,7 @@ class Run:
             "seed": self.seed,
             "sources": self.sources,
             "plan": self.plan and self.plan.to_json(),
+            "paces": list(self.paces.items()),
             "legs": self.timeline.to_json(),
             "skips": self.skips,
         }
@@ -122,6 +153,7 @@ def _load(state: Mapping[str, Any], saved: dict[str, Any]) -> tuple[Run, int, Cu
         arguments.seed(saved["seed"]),
         {name: dict(identity) for name, identity in saved["sources"].items()},
         None if saved["plan"] is None else Plan.from_json(saved["plan"]),
+        {start: Pace(*pace) for start, pace in saved["paces"]},
         Timeline.from_json(saved["legs"]),
         [],
     )

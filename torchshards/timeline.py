@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from torchshards import _C, arguments
 
 NEVER = 2**63 - 1
-_TAILS = {"drop": _C.Tail.drop, "fill": _C.Tail.fill, "carry_over": _C.Tail.carry_over}
 
 
 class Cursor(NamedTuple):
@@ -22,7 +21,18 @@ class Cursor(NamedTuple):
 class Pace(NamedTuple):
     epoch_rows: int
     step_rows: int  # on all ranks together
-    tail: str  # what becomes of the rows at an epoch's end that do not make a whole step
+    across_epochs: bool  # whether a step can hold rows of two epochs
+    drop_last: bool  # whether rows that do not make a whole step are dropped, or filled up
+
+    @property
+    def tail(self) -> _C.Tail:
+        return (
+            _C.Tail.carry_over
+            if self.across_epochs
+            else _C.Tail.drop
+            if self.drop_last
+            else _C.Tail.fill
+        )
 
 
 @dataclass(frozen=True)
@@ -35,9 +45,7 @@ class Leg:
 
     @cached_property
     def steps(self) -> _C.Steps:
-        return _C.Steps(
-            self.pace.epoch_rows, self.pace.step_rows, _TAILS[self.pace.tail], self.origin
-        )
+        return _C.Steps(self.pace.epoch_rows, self.pace.step_rows, self.pace.tail, self.origin)
 
     def since(self, step: int) -> "Leg":
         return replace(self, step=step, origin=Cursor(*self.steps.after(step - self.step)))
@@ -50,9 +58,15 @@ class Timeline:
     @classmethod
     def from_json(cls, saved: list[Any]) -> "Timeline":
         legs = []
-        for *numbers, tail in saved:
+        for *numbers, across_epochs, drop_last in saved:
             step, *cursor, epoch_rows, step_rows = (arguments.integer("a leg", n) for n in numbers)
-            legs.append(Leg(step, Cursor(*cursor), Pace(epoch_rows, step_rows, tail)))
+            legs.append(
+                Leg(
+                    step,
+                    Cursor(*cursor),
+                    Pace(epoch_rows, step_rows, bool(across_epochs), bool(drop_last)),
+                )
+            )
             legs[-1].since(step)  # the native side checks the rest
         if legs[0].step or any(a.step >= b.step for a, b in pairwise(legs)):
             raise ValueError("the legs must ascend from step 0")
@@ -64,14 +78,20 @@ class Timeline:
     def continued(self, step: int, cursor: Cursor, paces: dict[int, Pace]) -> "Timeline":
         """The same before `step`, and then at `paces`, each from the position that is its key."""
         legs = [leg for leg in self.legs if leg.step < step]
-        pace = paces[max(start for start in paces if start <= cursor.position)]
-        if not legs or legs[-1].pace != pace:
+        reached = self.after(step).position if self.legs else 0
+        pace = paces[max(start for start in paces if start <= reached)]
+        kept = Timeline(legs)
+        if (
+            not legs
+            or legs[-1].pace != pace
+            or cursor not in (kept.after(step), kept.start_of(step))
+        ):
             # An epoch of a mixture gets shorter when a source is taken out.
             legs.append(
                 Leg(step, cursor._replace(offset=min(cursor.offset, pace.epoch_rows)), pace)
             )
         for start, later_pace in paces.items():
-            if start > cursor.position:
+            if start > reached:
                 so_far = Timeline(legs)
                 step = first_step(step, lambda s: so_far.after(s).position >= start)  # noqa: B023
                 if step == NEVER:
@@ -81,6 +101,14 @@ class Timeline:
                     Leg(step, so_far.after(step), later_pace),
                 ]
         return Timeline(legs)
+
+    def same_rows_as(self, other: "Timeline", start: int, stop: int, low: int) -> tuple[int, int]:
+        """The steps from `low` on that hold any row of steps [start, stop) of the other."""
+        first, end = other.start_of(start).position, other.after(stop).position
+        return (
+            first_step(low, lambda step: self.after(step + 1).position > first),
+            first_step(low, lambda step: self.start_of(step).position >= end),
+        )
 
     def leg_of(self, step: int) -> Leg:
         return self.legs[bisect_right(self.legs, step, key=lambda leg: leg.step) - 1]

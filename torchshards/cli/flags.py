@@ -1,8 +1,9 @@
 """Flags that several commands share."""
 
 import argparse
+import math
 from dataclasses import fields
-from fractions import Fraction
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from torchshards.text.options import FORMATS, SPLITS, TextOptions
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 def amount(text: str) -> int:
     """A positive number, as in 2048, 3e11 or 300B."""
     scale = {"K": 3, "M": 6, "B": 9, "G": 9, "T": 12}.get(text[-1:].upper())
-    number = int(Fraction(text[:-1] if scale else text) * 10 ** (scale or 0))
+    digits = text[:-1] if scale else text
+    number = int(Decimal(digits) * 10 ** (scale or 0)) if math.isfinite(float(digits)) else 0
     if number < 1:
         raise ValueError(text)
     return number

@@ -1,12 +1,15 @@
 """torchshards show"""
 
 import argparse
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from torchshards.cli import flags
 from torchshards.cli.output import printable, report
+from torchshards.errors import DataError
 
 if TYPE_CHECKING:
     from torchshards.corpus import Corpus
@@ -25,11 +28,13 @@ def add_to(commands: Any) -> None:
     flags.add_corpus(parser)
     add = parser.add_argument
     add("--document", type=int, default=0, metavar="N", help="the first one to print (default: 0)")
-    add("--count", type=int, default=3, metavar="N", help="how many documents (default: 3)")
+    add(
+        "--count", type=flags.amount, default=3, metavar="N", help="how many documents (default: 3)"
+    )
     add("--state", metavar="FILE.json", help="a saved loader state")
     add("--step", type=int, metavar="N", help="from 0 (default: the state's next one)")
     add("--batch-size", type=int, metavar="N", help="of an endless loader, on all ranks together")
-    add("--seed", type=int, default=0, help="of that loader (default: 0)")
+    add("--seed", type=int, help="of that loader (default: 0)")
     add("--tokenizer", metavar="NAME", help="to decode with (default: the corpus's own)")
     add("--full", action="store_true", help="do not shorten long texts")
     flags.add_json(parser)
@@ -122,6 +127,8 @@ def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
 
     saved, sources, next_step = _saved_run(options) if options.state else _planned_run(options)
     step = arguments.integer("--step", next_step if options.step is None else options.step)
+    if step >= saved.end():
+        raise ValueError(f"there is no step {step:,}: max_epochs ends the run at {saved.end():,}")
     rows = list(rows_of_step(saved, sources, step))
     for row in rows:
         row["text"] = decode(sources[row["source"]].corpus, row["ids"])
@@ -135,6 +142,8 @@ def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], in
     from torchshards.mixing.file import read_mixture
     from torchshards.storage.paths import absolute
 
+    if options.batch_size is not None or options.seed is not None:
+        raise ValueError("a state has its own batch sizes and seed: leave those flags out")
     saved, step, _ = state.load(Json.load(absolute(options.state)).raw)
     known = {identity["fingerprint"] for identity in saved.sources.values()}
     corpora = []
@@ -143,10 +152,21 @@ def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], in
             listed = (cut.corpus for cut in read_mixture(path)[0].values())
             corpora += [corpus for corpus in listed if corpus.fingerprint in known]
         else:
-            corpora.append(flags.open_corpus(options, path))
+            corpora.append(_open_as_saved(options, path, known))
     if not (sources := remake_sources(saved, corpora)):
         raise ValueError(f"{options.paths[0]}: lists none of the saved run's data.")
     return saved, sources, saved.unskipped(step)
+
+
+def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "Corpus":
+    """The sources of one run may be bare files of both widths."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        corpus = flags.open_corpus(options, path)
+        with suppress(DataError):
+            if corpus.fingerprint not in known:
+                corpus = corpus._reopen(dtype="uint16" if corpus.dtype == "uint32" else "uint32")
+    return corpus
 
 
 def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:
@@ -160,10 +180,18 @@ def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], 
         raise ValueError("a step needs --state, or else one mixture file and --batch-size")
     sources, recipe = read_mixture(options.paths[0])
     step_rows = arguments.integer("--batch-size", options.batch_size, 1)
-    pace = Pace(sum(map(len, sources.values())), step_rows, "carry_over")
+    pace = Pace(sum(map(len, sources.values())), step_rows, across_epochs=True, drop_last=False)
     timeline = Timeline([Leg(0, Cursor(), pace)])
     return (
-        Run("feistel", arguments.seed(options.seed), {}, Plan([Era(0, recipe)]), timeline, []),
+        Run(
+            "feistel",
+            arguments.seed(options.seed or 0),
+            {},
+            Plan([Era(0, recipe)]),
+            {0: pace},
+            timeline,
+            [],
+        ),
         sources,
         0,
     )

@@ -1,5 +1,6 @@
 """Mixture files, in TOML. See docs/mixing.md."""
 
+import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ def read_mixture(path: paths.PathLike) -> tuple[dict[str, cuts.Cut], Recipe]:
         stages: dict[Any, Any] = {}
         for stage in settings.get("stages", []):
             _only(stage, "from_tokens", "weights")
+            if not isinstance(stage["from_tokens"], int | float):
+                raise ValueError("from_tokens must be a number, such as 9e9")
             if stages.setdefault(stage["from_tokens"], stage["weights"]) is not stage["weights"]:
                 raise ValueError(f"two stages start at {stage['from_tokens']} tokens")
         temperature = settings.get("temperature")
@@ -59,5 +62,7 @@ def _cut(folder: Path, length: int, options: dict[str, Any]) -> cuts.Cut:
     hints = {key: options.pop(key) for key in _OPEN_KEYS if key in options}
     if (kind := options.pop("rows", "windows")) not in cuts.KINDS:
         raise ValueError(f"rows must be one of {', '.join(cuts.KINDS)}, not {kind!r}")
+    own = list(inspect.signature(cuts.KINDS[kind]).parameters)[2:]
+    _only(options, "path", "weight", "max_epochs", "rows", *_OPEN_KEYS, *own)
     cut: cuts.Cut = cuts.KINDS[kind](corpus.open(found, **hints), length, **options)
     return cut

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from torchshards import _C
 from torchshards.cuts import Cut
-from torchshards.errors import DataError
 from torchshards.mixing.recipe import Recipe
 from torchshards.order import make_order
 from torchshards.timeline import NEVER
@@ -57,8 +56,6 @@ class Plan:
 
     def continued(self, position: int, recipe: Recipe) -> "Plan":
         """The same up to `position`, and by `recipe` from there."""
-        if recipe == self.eras[-1].recipe:
-            return self
         earlier = [era for era in self.eras if era.start < position]
         if earlier and earlier[-1].recipe == recipe:
             return Plan(earlier)
@@ -81,16 +78,20 @@ class Plan:
         for stretch in self._stretches:
             if stretch.stop <= first:
                 continue
-            if missing := [name for name in stretch.names if name not in numbers]:
-                raise DataError(
-                    f"these steps drew on the source {missing[0]!r}, which was not given. "
-                    "To replay them, add it to the Mix with a weight of 0."
-                )
-            sources = [numbers[name] for name in stretch.names]
+            missing = [name for name in stretch.names if name not in numbers]
+            refusal = (
+                f"this step draws on the source {missing[0]!r}, which was not given. "
+                "Give its data too: in a Mix, with a weight of 0."
+                if missing
+                else ""
+            )
+            sources = [numbers.get(name, 0) for name in stretch.names]
             drawn = [stretch.drawn.get(name, 0) for name in stretch.names]
-            stretches.append(_C.Stretch(stretch.start, stretch.interleave, sources, drawn))
+            stretches.append(
+                _C.Stretch(stretch.start, stretch.stop, stretch.interleave, sources, drawn, refusal)
+            )
         orders = [make_order(len(cut), shuffle, seed, _key_of(name)) for name, cut in cuts.items()]
-        return _C.Mixture(orders, stretches, self.end)
+        return _C.Mixture(orders, stretches)
 
     @cached_property
     def _stretches(self) -> list[_Stretch]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from torchshards import arguments
@@ -89,8 +89,8 @@ def _number(what: str, value: Any) -> Fraction:
 def _by_size(cuts: Mapping[str, Cut], temperature: float | None) -> dict[str, Any]:
     if temperature is None or temperature == 1:
         return {name: len(cut) for name, cut in cuts.items()}
-    if not temperature > 0:
-        raise ValueError(f"temperature must be above 0, not {temperature!r}")
+    if not isinstance(temperature, Real) or not temperature > 0:
+        raise ValueError(f"temperature must be a number above 0, not {temperature!r}")
     largest = max(map(len, cuts.values()))
     # Rounded, so that machines whose pow() differs in the last bit agree.
     return {
@@ -101,6 +101,8 @@ def _by_size(cuts: Mapping[str, Cut], temperature: float | None) -> dict[str, An
 
 def _as_integers(cuts: Mapping[str, Cut], weights: Any) -> Weights:
     if not isinstance(weights, Mapping):
+        if not hasattr(weights, "__getitem__"):
+            raise TypeError(f"weights must be a mapping or a list, not {weights!r}")
         listed: Sequence[Any] = list(weights)
         if len(listed) != len(cuts):
             raise ValueError(f"there are {len(listed)} weights for {len(cuts)} sources")
