@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include "binding.h"
-#include "buffer_pool.h"
 #include "pipeline.h"
 
 namespace torchshards {
@@ -60,7 +59,7 @@ class HostBatches {
       : batch_size_(request.batch_size),
         wrap_(std::move(wrap)),
         columns_(make_columns(request, fields)),
-        consumer_(request, schedule, make_slots(depth), threads) {}
+        consumer_(request, schedule, std::vector<Slot>(depth), threads) {}
 
   py::dict next() {
     const uint64_t step = consumer_.take();
@@ -72,10 +71,7 @@ class HostBatches {
         batch[column.name] = slot.max_seqlen;
         continue;
       }
-      BufferPool::Buffer& buffer = column.in_ring[step % pipeline.depth()];
-      BufferPool::Buffer filled = std::exchange(buffer, column.pool->take());
-      slot.outputs.fields[*column.field] = buffer.get();
-      batch[column.name] = wrap_(hand_over(std::move(filled), column, slot));
+      batch[column.name] = wrap_(hand_over(std::move(slot.fields[*column.field]), column, slot));
     }
     pipeline.ring().release();
     return batch;
@@ -88,8 +84,6 @@ class HostBatches {
     py::object name;
     std::optional<Field> field;
     py::dtype dtype = py::dtype::of<int64_t>();
-    std::shared_ptr<BufferPool> pool = {};
-    std::vector<BufferPool::Buffer> in_ring = {};
   };
 
   static bool is_per_token(Field field) { return field <= kAttentionMask; }
@@ -103,24 +97,9 @@ class HostBatches {
       const Field field = *(column.field = static_cast<Field>(number.cast<int>()));
       if (field == kAttentionMask) column.dtype = py::dtype::of<bool>();
       if (field == kCuSeqlens) column.dtype = py::dtype::of<int32_t>();
-      const size_t elements = field == kCuSeqlens   ? request.max_spans() + 1
-                              : is_per_token(field) ? request.elements()
-                                                    : request.batch_size;
-      column.pool = std::make_shared<BufferPool>(elements * column.dtype.itemsize());
     }
     require(!request.resident, "only a device can hold the corpus");
     return columns;
-  }
-
-  std::vector<Slot> make_slots(size_t depth) {
-    std::vector<Slot> slots(depth);
-    for (Slot& slot : slots) {
-      for (Column& column : columns_) {
-        if (!column.field) continue;
-        slot.outputs.fields[*column.field] = column.in_ring.emplace_back(column.pool->take()).get();
-      }
-    }
-    return slots;
   }
 
   // The buffer returns to its pool when the last view of the array is gone.
@@ -137,7 +116,7 @@ class HostBatches {
   py::ssize_t batch_size_;
   py::object wrap_;
   std::vector<Column> columns_;
-  Consumer consumer_;  // last: its threads write to the buffers
+  Consumer consumer_;
 };
 
 // Narrow batches in the caller's (pinned) buffers, for a device to expand.

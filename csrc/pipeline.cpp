@@ -23,6 +23,18 @@ void announce(ReadAhead& read_ahead, uint64_t step, Announce&& announce_step) {
   }
 }
 
+auto make_pools(const Request& request, size_t workers) {
+  std::array<std::shared_ptr<BufferPool>, kFieldCount> pools;
+  for (int field = 0; field < kFieldCount; ++field) {
+    const size_t bytes = field < kAttentionMask    ? request.elements() * sizeof(int64_t)
+                         : field == kAttentionMask ? request.elements()
+                         : field == kCuSeqlens     ? (request.max_spans() + 1) * sizeof(int32_t)
+                                                   : request.batch_size * sizeof(int64_t);
+    if (request.fields[field]) pools[field] = std::make_shared<BufferPool>(bytes, workers);
+  }
+  return pools;
+}
+
 Request validated(Request request, const Schedule& schedule) {
   request.validate();
   require(request.batch_size == schedule.batch_size(), "the schedule has another batch size");
@@ -36,11 +48,12 @@ Pipeline::Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, 
       schedule_(schedule),
       slots_(std::move(slots)),
       workers_(threads + 1, Worker{Stager(request_, kWorkerMappingBits)}),
+      pools_(make_pools(request_, threads + 1)),
       read_ahead_(read_ahead_steps(request_)),
-      ring_(slots_.size(), threads,
-            [this](uint64_t step, size_t worker) { fill(step, workers_[worker]); }) {}
+      ring_(slots_.size(), threads, [this](uint64_t step, size_t worker) { fill(step, worker); }) {}
 
-void Pipeline::fill(uint64_t step, Worker& worker) {
+void Pipeline::fill(uint64_t step, size_t worker_number) {
+  Worker& worker = workers_[worker_number];
   announce(read_ahead_, step, [&](uint64_t ahead) {
     schedule_.draw(ahead, worker.draws);
     worker.stager.advise(worker.draws);
@@ -54,7 +67,12 @@ void Pipeline::fill(uint64_t step, Worker& worker) {
   if (out.staging) {
     out.layout = worker.stager.append_tables(out.staging);
   } else {
-    expand_cpu(batch, out.outputs);
+    Outputs outputs = {};
+    for (int field = 0; field < kFieldCount; ++field) {
+      if (pools_[field]) out.fields[field] = pools_[field]->take(worker_number);
+      outputs.fields[field] = out.fields[field].get();
+    }
+    expand_cpu(batch, outputs);
   }
   out.width = batch.width;
   out.num_segments = batch.num_segments;

@@ -1,18 +1,19 @@
 // Schedule, read-ahead, staging and the ring, put together.
 #pragma once
 
+#include "buffer_pool.h"
 #include "prefetcher.h"
 #include "read_ahead.h"
 #include "stager.h"
 
 namespace torchshards {
 
-// Memory that the pipeline's owner provides for one step, and what was put there.
+// One step's memory, and what was put there.
 struct Slot {
-  // Either `staging`, of max_slot_bytes(), gets the narrow batch for a device to expand,
-  // or it is null and `outputs` get the fields. The owner may change both while the slot is taken.
+  // The owner's max_slot_bytes(), which get the narrow batch for a device to expand. If it is null,
+  // each field is written to a buffer instead, which the owner may take away with the step.
   void* staging = nullptr;
-  Outputs outputs = {};
+  std::array<BufferPool::Buffer, kFieldCount> fields = {};
 
   SlotLayout layout = {};
   int32_t width = 0, num_segments = 0, max_seqlen = 0;
@@ -33,12 +34,13 @@ class Pipeline {
     std::vector<uint32_t> tokens = {};
   };
 
-  void fill(uint64_t step, Worker& worker);
+  void fill(uint64_t step, size_t worker_number);
 
   const Request request_;
   const Schedule schedule_;
   std::vector<Slot> slots_;
   std::vector<Worker> workers_;
+  std::array<std::shared_ptr<BufferPool>, kFieldCount> pools_;
   ReadAhead read_ahead_;
   Prefetcher ring_;  // last: its threads use all of the above
 };

@@ -199,7 +199,7 @@ def test_memory_is_recycled_and_writing_to_a_batch_harms_nothing(counting):
     for batch in ts.Loader(counting(4000, 16), 8, fields=["input_ids", "row_ids"]):
         assert torch.equal(batch["input_ids"][:, 0], batch["row_ids"] * 16)
         addresses.add(batch["input_ids"].fill_(-1).data_ptr())
-    assert len(addresses) < 25
+    assert len(addresses) < 40
 
 
 def test_threads_end_on_close_and_when_the_loader_is_dropped():

@@ -94,18 +94,15 @@ std::shared_ptr<Rows> counting_rows(const std::string& folder) {
 void read_and_check(const std::shared_ptr<Rows>& rows, uint64_t seed, int steps) {
   Request request{std::make_shared<Sources>(Sources({rows})), kBatch};
   request.fields[kInputIds] = request.fields[kRowIds] = true;
-  std::vector<Slot> slots(6);
-  std::deque<std::vector<int64_t>> buffers;
-  for (Slot& slot : slots) {
-    slot.outputs.fields[kInputIds] = buffers.emplace_back(kBatch * kLength).data();
-    slot.outputs.fields[kRowIds] = buffers.emplace_back(kBatch).data();
-  }
   const Order order{rows->size(), Shuffle::kFeistel, seed};
-  Pipeline pipeline(request, {order, {rows->size(), kBatch, Tail::kCarryOver, {}}, 0, 1}, slots, 3);
+  Pipeline pipeline(request, {order, {rows->size(), kBatch, Tail::kCarryOver, {}}, 0, 1},
+                    std::vector<Slot>(6), 3);
   for (int step = 0; step < steps; ++step, pipeline.ring().release()) {
-    const Outputs& out = pipeline.slot(take(pipeline.ring())).outputs;
+    const auto fields = std::move(pipeline.slot(take(pipeline.ring())).fields);
+    const auto* tokens = static_cast<const int64_t*>(fields[kInputIds].get());
+    const auto* ids = static_cast<const int64_t*>(fields[kRowIds].get());
     for (uint32_t i = 0; i < kBatch * kLength; ++i) {
-      CHECK(out.get(kInputIds)[i] == out.get(kRowIds)[i / kLength] * kLength + i % kLength);
+      CHECK(tokens[i] == ids[i / kLength] * kLength + i % kLength);
     }
   }
 }
