@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import pickle
 import sys
 
@@ -215,3 +216,11 @@ def test_special_pieces_of_a_unigram_model_stay_text(tmp_path):
     tokenizer = ts.load_tokenizer(tmp_path)
     assert tokenizer.encode("a</s>", eos=True) == [2, 3, 4, 5, 6, 1]
     assert tokenizer.decode([1]) == "</s>"
+
+
+def test_the_short_cut_finds_the_file_that_the_hubs_library_does(gpt2):
+    if "HF_HUB_CACHE" in os.environ or "HUGGINGFACE_HUB_CACHE" in os.environ:
+        pytest.skip("the short cut leaves other cache folders to the library")
+    expected = huggingface_hub.try_to_load_from_cache(hub.GPT2, "tokenizer.json")
+    assert str(hub._in_default_cache(hub.GPT2, "tokenizer.json")) == expected
+    assert hub._in_default_cache(hub.GPT2, "missing.json") is None

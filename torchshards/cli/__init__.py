@@ -12,6 +12,8 @@ from torchshards.cli.output import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # a process of our own; NumPy would start threads that spin on every core
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     parser = argparse.ArgumentParser(
         prog="torchshards", description="Token shards for pre-training with PyTorch."
     )

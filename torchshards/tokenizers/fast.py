@@ -76,6 +76,7 @@ class _Fast:
 
     def _encode_unchecked(self, texts: Sequence[str]) -> Encoded:
         if self._tokens_left <= 0:
+            self._engine = None  # frees it before the next is made
             self._engine, self._tokens_left = self._make_engine(), _TOKENS_PER_ENGINE
         # Not encode_batch, whose result type takes 0.4 s to import and is no faster on one thread.
         encoded = Encoded.join(map(self._engine.encode, texts))
