@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(wildcard csrc/*.* csrc/include/*/*.h)
-CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h tests/native/*/*.h)
+CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h tests/native/*/*.h benchmarks/*/*.cpp)
 
 .PHONY: demo test lint format setup gpu clean
 

@@ -1,5 +1,6 @@
 """What the benchmarks share: interleaved rounds, medians with their spread, and test data."""
 
+import mmap
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ import numpy as np
 VOCAB_SIZE = 50257
 EOS_ID = VOCAB_SIZE - 1
 DATA = Path(os.environ.get("TORCHSHARDS_BENCH_DATA") or Path(__file__).parents[1] / "build/bench")
+_mapped: list[mmap.mmap] = []  # some hosts drop cached pages that nobody has mapped
 
 
 def describe_machine() -> str:
@@ -35,6 +37,23 @@ def random_tokens(count: int) -> Path:
             os.fsync(file.fileno())
         path.with_suffix(".part").rename(path)
     return path
+
+
+def settle(folder: Path) -> None:
+    """Caches every file as reading it from disk does, and keeps it so.
+
+    How a file was written decides the size of its pages in the cache, and so its speed.
+    """
+    for path in folder.rglob("*"):
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                while file.read(1 << 22):
+                    pass
+                _mapped.append(
+                    mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+                )
 
 
 def interleave(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:

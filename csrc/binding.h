@@ -8,13 +8,28 @@
 #include <exception>
 #include <vector>
 
+#include "blocks.h"
+#include "pieces.h"
+
 namespace torchshards {
 
 namespace py = pybind11;
 
+void bind_files(py::module_& module);
 void bind_corpus(py::module_& module);
 void bind_batches(py::module_& module);
 
+inline void raise_pending_signals() {
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+// For long work that runs without the GIL, so that Ctrl-C still ends it.
+inline void poll_signals() {
+  py::gil_scoped_acquire gil;
+  raise_pending_signals();
+}
+
+// Every read goes through this: one of a remote file waits for Python threads.
 // Not gil_scoped_release: Python ends a daemon thread at exit by unwinding it from the call that
 // takes the GIL back, and unwinding out of a destructor aborts the process.
 template <class Work>
@@ -22,6 +37,7 @@ void without_gil(Work&& work) {
   std::exception_ptr error;
   PyThreadState* state = PyEval_SaveThread();
   try {
+    const WhileWaiting interruptible(poll_signals);
     work();
   } catch (const std::exception&) {
     error = std::current_exception();
@@ -30,9 +46,16 @@ void without_gil(Work&& work) {
   if (error) std::rethrow_exception(error);
 }
 
-inline void raise_pending_signals() {
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+template <class Make>
+auto make_without_gil(Make&& make) {
+  decltype(make()) made{};
+  without_gil([&] { made = make(); });
+  return made;
 }
+
+struct BlockList {  // or else pybind11 would turn it into a list
+  std::shared_ptr<const Blocks> blocks;
+};
 
 using Numbers = py::array_t<uint64_t, py::array::c_style | py::array::forcecast>;
 

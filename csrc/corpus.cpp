@@ -1,5 +1,7 @@
 #include "corpus.h"
 
+#include <utility>
+
 #include "errors.h"
 
 namespace torchshards {
@@ -44,7 +46,7 @@ Corpus::Corpus(std::vector<Shard> shards, std::optional<Separator> separator)
       shard.throw_bad_index(0);
     }
     require(shard.num_tokens() <= INT64_MAX - num_tokens(), "too many tokens");
-    width_ = std::max(width_, shard.width());
+    width_ = std::max(width_, shard.type().staged_width());
     has_index_ = has_index_ && shard.has_index();
     append({number, 0, 0}, shard.num_tokens(), shard.num_documents());
   }
@@ -69,16 +71,32 @@ void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Vi
   }
 }
 
-// Calls visit(file, byte offset, token count, token width) for each contiguous part of `tokens`.
+// Calls visit(shard, byte offset, token count) for each contiguous part of `tokens`.
 template <class Visit>
 void Corpus::for_each_stretch(Range tokens, Visit&& visit) const {
   for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
     const Shard& shard = (*shards_)[slices_[slice].shard];
     shard.for_each_stretch(part.start - token_starts_[slice] + slices_[slice].first_token,
-                           part.count, [&](const File& file, uint64_t offset, uint64_t count) {
-                             visit(file, offset, count, shard.width());
-                           });
+                           part.count,
+                           [&](uint64_t offset, uint64_t count) { visit(shard, offset, count); });
   });
+}
+
+std::vector<uint64_t> Corpus::block_starts() const {
+  std::vector<uint64_t> starts;
+  std::pair<size_t, uint64_t> last{SIZE_MAX, 0};
+  for_each_slice(token_starts_, {0, num_tokens()}, [&](size_t number, Range part) {
+    const Slice& slice = slices_[number];
+    for (uint64_t token = slice.first_token; token < slice.first_token + part.count;) {
+      const auto [block, next] = (*shards_)[slice.shard].block_of(token);
+      const std::pair here(slice.shard, block);
+      if (std::exchange(last, here) != here)
+        starts.push_back(part.start + token - slice.first_token);
+      token = next;
+    }
+  });
+  starts.push_back(num_tokens());
+  return starts;
 }
 
 std::vector<uint64_t> Corpus::file_starts() const {
@@ -100,18 +118,17 @@ std::pair<size_t, uint64_t> Corpus::place_of(uint64_t position) const {
 
 void Corpus::copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const {
   uint8_t* to = static_cast<uint8_t*>(out);
-  for_each_stretch(tokens, [&](const File& file, uint64_t offset, uint64_t count, uint32_t width) {
-    reader.read(file, offset, count * width, [&](const uint8_t* from) {
-      if (width == out_width) {
-        std::memcpy(to, from, count * width);
-        return;
-      }
-      for (uint64_t i = 0; i < count; ++i) {
-        uint16_t token;
-        std::memcpy(&token, from + 2 * i, 2);
-        reinterpret_cast<uint32_t*>(to)[i] = token;
-      }
+  for_each_stretch(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
+    bool are_ids = true;
+    reader.read(shard.file(), offset, count * shard.type().width, [&](const uint8_t* from) {
+      are_ids = copy_tokens(from, shard.type(), count, to, out_width);
     });
+    if (!are_ids) {
+      throw DataError(shard.name() + ": the " + std::to_string(count) + " values from byte " +
+                      std::to_string(offset) +
+                      " hold one that is negative or over 32 bits, so they are not token ids. "
+                      "Check column= and dtype=, or restore the file.");
+    }
     to += count * out_width;
   });
 }
@@ -123,17 +140,42 @@ uint32_t Corpus::token_at(Reader& reader, uint64_t position) const {
 }
 
 void Corpus::advise(Reader& reader, Range tokens) const {
-  for_each_stretch(tokens, [&](const File& file, uint64_t offset, uint64_t count, uint32_t width) {
-    reader.advise(file, offset, count * width);
+  // Runs that are a few bytes apart, as samples are, make one read.
+  constexpr uint64_t kGap = 4096;
+  const File* file = nullptr;
+  Range bytes{0, 0};
+  for_each_stretch(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
+    if (file != &shard.file() || offset - bytes.end() > kGap) {
+      if (file) reader.advise(*file, bytes.start, bytes.count);
+      file = &shard.file();
+      bytes.start = offset;
+    }
+    bytes.count = offset + count * shard.type().width - bytes.start;
   });
+  if (file) reader.advise(*file, bytes.start, bytes.count);
 }
 
 const uint8_t* Corpus::address_of(Reader& reader, uint64_t position) const {
   const uint8_t* address = nullptr;
-  for_each_stretch({position, 1}, [&](const File& file, uint64_t offset, uint64_t, uint32_t) {
-    address = reader.address_of(file, offset);
+  for_each_stretch({position, 1}, [&](const Shard& shard, uint64_t offset, uint64_t) {
+    address = reader.address_of(shard.file(), offset);
   });
   return address;
+}
+
+void Corpus::advise_index_at(Reader& reader, uint64_t position) const {
+  const auto [number, token] = place_of(position);
+  const Shard& shard = (*shards_)[number];
+  if (shard.file().is_remote()) shard.advise_index(reader, shard.document_near(token), 1);
+}
+
+void Corpus::advise_index(Reader& reader, Range documents) const {
+  for_each_slice(document_starts_, documents, [&](size_t number, Range part) {
+    const Slice& slice = slices_[number];
+    const Shard& shard = (*shards_)[slice.shard];
+    const uint64_t first = part.start - document_starts_[number] + slice.first_document;
+    if (shard.file().is_remote()) shard.advise_index(reader, first, part.count);
+  });
 }
 
 Range Corpus::document(Reader& reader, uint64_t number) const {
@@ -233,26 +275,33 @@ void Corpus::find_indexed_cuts(Reader& reader, size_t slice, Range tokens,
 
 Corpus Corpus::indexed(const Poll& poll) const {
   if (has_index_) return *this;
-  std::vector<Shard> shards = *shards_;
+  std::vector<std::shared_ptr<Index>> indexes(shards_->size());
   std::vector<uint32_t> copied(kScanTokens + 1);
-  for (size_t number = 0; number < shards.size(); ++number) {
-    if (shards[number].has_index()) continue;
+  for (size_t number = 0; number < indexes.size(); ++number) {
+    if ((*shards_)[number].has_index()) continue;
     // Only an indexed corpus has subsets, so here each slice is a whole shard.
     const uint64_t first = token_starts_[number], end = token_starts_[number + 1];
-    auto ends = std::make_shared<std::vector<uint64_t>>();
+    std::vector<uint64_t> ends;
     for (uint64_t start = first; start < end; start += kScanTokens) {
       poll();
       Reader reader;
       advise(reader, {start, std::min(2 * kScanTokens, end - start)});
       const Range block{start, std::min(kScanTokens + 1, end - start)};  // +1: a cut at the seam
       copy(reader, block, copied.data(), width_);
-      find_cuts(reader, block, copied.data(), width_, *ends);
+      find_cuts(reader, block, copied.data(), width_, ends);
     }
-    if (end > first) ends->push_back(end);
-    for (uint64_t& position : *ends) position -= first;
-    ends->shrink_to_fit();
-    shards[number] = shards[number].with_ends(
-        std::make_shared<File>(shards[number].name(), ends->data(), ends->size() * 8, ends));
+    if (end > first) ends.push_back(end);
+    for (uint64_t& position : ends) position -= first;
+    indexes[number] = make_listed_index((*shards_)[number].name(), std::move(ends));
+  }
+  return with_indexes(indexes);
+}
+
+Corpus Corpus::with_indexes(const std::vector<std::shared_ptr<Index>>& indexes) const {
+  require(!has_index_ && indexes.size() == shards_->size(), "each shard needs an entry");
+  std::vector<Shard> shards = *shards_;
+  for (size_t number = 0; number < shards.size(); ++number) {
+    if (indexes[number]) shards[number] = shards[number].with_index(indexes[number]);
   }
   return Corpus(std::move(shards), separator_);
 }

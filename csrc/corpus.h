@@ -20,20 +20,20 @@ struct Separator {
   bool comes_first;
 };
 
-// Called now and then during long work; it throws to abandon the work.
-using Poll = std::function<void()>;
-
 class Corpus {
  public:
   Corpus(std::vector<Shard> shards, std::optional<Separator> separator);
 
   uint64_t num_tokens() const { return token_starts_.back(); }
-  uint32_t width() const { return width_; }  // of the widest shard
+  uint32_t width() const { return width_; }  // as staged, of the widest shard
   bool has_index() const { return has_index_; }
   uint64_t num_documents() const { return document_starts_.back(); }
   const std::optional<Separator>& separator() const { return separator_; }
   // Where each file's tokens start, then the total.
   std::vector<uint64_t> file_starts() const;
+
+  // Where each block of the block shuffle starts, then the total.
+  std::vector<uint64_t> block_starts() const;
 
   // The shard that holds a token, and where in that shard it is.
   std::pair<size_t, uint64_t> place_of(uint64_t position) const;
@@ -43,6 +43,10 @@ class Corpus {
   uint32_t token_at(Reader& reader, uint64_t position) const;
   void advise(Reader& reader, Range tokens) const;
   const uint8_t* address_of(Reader& reader, uint64_t position) const;  // see Reader
+
+  // Says that the index is going to be read near a token, or for some documents.
+  void advise_index_at(Reader& reader, uint64_t position) const;
+  void advise_index(Reader& reader, Range documents) const;
 
   // These need an index.
   Range document(Reader& reader, uint64_t number) const;
@@ -60,6 +64,8 @@ class Corpus {
 
   // This corpus with an index for every shard, found by reading the ones that have none.
   Corpus indexed(const Poll& poll) const;
+  // The same, but with an index for each shard from the caller, or null to leave it as it is.
+  Corpus with_indexes(const std::vector<std::shared_ptr<Index>>& indexes) const;
 
  private:
   // Consecutive whole documents of one shard.

@@ -1,12 +1,11 @@
-// Plain loops, compiled once for each instruction set and chosen at run time.
 // The stores are the limit. AVX-512 measured no faster than AVX2, and streaming stores were a third
 // slower with three fields, because the ring otherwise stays in the last-level cache.
 #include "expand_cpu.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <stdexcept>
+
+#include "simd.h"
 
 namespace torchshards {
 namespace {
@@ -47,35 +46,6 @@ void expand(const Batch& batch, const Outputs& out) {
   }
 }
 
-enum Level { kPortable, kAvx2 };
-const char* const kLevelNames[] = {"portable", "avx2"};
-
-Level best_level() {
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2")) return kAvx2;
-#endif
-  return kPortable;
-}
-
-std::atomic<Level> chosen{best_level()};
-
-// `flatten` inlines all of `work`, so that its loops are vectorised for the wrapper's target.
-#ifdef __x86_64__
-template <class Work>
-__attribute__((target("avx2"), flatten)) auto with_avx2(const Work& work) {
-  return work();
-}
-#endif
-
-template <class Work>
-auto with_simd(const Work& work) {
-#ifdef __x86_64__
-  if (chosen == kAvx2) return with_avx2(work);
-#endif
-  return work();
-}
-
 }  // namespace
 
 void expand_cpu(const Batch& batch, const Outputs& out) {
@@ -92,21 +62,6 @@ int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,
                             : gather_cpu(static_cast<const uint32_t*>(tokens), num_tokens, starts,
                                          num_rows, length, out);
   });
-}
-
-std::vector<std::string> simd_levels() {
-  std::vector<std::string> names;
-  for (int level = best_level(); level >= kPortable; --level) names.push_back(kLevelNames[level]);
-  return names;
-}
-
-std::string simd_level() { return kLevelNames[chosen]; }
-
-void set_simd_level(const std::string& name) {
-  for (int level = best_level(); level >= kPortable; --level) {
-    if (name == kLevelNames[level]) return chosen.store(static_cast<Level>(level));
-  }
-  throw std::invalid_argument("this CPU cannot run the instruction set " + name);
 }
 
 }  // namespace torchshards

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "expand.h"
 
 namespace torchshards {
@@ -12,10 +9,5 @@ void expand_cpu(const Batch& batch, const Outputs& out);
 // gather_cpu from torchshards/gather.h, with the chosen instruction set.
 int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,
                         const int64_t* starts, int64_t num_rows, int64_t length, int64_t* out);
-
-// The instruction sets that this CPU can run, best first. The best is used unless one is chosen.
-std::vector<std::string> simd_levels();
-std::string simd_level();
-void set_simd_level(const std::string& name);
 
 }  // namespace torchshards

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 #include <vector>
 
@@ -23,7 +24,8 @@ DataError unreadable(const std::string& path, const std::string& cause) {
 
 std::string describe(int error) { return std::generic_category().message(error); }
 
-// Every block of a small file; else `probes` of them, from the first to the last.
+}  // namespace
+
 std::vector<uint64_t> probe_offsets(uint64_t size, uint32_t probes) {
   const uint64_t blocks = (size + kBlockBytes - 1) / kBlockBytes;
   std::vector<uint64_t> offsets(std::min<uint64_t>(blocks, probes));
@@ -34,7 +36,14 @@ std::vector<uint64_t> probe_offsets(uint64_t size, uint32_t probes) {
   return offsets;
 }
 
-}  // namespace
+uint64_t add_to_sample(uint64_t hash, const char* block, size_t size) {
+  for (size_t at = 0; at < size; at += 8) {
+    uint64_t word = 0;
+    std::memcpy(&word, block + at, std::min<size_t>(8, size - at));
+    hash = splitmix64(hash ^ word);
+  }
+  return hash;
+}
 
 OpenFile::OpenFile(const std::string& path)
     // O_NONBLOCK: opening a named pipe would wait for a writer.
@@ -81,16 +90,16 @@ uint64_t OpenFile::sample(uint64_t size, uint32_t probes) const {
   }
   uint64_t hash = size;
   for (uint64_t offset : offsets) {
-    uint64_t words[kBlockBytes / 8] = {};
+    char block[kBlockBytes];
     const uint64_t wanted = std::min(kBlockBytes, size - offset);
     for (uint64_t done = 0; done < wanted;) {
-      const ssize_t got = pread(descriptor_, reinterpret_cast<char*>(words) + done, wanted - done,
-                                static_cast<off_t>(offset + done));
+      const ssize_t got =
+          pread(descriptor_, block + done, wanted - done, static_cast<off_t>(offset + done));
       if (got < 0 && errno == EINTR) continue;
       if (got <= 0) throw unreadable(path_, got < 0 ? describe(errno) : "it is being shortened");
       done += static_cast<uint64_t>(got);
     }
-    for (uint64_t i = 0; i * 8 < wanted; ++i) hash = splitmix64(hash ^ words[i]);
+    hash = add_to_sample(hash, block, wanted);
   }
   return hash;
 }

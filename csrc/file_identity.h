@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace torchshards {
 
@@ -12,6 +13,11 @@ struct FileIdentity {
   uint64_t sample = 0;  // hash of `probes` evenly spaced blocks; part of saved loader states
   uint32_t probes = 0;
 };
+
+// Where a sample's 4 KiB blocks lie: all of a small file, else `probes` from the first to the last.
+std::vector<uint64_t> probe_offsets(uint64_t size, uint32_t probes);
+// A sample starts out as the file's size.
+uint64_t add_to_sample(uint64_t hash, const char* block, size_t size);
 
 // A regular file, open for reading until the end of the scope.
 class OpenFile {

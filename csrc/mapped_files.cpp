@@ -1,8 +1,6 @@
 #include "mapped_files.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -16,11 +14,8 @@
 namespace torchshards {
 namespace {
 
-const uint64_t kPageBytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
 // A quarter of x86-64's user address space.
 constexpr uint64_t kMappedBytesBudget = uint64_t{32} << 40;
-// Linux reads at most the device's read-ahead size for each call, and that can be this small.
-constexpr uint64_t kAdviceBytes = 128 << 10;
 
 std::atomic<uint64_t> next_serial{1}, evictions{0};
 
@@ -28,20 +23,6 @@ size_t default_budget() {
   size_t limit = 65530;
   std::ifstream("/proc/sys/vm/max_map_count") >> limit;
   return std::clamp<size_t>(limit / 4, 16, 65536);
-}
-
-void place_canary(Mapping& mapping) {
-  const uint64_t last_page = (mapping.size - 1) / kPageBytes * kPageBytes;
-  uint64_t end = mapping.size;
-  while (end > last_page + 1 && mapping.data[end - 1] == 0) --end;
-  mapping.canary_size = std::min<uint64_t>(end - last_page, sizeof mapping.canary);
-  mapping.canary_offset = end - mapping.canary_size;
-  mapping.canary = mapping.read_canary();
-}
-
-void unmap(Mapping* mapping) {
-  if (mapping->data) munmap(const_cast<uint8_t*>(mapping->data), mapping->size);
-  delete mapping;
 }
 
 }  // namespace
@@ -108,26 +89,20 @@ class MappingCache {
 
   std::shared_ptr<const Mapping> map(const File& file) {
     const OpenFile opened(file.name());
-    const std::shared_ptr<Mapping> mapping(new Mapping, unmap);
-    const auto try_map = [&] {
-      return mmap(nullptr, file.size(), PROT_READ, MAP_SHARED, opened.descriptor(), 0);
-    };
-    void* address = try_map();
-    if (address == MAP_FAILED && errno == ENOMEM) {
+    const auto try_map = [&] { return map_file(opened.descriptor(), file.size(), file.access_); };
+    std::shared_ptr<const Mapping> mapping = try_map();
+    if (!mapping && errno == ENOMEM) {
       evict_all();
-      address = try_map();
+      mapping = try_map();
     }
-    if (address == MAP_FAILED) {
-      const std::string cause = std::generic_category().message(errno);
-      throw DataError(file.name() + ": cannot be mapped (" + cause +
+    const int error = mapping ? 0 : errno;
+    opened.check_unchanged(file.identity_);  // last, so that no cut comes between it and the canary
+    if (error == EIO) throw DataError(file.name() + ": its end cannot be read. Check the disk.");
+    if (error) {
+      throw DataError(file.name() + ": cannot be mapped (" +
+                      std::generic_category().message(error) +
                       "). Raise `ulimit -v`, or copy it to a file system that supports mmap.");
     }
-    mapping->data = static_cast<const uint8_t*>(address);
-    mapping->size = file.size();
-    if (file.access_ == Access::kScattered) madvise(address, file.size(), MADV_RANDOM);
-    const bool readable = run_guarded([&] { place_canary(*mapping); });
-    opened.check_unchanged(file.identity_);  // last, so that no cut comes between it and the canary
-    if (!readable) throw DataError(file.name() + ": its end cannot be read. Check the disk.");
     return mapping;
   }
 
@@ -153,6 +128,15 @@ File::File(std::string name, const void* data, uint64_t size, std::shared_ptr<co
   require(owner_ != nullptr, "memory needs an owner");
 }
 
+File::File(std::string name, Pieces pieces)
+    : name_(std::move(name)),
+      identity_{pieces.size},
+      serial_(next_serial++),
+      pieces_(std::make_unique<Pieces>(std::move(pieces))) {
+  require(pieces_->stride > 0 && std::max({size(), pieces_->stride, pieces_->overlap}) < 1ull << 62,
+          "piece size out of range");
+}
+
 File::~File() {
   if (!owner_) MappingCache::instance().forget(*this);
 }
@@ -167,12 +151,46 @@ void Reader::refresh() {
   if (std::exchange(evictions_seen_, now) != now) std::fill(held_.begin(), held_.end(), Held{});
 }
 
+void Reader::read_pieces(const File& file, uint64_t offset, uint64_t size,
+                         const std::function<void(const uint8_t*)>& use) {
+  const Pieces& layout = *file.pieces_;
+  const uint64_t end = offset + size;
+  uint64_t number = offset / layout.stride;
+  if (end <= layout.end(number)) {
+    std::shared_ptr<const Mapping> mapping = pieces::if_cached(layout, number);
+    // The later runs of a row can lie wholly in the overlap of the piece that it started in.
+    if (!mapping && number > 0 && end <= layout.end(number - 1)) {
+      number -= (mapping = pieces::if_cached(layout, number - 1)) != nullptr;
+    }
+    if (!mapping) mapping = pieces::wait_for(layout, number);
+    return read_mapped(file, *mapping, offset - layout.start(number), use);
+  }
+  std::vector<uint8_t> joined(size);
+  for (uint64_t at = offset; at < end; at = layout.end(number++)) {
+    read_mapped(file, *pieces::wait_for(layout, number), at - layout.start(number),
+                [&](const uint8_t* from) {
+                  std::memcpy(&joined[at - offset], from, std::min(end, layout.end(number)) - at);
+                });
+  }
+  use(joined.data());
+}
+
 void Reader::advise(const File& file, uint64_t offset, uint64_t size) {
   if (file.owner_ || size == 0) return;
-  uint8_t* data = const_cast<uint8_t*>(locate(file, offset, size).data);
+  check_bounds(file, offset, size);
+  if (!file.pieces_) return advises_disk_ ? locate(file).advise(offset, size) : void();
+
+  const Pieces& layout = *file.pieces_;
   const uint64_t end = offset + size;
-  for (uint64_t at = offset / kPageBytes * kPageBytes; at < end; at += kAdviceBytes) {
-    madvise(data + at, std::min(kAdviceBytes, end - at), MADV_WILLNEED);
+  uint64_t number = offset / layout.stride;
+  number -= last_advised_.handle == layout.handle && last_advised_.number + 1 == number &&
+            end <= layout.end(number - 1);  // as in read_pieces
+  for (uint64_t at = offset; at < end; at = layout.end(number++)) {
+    last_advised_ = {layout.handle, number};
+    on_piece_ ? on_piece_(layout, number) : pieces::want(layout, number, nullptr);
+    if (const auto mapping = advises_disk_ ? pieces::if_cached(layout, number) : nullptr) {
+      mapping->advise(at - layout.start(number), std::min(end, layout.end(number)) - at);
+    }
   }
 }
 

@@ -10,42 +10,24 @@
 #include <vector>
 
 #include "bus_guard.h"
-#include "file_identity.h"
+#include "pieces.h"
 
 namespace torchshards {
-
-struct Mapping {
-  const uint8_t* data = nullptr;
-  uint64_t size = 0;
-  // A cut file gives SIGBUS only on whole lost pages; the rest of its last page reads as zeros.
-  // So each read ends with a look at the file's last non-zero bytes, which any cut would take.
-  uint64_t canary_offset = 0, canary_size = 0, canary = 0;
-
-  uint64_t read_canary() const {
-    uint64_t value = 0;
-    if (canary_size == sizeof value) {
-      std::memcpy(&value, data + canary_offset, sizeof value);
-    } else {
-      for (uint64_t i = 0; i < canary_size; ++i) value = value << 8 | data[canary_offset + i];
-    }
-    return value;
-  }
-};
-
-// kScattered turns the kernel's read-ahead off: it would read a hundred times the row asked for.
-enum class Access { kScattered, kDense };
 
 class File {
  public:
   File(std::string path, FileIdentity identity, Access access);
   // Bytes already in memory, which `owner` keeps alive.
   File(std::string name, const void* data, uint64_t size, std::shared_ptr<const void> owner);
+  // In object storage.
+  File(std::string name, Pieces pieces);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
 
   const std::string& name() const { return name_; }
   uint64_t size() const { return identity_.size; }
+  bool is_remote() const { return pieces_ != nullptr; }
 
  private:
   friend class MappingCache;
@@ -56,6 +38,7 @@ class File {
   Access access_ = Access::kDense;
   uint64_t serial_;
   std::shared_ptr<const void> owner_;  // null for a file on disk
+  std::unique_ptr<const Pieces> pieces_;
   mutable std::shared_ptr<const Mapping> mapping_;
   mutable std::list<const File*>::iterator cache_entry_;
 };
@@ -78,22 +61,27 @@ class Reader {
   template <class Use>
   void read(const File& file, uint64_t offset, uint64_t size, Use&& use) {
     if (size == 0) return;
-    const Mapping& mapping = locate(file, offset, size);
-    bool intact = false;
-    const bool finished = run_guarded([&] {
-      use(mapping.data + offset);
-      std::atomic_signal_fence(std::memory_order_seq_cst);
-      intact = mapping.read_canary() == mapping.canary;
-    });
-    if (!finished || !intact) throw_damaged(file, offset);
+    check_bounds(file, offset, size);
+    if (file.pieces_) return read_pieces(file, offset, size, std::ref(use));
+    read_mapped(file, locate(file), offset, use);
   }
 
-  // Starts reading these bytes from disk without waiting for them.
+  // Starts reading these bytes from disk, or fetching them, without waiting.
   void advise(const File& file, uint64_t offset, uint64_t size);
+
+  // From now on, advise() gives the pieces of remote files to `on_piece` instead of having them
+  // fetched, and reads ahead from the disk only if `also_from_disk`.
+  using OnPiece = std::function<void(const Pieces& file, uint64_t number)>;
+  void divert_advice(OnPiece on_piece, bool also_from_disk) {
+    on_piece_ = std::move(on_piece);
+    advises_disk_ = also_from_disk;
+  }
 
   // Only for prefetch instructions, which never fault.
   const uint8_t* address_of(const File& file, uint64_t offset) {
-    const Mapping& mapping = locate(file, offset, 1);
+    if (file.pieces_) return nullptr;
+    check_bounds(file, offset, 1);
+    const Mapping& mapping = locate(file);
     __builtin_prefetch(mapping.data + mapping.canary_offset);  // a read is going to follow
     return mapping.data + offset;
   }
@@ -104,12 +92,29 @@ class Reader {
     std::shared_ptr<const Mapping> mapping;
   };
 
-  const Mapping& locate(const File& file, uint64_t offset, uint64_t size) {
+  static void check_bounds(const File& file, uint64_t offset, uint64_t size) {
     if (offset > file.size() || size > file.size() - offset) throw_outside(file, offset);
+  }
+
+  const Mapping& locate(const File& file) {
     Held& held = held_[file.serial_ & (held_.size() - 1)];
     if (held.serial != file.serial_) held = {file.serial_, acquire(file)};
     return *held.mapping;
   }
+
+  template <class Use>
+  static void read_mapped(const File& file, const Mapping& mapping, uint64_t offset, Use&& use) {
+    bool intact = false;
+    const bool finished = run_guarded([&] {
+      use(mapping.data + offset);
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      intact = mapping.read_canary() == mapping.canary;
+    });
+    if (!finished || !intact) throw_damaged(file, offset);
+  }
+
+  void read_pieces(const File& file, uint64_t offset, uint64_t size,
+                   const std::function<void(const uint8_t*)>& use);
 
   static std::shared_ptr<const Mapping> acquire(const File& file);
   [[noreturn]] static void throw_damaged(const File& file, uint64_t offset);
@@ -117,6 +122,9 @@ class Reader {
 
   std::vector<Held> held_;
   uint64_t evictions_seen_ = 0;
+  OnPiece on_piece_;
+  bool advises_disk_ = true;
+  pieces::Job last_advised_{UINT64_MAX, 0};
 };
 
 }  // namespace torchshards

@@ -5,9 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "errors.h"
-#include "intervals.h"
-#include "permute.h"
+#include "order.h"
 
 namespace torchshards {
 

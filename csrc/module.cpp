@@ -3,6 +3,7 @@
 #include "errors.h"
 #include "expand_cpu.h"
 #include "schedule.h"
+#include "simd.h"
 
 namespace torchshards {
 namespace {
@@ -28,7 +29,14 @@ void bind_order(py::module_& module) {
       .value("fill", Tail::kFill)
       .value("carry_over", Tail::kCarryOver);
 
+  py::class_<BlockList>(module, "Blocks").def("__len__", [](const BlockList& list) {
+    return list.blocks->size();
+  });
   py::class_<Order>(module, "Order")
+      .def(py::init([](const BlockList& list, uint64_t window, uint64_t seed, uint64_t source) {
+        const auto blocks = std::make_shared<BlockOrder>(list.blocks, window);
+        return Order{blocks->size(), Shuffle::kBlock, seed, source, blocks};
+      }))
       .def(py::init<uint64_t, Shuffle, uint64_t, uint64_t>(), py::arg("size"), py::arg("shuffle"),
            py::arg("seed"), py::arg("source") = 0)
       .def("rows", [](const Order& order, uint64_t epoch, uint64_t first, uint64_t count) {
@@ -106,6 +114,7 @@ PYBIND11_MODULE(_C, module) {
   bind_mixtures(module);
   bind_schedule(module);
   bind_simd(module);
+  bind_files(module);
   bind_corpus(module);
   bind_batches(module);
 }

@@ -156,12 +156,13 @@ class StagedBatches {
 
 Request make_request(std::shared_ptr<Sources> sources, uint32_t batch_size,
                      const std::vector<size_t>& fields, bool max_seqlen, bool mask_boundaries,
-                     bool resident) {
+                     bool resident, uint64_t fetch_ahead_bytes) {
   Request request{std::move(sources), batch_size};
   for (const size_t field : fields) request.fields.at(field) = true;
   request.max_seqlen = max_seqlen;
   request.mask_boundaries = mask_boundaries;
   request.resident = resident;
+  request.fetch_ahead_bytes = fetch_ahead_bytes;
   request.validate();
   return request;
 }
@@ -187,7 +188,8 @@ void bind_batches(py::module_& module) {
       }));
   py::class_<Request>(module, "Request")
       .def(py::init(&make_request), py::arg("sources"), py::arg("batch_size"), py::arg("fields"),
-           py::arg("max_seqlen"), py::arg("mask_boundaries"), py::arg("resident"))
+           py::arg("max_seqlen"), py::arg("mask_boundaries"), py::arg("resident"),
+           py::arg("fetch_ahead_bytes"))
       .def_property_readonly("max_slot_bytes", &Request::max_slot_bytes);
   py::class_<HostBatches>(module, "HostBatches")
       .def(py::init<const Request&, const Schedule&, size_t, size_t, const py::dict&, py::object>())

@@ -1,64 +1,10 @@
-// Bindings of files, corpora and rows.
-#include <sys/mman.h>
-
+// Bindings of corpora and rows.
 #include "binding.h"
 #include "errors.h"
 #include "rows.h"
 
 namespace torchshards {
 namespace {
-
-// For long work that runs without the GIL, so that Ctrl-C still ends it.
-void poll_signals() {
-  py::gil_scoped_acquire gil;
-  raise_pending_signals();
-}
-
-std::shared_ptr<const void> keep_alive(py::object object) {
-  return {object.release().ptr(), [](PyObject* held) {
-            py::gil_scoped_acquire gil;
-            Py_DECREF(held);
-          }};
-}
-
-void bind_files(py::module_& module) {
-  py::class_<FileIdentity>(module, "FileIdentity")
-      .def_readonly("size", &FileIdentity::size)
-      .def_readonly("sample", &FileIdentity::sample);
-  module.def("identify", [](const std::string& path, uint32_t probes) {
-    FileIdentity identity;
-    without_gil([&] { identity = OpenFile(path).identify(probes); });
-    return identity;
-  });
-  // A mapping keeps the open file, and so its flock, after the descriptor is closed.
-  module.def("hold_open", [](int descriptor) {
-    void* page = mmap(nullptr, 1, PROT_NONE, MAP_SHARED, descriptor, 0);
-    if (page == MAP_FAILED) {
-      PyErr_SetFromErrno(PyExc_OSError);
-      throw py::error_already_set();
-    }
-    return py::capsule(page, [](void* held) { munmap(held, 1); });
-  });
-  module.def("mapping_budget", mapping_budget);
-  module.def("set_mapping_budget", set_mapping_budget);
-
-  py::class_<File, std::shared_ptr<File>>(module, "File")
-      .def(py::init([](const std::string& path, const FileIdentity& identity, bool scattered) {
-             return std::make_shared<File>(path, identity,
-                                           scattered ? Access::kScattered : Access::kDense);
-           }),
-           py::arg("path"), py::arg("identity"), py::arg("scattered"))
-      .def_static("in_memory", [](const std::string& name, const py::array& array) {
-        require(array.flags() & py::array::c_style, "the array must be contiguous");
-        return std::make_shared<File>(name, array.data(), array.nbytes(), keep_alive(array));
-      });
-
-  py::class_<Shard>(module, "Shard")
-      .def(py::init([](std::shared_ptr<File> file, uint32_t width, const Numbers& run_offsets,
-                       const Numbers& run_tokens, std::shared_ptr<File> ends) {
-        return Shard(file, width, to_vector(run_offsets), to_vector(run_tokens), ends);
-      }));
-}
 
 py::array read_tokens(const Corpus& corpus, uint64_t start, uint64_t count) {
   require(count <= corpus.num_tokens(), "more tokens than the corpus holds");
@@ -84,16 +30,10 @@ Numbers read_document_starts(const Corpus& corpus, uint64_t first, uint64_t coun
   uint64_t* out = starts.mutable_data();
   without_gil([&] {
     Reader reader;
+    corpus.advise_index(reader, {first, count});
     corpus.document_starts(reader, {first, count}, out);
   });
   return starts;
-}
-
-template <class Make>
-auto make_without_gil(Make&& make) {
-  decltype(make()) made;
-  without_gil([&] { made = make(); });
-  return made;
 }
 
 void bind_rows(py::module_& module) {
@@ -104,11 +44,18 @@ void bind_rows(py::module_& module) {
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows")
       .def_property_readonly("size", &Rows::size)
       .def_property_readonly("num_tokens", &Rows::num_tokens)
+      .def("blocks",
+           [](const Rows& rows) {
+             return make_without_gil(
+                 [&] { return BlockList{std::make_shared<Blocks>(rows.blocks(poll_signals))}; });
+           })
       .def("pieces", [](const Rows& rows, uint64_t row) {
         require(row < rows.size(), "row number out of range");
-        Reader reader;
         std::vector<Piece> pieces;
-        rows.locate(reader, row, pieces);
+        without_gil([&] {
+          Reader reader;
+          rows.locate(reader, row, pieces);
+        });
         std::vector<std::pair<uint64_t, uint64_t>> ranges;
         for (const Piece& piece : pieces)
           ranges.emplace_back(piece.tokens.start, piece.tokens.count);
@@ -130,7 +77,6 @@ void bind_rows(py::module_& module) {
 }  // namespace
 
 void bind_corpus(py::module_& module) {
-  bind_files(module);
   py::class_<Corpus, std::shared_ptr<Corpus>>(module, "Corpus")
       .def(py::init([](std::vector<Shard> shards, std::optional<uint32_t> separator, bool first) {
         return std::make_shared<Corpus>(
@@ -145,8 +91,10 @@ void bind_corpus(py::module_& module) {
       .def("place_of", &Corpus::place_of)
       .def("document_at",
            [](const Corpus& corpus, uint64_t position) {
-             Reader reader;
-             return corpus.document_at(reader, position);
+             return make_without_gil([&] {
+               Reader reader;
+               return corpus.document_at(reader, position);
+             });
            })
       .def("tokens", read_tokens)
       .def("document_starts", read_document_starts)
@@ -155,6 +103,7 @@ void bind_corpus(py::module_& module) {
              return make_without_gil(
                  [&] { return std::make_shared<Corpus>(corpus.indexed(poll_signals)); });
            })
+      .def("with_indexes", &Corpus::with_indexes)
       .def("select", [](const Corpus& corpus, const Numbers& firsts, const Numbers& counts) {
         require(firsts.size() == counts.size(), "each range needs a start and a count");
         std::vector<Range> kept(firsts.size());

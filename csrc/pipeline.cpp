@@ -47,13 +47,27 @@ Pipeline::Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, 
     : request_(validated(std::move(request), schedule)),
       schedule_(schedule),
       slots_(std::move(slots)),
-      workers_(threads + 1, Worker{Stager(request_, kWorkerMappingBits)}),
+      workers_(make_workers(threads + 1)),
       pools_(make_pools(request_, threads + 1)),
       read_ahead_(read_ahead_steps(request_)),
-      ring_(slots_.size(), threads, [this](uint64_t step, size_t worker) { fill(step, worker); }) {}
+      look_ahead_(request_.fetch_ahead_bytes ? std::make_unique<LookAhead>(request_, schedule_)
+                                             : nullptr),
+      // A consumer that waited for a later step's download would not hand out the one that is
+      // ready.
+      ring_(
+          slots_.size(), threads, [this](uint64_t step, size_t worker) { fill(step, worker); },
+          /*consumer_helps=*/!look_ahead_) {}
+
+std::vector<Pipeline::Worker> Pipeline::make_workers(size_t count) const {
+  Worker worker{Stager(request_, kWorkerMappingBits)};
+  // Fetching is left to the look-ahead, which keeps to a budget.
+  worker.stager.reader().divert_advice([](const Pieces&, uint64_t) {}, /*also_from_disk=*/true);
+  return std::vector<Worker>(count, worker);
+}
 
 void Pipeline::fill(uint64_t step, size_t worker_number) {
   Worker& worker = workers_[worker_number];
+  if (look_ahead_) look_ahead_->before(step);
   announce(read_ahead_, step, [&](uint64_t ahead) {
     schedule_.draw(ahead, worker.draws);
     worker.stager.advise(worker.draws);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "buffer_pool.h"
+#include "look_ahead.h"
 #include "prefetcher.h"
 #include "read_ahead.h"
 #include "stager.h"
@@ -34,6 +35,7 @@ class Pipeline {
     std::vector<uint32_t> tokens = {};
   };
 
+  std::vector<Worker> make_workers(size_t count) const;
   void fill(uint64_t step, size_t worker_number);
 
   const Request request_;
@@ -42,7 +44,8 @@ class Pipeline {
   std::vector<Worker> workers_;
   std::array<std::shared_ptr<BufferPool>, kFieldCount> pools_;
   ReadAhead read_ahead_;
-  Prefetcher ring_;  // last: its threads use all of the above
+  std::unique_ptr<LookAhead> look_ahead_;  // for remote files
+  Prefetcher ring_;                        // last: its threads use all of the above
 };
 
 // Reads the input_ids of any rows on the calling thread, for a plain DataLoader.

@@ -3,11 +3,12 @@
 #include <pthread.h>
 
 #include "errors.h"
+#include "pieces.h"
 
 namespace torchshards {
 
-Prefetcher::Prefetcher(size_t depth, size_t threads, Fill fill)
-    : fill_(std::move(fill)), slots_(depth) {
+Prefetcher::Prefetcher(size_t depth, size_t threads, Fill fill, bool consumer_helps)
+    : fill_(std::move(fill)), consumer_helps_(consumer_helps || threads == 0), slots_(depth) {
   require(depth > 0, "the ring needs a slot");
   try {
     for (size_t worker = 1; worker <= threads; ++worker) {
@@ -28,7 +29,7 @@ bool Prefetcher::wait(std::chrono::milliseconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
   std::unique_lock lock(mutex_);
   require(taken_ < released_ + slots_.size(), "every slot is taken: release one first");
-  while (!is_ready() && has_work()) {
+  while (consumer_helps_ && !is_ready() && has_work()) {
     fill_next(lock, 0);
     if (std::chrono::steady_clock::now() >= deadline) break;
   }
@@ -50,7 +51,8 @@ void Prefetcher::release() {
   require(released_ < taken_, "no slot is taken");
   ++released_;
   // Waking a thread costs the consumer more than the rest of a step, so work is let to pile up.
-  const bool worth_waking = released_ + slots_.size() - claimed_ >= slots_.size() / 2;
+  const bool worth_waking =
+      released_ + slots_.size() - claimed_ >= slots_.size() / 2 || claimed_ == taken_;
   lock.unlock();
   if (worth_waking) slot_freed_.notify_one();
 }
@@ -85,6 +87,10 @@ void Prefetcher::fill_next(std::unique_lock<std::mutex>& lock, size_t worker) {
 
 void Prefetcher::work(size_t worker) {
   pthread_setname_np(pthread_self(), "torchshards");
+  const WhileWaiting until_stopped([this] {
+    std::lock_guard lock(mutex_);
+    require(!stopping_, "the loader was closed");
+  });
   std::unique_lock lock(mutex_);
   while (true) {
     slot_freed_.wait(lock, [this] { return stopping_ || has_work(); });

@@ -18,7 +18,7 @@ class Prefetcher {
   using Fill = std::function<void(uint64_t step, size_t worker)>;
 
   // Every slot starts out free, so filling begins at once.
-  Prefetcher(size_t depth, size_t threads, Fill fill);
+  Prefetcher(size_t depth, size_t threads, Fill fill, bool consumer_helps = true);
   ~Prefetcher() { stop(); }
 
   // True if take() can be called.
@@ -44,6 +44,7 @@ class Prefetcher {
   void work(size_t worker);
 
   const Fill fill_;
+  const bool consumer_helps_;
   std::mutex mutex_;
   std::condition_variable slot_freed_, slot_filled_;
   std::vector<Slot> slots_;

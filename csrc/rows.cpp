@@ -10,17 +10,39 @@ namespace {
 // Calls visit(lengths) for each group of consecutive documents, so that memory stays bounded.
 template <class Visit>
 void for_each_group(const Corpus& corpus, const Poll& poll, Visit&& visit) {
+  constexpr uint64_t kGroupsAhead = 4;
   std::vector<uint64_t> lengths;
   for (uint64_t first = 0; first < corpus.num_documents(); first += BestFit::kGroupSize) {
     poll();
     const uint64_t count = std::min<uint64_t>(BestFit::kGroupSize, corpus.num_documents() - first);
     lengths.resize(count + 1);
     Reader reader;
+    if (first / BestFit::kGroupSize % kGroupsAhead == 0) {
+      const uint64_t ahead = 2 * kGroupsAhead * BestFit::kGroupSize;
+      corpus.advise_index(reader, {first, std::min(ahead, corpus.num_documents() - first)});
+    }
     corpus.document_starts(reader, {first, count}, lengths.data());
     for (uint64_t i = 0; i < count; ++i) lengths[i] = lengths[i + 1] - lengths[i];
     lengths.pop_back();
     visit(lengths);
   }
+}
+
+// For rows that lie in order. rows_before(position) counts those that start before that token.
+template <class RowsBefore>
+Blocks blocks_in_order(const Rows& rows, const Poll& poll, RowsBefore&& rows_before) {
+  const std::vector<uint64_t> starts = rows.corpus().block_starts();
+  Blocks blocks;
+  uint64_t first = 0;
+  for (size_t number = 1; first < rows.size(); ++number) {
+    if (number % 4096 == 0) poll();
+    const uint64_t end = number + 1 < starts.size()
+                             ? std::clamp(rows_before(starts[number]), first, rows.size())
+                             : rows.size();
+    if (end > first) blocks.push_back({first, end - first});
+    first = end;
+  }
+  return blocks;
 }
 
 // Finds a row's document when each document gives some number of rows. It keeps one running total
@@ -51,6 +73,20 @@ class RowsPerDocument {
     throw DataError("The document index changed while in use. Open the corpus again.");
   }
 
+  template <class CountRows>
+  uint64_t rows_before(Reader& reader, const Corpus& corpus, uint64_t position, uint64_t stride,
+                       CountRows&& count_rows) const {
+    const size_t block = corpus.document_at(reader, position) / kBlock;
+    uint64_t starts[kBlock + 1], rows = block_starts_.at(block);
+    const uint64_t count = std::min(kBlock, documents_ - block * kBlock);
+    corpus.document_starts(reader, {block * kBlock, count}, starts);
+    for (uint64_t i = 0; i < count && starts[i] < position; ++i) {
+      rows +=
+          std::min(count_rows(starts[i + 1] - starts[i]), (position - starts[i] - 1) / stride + 1);
+    }
+    return rows;
+  }
+
  private:
   static constexpr uint64_t kBlock = 32;
   std::vector<uint64_t> block_starts_;
@@ -76,6 +112,15 @@ class Windows final : public Rows {
                        shape_.length};
     pieces.push_back({tokens, true});
     return tokens.end() < file_starts_[file + 1];
+  }
+
+  Blocks blocks(const Poll& poll) const override {
+    return blocks_in_order(*this, poll, [&](uint64_t position) {
+      const size_t file = interval_of(file_starts_, position);
+      const uint64_t start = file_starts_[file], length = shape_.length;
+      return first_rows_[file] + std::min((position - start + length - 1) / length,
+                                          (file_starts_[file + 1] - start) / length);
+    });
   }
 
   bool pieces_span_documents() const override { return true; }
@@ -117,6 +162,14 @@ class Padded final : public Rows {
     return false;
   }
 
+  Blocks blocks(const Poll& poll) const override {
+    Reader reader;
+    return blocks_in_order(*this, poll, [&](uint64_t position) {
+      return index_.rows_before(reader, *corpus_, position, shape_.length,
+                                [this](uint64_t length) { return count_rows(length); });
+    });
+  }
+
  private:
   uint64_t count_rows(uint64_t length) const {
     if (length < min_length_) return 0;
@@ -149,12 +202,14 @@ class Packed final : public Rows {
     std::vector<uint32_t> remainders;
     for_each_group(*corpus_, poll, [&](const std::vector<uint64_t>& lengths) {
       remainders.clear();
+      const uint64_t first_full_row = full_rows_.size();
       for (const uint64_t length : lengths) {
         const uint64_t rows = count_full_rows(length);
         full_rows_.add(rows);
         remainders.push_back(static_cast<uint32_t>(length - rows * shape.length));
       }
       Group& group = groups_.emplace_back();
+      group.full_rows = {first_full_row, full_rows_.size() - first_full_row};
       packer.pack(remainders, group.documents, group.bin_starts);
       group.bin_starts.shrink_to_fit();
       max_pieces_ = std::max(max_pieces_, packer.most_items_in_a_bin());
@@ -186,8 +241,21 @@ class Packed final : public Rows {
     return false;
   }
 
+  // A bin draws on all of its group, so no smaller block would keep to fewer bytes.
+  Blocks blocks(const Poll&) const override {
+    Blocks blocks;
+    for (size_t number = 0; number < groups_.size(); ++number) {
+      const Group& group = groups_[number];
+      blocks.push_back({group.full_rows.start, group.full_rows.count,
+                        full_rows_.size() + first_bins_[number], group.bin_starts.size()});
+      if (blocks.back().size() == 0) blocks.pop_back();
+    }
+    return blocks;
+  }
+
  private:
   struct Group {
+    Range full_rows;
     std::vector<uint16_t> documents, bin_starts;
   };
 

@@ -1,6 +1,7 @@
 // The three ways to cut a corpus into rows: row number -> ranges of tokens.
 #pragma once
 
+#include "blocks.h"
 #include "corpus.h"
 
 namespace torchshards {
@@ -43,6 +44,8 @@ class Rows {
   virtual bool outline(Reader& reader, uint64_t row, std::vector<Piece>& pieces) const {
     return locate(reader, row, pieces);
   }
+  // Every row once, in groups that lie close together.
+  virtual Blocks blocks(const Poll& poll) const = 0;
   uint32_t max_pieces() const { return max_pieces_; }  // in one row
   // Whether one piece can hold several documents.
   virtual bool pieces_span_documents() const { return false; }

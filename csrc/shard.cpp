@@ -6,39 +6,54 @@ namespace torchshards {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "token files are little-endian");
 
-Shard::Shard(std::shared_ptr<const File> file, uint32_t width, std::vector<uint64_t> run_offsets,
-             const std::vector<uint64_t>& run_tokens, std::shared_ptr<const File> ends)
-    : file_(std::move(file)),
-      ends_(std::move(ends)),
-      width_(width),
-      run_offsets_(std::move(run_offsets)),
-      run_starts_{0} {
+Shard::Shard(std::shared_ptr<const File> file, TokenType type, std::vector<uint64_t> run_offsets,
+             const std::vector<uint64_t>& run_tokens, std::shared_ptr<const Index> index,
+             uint64_t block_bytes)
+    : file_(std::move(file)), index_(std::move(index)), type_(type), block_bytes_(block_bytes) {
   require(file_ != nullptr, "a shard needs a file");
-  require(width == 2 || width == 4, "tokens are 2 or 4 bytes wide");
-  require(run_offsets_.size() == run_tokens.size(), "each run needs an offset and a count");
-  const uint64_t size = file_->size();
+  require(type.width && type.width <= 8 && 8 % type.width == 0, "tokens are 1, 2, 4 or 8 bytes");
+  require(run_offsets.size() == run_tokens.size(), "each run needs an offset and a count");
+  require(block_bytes > 0 && block_bytes <= INT64_MAX, "block size out of range");
+  std::vector<uint64_t> starts{0};
+  starts.reserve(run_tokens.size() + 1);
+  uint64_t reached = 0;
   for (size_t run = 0; run < run_tokens.size(); ++run) {
-    if (run_offsets_[run] > size || run_tokens[run] > (size - run_offsets_[run]) / width ||
-        run_tokens[run] > size / width - num_tokens()) {
-      throw DataError(name() + ": its " + std::to_string(size) +
-                      " bytes do not hold the tokens described for it. Restore the file.");
+    if (run_offsets[run] < reached || run_offsets[run] > file_->size() ||
+        run_tokens[run] > (file_->size() - run_offsets[run]) / type.width) {
+      throw DataError(
+          name() + ": its " + std::to_string(file_->size()) +
+          " bytes do not hold the tokens described for it, in order. Restore the file.");
     }
-    run_starts_.push_back(num_tokens() + run_tokens[run]);
+    reached = run_offsets[run] + run_tokens[run] * type.width;
+    starts.push_back(num_tokens_ += run_tokens[run]);
+  }
+  if (!run_offsets.empty()) offset_ = run_offsets[0];
+  if (!run_offsets.empty() && reached != offset_ + num_tokens_ * type.width) {
+    runs_ = std::make_shared<Runs>(
+        Runs{Ascending(std::move(run_offsets)), Ascending(std::move(starts))});
   }
 }
 
-Shard Shard::with_ends(std::shared_ptr<const File> ends) const {
+Shard Shard::with_index(std::shared_ptr<const Index> index) const {
   Shard indexed = *this;
-  indexed.ends_ = std::move(ends);
+  indexed.index_ = std::move(index);
   return indexed;
 }
 
+std::pair<uint64_t, uint64_t> Shard::block_of(uint64_t position) const {
+  uint64_t block = 0;
+  for_each_stretch(position, 1, [&](uint64_t offset, uint64_t) { block = offset / block_bytes_; });
+  const uint64_t edge = (block + 1) * block_bytes_;
+  const size_t run = runs_ ? runs_->offsets.last_up_to(edge) : 0;
+  const uint64_t before = (edge - (runs_ ? runs_->offsets[run] : offset_) - 1) / type_.width + 1;
+  if (!runs_) return {block, std::min(before, num_tokens_)};
+  if (runs_->offsets[run] == edge) return {block, runs_->starts[run]};
+  return {block, std::min(runs_->starts[run] + before, runs_->starts[run + 1])};
+}
+
 void Shard::document_starts(Reader& reader, uint64_t first, uint64_t count, uint64_t* out) const {
-  const uint64_t implied = first == 0;  // the index holds no entry for the first start
-  const uint64_t bytes = (count + 1 - implied) * 8;
-  out[0] = 0;
-  reader.read(*ends_, (first + implied - 1) * 8, bytes,
-              [&](const uint8_t* entries) { std::memcpy(out + implied, entries, bytes); });
+  if (first > num_documents() || count > num_documents() - first) throw_bad_index(first);
+  index_->starts(reader, first, count, out);
   for (uint64_t i = 0; i < count; ++i) {
     if (out[i] > out[i + 1]) throw_bad_index(first + i);
   }
@@ -48,26 +63,24 @@ void Shard::document_starts(Reader& reader, uint64_t first, uint64_t count, uint
   }
 }
 
+uint64_t Shard::document_near(uint64_t position) const {
+  const double share = static_cast<double>(position) / static_cast<double>(num_tokens_ + 1);
+  return static_cast<uint64_t>(share * static_cast<double>(num_documents()));
+}
+
 uint64_t Shard::document_at(Reader& reader, uint64_t position) const {
-  uint64_t base = 0;
-  reader.read(*ends_, 0, ends_->size(), [&](const uint8_t* entries) {
-    for (uint64_t left = num_documents(); left > 1; left -= left / 2) {
-      const uint64_t half = left / 2;
-      // Both candidates of the next round, so that its cache miss overlaps this one's.
-      __builtin_prefetch(entries + (base + half / 2) * 8);
-      __builtin_prefetch(entries + (base + half + half / 2) * 8);
-      uint64_t end;
-      std::memcpy(&end, entries + (base + half - 1) * 8, 8);
-      base += end <= position ? half : 0;
-    }
-  });
-  return base;
+  return index_->document_at(reader, position, document_near(position));
+}
+
+void Shard::advise_index(Reader& reader, uint64_t first, uint64_t count) const {
+  if (index_) index_->advise(reader, first, count);
 }
 
 void Shard::throw_bad_index(uint64_t document) const {
-  throw DataError(ends_->name() + ": the end of document " + std::to_string(document) +
-                  " is out of order or disagrees with the " + std::to_string(num_tokens()) +
-                  " tokens of " + name() + ". Restore the index, or prepare the corpus again.");
+  throw DataError((index_ ? index_->name() : name()) + ": the end of document " +
+                  std::to_string(document) + " is out of order or disagrees with the " +
+                  std::to_string(num_tokens()) + " tokens of " + name() +
+                  ". Restore the index, or prepare the corpus again.");
 }
 
 }  // namespace torchshards

@@ -1,53 +1,63 @@
 // One file's tokens and document ends, addressed from 0 wherever they lie in the file.
 #pragma once
 
-#include <algorithm>
-#include <memory>
-#include <vector>
-
-#include "intervals.h"
-#include "mapped_files.h"
+#include "index.h"
+#include "token_type.h"
 
 namespace torchshards {
 
 class Shard {
  public:
-  // Run i is `run_tokens[i]` tokens of `width` bytes, starting at byte `run_offsets[i]`.
-  // `ends`, which may be null, holds each document's exclusive end as a uint64 token position.
-  Shard(std::shared_ptr<const File> file, uint32_t width, std::vector<uint64_t> run_offsets,
-        const std::vector<uint64_t>& run_tokens, std::shared_ptr<const File> ends);
+  // Run i is `run_tokens[i]` tokens from byte `run_offsets[i]`. `index` may be null.
+  // The block shuffle keeps the rows that start in each `block_bytes` of the file together.
+  Shard(std::shared_ptr<const File> file, TokenType type, std::vector<uint64_t> run_offsets,
+        const std::vector<uint64_t>& run_tokens, std::shared_ptr<const Index> index,
+        uint64_t block_bytes = 8 << 20);
 
-  Shard with_ends(std::shared_ptr<const File> ends) const;
+  Shard with_index(std::shared_ptr<const Index> index) const;
 
+  const File& file() const { return *file_; }
   const std::string& name() const { return file_->name(); }
-  uint32_t width() const { return width_; }
-  uint64_t num_tokens() const { return run_starts_.back(); }
-  bool has_index() const { return ends_ != nullptr; }
-  uint64_t num_documents() const { return ends_ ? ends_->size() / 8 : 0; }
+  TokenType type() const { return type_; }
+  uint64_t num_tokens() const { return num_tokens_; }
+  bool has_index() const { return index_ != nullptr; }
+  uint64_t num_documents() const { return index_ ? index_->size() : 0; }
 
-  // Calls visit(file, byte offset, token count) for each stretch of tokens [start, start + count).
+  // Calls visit(byte offset, token count) for each stretch of tokens [start, start + count).
   template <class Visit>
   void for_each_stretch(uint64_t start, uint64_t count, Visit&& visit) const {
-    for (size_t run = interval_of(run_starts_, start); count > 0; ++run) {
-      const uint64_t taken = std::min(count, run_starts_.at(run + 1) - start);
-      if (taken) visit(*file_, run_offsets_[run] + (start - run_starts_[run]) * width_, taken);
+    if (start > num_tokens_ || count > num_tokens_ - start) throw_bad_index(0);
+    if (!runs_) return visit(offset_ + start * type_.width, count);
+    for (size_t run = runs_->starts.last_up_to(start); count > 0; ++run) {
+      const uint64_t taken = std::min(count, runs_->starts[run + 1] - start);
+      if (taken) visit(runs_->offsets[run] + (start - runs_->starts[run]) * type_.width, taken);
       start += taken;
       count -= taken;
     }
   }
 
+  // The block that holds a token, and the first token of any later one.
+  std::pair<uint64_t, uint64_t> block_of(uint64_t position) const;
+
   // Writes the starts of documents [first, first + count], the last being the end of the others.
   void document_starts(Reader& reader, uint64_t first, uint64_t count, uint64_t* out) const;
-
   // The document that holds token `position`.
   uint64_t document_at(Reader& reader, uint64_t position) const;
+  uint64_t document_near(uint64_t position) const;  // a guess, which reads nothing
+  void advise_index(Reader& reader, uint64_t first, uint64_t count) const;
 
   [[noreturn]] void throw_bad_index(uint64_t document) const;
 
  private:
-  std::shared_ptr<const File> file_, ends_;
-  uint32_t width_;
-  std::vector<uint64_t> run_offsets_, run_starts_;
+  struct Runs {
+    Ascending offsets, starts;
+  };
+
+  std::shared_ptr<const File> file_;
+  std::shared_ptr<const Index> index_;
+  std::shared_ptr<const Runs> runs_;  // null for a single run, which starts at `offset_`
+  TokenType type_;
+  uint64_t offset_ = 0, num_tokens_ = 0, block_bytes_;
 };
 
 }  // namespace torchshards

@@ -193,7 +193,7 @@ void Stager::prefetch(size_t first_piece) {
     const Range tokens = pieces_[first_piece + i].tokens;
     const Corpus& corpus = *piece_corpora_[first_piece + i];
     addresses[i] = corpus.address_of(reader_, tokens.start);
-    sizes[i] = std::min<size_t>(kPrefetchBytes, tokens.count * corpus.width());
+    sizes[i] = addresses[i] ? std::min<size_t>(kPrefetchBytes, tokens.count * corpus.width()) : 0;
     largest = std::max(largest, sizes[i]);
   }
   for (size_t offset = 0; offset < largest; offset += 64) {
@@ -255,6 +255,9 @@ void Stager::advise(const Draws& draws) {
     pieces_.clear();
     if (rows.outline(reader_, draws.rows[number], pieces_) && request_.fields[kTargets]) {
       ++pieces_.back().tokens.count;
+    }
+    if (request_.needs_boundaries() && rows.pieces_span_documents()) {
+      rows.corpus().advise_index_at(reader_, pieces_[0].tokens.start);
     }
     for (const auto& [tokens, starts_document] : pieces_) {
       if (corpus == &rows.corpus() && tokens.start >= joined.start &&

@@ -27,6 +27,7 @@ struct Request {
   bool trim = true;  // as far as the rows ask for it
   // The expand step is given all corpora, so spans point into those and no token is staged.
   bool resident = false;
+  uint64_t fetch_ahead_bytes = 0;  // of remote files' pieces; 0 if there are none
 
   void validate() const;
   bool needs_boundaries() const;
@@ -54,6 +55,7 @@ class Stager {
 
   // Starts reading these rows from disk.
   void advise(const Draws& draws);
+  Reader& reader() { return reader_; }
 
  private:
   struct Located {

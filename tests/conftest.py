@@ -2,20 +2,25 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import torchshards as ts
 
 from support import write_tokens
+from support.servers import FlakyServer, S3Server, find_weed
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ.update(AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1," + os.getenv("no_proxy", "")
+)
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
     database=None,
+    # Shrinking a failure can take minutes. The example as found is enough to go on.
+    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -66,3 +71,28 @@ def gpt2():
         if os.environ.get("CI"):
             raise
         pytest.skip(f"GPT-2's tokenizer is not available: {error}")
+
+
+@pytest.fixture
+def http(tmp_path, monkeypatch):
+    """Serves the folder `http.root`."""
+    monkeypatch.setenv("TORCHSHARDS_CACHE", str(tmp_path / "cache"))
+    with FlakyServer(tmp_path / "served") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not (weed := find_weed()):
+        assert not os.environ.get("CI"), "SeaweedFS is missing"
+        pytest.skip("needs SeaweedFS: put `weed` on PATH, or in .venv/seaweedfs/bin")
+    with S3Server(weed, tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, tmp_path, monkeypatch):
+    """The same, with a prefix of this test's own at `s3.url`."""
+    monkeypatch.setenv("TORCHSHARDS_CACHE", str(tmp_path / "cache"))
+    s3_server.url = f"s3://bucket/{tmp_path.name}"
+    return s3_server

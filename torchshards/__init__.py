@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchshards.attention import document_mask_mod, padding_free_kwargs, varlen_kwargs
-    from torchshards.corpus import Corpus, from_tokens, open
+    from torchshards.corpus import Corpus, from_tokens
     from torchshards.errors import DataError
+    from torchshards.formats.base import Description, TokenFile
     from torchshards.headers import include_paths
     from torchshards.loader import Loader
     from torchshards.mix import Mix
+    from torchshards.opening import open
     from torchshards.ops import gather
     from torchshards.order import BatchSampler
     from torchshards.rows import Rows
@@ -30,10 +32,12 @@ __all__ = [
     "CompactVocabulary",
     "Corpus",
     "DataError",
+    "Description",
     "Loader",
     "Mix",
     "Rows",
     "TextStream",
+    "TokenFile",
     "Tokenizer",
     "build_vocabulary",
     "document_mask_mod",
@@ -52,7 +56,9 @@ __all__ = [
 # Imported on first use: torch takes seconds to import, and most commands need no tensors.
 _MODULES = {
     "attention": ("document_mask_mod", "padding_free_kwargs", "varlen_kwargs"),
-    "corpus": ("Corpus", "from_tokens", "open"),
+    "corpus": ("Corpus", "from_tokens"),
+    "formats.base": ("Description", "TokenFile"),
+    "opening": ("open",),
     "errors": ("DataError",),
     "headers": ("include_paths",),
     "loader": ("Loader",),

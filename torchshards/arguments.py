@@ -1,6 +1,7 @@
 """Checks that refuse a bad argument at once, by name."""
 
 import operator
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -20,6 +21,13 @@ def integer(name: str, value: Any, low: int | None = 0, high: int | None = 2**63
     if high is not None and number > high:
         raise ValueError(f"{name} must be at most {high:,}, not {number:,}")
     return number
+
+
+def amount(name: str, value: Any, low: int = 0) -> int:
+    """An integer, for which 1e9 will do."""
+    return integer(
+        name, int(value) if isinstance(value, float) and value.is_integer() else value, low
+    )
 
 
 def token_id(name: str, value: Any) -> int | None:
@@ -51,8 +59,20 @@ def by_tokens(name: str, schedule: Mapping[Any, Any], row_length: int) -> dict[i
         raise TypeError(f"{name} must map a number of tokens to what holds from there on")
     by_rows = {}
     for key, value in schedule.items():
-        whole = int(key) if isinstance(key, float) and key.is_integer() else key
-        by_rows[-(-integer(f"a key of {name}", whole) // row_length)] = value
+        by_rows[-(-amount(f"a key of {name}", key) // row_length)] = value
     if len(by_rows) < len(schedule):
         raise ValueError(f"two keys of {name} fall in one row. They count tokens, not steps.")
     return dict(sorted(by_rows.items()))
+
+
+def byte_count(name: str, value: Any) -> int:
+    """A number of bytes, or text such as "200GB" or "1.5 TiB"."""
+    if not isinstance(value, str):
+        return amount(name, value, 1)
+    found = re.fullmatch(r"([0-9]+\.?[0-9]*) ?(?:([KMGT])(I?))?B?", value.strip().upper())
+    if not found:
+        raise ValueError(
+            f'{name} must be a number of bytes, or text such as "200GB", not {value!r}'
+        )
+    scale = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
+    return integer(name, int(float(found[1]) * scale), 1)

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from torchshards import _C, arguments, cuts, formats
+from torchshards import _C, arguments, cuts
 from torchshards.errors import DataError, warn
-from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile, dtype_for
-from torchshards.shards import open_shards
-from torchshards.storage import paths
+from torchshards.formats.base import Description, TokenFile, dtype_for
+from torchshards.formats.reading import AnyPath
+from torchshards.shards import Shards, path_of
+from torchshards.storage.cache import Cache
 
 if TYPE_CHECKING:
     import torch
@@ -31,33 +31,41 @@ class Corpus:
 
     Attributes:
         eos_id, pad_id, vocab_size, tokenizer_name: None where they are not known.
-        fingerprint: identifies the content. Moving or copying the files does not change it.
     """
 
     def __init__(
         self,
         name: str,
         descriptions: list[Description],
-        eos_id: int | None,
-        eos_first: bool,
         reopen: Callable[..., Corpus],
+        cache: Cache,
+        eos_id: int | None = None,
+        eos_first: bool = False,
+        vocab_size: int | None = None,
     ) -> None:
         self.eos_id: int | None = _agreed(name, "eos_id", descriptions, eos_id)
         self.pad_id: int | None = _agreed(name, "pad_id", descriptions)
-        self.vocab_size: int | None = _agreed(name, "vocab_size", descriptions)
+        self.vocab_size: int | None = _agreed(name, "vocab_size", descriptions, vocab_size)
         self.tokenizer_name: str | None = descriptions[0].tokenizer
         if len({description.tokenizer for description in descriptions} - {None}) > 1:
             warn(f"{name}: these corpora name different tokenizers. Check that their ids agree.")
         self._name = name
-        self._descriptions = descriptions
-        self._files = [file for description in descriptions for file in description.files]
+        self._shards = Shards([file for found in descriptions for file in found.files], cache)
+        self._descriptions = [replace(description, files=[]) for description in descriptions]
         self._eos_first = eos_first
         self._reopen = reopen
         self._separator_was_sought = False
-        shards, self.fingerprint = open_shards(self._files)
-        self._files_fingerprint = self.fingerprint
         self._subsets: list[list[Any]] = []  # the calls of `_subset` that led here
-        self._native = _C.Corpus(shards, self.eos_id, eos_first)
+        self._native = _C.Corpus(self._shards.native, self.eos_id, eos_first)
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the content. Moving or copying the files does not change it."""
+        fingerprint = self._shards.fingerprint
+        for which, count, seed in self._subsets:
+            recipe = f"{fingerprint} {self._boundaries()} {which} {count} {seed}"
+            fingerprint = hashlib.sha256(recipe.encode()).hexdigest()[:32]
+        return fingerprint
 
     @property
     def num_tokens(self) -> int:
@@ -66,20 +74,20 @@ class Corpus:
     @property
     def num_documents(self) -> int | None:
         """None unless the files say. `len(document_lengths())` counts by reading them."""
-        if self._native.has_index:
-            return self._native.num_documents
+        if self._has_index:
+            return self._indexed.num_documents
         stated = [description.stated_documents for description in self._descriptions]
         return None if None in stated else sum(filter(None, stated))
 
     @property
     def dtype(self) -> str:
-        """How the tokens are stored: "uint16" or "uint32"."""
-        return f"uint{8 * self._native.width}"
+        """How the tokens are stored, such as "uint16". The widest, if the files differ."""
+        return self._shards.dtype
 
     @property
-    def files(self) -> list[Path]:
+    def files(self) -> list[AnyPath]:
         """The token files, in order."""
-        return [file.source for file in self._files if isinstance(file.source, Path)]
+        return [path_of(source) for source in self._shards.sources]
 
     @property
     def summary(self) -> dict[str, int]:
@@ -202,95 +210,51 @@ class Corpus:
         subset._native = subset._indexed = self._indexed.select(firsts, counts)
         subset._reopen = partial(Corpus._subset, self, which, count, seed)
         subset._subsets = [*self._subsets, [which, count, seed]]
-        recipe = f"{self.fingerprint} {self._boundaries()} {which} {count} {seed}"
-        subset.fingerprint = hashlib.sha256(recipe.encode()).hexdigest()[:32]
         return subset
 
+    @property
+    def _has_index(self) -> bool:
+        return all(self._shards.indexed)
+
     def _boundaries(self) -> str:
-        """Where document boundaries come from. Raises if from nowhere."""
-        if all(file.ends is not None for file in self._files):
-            return "index"
-        if self.eos_id is None:
-            raise DataError(
-                f"{self._name}: has no document index, so where documents end is not known. "
-                "Pass eos_id= to ts.open (50256 for GPT-2), and eos_first=True if that id comes "
-                "before each document."
-            )
+        """Where document boundaries come from."""
+        if self._has_index:
+            return f"index {self._shards.side_fingerprint}".strip()
         return f"{'before' if self._eos_first else 'after'} {self.eos_id}"
 
     @cached_property
     def _indexed(self) -> _C.Corpus:
         """The native corpus with an index. Files that have none are read once, in full."""
         self._check_boundaries()
+        if self._shards.has_unread_indexes:
+            return self._native.with_indexes(self._shards.read_indexes()).indexed()
         return self._native.indexed()
 
     def _check_boundaries(self) -> None:
-        if self._boundaries() != "index" and not self._separator_was_sought:
+        if self._has_index:
+            return
+        if self.eos_id is None:
+            raise DataError(
+                f"{self._name}: has no document index, so where documents end is not known. "
+                "Pass eos_id= to ts.open (50256 for GPT-2), and eos_first=True if that id comes "
+                "before each document."
+            )
+        if not self._separator_was_sought and not any(self._shards.indexed):
             self._separator_was_sought = True
             sample = self._native.tokens(0, min(self._native.num_tokens, 1 << 21))
-            if not any(file.ends is not None for file in self._files) and self.eos_id not in sample:
+            if self.eos_id not in sample:
                 warn(
                     f"{self._name}: eos_id={self.eos_id} is not among its first {len(sample):,} "
                     "tokens. Is it the right id?"
                 )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._reopen, self.fingerprint)
+        return _restore, (self._reopen, self._shards.stamp)
 
     def __repr__(self) -> str:
-        documents = "" if self.num_documents is None else f", {self.num_documents:,} documents"
+        count = None if self._shards.has_unread_indexes else self.num_documents
+        documents = "" if count is None else f", {count:,} documents"
         return f"<Corpus {self._name}: {self.num_tokens:,} {self.dtype} tokens{documents}>"
-
-
-def open(
-    path: paths.PathLike | Iterable[paths.PathLike],
-    *,
-    dtype: DTypeLike | None = None,
-    eos_id: int | None = None,
-    eos_first: bool = False,
-    metadata: paths.PathLike | None = None,
-) -> Corpus:
-    """Opens token files in place: a folder, file, prefix or glob, or a list of those.
-
-    The other arguments say what the files do not, and must agree with what they do say.
-
-    Args:
-        dtype: "uint16" (the default) or "uint32", for files with no header.
-        eos_id: the id that parts documents.
-        eos_first: that id comes before each document instead of after it.
-        metadata: the path of a single file's JSON sidecar.
-    """
-    sources = [os.fsdecode(p) for p in ([path] if isinstance(path, str | os.PathLike) else path)]
-    if not sources or not all(sources):
-        raise ValueError("ts.open needs a path, and was given an empty one or an empty list")
-    hints = Hints(
-        None if dtype is None else dtype_name(dtype),
-        None if metadata is None else paths.absolute(metadata),
-    )
-    eos_id = arguments.token_id("eos_id", eos_id)
-    found = [formats.describe(source, hints) for source in sources]
-    descriptions = [description for group in found for description in group]
-    for file in (file for description in descriptions for file in description.files):
-        if hints.dtype not in (None, file.dtype):
-            raise DataError(f"{file.source}: holds {file.dtype}, not {hints.dtype}. Drop dtype=.")
-        if file.ends is None and eos_id is not None and eos_id >= 256 ** WIDTHS[file.dtype]:
-            raise DataError(
-                f"{file.source}: is read as {file.dtype}, which cannot hold eos_id={eos_id}. "
-                'Check the id, or pass dtype="uint32".'
-            )
-    if eos_first and any(description.eos_id is not None for description in descriptions):
-        raise DataError(f"{sources[0]}: says itself where its documents end. Drop eos_first=.")
-    if suspicion := next(filter(None, (d.suspicion for d in descriptions)), None):
-        warn(suspicion)
-
-    pinned = [
-        pin for source, group in zip(sources, found, strict=True) for pin in _pin(source, group)
-    ]
-    reopen = partial(
-        open, pinned, dtype=dtype, eos_id=eos_id, eos_first=eos_first, metadata=hints.metadata
-    )
-    name = sources[0] + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
-    return Corpus(name, descriptions, eos_id, bool(eos_first), reopen)
 
 
 def from_tokens(documents: Iterable[Sequence[int] | Any], *, eos_id: int | None = None) -> Corpus:
@@ -306,7 +270,7 @@ def in_memory(tokens: NDArray[Any], ends: NDArray[np.uint64], **known: Any) -> C
     """`known` holds fields of Description."""
     file = TokenFile(tokens, tokens.dtype.name, [len(tokens)], ends=ends)
     reopen = partial(in_memory, tokens, ends, **known)
-    return Corpus("tokens in memory", [Description("memory", [file], **known)], None, False, reopen)
+    return Corpus("tokens in memory", [Description("memory", [file], **known)], reopen, Cache.of())
 
 
 def as_ids(values: Any, what: str) -> NDArray[np.uint32]:
@@ -332,23 +296,6 @@ def _as_rows(cut: cuts.Cut) -> Rows:
     return Rows(cut)
 
 
-def dtype_name(dtype: Any) -> str:
-    try:
-        resolved = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
-        name = resolved.name if resolved.isnative else resolved.str
-    except TypeError:
-        name = str(dtype)
-    return arguments.choice("dtype", name, WIDTHS)
-
-
-def _pin(source: str, descriptions: list[Description]) -> list[str]:
-    """Paths that mean the same files in another process, after a chdir or a rebuild."""
-    if all(description.stable_path for description in descriptions):
-        return [str(description.stable_path) for description in descriptions]
-    is_glob = paths.is_pattern(source) and not paths.absolute(source).exists()
-    return [paths.absolute_pattern(source) if is_glob else str(paths.absolute(source))]
-
-
 def _agreed(name: str, key: str, descriptions: list[Description], given: int | None = None) -> Any:
     values = {given, *(getattr(description, key) for description in descriptions)} - {None}
     if len(values) > 1:
@@ -357,8 +304,8 @@ def _agreed(name: str, key: str, descriptions: list[Description], given: int | N
     return values.pop() if values else None
 
 
-def _restore(reopen: Callable[[], Corpus], fingerprint: str) -> Corpus:
+def _restore(reopen: Callable[[], Corpus], stamp: str) -> Corpus:
     corpus = reopen()
-    if corpus.fingerprint != fingerprint:
+    if corpus._shards.stamp != stamp:
         raise DataError(f"{corpus._name}: changed after it was first opened. Open it again.")
     return corpus

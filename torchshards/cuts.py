@@ -41,13 +41,17 @@ class Cut:
         """The same rows over an indexed corpus. Only windows can be without one."""
         return self._over(self.corpus._indexed) if self.kind == "windows" else self.native
 
+    @cached_property
+    def blocks(self) -> _C.Blocks:
+        return self.native.blocks()
+
     def identity(self) -> dict[str, Any]:
         """What a saved position depends on: enough to make these rows again from the files."""
         corpus = self.corpus
         uses_documents = self.kind != "windows" or corpus._subsets
         return {
             "num_tokens": corpus.num_tokens,
-            "fingerprint": corpus._files_fingerprint,
+            "fingerprint": corpus._shards.fingerprint,
             **({"boundaries": corpus._boundaries()} if uses_documents else {}),
             **({"subsets": corpus._subsets} if corpus._subsets else {}),
             "kind": self.kind,

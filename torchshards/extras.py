@@ -9,6 +9,9 @@ EXTRAS = {
     "datasets": "datasets",
     "tiktoken": "tiktoken",
     "ray": "ray",
+    "s3fs": "s3",
+    "gcsfs": "gcs",
+    "fsspec": "s3",
 }
 
 

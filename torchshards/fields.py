@@ -70,15 +70,22 @@ class BatchSpec:
         return (self.batch_size, width) if field in _PER_TOKEN else (self.batch_size,)
 
     def request(self) -> _C.Request:
-        # A resident corpus sends no token through the host, where separators are looked for.
-        needs_index = self.resident and self._needs_boundaries()
+        def rows_of(cut: Cut) -> _C.Rows:
+            # A resident corpus sends no token through the host, where separators are looked for.
+            needs_index = self.resident or cut.corpus._shards.has_unread_indexes
+            return cut.with_index() if needs_index and self._needs_boundaries() else cut.native
+
         return _C.Request(
-            _C.Sources([cut.with_index() if needs_index else cut.native for cut in self.cuts]),
+            _C.Sources([rows_of(cut) for cut in self.cuts]),
             self.batch_size,
             [FIELD_NUMBERS[name] for name in self.fields if name != "max_seqlen"],
             max_seqlen="max_seqlen" in self.fields,
             mask_boundaries=self.mask_boundaries,
             resident=self.resident,
+            fetch_ahead_bytes=min(
+                (cut.corpus._shards.fetch_ahead_bytes for cut in self.cuts),
+                key=lambda n: n or 2**63,
+            ),
         )
 
     def check_out(self, out: Batch, device: torch.device) -> None:

@@ -63,7 +63,7 @@ def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, Cut]:
     for name, identity in run.sources.items():
         if (corpus := by_content.get(identity["fingerprint"])) is None:
             continue
-        if (boundaries := identity.get("boundaries", "index")) != "index":
+        if not (boundaries := identity.get("boundaries", "index")).startswith("index"):
             side, eos_id = boundaries.split()
             corpus = corpus._reopen(eos_id=int(eos_id), eos_first=side == "before")
         for subset in identity.get("subsets", []):

@@ -14,7 +14,7 @@ from torchshards.device.feed import Feed
 from torchshards.errors import DataError, warn
 from torchshards.fields import Batch, BatchSpec, check_fields
 from torchshards.mix import Mix
-from torchshards.order import Shuffle, shuffle_name
+from torchshards.order import Shuffle, share_in_use, shuffle_name
 from torchshards.passes import Passes
 from torchshards.ranks import resolve_rank
 from torchshards.rows import Rows
@@ -31,7 +31,9 @@ class Loader:
         batch_size: rows on this rank. Step s takes positions [s * G, (s + 1) * G) of the order,
             where G = batch_size * world_size, and rank r the r-th contiguous part of those.
             To ramp it up, map the run's tokens so far to a size: {0: 8, 1e9: 16}.
-        shuffle: a new permutation each epoch, or False, or "affine" for runs that began with it.
+        shuffle: a new permutation each epoch, or False; "block" for object storage and slow disks;
+            or "affine" for runs that began with it.
+        shuffle_window: how many tokens of each source the block shuffle draws on at a time.
         epochs: how many one `for` loop runs. None is endless, and batches run across epoch ends.
         drop_last: drop the rows that do not fill an epoch's last step, or fill it with masked rows.
         fields: any of input_ids, targets, labels, attention_mask, lengths, position_ids,
@@ -51,6 +53,7 @@ class Loader:
         *,
         seed: int = 0,
         shuffle: Shuffle = True,
+        shuffle_window: float | None = None,
         epochs: int | None = 1,
         drop_last: bool = True,
         fields: Iterable[str] = ("input_ids", "targets"),
@@ -75,7 +78,7 @@ class Loader:
         self._threads = arguments.integer(
             "threads", machine.reader_threads() if threads is None else threads, 0, 1024
         )
-        self._seed, self._shuffle = arguments.seed(seed), shuffle_name(shuffle)
+        self._seed, self._shuffle = arguments.seed(seed), shuffle_name(shuffle, shuffle_window)
         self._epochs = None if epochs is None else arguments.integer("epochs", epochs, 1, 2**31)
         self._drop_last = bool(drop_last)
         self._paces = self._check_paces(batch_size)
@@ -90,7 +93,22 @@ class Loader:
         for pace in self._paces.values():
             self._spec_for(pace).check_out(self._out, self._device)
         self._closed, self._loops_ended = False, 0
+        self._check_cache()
         self._set_up()
+
+    def _check_cache(self) -> None:
+        fetched = {
+            c.corpus._shards: c for c in self._cuts.values() if c.corpus._shards.fetched_bytes
+        }
+        needed = sum(s.fetched_bytes * share_in_use(c, self._shuffle) for s, c in fetched.items())
+        if fetched and needed > (limit := min(shards.cache.limit for shards in fetched)):
+            by_blocks = self._shuffle.startswith("block")
+            way_out = "Lower shuffle_window=" if by_blocks else 'Pass shuffle="block"'
+            warn(
+                f"{self._name}: this order draws on {needed:,.0f} bytes at a time, but the cache "
+                f"holds {limit:,}, so the same data will be fetched again and again. {way_out}, or "
+                "raise cache_size=."
+            )
 
     def _check_paces(self, batch_size: Any) -> dict[int, Pace]:
         ramp = batch_size if isinstance(batch_size, Mapping) else {0: batch_size}
@@ -120,7 +138,7 @@ class Loader:
         self._fresh_run = state.Run(
             self._shuffle,
             self._seed,
-            {name: cut.identity() for name, cut in self._cuts.items()},
+            state.Identities(self._cuts),
             self._rows._plan if isinstance(self._rows, Mix) else None,
             self._paces,
             Timeline([]).continued(0, Cursor(), self._paces),

@@ -1,5 +1,6 @@
 """The order of rows: a pure function of the seed, the epoch and the position."""
 
+import re
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, Literal
@@ -7,24 +8,59 @@ from typing import Any, Literal
 import numpy as np
 
 from torchshards import _C, arguments
+from torchshards.cuts import Cut
 
 # Saved in loader states. It changes only if an order has to, and the old one then stays.
 ORDER_VERSION = 1
 
-Shuffle = bool | Literal["affine"]
+Shuffle = bool | Literal["affine", "block"]
 _SHUFFLES = {"none": _C.Shuffle.none, "feistel": _C.Shuffle.feistel, "affine": _C.Shuffle.affine}
+# The block shuffle's window, in blocks. Saved runs depend on these.
+_DEFAULT_WINDOW_TOKENS, _NARROWEST_DEFAULT, _WIDEST_DEFAULT, _WIDEST = 2**30, 8, 1024, 4096
 
 
-def shuffle_name(shuffle: Any) -> str:
+def shuffle_name(shuffle: Any, window: float | None = None) -> str:
+    """As states have it: feistel, none, affine, block, or block:TOKENS."""
+    if window is not None:
+        if shuffle != "block":
+            raise ValueError('shuffle_window goes only with shuffle="block"')
+        return f"block:{arguments.amount('shuffle_window', window, 1)}"
     if isinstance(shuffle, bool | np.bool_):
         return "feistel" if shuffle else "none"
-    if shuffle != "affine":
-        raise ValueError(f"shuffle must be True, False or 'affine', not {shuffle!r}")
-    return "affine"
+    if shuffle not in ("affine", "block"):
+        raise ValueError(f"shuffle must be True, False, 'block' or 'affine', not {shuffle!r}")
+    return str(shuffle)
+
+
+def check_shuffle_name(name: Any) -> str:
+    if name not in _SHUFFLES and not re.fullmatch(r"block(:[1-9][0-9]*)?", name):
+        raise ValueError(f"{name!r} is no shuffle")
+    return str(name)
 
 
 def make_order(size: int, shuffle: str, seed: int, source: int = 0) -> _C.Order:
     return _C.Order(size, _SHUFFLES[shuffle], seed, source)
+
+
+def order_of(cut: Cut, shuffle: str, seed: int, source: int = 0) -> _C.Order:
+    if shuffle in _SHUFFLES:
+        return make_order(len(cut), shuffle, seed, source)
+    return _C.Order(cut.blocks, _window(cut, shuffle), seed, source)
+
+
+def share_in_use(cut: Cut, shuffle: str) -> float:
+    """How much of the corpus this order draws on at any one time."""
+    if shuffle in _SHUFFLES:
+        return float(shuffle != "none")
+    return min(1, _window(cut, shuffle) / len(cut.blocks))
+
+
+def _window(cut: Cut, shuffle: str) -> int:
+    blocks, tokens = len(cut.blocks), max(1, cut.corpus.num_tokens)
+    if stated := shuffle.partition(":")[2]:
+        return max(1, min(_WIDEST, int(stated) * blocks // tokens))
+    wanted = min(blocks // 10, _DEFAULT_WINDOW_TOKENS * blocks // tokens)
+    return max(_NARROWEST_DEFAULT, min(_WIDEST_DEFAULT, wanted))
 
 
 class BatchSampler:
@@ -46,6 +82,8 @@ class BatchSampler:
         self.batch_size = arguments.integer("batch_size", batch_size, 1)
         self.seed = arguments.seed(seed)
         self.start_batch = arguments.integer("start_batch", start_batch, 0, None)
+        if shuffle == "block":
+            raise ValueError('shuffle="block" has to know where rows lie, so it needs a Loader')
         self._shuffle = shuffle_name(shuffle)
 
     def __iter__(self) -> Iterator[list[int]]:

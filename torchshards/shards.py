@@ -1,59 +1,183 @@
-"""Described files -> the native corpus, with a fingerprint of their content."""
+"""Described files -> native shards, with fingerprints of their content."""
 
 import hashlib
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from torchshards import _C
-from torchshards.formats.base import WIDTHS, TokenFile
+from torchshards.errors import DataError
+from torchshards.formats.base import WIDTHS, LoadEnds, SideIndex, TokenFile
+from torchshards.formats.reading import AnyPath, Source, in_parallel, size_of
+from torchshards.storage.cache import Cache
+from torchshards.storage.compressed import Compressed
+from torchshards.storage.fetching import FetchedFile
+from torchshards.storage.remote import RemotePath
 
-# Saved loader states depend on these numbers, and on what goes into the hash below.
+# Saved loader states depend on these numbers, and on what goes into the hashes below.
 _PROBES_IN_ALL, _FEWEST_PROBES, _MOST_PROBES = 1024, 3, 256
+_FEWEST_BLOCKS, _SMALLEST_BLOCK, _LARGEST_BLOCK = 128, 64 << 10, 8 << 20
 
-_FILES_PER_THREAD = 64
+_PROBE_BYTES = 4096
+_MOST_AHEAD = 256 << 20
+_Ingredient = str | NDArray[Any] | AnyPath  # a file stands for its size and its sample
 
 
-def open_shards(files: list[TokenFile]) -> tuple[list[_C.Shard], str]:
-    """The fingerprint rests on sizes and a bounded sample, and not on any name or time."""
-    probes = max(_FEWEST_PROBES, min(_MOST_PROBES, _PROBES_IN_ALL // max(1, len(files))))
-    on_disk = [
-        part for file in files for part in (file.source, file.ends) if isinstance(part, Path)
-    ]
-    identities = _identify(on_disk, probes)
-    fingerprint = hashlib.sha256()
+class Shards:
+    """It keeps none of the tables that the files were described by: the native side has those."""
 
-    def open_part(part: Path | NDArray[Any], name: bytes, scattered: bool) -> _C.File:
-        if isinstance(part, Path):
-            identity = identities[part]
-            fingerprint.update(f"{identity.size} {identity.sample}\n".encode())
-            return _C.File(os.fsencode(part), identity, scattered)
-        fingerprint.update(part.data)
-        return _C.File.in_memory(name, part)
+    def __init__(self, files: list[TokenFile], cache: Cache) -> None:
+        self.sources = [file.source for file in files if not isinstance(file.source, np.ndarray)]
+        self.dtype = max((file.dtype for file in files), key=WIDTHS.__getitem__, default="uint16")
+        self.indexed = [file.ends is not None for file in files]
+        self.cache = cache
+        self._probes = max(_FEWEST_PROBES, min(_MOST_PROBES, _PROBES_IN_ALL // max(1, len(files))))
+        parts = (part for file in files for part in (file.source, file.ends))
+        local = list({path for part in parts if isinstance(path := path_of(part), Path)})
+        found = in_parallel(lambda path: _C.identify(os.fsencode(path), self._probes), local)
+        self._identities = dict(zip(local, found, strict=True))
+        size = sum(
+            self._identities[source].size if isinstance(source, Path) else size_of(source)
+            for source in self.sources
+        )
+        block = 1 << (size // _FEWEST_BLOCKS).bit_length() >> 1
+        self._block_bytes = max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, block))
 
-    shards = []
-    for file in files:
-        name = os.fsencode(file.source) if isinstance(file.source, Path) else b"tokens in memory"
-        run_tokens = np.asarray(file.run_tokens, np.uint64)
-        fingerprint.update(f"{file.dtype} {run_tokens.sum()} {file.checksum or ''}\n".encode())
-        tokens = open_part(file.source, name, scattered=True)
+        self._fetched: list[FetchedFile] = []
+        self._ingredients: list[_Ingredient] = []
+        self._side_indexes: list[AnyPath] = []
+        self._loads: dict[int, tuple[AnyPath, LoadEnds]] = {}
+        self.counts: list[int] = []
+        self.native = [self._open(file) for file in files]
+        self.fetched_bytes = sum(size_of(s) for s in self.sources if not isinstance(s, Path))
+        # Quick even for remote files, but it need not survive a move.
+        self.stamp = self._hash(
+            part.version if isinstance(part, RemotePath) else part for part in self._ingredients
+        )
+        if not any(isinstance(part, RemotePath) for part in self._ingredients):
+            self.fingerprint, self._ingredients = self.stamp, []
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of sizes and a bounded sample, and not of any name or time."""
+        return self._hash(self._ingredients)
+
+    @cached_property
+    def side_fingerprint(self) -> str:
+        return self._hash(self._side_indexes) if self._side_indexes else ""
+
+    @property
+    def fetch_ahead_bytes(self) -> int:
+        return min(_MOST_AHEAD, self.cache.limit // 4 + 1) if self._fetched else 0
+
+    @property
+    def has_unread_indexes(self) -> bool:
+        return bool(self._loads)
+
+    def read_indexes(self) -> list[_C.Index | None]:
+        """Those that have to be parsed, by shard."""
+        indexes: list[_C.Index | None] = [None] * len(self.counts)
+        for number, (path, load) in self._loads.items():
+            indexes[number] = _C.Index.listed(os.fsencode(str(path)), load())
+        return indexes
+
+    def _open(self, file: TokenFile) -> _C.Shard:
+        source, width = file.source, WIDTHS[file.dtype]
+        name = b"tokens in memory" if isinstance(source, np.ndarray) else os.fsencode(str(source))
+        run_tokens, run_offsets = (_numbers(name, n) for n in (file.run_tokens, file.run_offsets))
+        self.counts.append(int(run_tokens.sum()))
+        self._ingredients.append(f"uint{8 * width} {self.counts[-1]} {file.checksum or ''}\n")
+        block = size_of(source) or 1 if isinstance(source, Compressed) else self._block_bytes
+        if isinstance(source, np.ndarray):
+            self._ingredients.append(source)
+            tokens = _C.File.in_memory(name, source)
+        else:
+            self._ingredients.append(path_of(source))
+            tokens = self._file(source, block, scattered=True)
+        index = self._index(name, file.ends, width)
+        return _C.Shard(tokens, width, file.dtype[0] == "i", run_offsets, run_tokens, index, block)
+
+    def _index(self, name: bytes, ends: Any, width: int) -> _C.Index | None:
+        if ends is None:
+            return None
+        if not isinstance(ends, AnyPath | SideIndex):
+            numbers = _numbers(name, ends)
+            self._ingredients.append(str(ends) if isinstance(ends, range) else numbers)
+            if (numbers[-1] if len(numbers) else 0) != self.counts[-1]:
+                raise DataError(
+                    f"{os.fsdecode(name)}: its last document does not end at its last token. "
+                    "Restore the file."
+                )
+            return _C.Index.listed(name, numbers)
+        side = ends if isinstance(ends, SideIndex) else SideIndex(ends)
+        (self._side_indexes if side is ends else self._ingredients).append(side.path)
+        if side.load:
+            self._loads[len(self.counts) - 1] = side.path, side.load
+            return None
         # An index is small and read all over, so the kernel's own read-ahead serves it well.
-        ends = None if file.ends is None else open_part(file.ends, name, scattered=False)
-        shards.append(_C.Shard(tokens, WIDTHS[file.dtype], file.run_offsets, run_tokens, ends))
-    return shards, fingerprint.hexdigest()[:32]
+        file = self._file(side.path, self._block_bytes // 16, scattered=False)
+        if side.sequences:
+            return _C.Index.of_sequences(file, *side.sequences, width)
+        return _C.Index.of_ends(file)
+
+    def _file(self, source: Source, stride: int, scattered: bool) -> _C.File:
+        if isinstance(source, Path):
+            return _C.File(os.fsencode(source), self._identities[source], scattered)
+        overlap = max(stride // 32, 4096) if scattered else 0  # for the end of a row
+        self._fetched.append(FetchedFile(source, size_of(source), stride, overlap, self.cache))
+        return self._fetched[-1].native
+
+    def _hash(self, ingredients: Iterable[_Ingredient]) -> str:
+        parts = list(ingredients)
+        remote = [part for part in parts if isinstance(part, RemotePath)]
+        samples = dict(
+            zip(remote, in_parallel(partial(sample_of, probes=self._probes), remote), strict=True)
+        )
+        digest = hashlib.sha256()
+        for part in parts:
+            if isinstance(part, Path):
+                part = f"{self._identities[part].size} {self._identities[part].sample}\n"
+            elif isinstance(part, RemotePath):
+                part = f"{size_of(part)} {samples[part]}\n"
+            digest.update(part.encode(errors="replace") if isinstance(part, str) else part.data)
+        return digest.hexdigest()[:32]
 
 
-def _identify(files: list[Path], probes: int) -> dict[Path, _C.FileIdentity]:
-    def identify_from(start: int) -> dict[Path, _C.FileIdentity]:
-        group = files[start : start + _FILES_PER_THREAD]
-        return {path: _C.identify(os.fsencode(path), probes) for path in group}
+def sample_of(path: AnyPath, probes: int) -> int:
+    """A hash of evenly spaced blocks, the same on disk and in object storage."""
+    if isinstance(path, Path):
+        return _C.identify(os.fsencode(path), probes).sample
+    size = size_of(path)
 
-    if len(files) <= _FILES_PER_THREAD:
-        return identify_from(0)
-    with ThreadPoolExecutor(16) as pool:  # a network file system is all latency
-        groups = pool.map(identify_from, range(0, len(files), _FILES_PER_THREAD))
-        return {path: identity for group in groups for path, identity in group.items()}
+    def take() -> bytes:
+        starts = _C.probe_offsets(size, probes)
+        if size <= 4 * _PROBE_BYTES * len(starts):  # one request is cheaper than many
+            whole = path.fetch(0, size)
+            blocks = [whole[at : at + _PROBE_BYTES] for at in starts]
+        else:
+            blocks = in_parallel(lambda at: path.fetch(at, min(size, at + _PROBE_BYTES)), starts)
+        return _C.sample_of(size, blocks).to_bytes(8, "little")
+
+    sample = path.store.cache.remembered(f"{path.cache_key} sample {probes}", 8, take)
+    return int.from_bytes(sample, "little")
+
+
+def path_of(part: Any) -> Any:
+    return part.path if isinstance(part, Compressed | SideIndex) else part
+
+
+def _numbers(name: bytes, values: ArrayLike) -> NDArray[np.uint64]:
+    if isinstance(values, range):
+        values = np.arange(values.start, values.stop, values.step)
+    array = np.asarray(values)
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+        raise DataError(
+            f"{os.fsdecode(name)}: its runs and document ends must be lists of integers from 0 up, "
+            f"not {values!r:.60}. Restore the file."
+        )
+    return np.ascontiguousarray(array, np.uint64)

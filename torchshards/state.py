@@ -1,7 +1,7 @@
 """A run: everything that decides which rows each step has. A loader state is a run and a place."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,18 +10,34 @@ from torchshards import _C, arguments
 from torchshards.cuts import Cut
 from torchshards.errors import DataError
 from torchshards.mixing.plan import Plan
-from torchshards.order import ORDER_VERSION, make_order
+from torchshards.order import ORDER_VERSION, check_shuffle_name, order_of
 from torchshards.timeline import NEVER, Cursor, Pace, Timeline, first_step
 
 _FORMAT, _VERSION = "torchshards-loader-state", 1
 ONLY_SOURCE = "rows"  # the name of plain rows, which have no plan
 
 
+class Identities(Mapping[str, dict[str, Any]]):
+    """Worked out only when a state is saved or loaded: remote files take many requests."""
+
+    def __init__(self, cuts: Mapping[str, Cut]) -> None:
+        self._cuts = cuts
+
+    def __getitem__(self, name: str) -> dict[str, Any]:
+        return self._cuts[name].identity()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._cuts)
+
+    def __len__(self) -> int:
+        return len(self._cuts)
+
+
 @dataclass(frozen=True)
 class Run:
     shuffle: str
     seed: int
-    sources: dict[str, dict[str, Any]]  # the identity of every source that it has ever had
+    sources: Mapping[str, dict[str, Any]]  # the identity of every source that it has ever had
     plan: Plan | None
     paces: dict[int, Pace]  # as last asked for, by the position from which each holds
     timeline: Timeline
@@ -34,7 +50,7 @@ class Run:
         leg = self.timeline.leg_of(step).since(step)
         sequence: _C.Order | _C.Mixture
         if self.plan is None:
-            sequence = make_order(leg.pace.epoch_rows, self.shuffle, self.seed)
+            sequence = order_of(cuts[ONLY_SOURCE], self.shuffle, self.seed)
         else:
             first = self.timeline.start_of(step).position
             sequence = self.plan.mixture(cuts, self.shuffle, self.seed, first)
@@ -72,7 +88,7 @@ class Run:
 
         If those are its own, it stays whole: after a seek back, what follows is still a replay.
         """
-        run = replace(self, sources=self.sources | wanted.sources)
+        run = replace(self, sources={**self.sources, **wanted.sources})
         recipe = wanted.plan and wanted.plan.eras[-1].recipe
         if (self.paces, self.plan and self.plan.eras[-1].recipe) != (wanted.paces, recipe):
             plan = self.plan.continued(cursor.position, recipe) if self.plan and recipe else None
@@ -124,7 +140,7 @@ class Run:
             "order_version": ORDER_VERSION,
             "shuffle": self.shuffle,
             "seed": self.seed,
-            "sources": self.sources,
+            "sources": dict(self.sources),
             "plan": self.plan and self.plan.to_json(),
             "paces": list(self.paces.items()),
             "legs": self.timeline.to_json(),
@@ -149,7 +165,7 @@ def _load(state: Mapping[str, Any], saved: dict[str, Any]) -> tuple[Run, int, Cu
     step = arguments.integer("step", state["step"])
     cursor = Cursor(*(arguments.integer(key, state[key]) for key in Cursor._fields))
     run = Run(
-        arguments.choice("shuffle", saved["shuffle"], ("feistel", "none", "affine")),
+        check_shuffle_name(saved["shuffle"]),
         arguments.seed(saved["seed"]),
         {name: dict(identity) for name, identity in saved["sources"].items()},
         None if saved["plan"] is None else Plan.from_json(saved["plan"]),

@@ -12,7 +12,7 @@ from torchshards import machine
 from torchshards.corpus import Corpus
 from torchshards.errors import DataError
 from torchshards.formats import prepared
-from torchshards.formats.base import Json, unreadable
+from torchshards.formats.reading import Json, unreadable
 
 _BLOCK = 1 << 22
 
@@ -69,21 +69,20 @@ def _checker(
 
 def _check_index(corpus: Corpus) -> None:
     """The reader checks each entry that it is asked for."""
-    count = corpus._native.num_documents if corpus._native.has_index else 0
+    count = corpus._indexed.num_documents if corpus._has_index else 0
     for first in range(0, count, _BLOCK):
-        corpus._native.document_starts(first, min(_BLOCK, count - first))
+        corpus._indexed.document_starts(first, min(_BLOCK, count - first))
 
 
 def _check_ids(
     corpus: Corpus, vocab_size: int | None, on_bytes: Callable[[int], object]
 ) -> Iterator[str]:
     start = 0
-    for file in corpus._files:
-        count = int(np.sum(file.run_tokens))
+    for file, count in zip(corpus.files, corpus._shards.counts, strict=True):
         for position in range(0, count, _BLOCK):
             tokens = corpus._native.tokens(start + position, min(_BLOCK, count - position))
             on_bytes(tokens.nbytes)
-            if fault := _first_too_high(file.source, tokens, position, vocab_size):
+            if fault := _first_too_high(file, tokens, position, vocab_size):
                 yield fault
                 break
         start += count

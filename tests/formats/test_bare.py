@@ -47,7 +47,7 @@ def test_a_width_that_looks_wrong_is_warned_of(tmp_path, written, read, recwarn)
     [
         ({}, "missing", "missing: no such file"),
         ({}, "*.bin", "no file matches"),
-        ({"a.txt": b"text"}, ".", "no .bin files"),
+        ({"a.txt": b"text"}, ".", "no manifest and no .bin"),
         ({"a.jsonl": b"{}"}, "a.jsonl", "torchshards prepare"),
         ({"a.bin": b"odd"}, "a.bin", "not a whole number"),
         ({"a.bin": (20240520).to_bytes(4, "little") * 9}, "a.bin", "llm.c"),

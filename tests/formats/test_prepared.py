@@ -41,7 +41,7 @@ def test_an_index_that_disagrees_with_its_data_is_refused_at_open(folder, positi
 
 @pytest.mark.parametrize("change", [1000, -(2**62)])
 def test_an_index_too_large_to_check_at_open_is_checked_as_it_is_used(folder, monkeypatch, change):
-    monkeypatch.setattr(prepared, "_INDEX_BYTES_TO_CHECK", 0)
+    monkeypatch.setattr(prepared, "INDEX_BYTES_TO_CHECK", 0)
     change_index(folder, 5, change)
     corpus = ts.open(folder)
     uses = [

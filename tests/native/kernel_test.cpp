@@ -30,7 +30,11 @@ Shard random_shard(uint32_t longest, bool indexed) {
     if (tokens.empty() || between(0, 3)) tokens.push_back(7);
     ends.push_back(tokens.size());
   }
-  return {file_of(tokens), sizeof(Token), {0}, {tokens.size()}, indexed ? file_of(ends) : nullptr};
+  return {file_of(tokens),
+          {sizeof(Token)},
+          {0},
+          {tokens.size()},
+          indexed ? make_ends_index(file_of(ends)) : nullptr};
 }
 
 std::shared_ptr<Rows> random_rows(uint32_t length, bool indexed) {

@@ -83,7 +83,7 @@ std::shared_ptr<Rows> counting_rows(const std::string& folder) {
     const std::string path = path_of(folder, file);
     std::ofstream(path).write(reinterpret_cast<const char*>(tokens.data()), 4 * kFileTokens);
     shards.push_back({std::make_shared<File>(path, OpenFile(path).identify(3), Access::kScattered),
-                      4,
+                      {4},
                       {0},
                       {kFileTokens},
                       nullptr});

@@ -7,7 +7,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import torchshards as ts
-from torchshards.storage import download as module
 from torchshards.storage.download import download
 
 from support import texts_of
@@ -51,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    monkeypatch.setattr(module, "_BACKOFF_SECONDS", (0, 0))
+    monkeypatch.setenv("TORCHSHARDS_RETRY_SECONDS", "0.15")
     monkeypatch.setenv("TORCHSHARDS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as made:

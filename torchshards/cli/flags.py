@@ -28,18 +28,19 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_corpus(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a folder, file, prefix or glob")
-    add("--dtype", choices=("uint16", "uint32"), help="for files with no header (default: uint16)")
+    add("paths", nargs="+", metavar="PATH", help="a folder, file, prefix, glob or URL")
+    add("--dtype", metavar="TYPE", help="for files with no header (default: uint16)")
     add("--eos-id", type=int, metavar="ID", help="the id that parts documents")
-    add("--eos-first", action="store_true", help="that id comes before each document")
+    add("--eos-first", action="store_true", default=None, help="that id comes before each document")
+    add("--column", metavar="NAME", help="which column has the ids")
     add("--metadata", metavar="FILE", help="a token file's JSON sidecar")
 
 
 def open_corpus(options: argparse.Namespace, path: str | None = None) -> "Corpus":
-    from torchshards import corpus
+    from torchshards import opening
 
-    hints = {key: getattr(options, key) for key in ("dtype", "eos_id", "eos_first", "metadata")}
-    return corpus.open(path or options.paths, **hints)
+    keys = ("dtype", "eos_id", "eos_first", "column", "metadata")
+    return opening.open(path or options.paths, **{key: getattr(options, key) for key in keys})
 
 
 def add_text(parser: argparse.ArgumentParser) -> None:

@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
 
     corpus = flags.open_corpus(options)
     length = arguments.integer("--length", options.length, 1, cuts.MAX_LENGTH)
-    has_documents = corpus._native.has_index or corpus.eos_id is not None
+    has_documents = corpus._has_index or corpus.eos_id is not None
     facts = describe(corpus)
     histogram = inspection.length_histogram(corpus) if has_documents else []
     if has_documents:

@@ -137,7 +137,7 @@ def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
 
 def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:
     from torchshards import state
-    from torchshards.formats.base import Json
+    from torchshards.formats.reading import Json
     from torchshards.inspection import remake_sources
     from torchshards.mixing.file import read_mixture
     from torchshards.storage.paths import absolute

@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
         faults = find_faults(corpus, options.vocab_size, advance)
     checked = {
         "checksums": all(description.manifest for description in corpus._descriptions),
-        "index": corpus._native.has_index,
+        "index": corpus._has_index,
         "id range": bool(options.vocab_size or corpus.vocab_size),
     }
     done = [name for name, possible in checked.items() if possible]

@@ -1,46 +1,49 @@
 """Headerless token files, as nanoGPT writes them: uint16 unless the user or the name says not."""
 
-from pathlib import Path
-
 import numpy as np
 
 from torchshards.errors import DataError
-from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile, read_bytes, size_of
+from torchshards.formats.base import WIDTHS, WRITTEN_TYPES, Description, Hints, TokenFile
+from torchshards.formats.reading import AnyPath, Source, size_of
 
 NAME = "bare tokens"
 
 # Files that would pass for bare tokens and give wrong rows.
 _FOREIGN_HEADERS = {
-    **{
-        magic.to_bytes(4, "little"): "an llm.c header"
-        for magic in (20240520, 20240801, 20240522, 20240326, 20240328)
-    },
-    b"\x93NUMPY": "a NumPy header",
     b"PK\x03\x04": "a ZIP header, as torch.save writes",
     b"\x28\xb5\x2f\xfd": "a zstd header",
     **dict.fromkeys((b"\x1f\x8b\x08\x08", b"\x1f\x8b\x08\x00"), "a gzip header"),
     b"MMIDIDX": "a Megatron index header",
+    b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
 }
 
 
-def describe(path: Path, hints: Hints) -> Description | None:
+def describe(path: AnyPath, hints: Hints) -> Description | None:
     if not path.is_file() or path.suffix == ".json" or not (hints.dtype or path.suffix == ".bin"):
         return None
     if path.suffix in (".idx", ".ends", ".index", ".sha256"):
         raise DataError(f"{path}: is an index, not tokens. Name the token files alone, as *.bin.")
-    head = read_bytes(path, 4096)
+    if not hints.dtype and path.with_suffix(".idx").exists():
+        raise DataError(
+            f"{path}: its token type may be in {path.with_suffix('.idx').name}, which is not a "
+            'known index. Restore that, or pass dtype="uint16" or dtype="uint32" to do without it.'
+        )
+    return describe_headerless(path, hints)
+
+
+def describe_headerless(path: AnyPath, hints: Hints) -> Description:
+    head = hints.head(path)
     for magic, header in _FOREIGN_HEADERS.items():
         if head.startswith(magic):
             raise DataError(
                 f"{path}: starts with {header}, so it is not a bare token file. "
                 "Write its tokens alone to a .bin file, for example with ndarray.tofile."
             )
-    if not hints.dtype and path.with_suffix(".idx").exists():
+    if _has_sample_offsets(head, size_of(path)):
         raise DataError(
-            f"{path}: its token type is in {path.with_suffix('.idx').name}, which is not read. "
-            'Pass dtype="uint16" or dtype="uint32" to read the tokens without that index.'
+            f"{path}: is a litdata chunk or an MDS shard, but no index.json lists it. Restore that."
         )
-    named = next((name for name in WIDTHS if path.name.endswith(f".{name}.bin")), None)
+    named = next((name for name in WRITTEN_TYPES if path.name.endswith(f".{name}.bin")), None)
     dtype = named or hints.dtype or "uint16"
     count, excess = divmod(size_of(path), WIDTHS[dtype])
     if excess:
@@ -48,22 +51,38 @@ def describe(path: Path, hints: Hints) -> Description | None:
             f"{path}: its {size_of(path):,} bytes are not a whole number of {dtype} tokens. "
             "Restore the file if it was cut short, or pass the right dtype=."
         )
-    likelier = None if named else _likelier_dtype(head, dtype)
-    return Description(
-        NAME,
-        [TokenFile(path, dtype, [count])],
-        suspicion=likelier
-        and f"{path}: is read as {dtype}, but its ids look like {likelier}. "
-        f'If they are, pass dtype="{likelier}".',
-    )
+    if not named:
+        warn_of_width(path, head, dtype, hints)
+    return Description(NAME, [TokenFile(path, dtype, [count])])
 
 
-def _likelier_dtype(head: bytes, dtype: str) -> str | None:
-    pairs = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2)
-    if len(pairs) < 16:
+def _has_sample_offsets(head: bytes, size: int) -> bool:
+    words = np.frombuffer(head, "<u4", len(head) // 4).astype(np.int64)
+    if len(words) < 3 or not 0 < 4 * (words[0] + 2) <= words[1] < size:
+        return False
+    offsets = words[1 : words[0] + 2]
+    ends_right = offsets[-1] == size if len(offsets) > words[0] else words[1] == 4 * (words[0] + 2)
+    return bool(ends_right and (np.diff(offsets) > 0).all())
+
+
+def warn_of_width(path: Source, head: bytes, dtype: str, hints: Hints) -> None:
+    if likelier := likelier_dtype(head, dtype):
+        hints.suspicions.append(
+            f"{path}: is read as {dtype}, but its ids look like {likelier}. "
+            f'If they are, pass dtype="{likelier}".'
+        )
+
+
+def likelier_dtype(head: bytes, dtype: str) -> str | None:
+    """No vocabulary has 2**20 ids, so the upper parts of a wide id are always tiny."""
+    if len(head) < 64 or WIDTHS[dtype] == 1:
         return None
-    low, high = pairs.T
-    # No vocabulary has 2**20 ids, so the high half of a uint32 id is always tiny.
-    if dtype == "uint16":
-        return "uint32" if high.max() < 16 and np.median(low) >= 32 else None
-    return "uint16" if np.median(high) >= 16 else None
+    quarters = np.frombuffer(head, "<u2", len(head) // 8 * 4).reshape(-1, 4)
+    high = quarters[:, 1::2]
+    if high.max() < 16 and np.median(quarters[:, 0]) >= 32:
+        likeliest = "uint32" if quarters[:, 2:].any() else "int64"
+    elif np.median(high) >= 16:
+        likeliest = "uint16"
+    else:
+        return None
+    return None if WIDTHS[likeliest] == WIDTHS[dtype] else likeliest

@@ -1,158 +1,196 @@
 """What a format says about its files. Nothing downstream knows which format it was."""
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from torchshards.arguments import MAX_TOKEN_ID
 from torchshards.errors import DataError
+from torchshards.formats.reading import AnyPath, Json, Source, read_bytes, size_of
+from torchshards.storage.cache import Cache
 
-WIDTHS = {"uint16": 2, "uint32": 4}
+WIDTHS = {f"{sign}int{8 * width}": width for width in (1, 2, 4, 8) for sign in ("u", "")}
+WRITTEN_TYPES = ("uint16", "uint32")
+_USUAL_COLUMNS = ("input_ids", "tokens")
+# Opening checks this much index in full. Beyond it, entries are checked as they are used.
+INDEX_BYTES_TO_CHECK = 16 << 20
+
+Result = TypeVar("Result")
+LoadEnds = Callable[[], NDArray[np.uint64]]
 
 
 def dtype_for(highest_id: int) -> str:
     return "uint16" if highest_id < 2**16 else "uint32"
 
 
+def integer_type(width: int, signed: bool) -> str:
+    return f"{'' if signed else 'u'}int{8 * width}"
+
+
+class Sequences(NamedTuple):
+    """The tables of a Megatron index. See csrc/index.h."""
+
+    sequences: int
+    documents: int
+    lengths_at: int
+    starts_at: int
+    table_at: int
+
+
+@dataclass(frozen=True)
+class SideIndex:
+    """An index beside bare tokens: uint64 ends, Megatron's tables, or whatever `load` parses.
+
+    It is not part of the corpus's fingerprint, since such tokens can be opened without it too.
+    """
+
+    path: AnyPath
+    sequences: Sequences | None = None
+    load: LoadEnds | None = None
+
+
 @dataclass(frozen=True)
 class TokenFile:
-    """Runs of tokens in one file: run i is `run_tokens[i]` tokens from byte `run_offsets[i]`."""
+    """Runs of tokens in one file: run i is `run_tokens[i]` tokens from byte `run_offsets[i]`.
 
-    source: Path | NDArray[Any]
+    Args:
+        source: the path that the format was given, or one made from it.
+        dtype: any little-endian integer type, by its NumPy name. Runs need not be aligned.
+        ends: each document's exclusive end, in tokens of this file: integers, or the path of a
+            file of uint64, which is then read in place.
+    """
+
+    source: Source | NDArray[Any]
     dtype: str
     run_tokens: ArrayLike
     run_offsets: ArrayLike = (0,)
-    # Each document's exclusive end in tokens, as uint64: a file of them, or an array.
-    ends: Path | NDArray[np.uint64] | None = None
-    checksum: str | None = None
+    ends: AnyPath | SideIndex | ArrayLike | None = None
+    _: KW_ONLY
+    checksum: str | None = None  # or whatever else tells two readings of a file apart
+
+    @classmethod
+    def of_documents(
+        cls,
+        source: Source,
+        dtype: str,
+        run_tokens: ArrayLike,
+        run_offsets: ArrayLike,
+        lengths: ArrayLike,
+        column: str,
+    ) -> "TokenFile":
+        """Samples of one size, which packed windows are, take no memory each."""
+        tokens = np.asarray(run_tokens, np.uint64)
+        if len(tokens) and (tokens == tokens[0]).all():
+            tokens = np.broadcast_to(tokens[0], len(tokens))
+        offsets, ends = np.asarray(run_offsets, np.int64), np.cumsum(lengths, dtype=np.int64)
+        return cls(source, dtype, tokens, _compact(offsets), _compact(ends), checksum=column)
+
+
+def _compact(numbers: NDArray[np.int64]) -> range | NDArray[np.int64]:
+    steps = np.diff(numbers)
+    if len(steps) and steps[0] > 0 and (steps == steps[0]).all():
+        return range(numbers[0], numbers[-1] + 1, steps[0])
+    return numbers
 
 
 @dataclass(frozen=True)
 class Description:
+    """What a format found: its name, its files in order, and the ids that it knows."""
+
     format: str
     files: list[TokenFile]
+    _: KW_ONLY
     eos_id: int | None = None
     pad_id: int | None = None
     vocab_size: int | None = None
     tokenizer: str | None = None
+    eos_first: bool = False  # whether the separator comes before each document
+    # The rest is for the built-in formats.
     summary: dict[str, int] = field(default_factory=dict)
-    manifest: Path | None = None  # of our own format, with checksums
+    manifest: AnyPath | None = None  # of our own format, with checksums
     stated_documents: int | None = None  # a count that comes without an index
     suspicion: str | None = None  # something to warn of
     # A path that keeps meaning these very files for as long as `keep_alive` lives.
-    stable_path: Path | None = None
+    stable_path: AnyPath | None = None
     keep_alive: object = field(default=None, repr=False)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hints:
-    """What the user says where the files do not."""
+    """What the user says where the files do not, and what one call of `open` has learnt so far."""
 
     dtype: str | None = None
-    metadata: Path | None = None
+    column: str | None = None
+    metadata: AnyPath | None = None
+    vocab_size: int | None = None
+    cache: Cache = field(default_factory=Cache.of)
+    suspicions: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._known: dict[Hashable, Any] = {}
+        self._last_head = threading.local()
+        self._left_to_check = INDEX_BYTES_TO_CHECK
+
+    def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        if key not in self._known:
+            self._known.setdefault(key, work())
+        result: Result = self._known[key]
+        return result
+
+    def may_check(self, size: int) -> bool:
+        """Whether checking this many more bytes in full keeps opening cheap."""
+        allowed = size <= self._left_to_check
+        self._left_to_check -= size * allowed
+        return allowed
+
+    def head(self, path: AnyPath) -> bytes:
+        """The first 4 KiB, which one format after another looks at. Empty if it is no file."""
+        if getattr(self._last_head, "path", None) != path:
+            self._last_head.data = read_bytes(path, 4096) if path.is_file() else b""
+            self._last_head.path = path
+        return bytes(self._last_head.data)
+
+    def side_json(self, path: AnyPath, name: str) -> Json | None:
+        """The JSON object of that name in the folder `path`, or `path` itself if it is so named."""
+        if path.name != name and path.is_file():
+            return None
+        file = path if path.name == name else path / name
+        return self.once(file, lambda: _json_object(file))
+
+
+def _json_object(file: AnyPath) -> Json | None:
+    if not file.is_file() or not read_bytes(file, 4096).lstrip(b"\xef\xbb\xbf \r\n\t").startswith(
+        b"{"
+    ):
+        return None  # someone else's
+    return Json.load(file)
 
 
 # Describes the path, or gives None if it is not in this format.
-Format = Callable[[Path, Hints], Description | None]
+Format = Callable[[AnyPath, Hints], Description | None]
 
 
-class Json:
-    """A JSON object from a file, whose look-ups raise DataError for a missing or bad value."""
-
-    def __init__(self, path: Path, value: Any) -> None:
-        if not isinstance(value, dict):
-            raise DataError(f"{path}: expected a JSON object, found {value!r:.60}. Restore it.")
-        self.path = path
-        self.raw: dict[str, Any] = value
-
-    @classmethod
-    def load(cls, path: Path) -> "Json":
-        try:
-            value = json.loads(path.read_bytes())
-        except OSError as error:
-            raise unreadable(path, error) from None
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{path}: is not valid JSON ({error}). Restore it.") from None
-        return cls(path, value)
-
-    def _get(self, key: str, expected: str, accept: Callable[[Any], bool]) -> Any:
-        if key not in self.raw or not accept(self.raw[key]):
-            found = f"is {self.raw[key]!r:.60}" if key in self.raw else "is missing"
-            raise DataError(f'{self.path}: "{key}" must be {expected} but {found}. Correct it.')
-        return self.raw[key]
-
-    def count(self, key: str, most: int = 2**63 - 1) -> int:
-        expected = f"an integer from 0 to {most}"
-        return int(self._get(key, expected, lambda v: type(v) is int and 0 <= v <= most))
-
-    def optional_id(self, key: str) -> int | None:
-        return None if self.raw.get(key) is None else self.count(key, MAX_TOKEN_ID)
-
-    def text(self, key: str) -> str:
-        return str(self._get(key, "a string", lambda v: isinstance(v, str) and "\0" not in v))
-
-    def dtype(self, key: str) -> str:
-        expected = '"uint16" or "uint32"'
-        return str(self._get(key, expected, lambda v: isinstance(v, str) and v in WIDTHS))
-
-    def child(self, key: str) -> "Json":
-        return Json(self.path, self._get(key, "an object", lambda v: isinstance(v, dict)))
-
-    def children(self, key: str) -> list["Json"]:
-        items = self._get(key, "a list", lambda v: isinstance(v, list))
-        return [Json(self.path, item) for item in items]
-
-    def check_total(self, key: str, parts: list["Json"]) -> int:
-        total = sum(part.count(key) for part in parts)
-        if self.count(key) != total:
-            raise DataError(
-                f'{self.path}: "{key}" is {self.count(key):,} but its shards add up to {total:,}. '
-                "Restore the manifest."
-            )
-        return total
-
-
-def unreadable(path: Path, error: OSError) -> DataError:
-    return DataError(
-        f"{path}: cannot be read ({error.strerror}). Check that the file is there and readable."
+def choose_column(path: AnyPath, usable: list[str], every: list[str], wanted: str | None) -> str:
+    usual = [name for name in _USUAL_COLUMNS if name in usable]
+    candidates = [wanted] if wanted is not None else usual[:1] or usable
+    if len(candidates) == 1 and candidates[0] in usable:
+        return candidates[0]
+    if usable:
+        raise DataError(f"{path}: has token ids in {', '.join(usable)}. Choose one with column=.")
+    raise DataError(
+        f"{path}: none of its columns ({', '.join(every)}) holds plain arrays of token ids. "
+        "If it is text, run `torchshards prepare` on it."
     )
 
 
-def size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def read_bytes(path: Path, count: int = -1, offset: int = 0) -> bytes:
-    try:
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(count)
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def check_size(path: Path, count: int, width: int, stated_by: Path) -> None:
-    size = size_of(path)
-    if size != count * width:
-        raise DataError(
-            f"{path}: has {size:,} bytes, but {stated_by.name} describes {count:,} entries of "
-            f"{width} bytes ({count * width:,}). One of them is cut short or out of date: "
-            "restore it."
-        )
-
-
-def find_manifest(path: Path, format_name: str) -> Json | None:
-    """`path`, or the manifest.json in it, if that is JSON whose "format" is `format_name`."""
-    candidate = path / "manifest.json" if path.is_dir() else path
-    if candidate.suffix != ".json" or not candidate.is_file():
-        return None
-    manifest = Json.load(candidate)
-    return manifest if manifest.raw.get("format") == format_name else None
+def width_from_index(tokens: AnyPath, index: AnyPath, last_end: int) -> int:
+    for width in (2, 4, 1):
+        if size_of(tokens) == last_end * width:
+            return width
+    raise DataError(
+        f"{index}: its last document ends at token {last_end:,}, which does not fit the "
+        f"{size_of(tokens):,} bytes of {tokens.name}. One is cut short or unfinished: restore it."
+    )

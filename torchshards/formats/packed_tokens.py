@@ -1,23 +1,14 @@
 """Packed tokens: a bare file with a JSON sidecar, or a manifest of bare files."""
 
-from pathlib import Path
-
 from torchshards.errors import DataError
-from torchshards.formats.base import (
-    WIDTHS,
-    Description,
-    Hints,
-    Json,
-    TokenFile,
-    check_size,
-    find_manifest,
-)
+from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile
+from torchshards.formats.reading import AnyPath, Json, beside, check_size, find_manifest
 
 _SINGLE = "mini-diffusion-lm-packed-tokens-v1"
 _MANIFEST = "mini-diffusion-lm-packed-manifest-v1"
 
 
-def describe(path: Path, hints: Hints) -> Description | None:
+def describe(path: AnyPath, hints: Hints) -> Description | None:
     if manifest := find_manifest(path, _MANIFEST):
         return _describe_manifest(manifest)
     if hints.metadata:
@@ -31,13 +22,13 @@ def describe(path: Path, hints: Hints) -> Description | None:
     if path.is_file():
         if itself := find_manifest(path, _SINGLE):
             return _describe_single(path.with_suffix(""), itself)
-        if beside := _sidecar_of(path):
-            return _describe_single(path, beside)
+        if found := _sidecar_of(path):
+            return _describe_single(path, found)
     return None
 
 
-def _sidecar_of(path: Path) -> Json | None:
-    candidate = Path(f"{path}.json")
+def _sidecar_of(path: AnyPath) -> Json | None:
+    candidate = beside(path, ".json")
     if not candidate.is_file():
         return None
     sidecar = Json.load(candidate)
@@ -50,12 +41,12 @@ def _sidecar_of(path: Path) -> Json | None:
     return sidecar if stated == _SINGLE else None
 
 
-def _token_file(path: Path, dtype: str, entry: Json) -> TokenFile:
+def _token_file(path: AnyPath, dtype: str, entry: Json) -> TokenFile:
     check_size(path, entry.count("token_count"), WIDTHS[dtype], entry.path)
     return TokenFile(path, dtype, [entry.count("token_count")])
 
 
-def _describe_single(path: Path, sidecar: Json) -> Description:
+def _describe_single(path: AnyPath, sidecar: Json) -> Description:
     return Description("packed tokens", [_token_file(path, sidecar.dtype("dtype"), sidecar)])
 
 

@@ -1,19 +1,19 @@
 """Padded-row caches: PREFIX.meta.json, .tokens.bin and .lens.bin. Each row is a document."""
 
-from pathlib import Path
-
 import numpy as np
 
 from torchshards.errors import DataError
-from torchshards.formats.base import Description, Hints, Json, TokenFile, check_size, read_bytes
+from torchshards.formats.base import Description, Hints, TokenFile
+from torchshards.formats.reading import AnyPath, Json, beside, check_size, read_bytes
 
 _SUFFIXES = (".meta.json", ".tokens.bin", ".lens.bin")
 _PAD_ID, _EOS_ID = 0, 2
 
 
-def describe(path: Path, hints: Hints) -> Description | None:
-    prefix = next((str(path).removesuffix(s) for s in _SUFFIXES if path.name.endswith(s)), path)
-    meta_path, tokens_path, lengths_path = (Path(f"{prefix}{suffix}") for suffix in _SUFFIXES)
+def describe(path: AnyPath, hints: Hints) -> Description | None:
+    stem = next((path.name.removesuffix(s) for s in _SUFFIXES if path.name.endswith(s)), None)
+    prefix = path.with_name(stem) if stem else path
+    meta_path, tokens_path, lengths_path = (beside(prefix, suffix) for suffix in _SUFFIXES)
     if not lengths_path.exists() and not (meta_path.exists() and tokens_path.exists()):
         return None
     meta = Json.load(meta_path)

@@ -3,20 +3,19 @@
 import hashlib
 import json
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torchshards.errors import DataError
-from torchshards.formats.base import (
-    WIDTHS,
-    Description,
-    Hints,
+from torchshards.formats.base import INDEX_BYTES_TO_CHECK, WIDTHS, Description, Hints, TokenFile
+from torchshards.formats.reading import (
+    AnyPath,
     Json,
-    TokenFile,
     check_size,
     find_manifest,
+    in_parallel,
     read_bytes,
 )
 from torchshards.storage.lock import mark_in_use
@@ -28,11 +27,8 @@ WORK_FOLDER = ".torchshards"  # the writers' lock and ledger; readers need nothi
 SUFFIXES = {"inputs": ".sha256", "tokenizer": ".json"}
 _CONTENT_NAME = re.compile(r"(shard-[0-9]+-[0-9]+|inputs|tokenizer)-[0-9a-f]{16}\.[\w.]+")
 
-# Opening checks this much index in full. Beyond it, entries are checked as they are used.
-_INDEX_BYTES_TO_CHECK = 16 << 20
 
-
-def load_manifest(path: Path) -> Json | None:
+def load_manifest(path: AnyPath) -> Json | None:
     manifest = find_manifest(path, FORMAT)
     if manifest and manifest.count("version") != VERSION:
         raise DataError(
@@ -42,7 +38,7 @@ def load_manifest(path: Path) -> Json | None:
     return manifest
 
 
-def is_own_name(path: Path) -> bool:
+def is_own_name(path: AnyPath) -> bool:
     return path.name == MANIFEST or bool(_CONTENT_NAME.fullmatch(path.name))
 
 
@@ -52,11 +48,8 @@ def snapshot_name(manifest: dict[str, Any]) -> str:
     return f".manifest-{digest[:16]}.json"
 
 
-def file_of(entry: Json) -> Path:
-    name = PurePosixPath(entry.text("path"))
-    if name.is_absolute() or ".." in name.parts:
-        raise DataError(f"{entry.path}: names {name}, which is outside its folder. Restore it.")
-    return entry.path.parent / name
+def file_of(entry: Json) -> AnyPath:
+    return entry.file("path")
 
 
 def file_entries(manifest: Json) -> list[Json]:
@@ -68,10 +61,12 @@ def file_entries(manifest: Json) -> list[Json]:
     return [*entries, manifest.child("inputs")]
 
 
-def describe(path: Path, hints: Hints) -> Description | None:
+def describe(path: AnyPath, hints: Hints) -> Description | None:
     manifest = load_manifest(path)
     while manifest:
         snapshot = manifest.path.with_name(snapshot_name(manifest.raw))
+        if not isinstance(snapshot, Path):  # nothing is ever deleted from object storage
+            return _describe(manifest, None, None)
         lease = mark_in_use(snapshot)
         # No snapshot: either a copy without hidden files, or a rebuild has just removed it.
         if lease is None and (newer := load_manifest(path)) and newer.raw != manifest.raw:
@@ -81,26 +76,21 @@ def describe(path: Path, hints: Hints) -> Description | None:
     return None
 
 
-def _describe(manifest: Json, snapshot: Path | None, lease: object) -> Description:
+def _describe(manifest: Json, snapshot: AnyPath | None, lease: object) -> Description:
     dtype, shards = manifest.dtype("dtype"), manifest.children("shards")
     manifest.check_total("num_tokens", shards)
-    check_in_full = manifest.check_total("num_documents", shards) * 8 <= _INDEX_BYTES_TO_CHECK
-    files = []
-    for shard in shards:
+    check_in_full = manifest.check_total("num_documents", shards) * 8 <= INDEX_BYTES_TO_CHECK
+
+    def token_file(shard: Json) -> TokenFile:
         tokens, ends = shard.child("tokens"), shard.child("ends")
         check_size(file_of(tokens), shard.count("num_tokens"), WIDTHS[dtype], manifest.path)
         check_size(file_of(ends), shard.count("num_documents"), 8, manifest.path)
         _check_index(shard, check_in_full)
         checksum = tokens.text("sha256") + ends.text("sha256")
-        files.append(
-            TokenFile(
-                file_of(tokens),
-                dtype,
-                [shard.count("num_tokens")],
-                ends=file_of(ends),
-                checksum=checksum,
-            )
-        )
+        count = shard.count("num_tokens")
+        return TokenFile(file_of(tokens), dtype, [count], ends=file_of(ends), checksum=checksum)
+
+    files = in_parallel(token_file, shards)
     tokenizer = manifest.child("tokenizer") if manifest.raw.get("tokenizer") else None
     return Description(
         "torchshards",

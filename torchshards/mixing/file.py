@@ -5,18 +5,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torchshards import corpus, cuts
+from torchshards import cuts, opening
 from torchshards.errors import DataError
-from torchshards.formats.base import read_bytes
+from torchshards.formats.reading import read_bytes
 from torchshards.mixing.recipe import Recipe, make_recipe
 from torchshards.storage import paths
+from torchshards.storage.remote import is_remote
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-_OPEN_KEYS = ("dtype", "eos_id", "eos_first")
+_OPEN_KEYS = ("dtype", "eos_id", "eos_first", "column", "vocab_size", "storage_options")
 
 
 def read_mixture(path: paths.PathLike) -> tuple[dict[str, cuts.Cut], Recipe]:
@@ -57,12 +58,13 @@ def _only(table: dict[str, Any], *keys: str) -> None:
 def _cut(folder: Path, length: int, options: dict[str, Any]) -> cuts.Cut:
     given = options.pop("path")
     found = [
-        folder / Path(path).expanduser() for path in ([given] if isinstance(given, str) else given)
+        path if is_remote(path) else folder / Path(path).expanduser()
+        for path in ([given] if isinstance(given, str) else given)
     ]
     hints = {key: options.pop(key) for key in _OPEN_KEYS if key in options}
     if (kind := options.pop("rows", "windows")) not in cuts.KINDS:
         raise ValueError(f"rows must be one of {', '.join(cuts.KINDS)}, not {kind!r}")
     own = list(inspect.signature(cuts.KINDS[kind]).parameters)[2:]
     _only(options, "path", "weight", "max_epochs", "rows", *_OPEN_KEYS, *own)
-    cut: cuts.Cut = cuts.KINDS[kind](corpus.open(found, **hints), length, **options)
+    cut: cuts.Cut = cuts.KINDS[kind](opening.open(found, **hints), length, **options)
     return cut

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torchshards import _C
 from torchshards.cuts import Cut
 from torchshards.mixing.recipe import Recipe
-from torchshards.order import make_order
+from torchshards.order import order_of
 from torchshards.timeline import NEVER
 
 
@@ -90,7 +90,7 @@ class Plan:
             stretches.append(
                 _C.Stretch(stretch.start, stretch.stop, stretch.interleave, sources, drawn, refusal)
             )
-        orders = [make_order(len(cut), shuffle, seed, _key_of(name)) for name, cut in cuts.items()]
+        orders = [order_of(cut, shuffle, seed, _key_of(name)) for name, cut in cuts.items()]
         return _C.Mixture(orders, stretches)
 
     @cached_property

@@ -1,1 +1,1 @@
-"""Locks and atomic commits."""
+"""Locks, atomic commits, object storage and the cache."""

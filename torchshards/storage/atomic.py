@@ -46,7 +46,10 @@ class PendingFile:
         self._path.unlink(missing_ok=True)
 
 
-def commit_file(finished: Path, target: Path) -> None:
+def commit_file(finished: Path, target: Path, durable: bool = True) -> None:
+    if not durable:
+        os.replace(finished, target)
+        return
     with finished.open("rb") as file:
         os.fsync(file.fileno())
     os.replace(finished, target)

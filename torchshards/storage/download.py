@@ -4,46 +4,41 @@ import filecmp
 import hashlib
 import http.client
 import json
-import os
 import re
 import string
-import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
 from torchshards.errors import DataError, warn
 from torchshards.storage.atomic import commit_file, write_atomically
+from torchshards.storage.cache import cache_folder
 from torchshards.storage.lock import exclusive
+from torchshards.storage.retry import PASSING_STATUSES, Backoff
 
 _TIMEOUT_SECONDS = 60
-_BACKOFF_SECONDS = (0.25, 1.0, 4.0, 15.0)  # after each attempt in a row that got no further
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
 
 def is_url(source: str) -> bool:
     return source.startswith(("http://", "https://"))
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchshards"
-    return Path(os.environ.get("TORCHSHARDS_CACHE") or default).absolute()
-
-
 def download(
     url: str,
     on_bytes: Callable[[int], object] = lambda count: None,
     on_wait: Callable[[], None] | None = None,
+    root: Path | None = None,
+    headers: Mapping[str, str] | None = None,
 ) -> Path:
     """The cached copy of `url`, fetched if it is missing or the server's has changed.
 
     A `#sha256=HEX` ending is checked, and a copy that matches it is used without asking the server.
     """
-    job = _Download(url, on_bytes)
+    job = _Download(url, on_bytes, root or cache_folder(), headers or {})
     job.folder.mkdir(parents=True, exist_ok=True)
     with exclusive(job.folder / ".lock", on_wait):
         job.run()
@@ -55,7 +50,9 @@ class _Retry(Exception):
 
 
 class _Download:
-    def __init__(self, url: str, on_bytes: Callable[[int], object]) -> None:
+    def __init__(
+        self, url: str, on_bytes: Callable[[int], object], root: Path, headers: Mapping[str, str]
+    ) -> None:
         self._url, fragment = urllib.parse.urldefrag(url)
         parts = urllib.parse.urlsplit(self._url)
         self._url = urllib.parse.quote(self._url, safe=string.punctuation)
@@ -66,16 +63,16 @@ class _Download:
         if fragment and not re.fullmatch(r"sha256=[0-9a-fA-F]{64}", fragment):
             raise DataError(f"{self._shown}: after # must come sha256= and 64 hex digits.")
         self._sha256 = fragment.removeprefix("sha256=").lower()
-        self._on_bytes = on_bytes
+        self._on_bytes, self._headers = on_bytes, headers
         name = re.sub(r"[^\w.-]", "_", parts.path.rpartition("/")[2])[-100:].lstrip(".")
-        self.folder = cache_folder() / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:32]
+        self.folder = root / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:32]
         self.target = self.folder / (name or "download")
         self._partial = self.folder / ".partial"
 
     def run(self) -> None:
         if self._sha256 and self.target.exists():
             return None
-        failures, furthest = 0, self._size_so_far()
+        backoff, furthest = Backoff(), self._size_so_far()
         while True:
             try:
                 return self._attempt()
@@ -85,7 +82,7 @@ class _Download:
                     return None
                 if error.code == 416:
                     self._partial.unlink(missing_ok=True)
-                elif error.code not in _PASSING_STATUSES:
+                elif error.code not in PASSING_STATUSES:
                     raise self._failure(
                         f"the server answered {error.code} {error.reason}"
                     ) from None
@@ -97,12 +94,10 @@ class _Download:
                     return warn(f"{self._shown}: cannot be reached. Using the copy in the cache.")
                 cause = str(error.reason)
             if self._size_so_far() > furthest:
-                failures, furthest = 0, self._size_so_far()
+                backoff, furthest = Backoff(), self._size_so_far()
                 continue
-            if failures == len(_BACKOFF_SECONDS):
+            if not backoff.wait():
                 raise self._failure(cause)
-            time.sleep(_BACKOFF_SECONDS[failures])
-            failures += 1
 
     def _attempt(self) -> None:
         headers = {"Accept-Encoding": "identity", "User-Agent": "torchshards"}
@@ -112,6 +107,8 @@ class _Download:
         elif self.target.exists() and (current := self._recall("complete").get("validator")):
             headers["If-None-Match" if current.startswith('"') else "If-Modified-Since"] = current
         request = urllib.request.Request(self._url, headers=headers)
+        for name, value in self._headers.items():
+            request.add_unredirected_header(name, value)
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
             if response.status == 206:
                 self._check_continues(response, have, known)

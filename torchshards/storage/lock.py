@@ -22,8 +22,11 @@ os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 @contextmanager
-def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
-    """Holds the lock on `path`, which is created if need be and must never be deleted."""
+def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[int]:
+    """Holds the lock on `path`, which is created if need be, and gives its descriptor.
+
+    The file must not be deleted while another process could be about to lock it.
+    """
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     _held.add(descriptor)
     try:
@@ -41,7 +44,7 @@ def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator
                 f"{path}: this file system has no flock, so writers cannot be kept apart. "
                 "Write to a local disk and copy the result, or mount it with locking on.",
             ) from None
-        yield
+        yield descriptor
     finally:
         if descriptor in _held:
             _held.remove(descriptor)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from torchshards import fingerprint
 from torchshards.errors import DataError, warn
 from torchshards.formats import prepared
-from torchshards.formats.base import WIDTHS, Hints, Json, read_bytes
+from torchshards.formats.base import WIDTHS, Hints
+from torchshards.formats.reading import Json, read_bytes
 from torchshards.text import progress
 from torchshards.text.digests import Digests
 from torchshards.text.encoder import COUNTS, Encoder
@@ -89,11 +90,7 @@ class Build:
         complete = current and all(
             prepared.file_of(e).exists() for e in prepared.file_entries(current)
         )
-        if writable and (
-            changed
-            or not complete
-            or not (self.folder.path / prepared.snapshot_name(manifest)).exists()
-        ):
+        if writable and (changed or not complete or not self.folder.is_committed(manifest)):
             for stem, data in files.items():
                 self.folder.add_bytes(data, stem, prepared.SUFFIXES[stem])
             self.folder.commit(manifest)

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from torchshards.formats.base import unreadable
+from torchshards.formats.reading import unreadable
 from torchshards.storage.atomic import write_atomically
+from torchshards.storage.remote import AnyPath, RemotePath
 
 Block = tuple[Path, int]  # a file and an offset
 MapJobs = Callable[[Callable[[list[Block]], list[bytes]], list[list[Block]]], Iterable[list[bytes]]]
@@ -19,8 +19,10 @@ _JOB_BLOCKS = 256
 _SETTLED_NANOSECONDS = 2 * 10**9
 
 
-def stamp_of(path: Path) -> list[int]:
+def stamp_of(path: AnyPath) -> list[int]:
     try:
+        if isinstance(path, RemotePath):
+            return [path.stat().st_size, int(path.version, 16)]
         status = path.stat()
     except OSError as error:
         raise unreadable(path, error) from None
@@ -47,29 +49,31 @@ def hash_blocks(blocks: list[Block]) -> list[bytes]:
 class Digests:
     def __init__(self, memory: Path) -> None:
         self._memory = memory
-        self._stamps: dict[Path, list[int]] = {}
-        self._digests: dict[Path, str] = {}
+        self._stamps: dict[AnyPath, list[int]] = {}
+        self._digests: dict[AnyPath, str] = {}
         try:
             self._remembered = dict(json.loads(memory.read_bytes()))
         except (OSError, ValueError):
             self._remembered = {}
 
-    def stamp(self, path: Path) -> list[int]:
+    def stamp(self, path: AnyPath) -> list[int]:
         if path not in self._stamps:
             self._stamps[path] = stamp_of(path)
         return self._stamps[path]
 
-    def size(self, path: Path) -> int:
+    def size(self, path: AnyPath) -> int:
         return self.stamp(path)[0]
 
-    def __getitem__(self, path: Path) -> str:
+    def __getitem__(self, path: AnyPath) -> str:
         return self._digests[path]
 
-    def compute(self, files: Iterable[Path], map_jobs: MapJobs, remember: bool) -> None:
+    def compute(self, files: Iterable[AnyPath], map_jobs: MapJobs, remember: bool) -> None:
         unknown = []
         for path in dict.fromkeys(file for file in files if file not in self._digests):
-            *stamp, digest = self._remembered.get(os.fspath(path), [None])
-            if stamp == self.stamp(path):
+            *stamp, digest = self._remembered.get(str(path), [None])
+            if isinstance(path, RemotePath):  # by the server's word, so it is downloaded only once
+                self._digests[path] = f"{self.stamp(path)[1]:064x}"
+            elif stamp == self.stamp(path):
                 self._digests[path] = digest
             else:
                 unknown.append(path)
@@ -81,11 +85,11 @@ class Digests:
             blocks = b"".join(next(hashed) for _ in self._offsets(path))
             self._digests[path] = hashlib.sha256(blocks).hexdigest()
             if self._stamps[path][-1] < settled_before:
-                self._remembered[os.fspath(path)] = [*self._stamps[path], self._digests[path]]
+                self._remembered[str(path)] = [*self._stamps[path], self._digests[path]]
         if remember:
             write_atomically(self._memory, json.dumps(self._remembered).encode())
 
-    def _offsets(self, path: Path) -> range:
+    def _offsets(self, path: AnyPath) -> range:
         return range(0, self.size(path), _BLOCK_BYTES)
 
     def _jobs(self, files: list[Path]) -> Iterator[list[Block]]:

@@ -9,7 +9,7 @@ from torchshards import extras, machine
 from torchshards.errors import DataError, warn
 from torchshards.text.decoding import BLOCK_BYTES
 from torchshards.text.encoder import Encoder
-from torchshards.text.folder import Entry, Folder
+from torchshards.text.folder import Entry, Folder, RemoteFolder
 from torchshards.text.tasks import Task, run_task
 from torchshards.text.workers import Workers
 
@@ -138,7 +138,9 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _run_on_ray(task: Task, folder: Folder, encoder: Encoder) -> Entry:
-    if not folder.work.is_dir():
+    if isinstance(folder, RemoteFolder):
+        folder.create()
+    elif not folder.work.is_dir():
         raise DataError(f"{folder.path}: a Ray node cannot see it. Use a shared file system.")
     workers = Workers(encoder, 1)
     workers.start()

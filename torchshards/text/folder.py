@@ -4,6 +4,7 @@ Every file but the manifest is named after its content, so a build never overwri
 has open, and replacing the manifest is the one step that makes a new corpus visible.
 """
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,20 +12,18 @@ from typing import Any
 
 from torchshards.errors import DataError
 from torchshards.formats import prepared
-from torchshards.formats.base import Json
+from torchshards.formats.reading import Json, size_of
 from torchshards.storage.atomic import PendingFile, remove_abandoned, write_atomically
 from torchshards.storage.lock import if_unused
+from torchshards.storage.remote import AnyPath, RemotePath
 
 Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Folder:
-    path: Path
-
-    @property
-    def work(self) -> Path:
-        return self.path / prepared.WORK_FOLDER
+    path: AnyPath
+    work: Path
 
     @property
     def _written(self) -> Path:
@@ -59,8 +58,11 @@ class Folder:
     def add(self, pending: PendingFile, stem: str, suffix: str) -> Entry:
         name = f"{stem}-{pending.sha256[:16]}{suffix}"
         (self._written / name).touch()
-        pending.commit(self.path / name)
+        self._put(pending, name)
         return {"path": name, "sha256": pending.sha256}
+
+    def _put(self, pending: PendingFile, name: str) -> None:
+        pending.commit(self.work.parent / name)
 
     def add_bytes(self, data: bytes, stem: str, suffix: str) -> Entry:
         pending = self.new_file()
@@ -73,7 +75,7 @@ class Folder:
     def holds(self, shard: Entry, width: int) -> bool:
         sizes = {"tokens": shard["num_tokens"] * width, "ends": shard["num_documents"] * 8}
         files = {self.path / shard[kind]["path"]: size for kind, size in sizes.items()}
-        return all(path.is_file() and path.stat().st_size == size for path, size in files.items())
+        return all(path.is_file() and size_of(path) == size for path, size in files.items())
 
     def recall(self, key: str) -> Entry | None:
         try:
@@ -89,20 +91,23 @@ class Folder:
             path.unlink()
 
     def commit(self, manifest: Entry) -> None:
-        data = json.dumps(manifest, indent=1).encode() + b"\n"
-        snapshot = self.path / prepared.snapshot_name(manifest)
+        data = _as_bytes(manifest)
+        snapshot = self.work.parent / prepared.snapshot_name(manifest)
         if not snapshot.exists():  # else readers may have locked this very file
             write_atomically(snapshot, data)
-        write_atomically(self.path / prepared.MANIFEST, data)
+        write_atomically(self.work.parent / prepared.MANIFEST, data)
+
+    def is_committed(self, manifest: Entry) -> bool:
+        return (self.path / prepared.snapshot_name(manifest)).exists()
 
     def remove_abandoned(self) -> None:
-        for folder in (self.path, self.work, self._ledger):
+        for folder in (self.work.parent, self.work, self._ledger):
             remove_abandoned(folder)
 
     def remove_unused(self, current: Json) -> None:
         """Deletes our files that neither this corpus nor an older one that is still open needs."""
         needed = _names_in(current)
-        for snapshot in self.path.glob(".manifest-*.json"):
+        for snapshot in self.work.parent.glob(".manifest-*.json"):
             if snapshot.name == prepared.snapshot_name(current.raw):
                 continue
             with if_unused(snapshot) as unused:
@@ -113,8 +118,56 @@ class Folder:
         self.forget_progress()  # first, so that the ledger never names a deleted shard
         for marker in self._written.iterdir():
             if marker.name not in needed:
-                (self.path / marker.name).unlink(missing_ok=True)
+                (self.work.parent / marker.name).unlink(missing_ok=True)
                 marker.unlink()
+
+
+class RemoteFolder(Folder):
+    """Each file is uploaded as soon as it is finished, and the manifest last.
+
+    The lock and the ledger are this machine's own. Nothing is deleted, since nobody can tell who
+    is still reading.
+    """
+
+    path: RemotePath
+
+    def manifest(self) -> Json | None:
+        self.path.store.forget()
+        return super().manifest()
+
+    def _put(self, pending: PendingFile, name: str) -> None:
+        finished = pending.keep_temporary()
+        try:
+            self.path.store.upload(finished, (self.path / name).key)
+        finally:
+            finished.unlink()
+
+    def commit(self, manifest: Entry) -> None:
+        pending = self.new_file()
+        try:
+            pending.write(_as_bytes(manifest))
+            self._put(pending, prepared.MANIFEST)
+        finally:
+            pending.discard()
+
+    def is_committed(self, manifest: Entry) -> bool:
+        return True
+
+    def remove_unused(self, current: Json) -> None:
+        self.forget_progress()
+        for marker in self._written.iterdir():
+            marker.unlink()
+
+
+def folder_at(path: AnyPath) -> Folder:
+    if isinstance(path, Path):
+        return Folder(path, path / prepared.WORK_FOLDER)
+    name = hashlib.sha256(path.store.identify(path.key).encode()).hexdigest()[:32]
+    return RemoteFolder(path, path.store.cache.root / "uploads" / name / prepared.WORK_FOLDER)
+
+
+def _as_bytes(manifest: Entry) -> bytes:
+    return json.dumps(manifest, indent=1).encode() + b"\n"
 
 
 def _names_in(manifest: Json) -> set[str]:

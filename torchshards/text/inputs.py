@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,11 @@ from typing import Any
 from torchshards import extras
 from torchshards.errors import DataError, warn
 from torchshards.formats import prepared
-from torchshards.formats.base import size_of
+from torchshards.formats.reading import size_of
 from torchshards.storage import paths
+from torchshards.storage.cache import Cache
 from torchshards.storage.download import download, is_url
+from torchshards.storage.remote import AnyPath, RemotePath, is_remote, locate
 from torchshards.text import progress
 from torchshards.text.chunks import Chunk, Place, field_of, find_field, in_chunks, no_such_field
 from torchshards.text.options import TextOptions
@@ -84,8 +86,8 @@ def _rows_of(columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
 
 @dataclass
 class Inputs:
-    sources: list[Path | Feed] = field(default_factory=list)
-    ignored: list[Path] = field(default_factory=list)  # files in folders that are not data
+    sources: list[AnyPath | Feed] = field(default_factory=list)
+    ignored: list[AnyPath] = field(default_factory=list)  # files in folders that are not data
 
     @property
     def name(self) -> str:
@@ -94,18 +96,22 @@ class Inputs:
         return f"{name} and {others:,} more" if others else name
 
     def total_bytes(self) -> int | None:
-        files = [source for source in self.sources if isinstance(source, Path)]
+        files = [source for source in self.sources if isinstance(source, AnyPath)]
         return sum(map(size_of, files)) if len(files) == len(self.sources) else None
 
 
-def chunks_of(source: Path | Feed, options: TextOptions) -> Iterator[Chunk]:
+def chunks_of(source: AnyPath | Feed, options: TextOptions) -> Iterator[Chunk]:
     if isinstance(source, Feed):
         return source.chunks(options)
     return read_part(Part(source), options, lambda count: None)
 
 
 def resolve(
-    given: Any, options: TextOptions, output: Path | None = None, show_progress: bool = False
+    given: Any,
+    options: TextOptions,
+    output: AnyPath | None = None,
+    show_progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Inputs:
     """A string is always a path, glob or URL, and so is a string in a list. Any other iterable
     holds the documents themselves, unless it yields Path objects."""
@@ -121,9 +127,13 @@ def resolve(
             waiting = partial(progress.notice, "waiting for another process that is downloading")
             with progress.bar("Downloading", None, show_progress) as advance:
                 inputs.sources.append(download(entry, advance, waiting))
+        elif is_remote(entry):
+            place = locate(entry, storage_options, Cache.of())
+            assert isinstance(place, RemotePath)
+            _add_remote(inputs, place, options, _belongs_to(output))
         else:
             _add_path(inputs, entry, options, _belongs_to(output))
-    files = Counter(source for source in inputs.sources if isinstance(source, Path))
+    files = Counter(source for source in inputs.sources if isinstance(source, AnyPath))
     if repeated := [path for path, count in files.items() if count > 1]:
         warn(f"{repeated[0]}: is among the inputs more than once, so its documents will be too.")
     return inputs
@@ -167,10 +177,41 @@ def _load_dataset(entry: str) -> Any:
     return datasets.load_dataset(name, config, split=rest[-1] if rest else "train", streaming=True)
 
 
-def _belongs_to(output: Path | None) -> Callable[[Path], bool]:
+def _belongs_to(output: AnyPath | None) -> Callable[[AnyPath], bool]:
     """So that a second run does not take the first one's output for input."""
-    folder = output and output.resolve()
-    return lambda path: prepared.is_own_name(path) and path.parent.resolve() == folder
+
+    def resolved(path: AnyPath | None) -> AnyPath | None:
+        return path.resolve() if isinstance(path, Path) else path
+
+    folder = resolved(output)
+    return lambda path: prepared.is_own_name(path) and resolved(path.parent) == folder
+
+
+def _add_remote(
+    inputs: Inputs, place: RemotePath, options: TextOptions, is_output: Callable[[AnyPath], bool]
+) -> None:
+    """They are streamed, so they need no room on disk."""
+    found = [place] if place.exists() else place.matches() if paths.is_pattern(place.key) else []
+    if not found:
+        raise DataError(f"{place}: no such object, folder or match. Check it.{place.store.remark}")
+    files = []
+    for match in (match for match in found if not is_output(match)):
+        if not match.is_dir():
+            files.append(match)
+            continue
+        for path in (path for path in (match / "**/*").matches() if path.is_file()):
+            if not is_output(path):
+                (files if _is_data(path.name, options.format) else inputs.ignored).append(path)
+    _add_files(inputs, place, files)
+
+
+def _add_files(inputs: Inputs, entry: object, files: Sequence[AnyPath]) -> None:
+    if not files:
+        raise DataError(
+            f"{entry}: holds no JSONL, JSON, text, CSV, Parquet or Arrow files. For other names, "
+            "use a glob, or pass format= (--format)."
+        )
+    inputs.sources += dict.fromkeys(files)  # ** matches a folder and also the files in it
 
 
 def _add_path(
@@ -195,16 +236,11 @@ def _add_path(
         else:
             inputs.sources.append(Feed(str(match), match))
             return
-    if not files:
-        raise DataError(
-            f"{entry}: holds no JSONL, JSON, text, CSV, Parquet or Arrow files. For other names, "
-            "use a glob, or pass format= (--format)."
-        )
-    inputs.sources += dict.fromkeys(files)  # ** matches a folder and also the files in it
+    _add_files(inputs, entry, files)
 
 
 def _data_in(
-    folder: Path, options: TextOptions, is_output: Callable[[Path], bool], ignored: list[Path]
+    folder: Path, options: TextOptions, is_output: Callable[[Path], bool], ignored: list[AnyPath]
 ) -> list[Path]:
     def fail(error: OSError) -> None:
         raise DataError(f"{error.filename}: cannot be listed ({error.strerror}). Check it.")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from torchshards import fingerprint
 from torchshards.errors import warn
+from torchshards.storage.remote import AnyPath
 from torchshards.text.digests import Digests, MapJobs
 from torchshards.text.folder import Folder
 from torchshards.text.inputs import Feed
@@ -32,10 +32,10 @@ class Planner:
     taken: list[str] = field(default_factory=list)  # marks of the inputs planned so far
     passed_over: int = 0
 
-    def tasks(self, sources: list[Path | Feed]) -> Iterator[Task]:
+    def tasks(self, sources: list[AnyPath | Feed]) -> Iterator[Task]:
         """Lazy, so that with a document limit the inputs beyond it are never read."""
         if self.limit is None:
-            self._hash([source for source in sources if isinstance(source, Path)])
+            self._hash([source for source in sources if isinstance(source, AnyPath)])
         groups = self._groups(sources)
         number = self.first_number
         while self.limit != 0 and (group := next(groups, None)) is not None:
@@ -77,7 +77,7 @@ class Planner:
         self.passed_over += self._mark(digest) in self.already_in
         return self._mark(digest) in self.already_in
 
-    def _hash(self, files: list[Path]) -> None:
+    def _hash(self, files: list[AnyPath]) -> None:
         self.digests.compute(files, self.map_jobs, remember=self.writable)
 
     def _content(self, part: Part) -> str:
@@ -85,15 +85,15 @@ class Planner:
             f"{self.digests[part.path]} {format_by_name(part.path.name)} {part.start} {part.stop}"
         )
 
-    def _groups(self, sources: list[Path | Feed]) -> Iterator[list[Part] | Spool]:
+    def _groups(self, sources: list[AnyPath | Feed]) -> Iterator[list[Part] | Spool]:
         group: list[Part] = []
         held = 0
         for source in sources:
-            if isinstance(source, Path) and self.already_in:
+            if isinstance(source, AnyPath) and self.already_in:
                 self._hash([source])
                 if self._is_in_already(self.digests[source]):
                     continue
-            size = self.digests.size(source) if isinstance(source, Path) else None
+            size = self.digests.size(source) if isinstance(source, AnyPath) else None
             if group and (size is None or held + size > self._task_bytes):
                 yield group
                 group, held = [], 0

@@ -1,22 +1,27 @@
 """Text in, corpus out."""
 
 import errno
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from torchshards import arguments, corpus
+from torchshards import arguments, corpus, opening
 from torchshards.errors import warn
+from torchshards.formats.base import WRITTEN_TYPES
 from torchshards.storage import paths
+from torchshards.storage.cache import Cache
+from torchshards.storage.download import is_url
 from torchshards.storage.lock import exclusive
+from torchshards.storage.remote import is_remote, locate
 from torchshards.text.build import Build
 from torchshards.text.encoder import COUNTS, Encoder
 from torchshards.text.engines import make_engine
-from torchshards.text.folder import Folder
+from torchshards.text.folder import Folder, folder_at
 from torchshards.text.inputs import Feed, check_iterable, resolve
 from torchshards.text.options import TextOptions
 from torchshards.text.progress import notice
@@ -39,6 +44,7 @@ def prepare(
     workers: int | None = None,
     engine: str = "local",
     progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     **text_options: Any,
 ) -> corpus.Corpus:
     """Tokenises `inputs` into the folder `output`, and opens the result.
@@ -58,6 +64,7 @@ def prepare(
         workers: tokenising processes; by default one for each CPU. The result is the same.
         engine: "local", or "ray" to run on a Ray cluster.
         progress: show a progress bar. By default, only in a terminal.
+        storage_options: for fsspec, where the inputs or the output are in object storage.
 
     Text options:
         text_field ("text"): the field or column to read. Lists of ids are taken as they are.
@@ -71,16 +78,18 @@ def prepare(
             but for `min_tokens`, which comes last. `filter(text)` is true for texts to keep.
     """
     options = TextOptions.of(text_options)
-    folder = Folder(paths.absolute(output))
+    if is_url(os.fspath(output)):
+        raise ValueError("the output must be a folder or a bucket: HTTP can only be read")
+    folder = folder_at(locate(output, storage_options, Cache.of()))
     limit = None if max_documents is None else arguments.integer("max_documents", max_documents, 1)
     shard_size = arguments.integer("shard_size", shard_size, 1)
     workers = None if workers is None else arguments.integer("workers", workers, 1, 2**20)
     if append and force:
         raise ValueError("force cannot go with append: prepare all the inputs again instead")
     arguments.choice("engine", engine, ("local", "ray"))
-    dtype = None if dtype is None else corpus.dtype_name(dtype)
+    dtype = None if dtype is None else opening.dtype_name(dtype, WRITTEN_TYPES)
     show_progress = sys.stderr.isatty() if progress is None else progress
-    found = resolve(inputs, options, folder.path, show_progress)
+    found = resolve(inputs, options, folder.path, show_progress, storage_options)
     loaded = None if tokenizer is None else load_tokenizer(tokenizer, eos_id=eos_id)
     encoder = Encoder.of(loaded, options, dtype)
 
@@ -115,7 +124,9 @@ def prepare(
         finally:
             if writable:
                 folder.remove_abandoned()
-        result = corpus.open(folder.path)
+        result = opening.open(
+            output if is_remote(output) else str(folder.path), storage_options=storage_options
+        )
     if changed and (repaired := result.summary["repaired"]):
         warn(
             f"{found.name}: {repaired:,} documents held invalid Unicode, which is now U+FFFD. "

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from torchshards.errors import DataError, warn
-from torchshards.formats.base import read_bytes, unreadable
+from torchshards.formats.reading import AnyPath, read_bytes, unreadable
 from torchshards.text import decoding, tables
 from torchshards.text.chunks import (
     PARAGRAPH_BREAK,
@@ -52,7 +52,7 @@ _SPLIT_IT = "Say where its documents end with split= or marker= (--split, --mark
 class Part:
     """A file, or the records of it that start in bytes [start, stop)."""
 
-    path: Path
+    path: AnyPath
     start: int = 0
     stop: int | None = None
     stamp: list[int] | None = None  # what the file was when it was hashed
@@ -65,7 +65,7 @@ def format_by_name(name: str) -> str | None:
     )
 
 
-def can_be_parted(path: Path, options: TextOptions) -> bool:
+def can_be_parted(path: AnyPath, options: TextOptions) -> bool:
     """Whether reading can start at any byte."""
     head = read_bytes(path, decoding.BLOCK_BYTES)
     if table := _table_format(head, options):

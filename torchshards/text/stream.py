@@ -1,6 +1,5 @@
 """Rows straight from text, with no preparation."""
 
-import os
 import queue
 import threading
 from collections.abc import Generator, Iterator, Mapping
@@ -17,6 +16,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchshards import _C, arguments, fingerprint
 from torchshards.errors import DataError
 from torchshards.ranks import resolve_rank
+from torchshards.shards import sample_of
+from torchshards.storage.remote import AnyPath
 from torchshards.text.encoder import Encoder, bundles
 from torchshards.text.inputs import Feed, Inputs, chunks_of, resolve
 from torchshards.text.options import TextOptions
@@ -94,8 +95,8 @@ class TextStream(IterableDataset[torch.Tensor]):
         assert encoder.tokenizer is not None
         self._inputs, self._encoder, self._settings = inputs, encoder, settings
         self._epochs, self._rank, self._world_size = epochs, rank, world_size
-        files = [os.fsencode(source) for source in inputs.sources if isinstance(source, Path)]
-        samples = [_C.identify(file, 3).sample for file in files]
+        files = [source for source in inputs.sources if isinstance(source, AnyPath)]
+        samples = [sample_of(file, 3) for file in files]
         tokenizer = encoder.tokenizer
         self._run = settings | {
             "inputs": fingerprint.of_json([len(inputs.sources), samples])[:32],

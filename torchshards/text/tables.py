@@ -10,7 +10,7 @@ import numpy as np
 
 from torchshards import extras
 from torchshards.errors import DataError
-from torchshards.formats.base import read_bytes
+from torchshards.formats.reading import AnyPath, read_bytes
 from torchshards.text.chunks import (
     Chunk,
     Malformed,
@@ -136,7 +136,7 @@ def _rows(
 
 
 def read_columnar(
-    path: Path,
+    path: AnyPath,
     kind: str,
     start: int,
     stop: int | None,
@@ -148,7 +148,12 @@ def read_columnar(
 
     def rows() -> Iterator[tuple[int, Any]]:
         try:
-            with pyarrow.OSFile(str(path)) as file:
+            local = isinstance(path, Path)
+            with (
+                pyarrow.OSFile(str(path))
+                if local
+                else pyarrow.PythonFile(path.open("rb"), "r") as file
+            ):
                 if kind == "parquet":
                     yield from _parquet_rows(path, file, start, stop, options, on_bytes)
                 else:
@@ -161,14 +166,14 @@ def read_columnar(
     return in_chunks(Place(str(path), "row"), rows())
 
 
-def _column_name(path: Path, names: list[str], options: TextOptions) -> str:
+def _column_name(path: AnyPath, names: list[str], options: TextOptions) -> str:
     if (position := find_field(names, options.text_field)) is None:
         raise DataError(f"{path}: {no_such_field(names, options.text_field)}.")
     return names[position]
 
 
 def _parquet_rows(
-    path: Path,
+    path: AnyPath,
     file: Any,
     start: int,
     stop: int | None,
@@ -190,7 +195,7 @@ def _parquet_rows(
 
 
 def _arrow_rows(
-    path: Path, file: Any, options: TextOptions, on_bytes: Callable[[int], object]
+    path: AnyPath, file: Any, options: TextOptions, on_bytes: Callable[[int], object]
 ) -> Iterator[tuple[int, Any]]:
     ipc = extras.require("pyarrow.ipc", f"Reading {path}")
     if read_bytes(path, 6) == b"ARROW1":

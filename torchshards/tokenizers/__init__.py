@@ -11,7 +11,7 @@ from typing import Any
 from torchshards import arguments
 from torchshards.errors import DataError, warn
 from torchshards.formats import prepared
-from torchshards.formats.base import Json, read_bytes
+from torchshards.formats.reading import Json, read_bytes
 from torchshards.storage import paths
 from torchshards.tokenizers import hub
 from torchshards.tokenizers.base import Tokenizer

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from torchshards import arguments, fingerprint
 from torchshards.errors import DataError
-from torchshards.formats.base import Json
+from torchshards.formats.reading import Json
 from torchshards.storage import paths
 from torchshards.storage.atomic import write_atomically
 from torchshards.tokenizers.base import Encoded, Tokenizer

@@ -12,7 +12,7 @@ import orjson
 
 from torchshards import extras
 from torchshards.errors import DataError
-from torchshards.formats.base import Json, read_bytes
+from torchshards.formats.reading import AnyPath, Json, read_bytes
 from torchshards.tokenizers import hub
 from torchshards.tokenizers.base import Encoded, Tokenizer
 from torchshards.tokenizers.fast import Encode, accelerate
@@ -169,7 +169,7 @@ class TiktokenTokenizer(Tokenizer):
         return {k: v for k, v in vars(self).items() if k != "_engine"} | {"_bulk": None}
 
 
-def _parse_ranks(path: Path, data: bytes) -> dict[bytes, int]:
+def _parse_ranks(path: AnyPath, data: bytes) -> dict[bytes, int]:
     ranks = {}
     for number, line in enumerate(data.splitlines(), 1):
         try:

@@ -1,0 +1,55 @@
+#include "look_ahead.h"
+
+#include <utility>
+
+namespace torchshards {
+
+LookAhead::LookAhead(const Request& request, const Schedule& schedule)
+    : schedule_(schedule),
+      budget_(request.fetch_ahead_bytes),
+      most_steps_(budget_ / (request.elements() * request.sources->token_bytes) + 1),
+      stager_(request, /*mapping_bits=*/5) {
+  stager_.reader().divert_advice([this](const Pieces& file, uint64_t n) { note(file, n); },
+                                 /*also_from_disk=*/false);
+}
+
+void LookAhead::before(uint64_t step) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
+  current_ = std::max(current_, step);
+  for (; !wanted_.empty() && wanted_.front().step <= current_; wanted_.pop_front()) {
+    wanted_bytes_ -= wanted_.front().bytes;
+    reached_bytes_ += wanted_.front().bytes;
+  }
+  // Else the cache would take those still to come for older than those just finished with.
+  if (reached_bytes_ > budget_ / 4) {
+    reached_bytes_ = 0;
+    for (const Wanted& piece : wanted_) pieces::want(*piece.file, piece.number, this);
+  }
+  next_ = std::max(next_, current_);
+  for (; next_ <= current_ + most_steps_ && wanted_bytes_ < budget_; ++next_) {
+    try {
+      schedule_.draw(next_, draws_);
+      stager_.advise(draws_);
+    } catch (const DataError&) {
+      ++next_;  // the step itself reports it
+      return;
+    }
+  }
+  if (last_needed_.size() < tidy_at_) return;
+  for (auto entry = last_needed_.begin(); entry != last_needed_.end();) {
+    entry = entry->second + most_steps_ < next_ ? last_needed_.erase(entry) : std::next(entry);
+  }
+  tidy_at_ = 2 * last_needed_.size() + 1024;
+}
+
+void LookAhead::note(const Pieces& file, uint64_t number) {
+  const auto [entry, is_new] = last_needed_.try_emplace({file.handle, number}, next_);
+  // A piece that a step still to come needs is cached or on its way, and has been counted.
+  if (!is_new && std::exchange(entry->second, next_) >= current_) return;
+  wanted_.push_back({next_, file.end(number) - file.start(number), &file, number});
+  wanted_bytes_ += wanted_.back().bytes;
+  pieces::want(file, number, this);
+}
+
+}  // namespace torchshards

@@ -1,0 +1,43 @@
+// Has the pieces of remote files fetched before the steps that need them.
+//
+// It walks the schedule until the pieces that are still to be used come to a budget, so it looks
+// far ahead under the block shuffle, and hardly at all where every row needs another piece.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "stager.h"
+
+namespace torchshards {
+
+class LookAhead {
+ public:
+  LookAhead(const Request& request, const Schedule& schedule);
+  ~LookAhead() { pieces::cancel(this); }
+
+  // Any thread may call it, for steps in any order.
+  void before(uint64_t step);
+
+ private:
+  struct Wanted {
+    uint64_t step, bytes;
+    const Pieces* file;
+    uint64_t number;
+  };
+
+  void note(const Pieces& file, uint64_t number);
+
+  const Schedule& schedule_;
+  const uint64_t budget_, most_steps_;
+  std::mutex mutex_;
+  Stager stager_;
+  Draws draws_;
+  uint64_t next_ = 0, current_ = 0, wanted_bytes_ = 0, reached_bytes_ = 0;
+  std::deque<Wanted> wanted_;
+  std::map<pieces::Job, uint64_t> last_needed_;  // by which step
+  size_t tidy_at_ = 1024;
+};
+
+}  // namespace torchshards

@@ -1,0 +1,95 @@
+"""Hugging Face's save_to_disk, and single Arrow files: each row of a list column is a document."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchshards.errors import DataError
+from torchshards.formats import arrow_ipc
+from torchshards.formats.arrow_ipc import Array, Field
+from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile, choose_column
+from torchshards.formats.reading import AnyPath, in_parallel, read_array
+
+
+def describe(path: AnyPath, hints: Hints) -> Description | None:
+    if splits := hints.side_json(path, "dataset_dict.json"):
+        raise DataError(
+            f"{splits.path.parent}: holds the splits {splits.raw.get('splits')}. Open one of its "
+            f"folders, such as {splits.path.parent / 'train'}."
+        )
+    if (state := hints.side_json(path, "state.json")) and "_data_files" in state.raw:
+        if state.raw.get("_indices_data_files"):
+            raise DataError(
+                f"{state.path}: selects rows through an index. Call flatten_indices(), and "
+                "save again."
+            )
+        files = [entry.file("filename") for entry in state.children("_data_files")]
+    elif _is_arrow(path, hints.head(path)):
+        files = [path]
+    else:
+        return None
+    found = in_parallel(lambda file: _token_file(file, hints.column), files)
+    warning = next(filter(None, (warning for _, warning in found)), None)
+    return Description("Hugging Face", [file for file, _ in found], suspicion=warning)
+
+
+def _is_arrow(path: AnyPath, head: bytes) -> bool:
+    return head.startswith(arrow_ipc.FILE_MAGIC) or (
+        head.startswith(arrow_ipc.STREAM_MAGIC) and path.suffix == ".arrow"
+    )
+
+
+def _token_file(path: AnyPath, wanted: str | None) -> tuple[TokenFile, str | None]:
+    fields, batches = arrow_ipc.read_layout(path)
+    lists = {f.name: n for n, f in enumerate(fields) if f.is_list and f.children[0].dtype in WIDTHS}
+    name = choose_column(path, list(lists), [field.name for field in fields], wanted)
+    field, batches = fields[lists[name]], [batch for batch in batches if batch.rows]
+    if any(batch.codec for batch in batches):
+        raise DataError(
+            f"{path}: is compressed, so it cannot be read in place. Convert it with "
+            f"`torchshards prepare --tokenizer none --text-field {name}`."
+        )
+    dtype = str(field.children[0].dtype)
+    offsets, counts, lengths = [], [], [np.zeros(0, np.int64)]
+    for batch in batches:
+        column = batch.columns[lists[name]]
+        bounds = _bounds(path, field, column)
+        offsets.append(column.children[0].buffers[1][0] + int(bounds[0]) * WIDTHS[dtype])
+        counts.append(int(bounds[-1] - bounds[0]))
+        lengths.append(np.diff(bounds))
+    warning = None
+    if batches and name != "attention_mask" and (mask := lists.get("attention_mask")) is not None:
+        warning = _padding_warning(path, fields[mask], batches[0].columns[mask])
+    return TokenFile.of_documents(
+        path, dtype, counts, offsets, np.concatenate(lengths), name
+    ), warning
+
+
+def _bounds(path: AnyPath, field: Field, column: Array) -> NDArray[np.int64]:
+    """Where each row starts among the batch's values, and where the last one ends."""
+    values = column.children[0]
+    if column.nulls or values.nulls:
+        raise DataError(f"{path}: {field.name!r} holds nulls. Filter them out, and save again.")
+    room = min(values.length, values.buffers[1][1] // WIDTHS[str(field.children[0].dtype)])
+    if field.kind == arrow_ipc.FIXED_LIST:
+        if 0 < column.length * field.list_size <= room:
+            return np.arange(column.length + 1) * field.list_size
+    else:
+        (at, size), width = column.buffers[1], 8 if field.kind == arrow_ipc.LARGE_LIST else 4
+        if (column.length + 1) * width <= size:
+            bounds = read_array(path, f"<i{width}", column.length + 1, at).astype(np.int64)
+            if bounds[0] >= 0 and bounds[-1] <= room and (bounds[1:] >= bounds[:-1]).all():
+                return bounds
+    raise DataError(
+        f"{path}: the rows of {field.name!r} disagree with its values. Restore the file."
+    )
+
+
+def _padding_warning(path: AnyPath, field: Field, column: Array) -> str | None:
+    values, dtype = column.children[0], str(field.children[0].dtype)
+    at, size = values.buffers[1]
+    if read_array(path, dtype, min(values.length, size // WIDTHS[dtype], 1 << 16), at).all():
+        return None
+    return (
+        f"{path}: its attention_mask has zeros, so its rows are padded, and the padding is read "
+        "as tokens. Tokenise without padding."
+    )

@@ -1,0 +1,30 @@
+"""llm.c and modded-nanogpt: a header of 256 int32, then tokens."""
+
+import struct
+
+from torchshards.errors import DataError
+from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile
+from torchshards.formats.reading import AnyPath, size_of
+
+_HEADER_BYTES = 1024
+_KINDS = {20240520: (1, "uint16"), 20240801: (7, "uint32")}
+_OTHERS = {20240522: "an evaluation set", 20240326: "a model", 20240328: "a tokenizer"}
+
+
+def describe(path: AnyPath, hints: Hints) -> Description | None:
+    magic, version, count = struct.unpack_from("<3i", hints.head(path).ljust(12, b"\0"))
+    if magic in _OTHERS:
+        raise DataError(
+            f"{path}: is {_OTHERS[magic]} of llm.c, not tokens. Leave it out with a glob."
+        )
+    if magic not in _KINDS:
+        return None
+    known_version, dtype = _KINDS[magic]
+    size = _HEADER_BYTES + count * WIDTHS[dtype]
+    if version != known_version or size != size_of(path) or count < 0:
+        raise DataError(
+            f"{path}: its llm.c header gives version {version} and {size:,} bytes, but it should "
+            f"be version {known_version} and the file has {size_of(path):,}. Restore the file."
+        )
+    # The separator comes first, but its id is not recorded.
+    return Description("llm.c", [TokenFile(path, dtype, [count], [_HEADER_BYTES])], eos_first=True)

@@ -1,0 +1,177 @@
+"""Reading headers and manifests, wherever they lie. Every fault is a DataError."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchshards.arguments import MAX_TOKEN_ID
+from torchshards.errors import DataError
+from torchshards.storage import paths
+from torchshards.storage.compressed import Compressed
+from torchshards.storage.remote import AnyPath as AnyPath
+from torchshards.storage.remote import RemotePath
+
+Source = Path | RemotePath | Compressed
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_THREADS = 16
+
+
+def beside(path: AnyPath, ending: str) -> AnyPath:
+    return path.with_name(path.name + ending) if path.name else path / ending
+
+
+def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Object storage and network file systems are all latency."""
+    if len(items) <= 2:
+        return [work(item) for item in items]
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        size = max(1, len(items) // (8 * _THREADS))
+        groups = [items[start : start + size] for start in range(0, len(items), size)]
+        return [
+            r for group in pool.map(lambda g: [work(item) for item in g], groups) for r in group
+        ]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def unreadable(path: Source, error: OSError) -> DataError:
+    return DataError(
+        f"{path}: cannot be read ({error.strerror}). Check that the file is there and readable."
+    )
+
+
+def size_of(path: Source) -> int:
+    try:
+        return path.size if isinstance(path, Compressed) else path.stat().st_size
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def read_bytes(path: Source, count: int = -1, offset: int = 0) -> bytes:
+    """Fewer than `count` if the file ends first."""
+    try:
+        if isinstance(path, RemotePath):
+            return path.read_bytes(count, offset)
+        if isinstance(path, Compressed):
+            return path.fetch(offset, path.size if count < 0 else min(path.size, offset + count))
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(count)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def read_array(path: Source, dtype: str, count: int, offset: int = 0) -> NDArray[Any]:
+    size = count * np.dtype(dtype).itemsize
+    if offset + size > size_of(path) or len(data := read_bytes(path, size, offset)) < size:
+        raise DataError(
+            f"{path}: has {size_of(path):,} bytes, but should reach byte {offset + size:,}. "
+            "Restore the file."
+        )
+    return np.frombuffer(data, dtype)
+
+
+def check_size(path: AnyPath, count: int, width: int, stated_by: AnyPath) -> None:
+    size = size_of(path)
+    if size != count * width:
+        raise DataError(
+            f"{path}: has {size:,} bytes, but {stated_by.name} describes {count:,} entries of "
+            f"{width} bytes ({count * width:,}). One of them is cut short or out of date: "
+            "restore it."
+        )
+
+
+def find_manifest(path: AnyPath, format_name: str) -> "Json | None":
+    """`path`, or the manifest.json in it, if that is JSON whose "format" is `format_name`."""
+    candidate = path if path.is_file() else path / "manifest.json"
+    if candidate.suffix != ".json" or not candidate.is_file():
+        return None
+    manifest = Json.load(candidate)
+    return manifest if manifest.raw.get("format") == format_name else None
+
+
+class Json:
+    """A JSON object from a file, whose look-ups raise DataError for a missing or bad value."""
+
+    def __init__(self, path: AnyPath, value: Any) -> None:
+        if not isinstance(value, dict):
+            raise DataError(f"{path}: expected a JSON object, found {value!r:.60}. Restore it.")
+        self.path = path
+        self.raw: dict[str, Any] = value
+
+    @classmethod
+    def load(cls, path: AnyPath) -> "Json":
+        data = read_bytes(path)
+        try:
+            value = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path}: is not valid JSON ({error}). Restore it.") from None
+        return cls(path, value)
+
+    def _get(self, key: str, expected: str, accept: Callable[[Any], bool]) -> Any:
+        if key not in self.raw or not accept(self.raw[key]):
+            found = f"is {self.raw[key]!r:.60}" if key in self.raw else "is missing"
+            raise DataError(f'{self.path}: "{key}" must be {expected} but {found}. Correct it.')
+        return self.raw[key]
+
+    def count(self, key: str, most: int = 2**63 - 1) -> int:
+        expected = f"an integer from 0 to {most}"
+        return int(self._get(key, expected, lambda v: type(v) is int and 0 <= v <= most))
+
+    def optional_id(self, key: str) -> int | None:
+        return None if self.raw.get(key) is None else self.count(key, MAX_TOKEN_ID)
+
+    def text(self, key: str) -> str:
+        return str(self._get(key, "a string", lambda v: isinstance(v, str) and _is_name(v)))
+
+    def texts(self, key: str) -> list[str]:
+        return list(self._get(key, "a list of strings", _list_of(lambda v: isinstance(v, str))))
+
+    def optional_counts(self, key: str) -> list[int | None]:
+        accept = _list_of(lambda v: v is None or (type(v) is int and 0 <= v < 2**32))
+        return list(self._get(key, "a list of sizes and nulls", accept))
+
+    def file(self, key: str) -> AnyPath:
+        """A file in this one's folder, or below it."""
+        if not paths.stays_inside(name := self.text(key)):
+            raise DataError(f"{self.path}: names {name}, which is outside its folder. Restore it.")
+        return self.path.parent / name
+
+    def dtype(self, key: str) -> str:
+        expected = '"uint16" or "uint32"'
+        return str(
+            self._get(key, expected, lambda v: isinstance(v, str) and v in ("uint16", "uint32"))
+        )
+
+    def child(self, key: str) -> "Json":
+        return Json(self.path, self._get(key, "an object", lambda v: isinstance(v, dict)))
+
+    def children(self, key: str) -> list["Json"]:
+        items = self._get(key, "a list", lambda v: isinstance(v, list))
+        return [Json(self.path, item) for item in items]
+
+    def check_total(self, key: str, parts: list["Json"]) -> int:
+        total = sum(part.count(key) for part in parts)
+        if self.count(key) != total:
+            raise DataError(
+                f'{self.path}: "{key}" is {self.count(key):,} but its shards add up to {total:,}. '
+                "Restore the manifest."
+            )
+        return total
+
+
+def _list_of(accept: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(accept, value))
+
+
+def _is_name(text: str) -> bool:
+    """JSON can hold what no file name does."""
+    return not re.search("[\\0\\ud800-\\udc7f\\udd00-\\udfff]", text)

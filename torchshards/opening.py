@@ -1,0 +1,170 @@
+"""ts.open: whatever the user has -> a Corpus."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from torchshards import arguments, formats
+from torchshards.corpus import Corpus
+from torchshards.errors import DataError, warn
+from torchshards.formats.base import WIDTHS, Description, Format, Hints, SideIndex, TokenFile
+from torchshards.formats.reading import AnyPath
+from torchshards.storage import paths
+from torchshards.storage.cache import Cache
+from torchshards.storage.remote import RemotePath, is_remote, locate
+
+_GIVEN_TYPES = ("uint16", "uint32", "uint8", "int32", "int64", "uint64")
+_FILES_TO_SAMPLE, _TOKENS_TO_SAMPLE = 8, 2048
+
+
+def open(
+    path: paths.PathLike | Iterable[paths.PathLike],
+    *,
+    dtype: DTypeLike | None = None,
+    eos_id: int | None = None,
+    eos_first: bool | None = None,
+    column: str | None = None,
+    metadata: paths.PathLike | None = None,
+    vocab_size: int | None = None,
+    format: Format | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: paths.PathLike | None = None,
+    cache_size: int | str | None = None,
+) -> Corpus:
+    """Opens token files in place: a folder, file, prefix, glob or URL, or a list of those.
+
+    The format is found from the content. The next arguments say what the files do not, and must
+    agree with what they do say.
+
+    Args:
+        dtype: "uint16" (the default), "uint32" or another integer type, for files with no header.
+        eos_id: the id that parts documents.
+        eos_first: that id comes before each document instead of after it, as it does in llm.c's.
+        column: which column has the ids, if there are several and none is input_ids or tokens.
+        metadata: the path of a single file's JSON sidecar.
+        vocab_size: refuse files whose width or first ids do not fit it.
+        format: your own `describe(path, hints)`, which is tried before the built-in ones.
+        storage_options: for fsspec, such as {"anon": True} or {"endpoint_url": ...}.
+        cache_dir, cache_size: where remote and compressed data is kept, and how much ("200GB").
+    """
+    given = [path] if isinstance(path, str | os.PathLike | RemotePath) else list(path)
+    sources = [p if isinstance(p, RemotePath) else os.fsdecode(p) for p in given]
+    if not sources or not all(sources):
+        raise ValueError("ts.open needs a path, and was given an empty one or an empty list")
+    if format is not None and not callable(format):
+        raise TypeError("format= takes a describe function. Built-in formats are found by content.")
+    cache = Cache.of(cache_dir, cache_size)
+    eos_id = arguments.token_id("eos_id", eos_id)
+    hints = Hints(
+        None if dtype is None else dtype_name(dtype, _GIVEN_TYPES),
+        column,
+        None if metadata is None else locate(metadata, storage_options, cache),
+        None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1, 2**32),
+        cache,
+    )
+    descriptions, pinned, names = [], [], []
+    for source in sources:
+        place = source if isinstance(source, RemotePath) else locate(source, storage_options, cache)
+        glob = _glob_of(source, place)
+        found = formats.describe(place, glob, hints, format)
+        if not any(description.files for description in found):
+            raise DataError(f"{place}: lists no token files. Check that it was written in full.")
+        descriptions += [_as_told(description, hints, eos_id) for description in found]
+        pinned += _pin(place, glob, found)
+        names.append(str(place) if isinstance(place, RemotePath) else str(source))
+    name = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    if eos_first and any(description.eos_id is not None for description in descriptions):
+        raise DataError(f"{name}: says itself where its documents end. Drop eos_first=.")
+    if eos_first is None:
+        eos_first = all(description.eos_first for description in descriptions)
+
+    reopen = partial(
+        open,
+        pinned,
+        dtype=dtype,
+        eos_id=eos_id,
+        eos_first=eos_first,
+        column=column,
+        metadata=metadata if is_remote(metadata) else hints.metadata,  # type: ignore[arg-type]
+        vocab_size=vocab_size,
+        format=format,
+        storage_options=storage_options,
+        cache_dir=cache_dir and cache.root,
+        cache_size=cache_size,
+    )
+    corpus = Corpus(name, descriptions, reopen, cache, eos_id, bool(eos_first), hints.vocab_size)
+    if hints.vocab_size:
+        _check_first_ids(corpus, hints.vocab_size)
+    if suspicions := [
+        *filter(None, (d.suspicion for d in descriptions)),
+        *sorted(hints.suspicions),
+    ]:
+        warn(suspicions[0])
+    return corpus
+
+
+def dtype_name(dtype: Any, allowed: tuple[str, ...]) -> str:
+    try:
+        resolved = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
+        name = resolved.name if resolved.isnative else resolved.str
+    except TypeError:
+        name = str(dtype)
+    return arguments.choice("dtype", name, allowed)
+
+
+def _glob_of(source: str | RemotePath, place: AnyPath) -> str | None:
+    if isinstance(place, RemotePath):
+        return place.key if paths.is_pattern(place.key) and not place.is_file() else None
+    typed = str(place) if str(source).startswith("file://") else str(source)
+    return paths.absolute_pattern(typed) if paths.is_pattern(typed) and not place.exists() else None
+
+
+def _as_told(description: Description, hints: Hints, eos_id: int | None) -> Description:
+    def as_told(file: TokenFile) -> TokenFile:
+        dtype = dtype_name(file.dtype, tuple(WIDTHS))
+        if WIDTHS[hints.dtype or dtype] != WIDTHS[dtype]:
+            raise DataError(f"{file.source}: holds {dtype}, not {hints.dtype}. Drop dtype=.")
+        # Those two describe a bare file in full, and saved runs count its documents that way.
+        told_all = hints.dtype and eos_id is not None and isinstance(file.ends, SideIndex)
+        ends = None if told_all else file.ends
+        limits = {
+            "vocab_size": (hints.vocab_size or 0) - 1,
+            "eos_id": eos_id if ends is None else 0,
+        }
+        for name, highest in limits.items():
+            if (highest or 0) >= 256 ** WIDTHS[dtype]:
+                raise DataError(
+                    f"{file.source}: is read as {dtype}, which cannot hold "
+                    f"{name}={eos_id if name == 'eos_id' else hints.vocab_size}. "
+                    'Check that, or pass dtype="uint32".'
+                )
+        return replace(file, dtype=hints.dtype or dtype, ends=ends)
+
+    return replace(description, files=[as_told(file) for file in description.files])
+
+
+def _check_first_ids(corpus: Corpus, vocab_size: int) -> None:
+    counts = corpus._shards.counts
+    starts = [0, *accumulate(counts)]
+    for number in range(0, len(counts), -(-len(counts) // _FILES_TO_SAMPLE)):
+        ids = corpus._native.tokens(starts[number], min(counts[number], _TOKENS_TO_SAMPLE))
+        if ids.max(initial=0) >= vocab_size:
+            raise DataError(
+                f"{corpus.files[number]}: read as {corpus.dtype}, it holds the id {ids.max()}, "
+                f"which is outside the vocabulary of {vocab_size:,}. Check dtype= and vocab_size=."
+            )
+
+
+def _pin(place: AnyPath, glob: str | None, found: list[Description]) -> list[Any]:
+    """Paths that mean the same files in another process, after a chdir or a rebuild."""
+    if isinstance(place, RemotePath):
+        return [place]
+    if all(description.stable_path for description in found):
+        return [str(description.stable_path) for description in found]
+    return [glob or str(place)]

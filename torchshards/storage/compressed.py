@@ -1,0 +1,62 @@
+"""A shard that is compressed as a whole. It is unpacked into the cache when it is needed."""
+
+import bz2
+import gzip
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchshards.errors import DataError
+from torchshards.storage.cache import Cache
+from torchshards.storage.remote import AnyPath, RemotePath
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+__all__ = ["CODECS", "Compressed", "zstd"]
+
+CODECS: dict[str, Callable[[Any], Any]] = {"zstd": zstd.open, "gz": gzip.open, "bz2": bz2.open}
+
+
+@dataclass(frozen=True)
+class Compressed:
+    path: AnyPath
+    codec: str
+    size: int  # once unpacked
+    cache: Cache
+    cache_key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cache_key", self._key_now())
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def _key_now(self) -> str:
+        if isinstance(self.path, RemotePath):
+            return f"unpacked {self.path.cache_key}"
+        status = self.path.stat()
+        return f"unpacked {self.path} {status.st_size} {status.st_mtime_ns} {status.st_ino}"
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        try:
+            with self.path.open("rb") as file, CODECS[self.codec](file) as unpacked:
+                unpacked.seek(start)
+                # In steps, since `stop` comes from a manifest. Reading on checks the checksum.
+                parts, left = [], stop - start + (stop == self.size)
+                while left and (part := unpacked.read(min(left, 1 << 24))):
+                    parts.append(part)
+                    left -= len(part)
+            data = b"".join(parts)
+            cause = "" if len(data) == stop - start else f"it does not hold {self.size:,} bytes"
+            if self._key_now() != self.cache_key:
+                cause = "it changed after it was opened"
+        except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
+            cause = str(error)
+        if cause:
+            raise DataError(f"{self.path}: cannot be unpacked ({cause}). Restore the file.")
+        return data
