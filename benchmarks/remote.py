@@ -32,17 +32,17 @@ SIZE = 2 * TOKENS
 def count_reads(sizes: list[int]) -> None:
     read = Store.read
 
-    def counted(*arguments: object) -> bytes:
-        data = read(*arguments)
-        sizes.append(len(data))
-        return data
+    def counted(*arguments: object) -> list[bytes]:
+        parts = read(*arguments)
+        sizes.append(sum(map(len, parts)))
+        return parts
 
     Store.read = counted
 
 
 def traffic() -> None:
     matrix = np.memmap(harness.random_tokens(TOKENS), np.uint16, "r").reshape(-1, LENGTH)
-    first_ids, sizes = np.array(matrix[:, 0]), []
+    sizes: list[int] = []
     facts: dict[str, list[float]] = defaultdict(list)
     count_reads(sizes)
     with (
@@ -66,15 +66,16 @@ def traffic() -> None:
         def get() -> float:
             return timed(lambda: server.files.get(keys, f"{target}/"))
 
-        def epoch() -> None:
+        def epoch(check: bool = False) -> None:
             sizes.clear()
             start = time.perf_counter()
             options = {"storage_options": server.options, "cache_size": SIZE // 4}
             rows = ts.open("s3://bucket/data", cache_dir=target, **options).windows(LENGTH)
             with ts.Loader(rows, BATCH, shuffle="block", fields=["input_ids", "row_ids"]) as loader:
                 for batch in loader:
-                    assert np.array_equal(batch["input_ids"][:, 0], first_ids[batch["row_ids"]])
-                    if loader.step == 1:
+                    if check:
+                        assert np.array_equal(batch["input_ids"], matrix[batch["row_ids"]])
+                    elif loader.step == 1:
                         facts["seconds to the first batch"].append(time.perf_counter() - start)
                         facts["windows fetched by then"].append(sum(sizes) / (SIZE / 128 * 12))
             facts["bytes fetched over the corpus's"].append(sum(sizes) / SIZE)
@@ -84,6 +85,7 @@ def traffic() -> None:
             start = time.perf_counter()
             work()
             seconds = time.perf_counter() - start
+            time.sleep(0.5)  # the loader reads a little beyond its last step
             shutil.rmtree(target)
             return SIZE / 1e6 / seconds
 
@@ -92,7 +94,9 @@ def traffic() -> None:
             **{f"download, {n} threads, 8 MiB": partial(download, n, 8 << 20) for n in (4, 16)},
             "torchshards": partial(timed, epoch),
         }
-        samples = harness.interleave(cases, 5)
+        timed(partial(epoch, check=True))
+        facts.clear()
+        samples = harness.interleave(cases, 7)
     harness.show("1 GiB in 16 objects, opening included, MB/s", samples)
     best = harness.best(samples, "download")
     harness.compare(f"over {best}", samples["torchshards"], samples[best], "0.7")
@@ -102,21 +106,24 @@ def traffic() -> None:
 def quality() -> None:
     """Of one sparse file. Neighbours are rows from the same 8 MiB, which are likely to be alike."""
     rows_a_step, steps = 1024, 2000
-    print(f"\n100 G tokens, {steps:,} steps of {rows_a_step:,} rows from the middle of an epoch")
+    print(
+        f"\n100 G tokens, {steps:,} steps of {rows_a_step:,} rows from mid-epoch, 10 for each seed"
+    )
     with tempfile.TemporaryDirectory(dir=harness.DATA) as scratch:
         with Path(scratch, "a.bin").open("wb") as file:
             file.truncate(2 * 10**11)
         cut = ts.open(scratch).windows(LENGTH)._cut
         for name in ("feistel", "block", f"block:{2**27}", f"block:{2**34}", "none"):
-            order = ts.order.order_of(cut, name, 0)
-            rows = order.rows(0, len(cut) // 2, rows_a_step * steps).astype(np.int64)
+            orders = (ts.order.order_of(cut, name, seed) for seed in range(steps // 10))
+            drawn = [order.rows(0, len(cut) // 2, 10 * rows_a_step) for order in orders]
+            rows = np.concatenate(drawn).astype(np.int64)
             by_step = rows.reshape(steps, rows_a_step)
             blocks = np.mean([len(np.unique(step // 2048)) for step in by_step])
             # Of a source that fills the first tenth of the files.
             share = (by_step < len(cut) // 10).mean(1)
             print(
-                f"  {name:<20}{blocks:6.0f} blocks a step; a 10% source's share of a step is off by "
-                f"{np.sqrt(np.mean((share - 0.1) ** 2)):.1%} (rms); "
+                f"  {name:<20}{blocks:6.0f} blocks a step; a 10% source's share of a step is off "
+                f"by {np.sqrt(np.mean((share - 0.1) ** 2)):.1%} (rms); "
                 f"lag-1 correlation {np.corrcoef(rows[1:], rows[:-1])[0, 1]:+.4f}"
             )
 

@@ -47,6 +47,7 @@ Corpus::Corpus(std::vector<Shard> shards, std::optional<Separator> separator)
     }
     require(shard.num_tokens() <= INT64_MAX - num_tokens(), "too many tokens");
     width_ = std::max(width_, shard.type().staged_width());
+    has_listed_runs_ = has_listed_runs_ || shard.has_listed_runs();
     has_index_ = has_index_ && shard.has_index();
     append({number, 0, 0}, shard.num_tokens(), shard.num_documents());
   }
@@ -56,30 +57,6 @@ void Corpus::append(Slice slice, uint64_t tokens, uint64_t documents) {
   slices_.push_back(slice);
   token_starts_.push_back(num_tokens() + tokens);
   document_starts_.push_back(num_documents() + documents);
-}
-
-// Calls visit(slice, part) for each non-empty part of `range`, which counts what `starts` counts.
-template <class Visit>
-void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const {
-  if (range.start > starts.back() || range.count > starts.back() - range.start) {
-    throw std::out_of_range("past the end of the corpus");
-  }
-  for (size_t slice = interval_of(starts, range.start); range.count > 0; ++slice) {
-    const uint64_t taken = std::min(range.count, starts[slice + 1] - range.start);
-    if (taken) visit(slice, Range{range.start, taken});
-    range = {range.start + taken, range.count - taken};
-  }
-}
-
-// Calls visit(shard, byte offset, token count) for each contiguous part of `tokens`.
-template <class Visit>
-void Corpus::for_each_stretch(Range tokens, Visit&& visit) const {
-  for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
-    const Shard& shard = (*shards_)[slices_[slice].shard];
-    shard.for_each_stretch(part.start - token_starts_[slice] + slices_[slice].first_token,
-                           part.count,
-                           [&](uint64_t offset, uint64_t count) { visit(shard, offset, count); });
-  });
 }
 
 std::vector<uint64_t> Corpus::block_starts() const {
@@ -119,16 +96,7 @@ std::pair<size_t, uint64_t> Corpus::place_of(uint64_t position) const {
 void Corpus::copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const {
   uint8_t* to = static_cast<uint8_t*>(out);
   for_each_stretch(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
-    bool are_ids = true;
-    reader.read(shard.file(), offset, count * shard.type().width, [&](const uint8_t* from) {
-      are_ids = copy_tokens(from, shard.type(), count, to, out_width);
-    });
-    if (!are_ids) {
-      throw DataError(shard.name() + ": the " + std::to_string(count) + " values from byte " +
-                      std::to_string(offset) +
-                      " hold one that is negative or over 32 bits, so they are not token ids. "
-                      "Check column= and dtype=, or restore the file.");
-    }
+    shard.copy(reader, offset, count, to, out_width);
     to += count * out_width;
   });
 }
@@ -153,14 +121,6 @@ void Corpus::advise(Reader& reader, Range tokens) const {
     bytes.count = offset + count * shard.type().width - bytes.start;
   });
   if (file) reader.advise(*file, bytes.start, bytes.count);
-}
-
-const uint8_t* Corpus::address_of(Reader& reader, uint64_t position) const {
-  const uint8_t* address = nullptr;
-  for_each_stretch({position, 1}, [&](const Shard& shard, uint64_t offset, uint64_t) {
-    address = reader.address_of(shard.file(), offset);
-  });
-  return address;
 }
 
 void Corpus::advise_index_at(Reader& reader, uint64_t position) const {
@@ -213,6 +173,7 @@ Corpus Corpus::select(const std::vector<Range>& kept) const {
   subset.shards_ = shards_;
   subset.separator_ = separator_;
   subset.width_ = width_;
+  subset.has_listed_runs_ = has_listed_runs_;
   Reader reader;
   uint64_t previous_end = 0;
   for (const Range& documents : kept) {

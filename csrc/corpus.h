@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <optional>
+#include <stdexcept>
 
 #include "shard.h"
 
@@ -42,7 +43,15 @@ class Corpus {
   void copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const;
   uint32_t token_at(Reader& reader, uint64_t position) const;
   void advise(Reader& reader, Range tokens) const;
-  const uint8_t* address_of(Reader& reader, uint64_t position) const;  // see Reader
+  void prefetch_runs(uint64_t position) const {
+    if (!has_listed_runs_) return;
+    const size_t slice = interval_of(token_starts_.data(), slices_.size(), position);
+    (*shards_)[slices_[slice].shard].prefetch_runs(position - token_starts_[slice] +
+                                                   slices_[slice].first_token);
+  }
+  // Calls visit(shard, byte offset, token count) for each contiguous part of `tokens`.
+  template <class Visit>
+  void for_each_stretch(Range tokens, Visit&& visit) const;
 
   // Says that the index is going to be read near a token, or for some documents.
   void advise_index_at(Reader& reader, uint64_t position) const;
@@ -80,15 +89,36 @@ class Corpus {
                          std::vector<uint64_t>& cuts) const;
   template <class Visit>
   void for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const;
-  template <class Visit>
-  void for_each_stretch(Range tokens, Visit&& visit) const;
 
   std::shared_ptr<const std::vector<Shard>> shards_;
   std::optional<Separator> separator_;
   uint32_t width_ = 2;
-  bool has_index_ = true;
+  bool has_index_ = true, has_listed_runs_ = false;
   std::vector<Slice> slices_;
   std::vector<uint64_t> token_starts_{0}, document_starts_{0};
 };
+
+// Calls visit(slice, part) for each non-empty part of `range`, which counts what `starts` counts.
+template <class Visit>
+void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const {
+  if (range.start > starts.back() || range.count > starts.back() - range.start) {
+    throw std::out_of_range("past the end of the corpus");
+  }
+  for (size_t slice = interval_of(starts, range.start); range.count > 0; ++slice) {
+    const uint64_t taken = std::min(range.count, starts[slice + 1] - range.start);
+    if (taken) visit(slice, Range{range.start, taken});
+    range = {range.start + taken, range.count - taken};
+  }
+}
+
+template <class Visit>
+void Corpus::for_each_stretch(Range tokens, Visit&& visit) const {
+  for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
+    const Shard& shard = (*shards_)[slices_[slice].shard];
+    shard.for_each_stretch(part.start - token_starts_[slice] + slices_[slice].first_token,
+                           part.count,
+                           [&](uint64_t offset, uint64_t count) { visit(shard, offset, count); });
+  });
+}
 
 }  // namespace torchshards

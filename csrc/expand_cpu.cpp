@@ -5,28 +5,30 @@
 #include <algorithm>
 #include <cstring>
 
-#include "simd.h"
+#include "token_type.h"
 
 namespace torchshards {
 namespace {
 
 template <class Token>
-void write_tokens(const TokenRule rule, const Token* __restrict tokens, int32_t length,
-                  int64_t* __restrict out) {
-  for (int64_t i = 0; i < rule.first; ++i) out[i] = rule.fill;
-  for (int64_t i = rule.first; i < rule.last; ++i) out[i] = tokens[rule.source + i];
+void write_tokens(const TokenRule rule, const Token* tokens, int32_t length, int64_t* out) {
+  std::fill_n(out, rule.first, rule.fill);
+  if (rule.first < rule.last) {
+    Warmer none;
+    widen<Token>(reinterpret_cast<const uint8_t*>(tokens + rule.source + rule.first),
+                 rule.last - rule.first, out + rule.first, none);
+  }
   if (rule.last < length) out[rule.last] = rule.at(tokens, rule.last);
 }
 
 template <class Token>
-void expand(const Batch& batch, const Outputs& out) {
+void expand(const Batch& batch, const Outputs out, size_t first, size_t end) {
   const Token* tokens = static_cast<const Token*>(batch.tokens);
-  const int32_t num_spans = batch.rows[batch.num_rows].first_span;
-  for (int32_t number = 0; number < num_spans; ++number) {
+  for (size_t number = first; number < end; ++number) {
     const Span span = batch.spans[number];
     const int32_t length = batch.spans[number + 1].start - span.start;
     for (const Field field : {kInputIds, kTargets, kLabels}) {
-      if (int64_t* ids = out.get(field)) {
+      if (int64_t* ids = out.get(field); ids && (field != kInputIds || span.source == kNoToken)) {
         write_tokens(token_rule(field, span, length), tokens, length, ids + span.start);
       }
     }
@@ -40,18 +42,24 @@ void expand(const Batch& batch, const Outputs& out) {
       std::memset(mask + span.start, span.source != kNoToken, length);
     }
   }
-  for (int32_t row = 0; row < batch.num_rows; ++row) write_row_fields(batch, out, row);
-  if (int32_t* cu_seqlens = out.get<int32_t>(kCuSeqlens)) {
-    std::copy_n(batch.segment_starts, batch.num_segments + 1, cu_seqlens);
-  }
 }
 
 }  // namespace
 
-void expand_cpu(const Batch& batch, const Outputs& out) {
+void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end) {
   with_simd([&] {
-    batch.token_bytes == 2 ? expand<uint16_t>(batch, out) : expand<uint32_t>(batch, out);
+    batch.token_bytes == 2 ? expand<uint16_t>(batch, out, first, end)
+                           : expand<uint32_t>(batch, out, first, end);
   });
+}
+
+void expand_rows(const Batch& batch, const Outputs& out) {
+  if (out.get(kLengths) || out.get(kRowIds) || out.get(kSourceIds) || out.get(kPromptLengths)) {
+    for (int32_t row = 0; row < batch.num_rows; ++row) write_row_fields(batch, out, row);
+  }
+  if (int32_t* cu_seqlens = out.get<int32_t>(kCuSeqlens)) {
+    std::copy_n(batch.segment_starts, batch.num_segments + 1, cu_seqlens);
+  }
 }
 
 int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,

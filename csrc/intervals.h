@@ -45,16 +45,27 @@ class Ascending {
       if (value >= (*this)[size_ - 1]) return size_ - 1;
       return size_ == 2 ? 0 : (value - first_) / step_;
     }
-    const size_t bucket = std::min<uint64_t>((value - first_) >> shift_, guide_.size() - 2);
-    const size_t low = guide_[bucket];
+    const size_t bucket = bucket_of(value), low = guide_[bucket];
     return low + interval_of(&listed_[low], guide_[bucket + 1] - low + 1, value);
   }
 
+  bool is_listed() const { return !listed_.empty(); }
+  // Near last_up_to(value), for listed ones, and with one cache miss at most.
+  size_t near(uint64_t value) const { return guide_[bucket_of(value)]; }
+  void prefetch_from(size_t i) const {
+    if (listed_.empty()) return;
+    for (size_t more : {0, 8}) __builtin_prefetch(&listed_[std::min(i + more, size_ - 1)]);
+  }
+
  private:
-  // A plain search of many numbers is a chain of cache misses. This leaves about eight to search.
+  size_t bucket_of(uint64_t value) const {
+    return std::min<uint64_t>((value - first_) >> shift_, guide_.size() - 2);
+  }
+
+  // A plain search of many numbers is a chain of cache misses. This leaves two to four to search.
   void make_guide() {
     const uint64_t span = listed_.back() - first_;
-    while (shift_ < 63 && (span >> shift_) > size_ / 8) ++shift_;
+    while (shift_ < 63 && (span >> shift_) > size_ / 2) ++shift_;
     size_t low = 0;
     for (uint64_t bucket = 0; bucket <= span >> shift_; ++bucket) {
       while (low + 1 < size_ && listed_[low + 1] - first_ <= bucket << shift_) ++low;

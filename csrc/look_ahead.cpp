@@ -27,7 +27,13 @@ void LookAhead::before(uint64_t step) {
     for (const Wanted& piece : wanted_) pieces::want(*piece.file, piece.number, this);
   }
   next_ = std::max(next_, current_);
-  for (; next_ <= current_ + most_steps_ && wanted_bytes_ < budget_; ++next_) {
+  // Step 0 has the line to itself, so that the first batch waits for nothing but its own pieces.
+  for (; next_ <= current_ + (current_ ? most_steps_ : 0) && wanted_bytes_ < budget_; ++next_) {
+    // Another epoch may never be asked for, although the ring starts on it.
+    constexpr uint64_t kBeyondRing = 32;
+    if (next_ > current_ &&
+        schedule_.may_end_between(current_ - std::min(current_, kBeyondRing), next_))
+      break;
     try {
       schedule_.draw(next_, draws_);
       stager_.advise(draws_);

@@ -17,6 +17,18 @@ namespace {
 // A quarter of x86-64's user address space.
 constexpr uint64_t kMappedBytesBudget = uint64_t{32} << 40;
 
+// Enough for 32 GiB of data that is all in use.
+constexpr uint64_t kPageTableBudget = 64 << 20, kFaultsBetweenLooks = 2048;
+
+uint64_t page_table_bytes() {
+  std::ifstream status("/proc/self/status");
+  uint64_t kilobytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmPTE:" && status >> kilobytes) break;
+  }
+  return kilobytes << 10;
+}
+
 std::atomic<uint64_t> next_serial{1}, evictions{0};
 
 size_t default_budget() {
@@ -60,6 +72,18 @@ class MappingCache {
     std::shared_ptr<const Mapping> evicted;
     std::lock_guard lock(mutex_);
     if (file.mapping_) evicted = remove(file);
+  }
+
+  void limit_page_tables() {
+    {
+      std::lock_guard lock(mutex_);
+      if (mapped_bytes_ / 512 <= kPageTableBudget) return;
+    }
+    const uint64_t now = page_table_bytes();
+    if (now < fewest_page_tables_) fewest_page_tables_ = now;
+    if (now - fewest_page_tables_ <= kPageTableBudget) return;
+    fewest_page_tables_ = UINT64_MAX;  // the rest of the process may have grown
+    evict_all();
   }
 
   std::atomic<size_t> budget{default_budget()};
@@ -109,10 +133,19 @@ class MappingCache {
   std::mutex mutex_;
   std::list<const File*> mapped_;
   uint64_t mapped_bytes_ = 0;
+  std::atomic<uint64_t> fewest_page_tables_{UINT64_MAX};
 };
 
 size_t mapping_budget() { return MappingCache::instance().budget; }
 void set_mapping_budget(size_t mappings) { MappingCache::instance().budget = mappings; }
+
+void note_page_faults(uint64_t count) {
+  static std::atomic<uint64_t> faults{0};
+  const uint64_t before = faults.fetch_add(count);
+  if ((before + count) / kFaultsBetweenLooks != before / kFaultsBetweenLooks) {
+    MappingCache::instance().limit_page_tables();
+  }
+}
 
 File::File(std::string path, FileIdentity identity, Access access)
     : name_(std::move(path)), identity_(identity), access_(access), serial_(next_serial++) {
@@ -145,10 +178,26 @@ std::shared_ptr<const Mapping> Reader::acquire(const File& file) {
   return file.owner_ ? file.mapping_ : MappingCache::instance().acquire(file);
 }
 
+void Reader::replace(Held& held, const File& file) {
+  std::shared_ptr<const Mapping> mapping = acquire(file);
+  if (held.pinned_in == refreshes_) pinned_.push_back(std::move(held.mapping));
+  held = {file.serial_, std::move(mapping)};
+}
+
 void Reader::refresh() {
   install_bus_handler();
+  ++refreshes_;
+  unpin();
   const uint64_t now = evictions.load(std::memory_order_relaxed);
   if (std::exchange(evictions_seen_, now) != now) std::fill(held_.begin(), held_.end(), Held{});
+}
+
+Reader::Place Reader::pin_piece(const Pieces& layout, uint64_t offset, uint64_t size) {
+  const uint64_t number = offset / layout.stride;
+  auto mapping = offset + size <= layout.end(number) ? pieces::if_cached(layout, number) : nullptr;
+  if (!mapping) return {nullptr, nullptr};
+  pinned_.push_back(std::move(mapping));
+  return {pinned_.back().get(), pinned_.back()->data + (offset - layout.start(number))};
 }
 
 void Reader::read_pieces(const File& file, uint64_t offset, uint64_t size,

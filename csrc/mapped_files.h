@@ -47,6 +47,10 @@ class File {
 size_t mapping_budget();
 void set_mapping_budget(size_t mappings);
 
+// Page tables grow with the data touched, and only munmap frees them. So readers report their page
+// faults, and once those have added too much, every file is mapped afresh.
+void note_page_faults(uint64_t count);
+
 // One thread's access to files. It holds on to the mappings it used last, so that most reads take
 // no lock and nothing is unmapped under it.
 class Reader {
@@ -77,30 +81,39 @@ class Reader {
     advises_disk_ = also_from_disk;
   }
 
-  // Only for prefetch instructions, which never fault.
-  const uint8_t* address_of(const File& file, uint64_t offset) {
-    if (file.pieces_) return nullptr;
-    check_bounds(file, offset, 1);
-    const Mapping& mapping = locate(file);
-    __builtin_prefetch(mapping.data + mapping.canary_offset);  // a read is going to follow
-    return mapping.data + offset;
+  struct Place {
+    const Mapping* mapping;
+    const uint8_t* bytes;
+  };
+  // Where these bytes are, until unpin() or refresh(). Null if no cached piece holds them all.
+  Place pin(const File& file, uint64_t offset, uint64_t size) {
+    check_bounds(file, offset, size);
+    if (file.pieces_) return pin_piece(*file.pieces_, offset, size);
+    const Mapping& mapping = locate(file, /*pin=*/true);
+    return {&mapping, mapping.data + offset};
   }
+  void unpin() { pinned_.clear(); }
 
  private:
   struct Held {
     uint64_t serial = 0;
     std::shared_ptr<const Mapping> mapping;
+    uint64_t pinned_in = 0;  // which refresh
   };
 
   static void check_bounds(const File& file, uint64_t offset, uint64_t size) {
     if (offset > file.size() || size > file.size() - offset) throw_outside(file, offset);
   }
 
-  const Mapping& locate(const File& file) {
+  const Mapping& locate(const File& file, bool pin = false) {
     Held& held = held_[file.serial_ & (held_.size() - 1)];
-    if (held.serial != file.serial_) held = {file.serial_, acquire(file)};
+    if (held.serial != file.serial_) replace(held, file);
+    if (pin) held.pinned_in = refreshes_;
     return *held.mapping;
   }
+
+  Place pin_piece(const Pieces& layout, uint64_t offset, uint64_t size);
+  void replace(Held& held, const File& file);
 
   template <class Use>
   static void read_mapped(const File& file, const Mapping& mapping, uint64_t offset, Use&& use) {
@@ -121,7 +134,8 @@ class Reader {
   [[noreturn]] static void throw_outside(const File& file, uint64_t offset);
 
   std::vector<Held> held_;
-  uint64_t evictions_seen_ = 0;
+  std::vector<std::shared_ptr<const Mapping>> pinned_;  // and no longer in `held_`
+  uint64_t evictions_seen_ = 0, refreshes_ = 0;
   OnPiece on_piece_;
   bool advises_disk_ = true;
   pieces::Job last_advised_{UINT64_MAX, 0};

@@ -1,7 +1,5 @@
 #include "pipeline.h"
 
-#include "expand_cpu.h"
-
 namespace torchshards {
 namespace {
 
@@ -75,10 +73,9 @@ void Pipeline::fill(uint64_t step, size_t worker_number) {
   schedule_.draw(step, worker.draws);
 
   Slot& out = slot(step);
-  if (!out.staging) worker.tokens.resize(request_.max_token_bytes() / sizeof(uint32_t) + 1);
-  const Batch batch =
-      worker.stager.stage(worker.draws, out.staging ? out.staging : worker.tokens.data());
+  Batch batch;
   if (out.staging) {
+    batch = worker.stager.stage(worker.draws, out.staging);
     out.layout = worker.stager.append_tables(out.staging);
   } else {
     Outputs outputs = {};
@@ -86,7 +83,8 @@ void Pipeline::fill(uint64_t step, size_t worker_number) {
       if (pools_[field]) out.fields[field] = pools_[field]->take(worker_number);
       outputs.fields[field] = out.fields[field].get();
     }
-    expand_cpu(batch, outputs);
+    worker.tokens.resize(request_.max_token_bytes() / sizeof(uint32_t) + 1);
+    batch = worker.stager.stage(worker.draws, worker.tokens.data(), &outputs);
   }
   out.width = batch.width;
   out.num_segments = batch.num_segments;
@@ -108,7 +106,7 @@ void Fetcher::fetch(const Draws& draws, int64_t* out) {
   const std::unique_ptr<uint32_t[]> tokens(new uint32_t[request.max_token_bytes() / 4 + 1]);
   Outputs outputs = {};
   outputs.fields[kInputIds] = out;
-  expand_cpu(stager.stage(draws, tokens.get()), outputs);
+  stager.stage(draws, tokens.get(), &outputs);
   read_ahead_.after(number);
 }
 

@@ -12,6 +12,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "mapped_files.h"
+
 namespace torchshards {
 
 class ReadAhead {
@@ -38,11 +40,14 @@ class ReadAhead {
 
   // Call on the thread that has just read `step`.
   void after(uint64_t step) {
-    thread_local long seen = 0;
+    thread_local long seen = 0, faults_seen = 0;
     rusage usage;
     if (getrusage(RUSAGE_THREAD, &usage) != 0) return;
     const long disk_use = usage.ru_majflt + usage.ru_inblock;
     if (std::exchange(seen, disk_use) != disk_use) on_until_.store(step + hold_);
+    const long faults = usage.ru_majflt + usage.ru_minflt;
+    if (faults > faults_seen) note_page_faults(faults - faults_seen);
+    faults_seen = faults;
   }
 
  private:

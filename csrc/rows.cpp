@@ -110,7 +110,9 @@ class Windows final : public Rows {
     const size_t file = interval_of(first_rows_, row);
     const Range tokens{file_starts_[file] + (row - first_rows_[file]) * shape_.length,
                        shape_.length};
-    pieces.push_back({tokens, true});
+    Piece& piece = pieces.emplace_back();
+    piece.tokens.start = tokens.start, piece.tokens.count = tokens.count;
+    piece.starts_document = true;
     return tokens.end() < file_starts_[file + 1];
   }
 

@@ -85,6 +85,12 @@ class Schedule {
 
   uint64_t batch_size() const { return batch_size_; }
 
+  // Whether a loop over the loader may end between these steps.
+  bool may_end_between(uint64_t step, uint64_t later) const {
+    return steps_.tail() != Tail::kCarryOver &&
+           steps_.start_of(step).epoch != steps_.start_of(later).epoch;
+  }
+
   void draw(uint64_t step, Draws& draws) const {
     const Cursor start = steps_.start_of(step);
     const uint64_t size = steps_.epoch_rows(), skipped = rank_ * batch_size_;

@@ -40,6 +40,21 @@ Shard Shard::with_index(std::shared_ptr<const Index> index) const {
   return indexed;
 }
 
+void Shard::copy(Reader& reader, uint64_t offset, uint64_t count, void* out,
+                 uint32_t out_width) const {
+  bool are_ids = true;
+  reader.read(file(), offset, count * type().width, [&](const uint8_t* from) {
+    Warmer none;
+    are_ids = with_simd([&] { return copy_tokens(from, type(), count, out, out_width, none); });
+  });
+  if (!are_ids) {
+    throw DataError(name() + ": the " + std::to_string(count) + " values from byte " +
+                    std::to_string(offset) +
+                    " hold one that is negative or over 32 bits, so they are not token ids. "
+                    "Check column= and dtype=, or restore the file.");
+  }
+}
+
 std::pair<uint64_t, uint64_t> Shard::block_of(uint64_t position) const {
   uint64_t block = 0;
   for_each_stretch(position, 1, [&](uint64_t offset, uint64_t) { block = offset / block_bytes_; });

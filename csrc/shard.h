@@ -36,6 +36,18 @@ class Shard {
     }
   }
 
+  // Whether finding a token takes tables, and so cache misses, which prefetch_runs() starts on.
+  bool has_listed_runs() const { return runs_ && runs_->starts.is_listed(); }
+  void prefetch_runs(uint64_t position) const {
+    if (!has_listed_runs()) return;
+    const size_t run = runs_->starts.near(position);
+    runs_->starts.prefetch_from(run);
+    runs_->offsets.prefetch_from(run);
+  }
+
+  // Copies a stretch, each token `out_width` bytes wide.
+  void copy(Reader& reader, uint64_t offset, uint64_t count, void* out, uint32_t out_width) const;
+
   // The block that holds a token, and the first token of any later one.
   std::pair<uint64_t, uint64_t> block_of(uint64_t position) const;
 

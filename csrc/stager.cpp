@@ -1,9 +1,13 @@
 #include "stager.h"
 
+#include "expand_cpu.h"
+
 namespace torchshards {
 namespace {
 
-constexpr size_t kPrefetchGroup = 8, kPrefetchBytes = 4096;
+// Rows are copied and expanded in groups of about this many tokens, which stay in the nearest
+// cache.
+constexpr size_t kGroupTokens = 2048, kTouchedRows = 31;
 
 constexpr size_t round_up(size_t value, size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -66,7 +70,15 @@ size_t Request::max_slot_bytes() const {
   return lay_out(max_token_bytes(), batch_size + 1, max_spans() + 1, max_spans() + 1).end;
 }
 
-Batch Stager::stage(const Draws& draws, void* tokens) {
+Stager::Stager(const Request& request, int mapping_bits)
+    : request_(request),
+      needs_boundaries_(request.needs_boundaries()),
+      only_input_ids_(!needs_boundaries_ && request.fields == decltype(request.fields){true}),
+      reader_(mapping_bits) {
+  static_assert(kInputIds == 0);
+}
+
+Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   const Sources& sources = *request_.sources;
   rows_.clear();
   spans_.clear();
@@ -76,36 +88,77 @@ Batch Stager::stage(const Draws& draws, void* tokens) {
 
   reader_.refresh();
   const int32_t width = locate(draws);
-  for (size_t number = 0; number < request_.batch_size; ++number) {
-    const int32_t row_end = filled_ + width;
-    const auto first_span = static_cast<int32_t>(spans_.size());
-    if (number >= located_.size()) {
-      rows_.push_back({-1, -1, 0, 0, first_span});
-      pad_to(row_end, sources.rows[0]->shape().pad_id);
-      continue;
+  find_stretches();
+  Batch batch{tokens,
+              nullptr,
+              nullptr,
+              nullptr,
+              static_cast<int32_t>(sources.token_bytes),
+              static_cast<int32_t>(request_.batch_size),
+              width,
+              0};
+  const auto stretch_of = [&](size_t row) {
+    row = std::min(row, located_.size());
+    return row ? located_[row - 1].end_stretch : 0;
+  };
+  const size_t group = std::max<size_t>(1, kGroupTokens / width);
+  // Whole rows of input_ids alone, the plainest request, need no tables and no narrow copy.
+  const bool needs_tables = !out || !only_input_ids_ || !rows_are_full_;
+  const bool needs_narrow = !out || needs_boundaries_ || out->get(kTargets) || out->get(kLabels);
+  const size_t touched = kTouchedRows / group * group + group;
+  uint8_t* const bytes = static_cast<uint8_t*>(tokens);
+  for (size_t first = 0; first < request_.batch_size; first += group) {
+    const size_t end = std::min<size_t>(first + group, request_.batch_size);
+    if (first % touched == 0) {
+      gatherer_.touch(stretch_of(first ? end : 0), stretch_of(first + touched + group));
     }
-    const Located& row = located_[number];
-    const RowShape& shape = row.rows->shape();
-    const uint64_t id = draws.rows[number];
-    const uint32_t source = draws.sources[number];
-    const uint32_t prompt = shape.prompt.length(draws.keys[number], id, row.length);
-    rows_.push_back({static_cast<int64_t>(id), static_cast<int32_t>(source),
-                     static_cast<int32_t>(row.length), static_cast<int32_t>(prompt), first_span});
-    stage_row(row, sources.token_starts[source], shape.prompt.masked ? prompt : 0,
-              static_cast<uint8_t*>(tokens));
-    pad_to(row_end, shape.pad_id);
+    if (first == 0) gatherer_.warmer(0, stretch_of(end)).finish();
+    if (out) staged_tokens_ = 0;
+    Warmer warmer = gatherer_.warmer(stretch_of(end), stretch_of(end + group));
+    gatherer_.copy(reader_, stretch_of(first), stretch_of(end),
+                   {needs_narrow ? bytes + staged_tokens_ * sources.token_bytes : nullptr,
+                    sources.token_bytes, out ? out->get(kInputIds) : nullptr, size_t(width)},
+                   warmer);
+    warmer.finish();
+    if (!needs_tables) continue;
+    const size_t first_span = spans_.size();
+    for (size_t number = first; number < end; ++number) add_row(draws, number, width, bytes);
+    spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});  // the sentinel, for now
+    batch.spans = spans_.data();
+    if (out) expand_spans(batch, *out, first_span, spans_.size() - 1);
+    if (end < request_.batch_size) spans_.pop_back();
   }
-  rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size())});
-  spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});
+  reader_.unpin();
+  if (!needs_tables) return batch;
+  rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size() - 1)});
   segment_starts_.push_back(filled_);
-  return {tokens,
-          rows_.data(),
-          spans_.data(),
-          segment_starts_.data(),
-          static_cast<int32_t>(sources.token_bytes),
-          static_cast<int32_t>(request_.batch_size),
-          width,
-          static_cast<int32_t>(segment_starts_.size() - 1)};
+  batch.rows = rows_.data();
+  batch.segment_starts = segment_starts_.data();
+  batch.num_segments = static_cast<int32_t>(segment_starts_.size() - 1);
+  if (out) expand_rows(batch, *out);
+  return batch;
+}
+
+inline void Stager::add_row(const Draws& draws, size_t number, int32_t width,
+                            const uint8_t* tokens) {
+  const Sources& sources = *request_.sources;
+  const int32_t row_end = filled_ + width;
+  const auto first_span = static_cast<int32_t>(spans_.size());
+  if (number >= located_.size()) {
+    rows_.push_back({-1, -1, 0, 0, first_span});
+    return pad_to(row_end, sources.rows[0]->shape().pad_id);
+  }
+  const Located& row = located_[number];
+  const RowShape& shape = row.rows->shape();
+  const uint64_t id = draws.rows[number];
+  const uint32_t source = draws.sources[number];
+  const uint32_t prompt =
+      shape.prompt.longest ? shape.prompt.length(draws.keys[number], id, row.length) : 0;
+  rows_.push_back({static_cast<int64_t>(id), static_cast<int32_t>(source),
+                   static_cast<int32_t>(row.length), static_cast<int32_t>(prompt), first_span});
+  unscored_until_ = filled_ + static_cast<int32_t>(shape.prompt.masked ? prompt : 0);
+  add_pieces(row, sources.token_starts[source], tokens);
+  pad_to(row_end, shape.pad_id);
 }
 
 // Finds every row's pieces, and returns the width of the batch.
@@ -113,38 +166,55 @@ int32_t Stager::locate(const Draws& draws) {
   const Sources& sources = *request_.sources;
   require(draws.rows.size() <= request_.batch_size, "more rows than the batch holds");
   pieces_.clear();
-  piece_corpora_.clear();
   located_.clear();
   uint64_t longest = 1;
+  rows_are_full_ = draws.rows.size() == request_.batch_size;
   for (size_t number = 0; number < draws.rows.size(); ++number) {
     const Rows& rows = *sources.rows.at(draws.sources[number]);
     if (draws.rows[number] >= rows.size()) throw std::out_of_range("row number out of range");
     const size_t first = pieces_.size();
-    const bool has_next = rows.locate(reader_, draws.rows[number], pieces_);
+    // Without targets the extra token would only cost another page from the disk.
+    const bool has_next =
+        rows.locate(reader_, draws.rows[number], pieces_) && request_.fields[kTargets];
     uint64_t length = 0;
     for (size_t i = first; i < pieces_.size(); ++i) {
+      rows.corpus().prefetch_runs(pieces_[i].tokens.start);
       length += pieces_[i].tokens.count;
-      piece_corpora_.push_back(&rows.corpus());
     }
     if (length > sources.length) {
       throw DataError("The document index changed while in use. Open the corpus again.");
     }
     longest = std::max(longest, length);
-    // Without targets the extra token would only cost another page from the disk.
-    located_.push_back({&rows, first, pieces_.size(), static_cast<uint32_t>(length),
-                        has_next && request_.fields[kTargets]});
+    rows_are_full_ = rows_are_full_ && length == sources.length;
+    Located& row = located_.emplace_back();
+    row.rows = &rows, row.first_piece = first, row.end_piece = pieces_.size();
+    row.length = static_cast<uint32_t>(length);
+    row.has_next = has_next;
   }
   const size_t multiple = request_.trim ? sources.trim_to_multiple : sources.length;
   return static_cast<int32_t>(std::min<size_t>(round_up(longest, multiple), sources.length));
 }
 
-void Stager::stage_row(const Located& row, uint64_t resident_start, uint32_t unscored,
-                       uint8_t* tokens) {
+void Stager::find_stretches() {
+  gatherer_.clear();
+  for (uint32_t number = 0; number < located_.size(); ++number) {
+    Located& row = located_[number];
+    uint32_t column = 0;
+    for (size_t i = row.first_piece; i < row.end_piece && !request_.resident; ++i) {
+      const Range tokens{pieces_[i].tokens.start, pieces_[i].tokens.count};
+      gatherer_.add(reader_, row.rows->corpus(), tokens, row.has_next && i + 1 == row.end_piece,
+                    number, column);
+      column += static_cast<uint32_t>(tokens.count);
+    }
+    row.end_stretch = gatherer_.size();
+  }
+}
+
+inline void Stager::add_pieces(const Located& row, uint64_t resident_start, const uint8_t* tokens) {
   const Corpus& corpus = row.rows->corpus();
   const uint32_t token_bytes = request_.sources->token_bytes;
-  const bool find_cuts = request_.needs_boundaries() && row.rows->pieces_span_documents();
+  const bool find_cuts = needs_boundaries_ && row.rows->pieces_span_documents();
   const size_t first_span = spans_.size();
-  unscored_until_ = filled_ + static_cast<int32_t>(unscored);
   int64_t row_next = kNoToken;
 
   for (size_t number = row.first_piece; number < row.end_piece; ++number) {
@@ -152,24 +222,23 @@ void Stager::stage_row(const Located& row, uint64_t resident_start, uint32_t uns
     const bool with_next = row.has_next && number + 1 == row.end_piece;
     const Range read{piece.tokens.start, piece.tokens.count + with_next};
     const uint64_t source = request_.resident ? resident_start + read.start : staged_tokens_;
-    uint8_t* copied = nullptr;
-    if (!request_.resident) {
-      if (number % kPrefetchGroup == 0) prefetch(number);
-      copied = tokens + staged_tokens_ * token_bytes;
-      corpus.copy(reader_, read, copied, token_bytes);
-      staged_tokens_ += read.count;
-    }
+    const uint8_t* copied = request_.resident ? nullptr : tokens + source * token_bytes;
+    if (!request_.resident) staged_tokens_ += read.count;
 
-    cuts_.clear();
-    if (find_cuts) corpus.find_cuts(reader_, read, copied, token_bytes, cuts_);
-    const bool next_is_foreign = !cuts_.empty() && cuts_.back() == piece.tokens.end();
-    if (!next_is_foreign) cuts_.push_back(piece.tokens.end());
     uint64_t start = read.start;
-    for (const uint64_t cut : cuts_) {
+    bool next_is_foreign = false;
+    const auto cut_at = [&](uint64_t cut) {
       add_span(static_cast<int64_t>(source + (start - read.start)), cut - start,
                piece.starts_document || start > read.start);
       start = cut;
+    };
+    if (find_cuts) {
+      cuts_.clear();
+      corpus.find_cuts(reader_, read, copied, token_bytes, cuts_);
+      for (const uint64_t cut : cuts_) cut_at(cut);
+      next_is_foreign = start == piece.tokens.end();
     }
+    if (!next_is_foreign) cut_at(piece.tokens.end());
     if (with_next && !(next_is_foreign && request_.mask_boundaries)) {
       row_next = static_cast<int64_t>(source + piece.tokens.count);
     }
@@ -183,27 +252,7 @@ void Stager::stage_row(const Located& row, uint64_t resident_start, uint32_t uns
   }
 }
 
-// A shuffled row is a TLB miss. The CPU overlaps those only if they come back to back, so a group's
-// addresses are all found first, and then its pieces are loaded side by side.
-void Stager::prefetch(size_t first_piece) {
-  const size_t count = std::min(kPrefetchGroup, pieces_.size() - first_piece);
-  const uint8_t* addresses[kPrefetchGroup];
-  size_t sizes[kPrefetchGroup], largest = 0;
-  for (size_t i = 0; i < count; ++i) {
-    const Range tokens = pieces_[first_piece + i].tokens;
-    const Corpus& corpus = *piece_corpora_[first_piece + i];
-    addresses[i] = corpus.address_of(reader_, tokens.start);
-    sizes[i] = addresses[i] ? std::min<size_t>(kPrefetchBytes, tokens.count * corpus.width()) : 0;
-    largest = std::max(largest, sizes[i]);
-  }
-  for (size_t offset = 0; offset < largest; offset += 64) {
-    for (size_t i = 0; i < count; ++i) {
-      if (offset < sizes[i]) __builtin_prefetch(addresses[i] + offset, /*write=*/0, /*level 2*/ 2);
-    }
-  }
-}
-
-void Stager::add_span(int64_t source, uint64_t length, bool starts_document) {
+inline void Stager::add_span(int64_t source, uint64_t length, bool starts_document) {
   if (starts_document) {
     segment_starts_.push_back(filled_);
     ++documents_;
@@ -217,7 +266,7 @@ void Stager::add_span(int64_t source, uint64_t length, bool starts_document) {
 }
 
 // Padding is a segment of its own: attention kernels need cu_seqlens to cover every element.
-void Stager::pad_to(int32_t end, int64_t pad_id) {
+inline void Stager::pad_to(int32_t end, int64_t pad_id) {
   if (filled_ == end) return;
   segment_starts_.push_back(filled_);
   spans_.push_back({kNoToken, pad_id, filled_, 0, -1, 0});
@@ -256,7 +305,7 @@ void Stager::advise(const Draws& draws) {
     if (rows.outline(reader_, draws.rows[number], pieces_) && request_.fields[kTargets]) {
       ++pieces_.back().tokens.count;
     }
-    if (request_.needs_boundaries() && rows.pieces_span_documents()) {
+    if (needs_boundaries_ && rows.pieces_span_documents()) {
       rows.corpus().advise_index_at(reader_, pieces_[0].tokens.start);
     }
     for (const auto& [tokens, starts_document] : pieces_) {

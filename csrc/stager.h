@@ -2,6 +2,7 @@
 #pragma once
 
 #include "expand.h"
+#include "gatherer.h"
 #include "rows.h"
 #include "schedule.h"
 
@@ -45,10 +46,11 @@ struct SlotLayout {
 // One thread's scratch space, reused from step to step.
 class Stager {
  public:
-  Stager(const Request& request, int mapping_bits) : request_(request), reader_(mapping_bits) {}
+  Stager(const Request& request, int mapping_bits);
 
   // `tokens` has room for max_token_bytes(). The result's tables last until the next call.
-  Batch stage(const Draws& draws, void* tokens);
+  // With `out`, rows are expanded while they are still in the cache, and `tokens` is only scratch.
+  Batch stage(const Draws& draws, void* tokens, const Outputs* out = nullptr);
   // Appends the tables to the tokens, so that one copy takes everything to a device.
   SlotLayout append_tables(void* slot) const;
   int32_t max_seqlen() const;
@@ -60,21 +62,23 @@ class Stager {
  private:
   struct Located {
     const Rows* rows;
-    size_t first_piece, end_piece;
+    size_t first_piece, end_piece, end_stretch;
     uint32_t length;
     bool has_next;
   };
 
   int32_t locate(const Draws& draws);
-  void stage_row(const Located& row, uint64_t resident_start, uint32_t unscored, uint8_t* tokens);
-  void prefetch(size_t first_piece);
+  void find_stretches();
+  void add_row(const Draws& draws, size_t number, int32_t width, const uint8_t* tokens);
+  void add_pieces(const Located& row, uint64_t resident_start, const uint8_t* tokens);
   void add_span(int64_t source, uint64_t length, bool starts_document);
   void pad_to(int32_t end, int64_t pad_id);
 
   const Request& request_;
+  const bool needs_boundaries_, only_input_ids_;
   Reader reader_;
   std::vector<Piece> pieces_;
-  std::vector<const Corpus*> piece_corpora_;
+  Gatherer gatherer_;
   std::vector<Located> located_;
   std::vector<uint64_t> cuts_;
   std::vector<Row> rows_;
@@ -82,6 +86,7 @@ class Stager {
   std::vector<int32_t> segment_starts_;
 
   // Progress through the batch being staged.
+  bool rows_are_full_ = false;
   uint64_t staged_tokens_ = 0;
   int32_t filled_ = 0, documents_ = 0, unscored_until_ = 0;
 };

@@ -94,7 +94,9 @@ bool compare_one_batch() {
   Stager stager(request, 2);
   std::vector<uint8_t> slot(request.max_slot_bytes());
   Batch batch = stager.stage(draws, slot.data());
-  expand_cpu(batch, allocate(request, batch, 0xAA, expected));
+  const Outputs on_cpu = allocate(request, batch, 0xAA, expected);
+  stager.stage(draws, slot.data(), &on_cpu);
+  batch = stager.stage(draws, slot.data());
 
   std::vector<uint8_t> resident;
   if ((request.resident = indexed && between(0, 1))) {

@@ -285,10 +285,10 @@ def test_only_our_own_unused_pieces_are_evicted(tmp_path):
     for path in mine:
         path.write_bytes(bytes(50_000))
     pieces = [Path(f"{cache.prefix('key')}{number}") for number in range(9)]
-    cache.fill(pieces[0], 4096, lambda: bytes(4096))
+    cache.fill(pieces[0], 4096, lambda: [bytes(4096)])
     in_use = mark_in_use(pieces[0])
     for piece in pieces[1:]:
-        cache.fill(piece, 4096, lambda: bytes(4096))
+        cache.fill(piece, 4096, lambda: [bytes(4096)])
     assert in_use and pieces[0].exists() and pieces[-1].exists() and len(pieces_in(tmp_path)) <= 3
     assert all(path.exists() for path in mine)
 

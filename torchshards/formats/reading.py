@@ -61,7 +61,8 @@ def read_bytes(path: Source, count: int = -1, offset: int = 0) -> bytes:
         if isinstance(path, RemotePath):
             return path.read_bytes(count, offset)
         if isinstance(path, Compressed):
-            return path.fetch(offset, path.size if count < 0 else min(path.size, offset + count))
+            stop = path.size if count < 0 else min(path.size, offset + count)
+            return b"".join(path.fetch_parts(offset, stop))
         with path.open("rb") as file:
             file.seek(offset)
             return file.read(count)

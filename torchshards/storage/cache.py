@@ -75,7 +75,7 @@ class Cache:
         digest = hashlib.sha256(os.fsencode(f"{_boot()}{key}")).hexdigest()
         return f"{self.folder}/{digest[:32]}-"
 
-    def fill(self, piece: Path, size: int, produce: Callable[[], bytes]) -> None:
+    def fill(self, piece: Path, size: int, produce: Callable[[], list[bytes]]) -> None:
         """Unless it is there. However many processes ask at once, one of them produces it."""
         if _on_disk(size) > self.limit:
             raise DataError(
@@ -89,9 +89,9 @@ class Cache:
                 with suppress(FileNotFoundError):
                     if piece.stat().st_size == size:
                         return
-                data = produce()
-                assert len(data) == size
-                self._store(piece, data)
+                parts = produce()
+                assert sum(map(len, parts)) == size
+                self._store(piece, size, parts)
         except OSError as error:
             raise self._unusable(error) from None
 
@@ -101,22 +101,22 @@ class Cache:
             return produce()
         piece = Path(f"{self.prefix(key)}0")
         while True:
-            self.fill(piece, size, produce)
+            self.fill(piece, size, lambda: [produce()])
             with suppress(FileNotFoundError):  # evicted already
                 return piece.read_bytes()
 
-    def _store(self, piece: Path, data: bytes) -> None:
+    def _store(self, piece: Path, size: int, parts: list[bytes]) -> None:
         partial = piece.with_suffix(".part")
         with ExitStack() as writing:
             deadline = time.monotonic() + _PATIENCE_SECONDS
-            while not self._claim(partial, len(data), writing):
+            while not self._claim(partial, size, writing):
                 if time.monotonic() > deadline:
                     raise DataError(f"{self.root}: is full of pieces that are in use. {_WAY_OUT}.")
                 _C.unmap_idle_pieces(False)
                 time.sleep(0.002)
             writing.callback(partial.unlink, missing_ok=True)
             with partial.open("r+b") as file:
-                file.write(data)
+                file.writelines(parts)
             with exclusive(self._ledger):  # or a count in progress could miss it
                 commit_file(partial, piece, durable=False)
 

@@ -42,7 +42,7 @@ class Compressed:
         status = self.path.stat()
         return f"unpacked {self.path} {status.st_size} {status.st_mtime_ns} {status.st_ino}"
 
-    def fetch(self, start: int, stop: int) -> bytes:
+    def fetch_parts(self, start: int, stop: int) -> list[bytes]:
         try:
             with self.path.open("rb") as file, CODECS[self.codec](file) as unpacked:
                 unpacked.seek(start)
@@ -51,12 +51,15 @@ class Compressed:
                 while left and (part := unpacked.read(min(left, 1 << 24))):
                     parts.append(part)
                     left -= len(part)
-            data = b"".join(parts)
-            cause = "" if len(data) == stop - start else f"it does not hold {self.size:,} bytes"
+            cause = (
+                ""
+                if sum(map(len, parts)) == stop - start
+                else f"it does not hold {self.size:,} bytes"
+            )
             if self._key_now() != self.cache_key:
                 cause = "it changed after it was opened"
         except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
             cause = str(error)
         if cause:
             raise DataError(f"{self.path}: cannot be unpacked ({cause}). Restore the file.")
-        return data
+        return parts

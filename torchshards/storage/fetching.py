@@ -40,7 +40,7 @@ class FetchedFile:
         start = number * self.stride
         stop = min(self.size, start + self.stride + self.overlap)
         piece = Path(f"{self._prefix}{number}")
-        self.cache.fill(piece, stop - start, lambda: self.source.fetch(start, stop))
+        self.cache.fill(piece, stop - start, lambda: self.source.fetch_parts(start, stop))
 
 
 _files: weakref.WeakValueDictionary[int, FetchedFile] = weakref.WeakValueDictionary()

@@ -39,13 +39,14 @@ class FsspecStore(Store):
     @property
     def _system(self) -> Any:
         if os.getpid() not in self._connected:
-            # Not a shared instance: it would answer from listings made long ago.
-            options: dict[str, Any] = self._options | {"skip_instance_cache": True}
+            options = dict(self._options)
             if self._driver == "s3fs":  # it keeps 10 connections, and fetching uses more
                 config = {"max_pool_connections": 32, **options.get("config_kwargs", {})}
                 options["config_kwargs"] = config
             url_to_fs = extras.require("fsspec.core", "Reading object storage").url_to_fs
-            self._connected[os.getpid()] = url_to_fs(self._url, **options)[0]
+            system = url_to_fs(self._url, **options)[0]
+            system.invalidate_cache()  # it is shared, and may have listings from long ago
+            self._connected[os.getpid()] = system
         return self._connected[os.getpid()]
 
     def _at_a_commit(self) -> str:
@@ -93,7 +94,7 @@ class FsspecStore(Store):
     def _read(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
         system = self._system
         if self._driver == "s3fs":
-            yield self._read_from_s3(key, info, start, stop)
+            yield from self._read_from_s3(key, info, start, stop)
             return
         data = system.cat_file(key, start=start, end=stop)
         if not (self._protocol == "hf" and "@" in key):
@@ -102,7 +103,7 @@ class FsspecStore(Store):
                 raise Changed
         yield data
 
-    def _read_from_s3(self, key: str, info: Info, start: int, stop: int) -> bytes:
+    def _read_from_s3(self, key: str, info: Info, start: int, stop: int) -> list[bytes]:
         """The answer names its own version, so no second request is needed."""
         system, sync = self._system, extras.require("fsspec.asyn", "Reading s3://").sync
         bucket, name, _ = system.split_path(key)
@@ -119,13 +120,13 @@ class FsspecStore(Store):
                 raise Changed from None
             raise
 
-        async def body() -> bytes:
+        async def body() -> list[bytes]:
             async with answer["Body"]:
                 if answer.get("ETag", "").strip('"') != info.version:
                     raise Changed
-                return bytes(await answer["Body"].read())
+                return [part async for part in answer["Body"].iter_chunks(1 << 20)]
 
-        return bytes(sync(system.loop, body))
+        return list(sync(system.loop, body))
 
     def _upload(self, file: Path, key: str) -> None:
         self._system.put_file(str(file), key)

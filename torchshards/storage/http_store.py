@@ -89,7 +89,9 @@ class HttpStore(Store):
         if not version:
             info = Info(size, _UNVERSIONED)
             starts = sorted({0, size // 2, max(0, size - 4096)})
-            sample = b"".join(self.read(key, info, at, min(size, at + 4096)) for at in starts)
+            sample = b"".join(
+                p for at in starts for p in self.read(key, info, at, min(size, at + 4096))
+            )
             version = _UNVERSIONED + hashlib.sha256(sample).hexdigest()
         return Info(size, version)
 

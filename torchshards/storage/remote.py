@@ -99,8 +99,11 @@ class RemotePath:
     def cache_key(self) -> str:
         return f"{self.store.identify(self.key)} {self.version}"
 
-    def fetch(self, start: int, stop: int) -> bytes:
+    def fetch_parts(self, start: int, stop: int) -> list[bytes]:
         return self.store.read(self.key, self._info, start, stop)
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        return b"".join(self.fetch_parts(start, stop))
 
     def read_bytes(self, count: int = -1, offset: int = 0) -> bytes:
         """Through the cache, so that the ranks on a machine make one request between them."""

@@ -95,8 +95,11 @@ class Store(ABC):
             listings.setdefault(key, self._retried(key, lambda: self._list(key)))
         return listings[key]
 
-    def read(self, key: str, info: Info, start: int, stop: int) -> bytes:
-        """Exactly these bytes of that version. A cut connection is taken up where it ended."""
+    def read(self, key: str, info: Info, start: int, stop: int) -> list[bytes]:
+        """Exactly these bytes of that version, in the parts that they came in.
+
+        A cut connection is taken up where it ended.
+        """
         parts: list[bytes] = []
         reached = start
 
@@ -112,7 +115,7 @@ class Store(ABC):
 
         if start < stop:
             self._retried(key, attempt, lambda: reached)
-        return b"".join(parts)
+        return parts
 
     def upload(self, file: Path, key: str) -> None:
         self._retried(key, lambda: self._upload(file, key), verb="written")

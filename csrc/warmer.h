@@ -1,0 +1,39 @@
+// Loads the next rows into the CPU's cache a line at a time, between the stores of the present
+// ones. Shuffled rows wait for memory and widening waits for stores, so the two overlap well.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace torchshards {
+
+struct Bytes {
+  const uint8_t *start, *end;
+};
+
+class Warmer {
+ public:
+  Warmer() = default;
+  Warmer(const Bytes* ranges, size_t count) : next_(ranges), last_(ranges + count) {}
+
+  // One line.
+  void step() {
+    if (at_ >= end_) {
+      if (next_ == last_) return;
+      at_ = reinterpret_cast<uintptr_t>(next_->start) & ~uintptr_t{63};
+      end_ = reinterpret_cast<uintptr_t>(next_++->end);
+    }
+    __builtin_prefetch(reinterpret_cast<const void*>(at_), /*write=*/0, /*level 2*/ 2);
+    at_ += 64;
+  }
+
+  void finish() {
+    while (at_ < end_ || next_ != last_) step();
+  }
+
+ private:
+  const Bytes *next_ = nullptr, *last_ = nullptr;
+  uintptr_t at_ = 0, end_ = 0;
+};
+
+}  // namespace torchshards
