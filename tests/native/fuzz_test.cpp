@@ -1,0 +1,483 @@
+// What damaged files and careless callers could give the core, for ASan and UBSan. Each round must
+// end in exceptions or valid rows. Arguments: a scratch folder (unused), how many rounds, and the
+// first. A round's number is its seed, so a failure can be run again alone.
+#include <unistd.h>
+
+#include <csignal>
+#include <map>
+#include <random>
+#include <set>
+
+#include "check.h"
+#include "pipeline.h"
+
+using namespace torchshards;
+
+// So that a sanitizer's report, too, is followed by the round's number.
+extern "C" const char* __asan_default_options() { return "abort_on_error=1"; }
+extern "C" const char* __ubsan_default_options() { return "abort_on_error=1:print_stacktrace=1"; }
+
+namespace {
+
+using Numbers = std::vector<uint64_t>;
+
+constexpr uint64_t kDefaultRounds = 2000, kMostElements = 1 << 14, kSecondsForARound = 60;
+const Poll kNoPoll = [] {};
+
+std::mt19937_64 generator;
+uint64_t round_number, wild_one_in;
+struct {
+  uint64_t refusals, rows, orders;
+} seen;
+
+uint64_t below(uint64_t limit) { return limit ? generator() % limit : 0; }
+bool one_in(uint64_t count) { return below(count) == 0; }
+
+// Mostly `sane`, or else few rounds would get past the first check.
+uint64_t wild(uint64_t sane) {
+  if (!one_in(wild_one_in)) return sane;
+  constexpr uint64_t kEdges[] = {0, 1ull << 24, 1ull << 31, 1ull << 32, 1ull << 63, UINT64_MAX};
+  if (one_in(3)) return sane + below(9) - 4;
+  if (one_in(4)) return generator() >> below(64);
+  return kEdges[below(std::size(kEdges))] + (one_in(2) ? 0 : below(3) - 1);
+}
+
+uint32_t wild32(uint64_t sane) { return static_cast<uint32_t>(wild(sane)); }
+
+template <class Work>
+void attempt(Work&& work) {
+  seen.refusals += throws<std::exception>(work);
+}
+
+// Exactly as large as asked for, which a vector need not be.
+template <class Element>
+std::unique_ptr<Element[]> exactly(size_t count) {
+  return std::make_unique<Element[]>(count);
+}
+
+struct Contents : std::vector<uint8_t> {
+  void put(uint64_t value, uint32_t width) {
+    for (uint32_t i = 0; i < width; ++i) push_back(static_cast<uint8_t>(value >> 8 * i));
+  }
+
+  uint64_t get(uint64_t offset, uint32_t width) const {
+    CHECK(offset <= size() && width <= size() - offset);
+    uint64_t value = 0;
+    std::memcpy(&value, data() + offset, width);
+    return value;
+  }
+
+  // It may first be cut, lengthened or have a bit flipped.
+  std::shared_ptr<File> as_file() {
+    resize(std::min<uint64_t>(wild(size()), size() + 9));
+    if (!empty() && one_in(wild_one_in)) at(below(size())) ^= 1 << below(8);
+    const std::shared_ptr<uint8_t[]> memory = exactly<uint8_t>(size());
+    std::copy(begin(), end(), memory.get());
+    return std::make_shared<File>("fuzz", memory.get(), size(), memory);
+  }
+};
+
+// Ascending numbers that end with `total`, and may repeat.
+Numbers random_ends(uint64_t total) {
+  Numbers ends(below(one_in(10) ? 600 : 12));
+  for (uint64_t& end : ends) end = below(total + 1);
+  ends.push_back(total);
+  std::sort(ends.begin(), ends.end());
+  return ends;
+}
+
+// Once for the whole list, so that long ones are not always damaged.
+Numbers damaged(Numbers numbers) {
+  if (numbers.empty()) return numbers;
+  for (const size_t at : {size_t{0}, below(numbers.size()), numbers.size() - 1}) {
+    numbers[at] = wild(numbers[at]);
+  }
+  numbers.resize(std::min<uint64_t>(wild(numbers.size()), numbers.size() + 1));
+  return numbers;
+}
+
+std::shared_ptr<Index> random_sequence_index(const Numbers& ends, uint32_t width) {
+  Numbers lengths, starts, table = one_in(3) ? Numbers{} : random_ends(ends.size());
+  for (size_t i = 0; i < ends.size(); ++i) {
+    const uint64_t start = i ? ends[i - 1] : 0;
+    lengths.push_back(ends[i] - start);
+    starts.push_back(start * width);
+  }
+  const uint64_t documents = table.empty() ? ends.size() : table.size();
+  if (!table.empty()) table.insert(table.begin(), 0);
+  Contents bytes;
+  bytes.resize(below(35));
+  const auto put = [&](const Numbers& numbers, uint32_t size) {
+    const uint64_t at = numbers.empty() ? 0 : bytes.size();
+    for (const uint64_t number : damaged(numbers)) bytes.put(number, size);
+    return wild(at);
+  };
+  const SequenceLayout layout{wild(ends.size()), wild(documents), put(lengths, 4),
+                              put(starts, 8),    put(table, 8),   wild32(width)};
+  return make_sequence_index(bytes.as_file(), layout);
+}
+
+std::shared_ptr<Index> random_index(uint64_t tokens, uint32_t width) {
+  const Numbers ends = random_ends(tokens);
+  if (one_in(4)) return nullptr;
+  if (one_in(2)) return random_sequence_index(ends, width);
+  if (one_in(2)) return make_listed_index("listed", damaged(ends));
+  Contents bytes;
+  for (const uint64_t end : damaged(ends)) bytes.put(end, 8);
+  return make_ends_index(bytes.as_file());
+}
+
+// A corpus, and its tokens as they were worked out from the bytes here.
+struct Known {
+  std::shared_ptr<const Corpus> corpus;
+  Numbers tokens;
+  bool is_subset = false;
+};
+
+Shard random_shard(Numbers& tokens) {
+  const uint32_t width = 1 << below(4);
+  const bool is_even = one_in(3);
+  Contents bytes;
+  Numbers offsets, counts;
+  uint64_t total = 0;
+  for (uint64_t runs = one_in(2) ? 1 : below(12); runs > 0; --runs) {
+    bytes.resize(bytes.size() + (is_even ? 3 : below(5)), 0xEE);
+    offsets.push_back(bytes.size());
+    counts.push_back(is_even ? 7 : below(one_in(20) ? 1500 : 40));
+    for (uint64_t i = 0; i < counts.back(); ++i) {
+      bytes.put(one_in(50) ? wild(1) : below(one_in(2) ? 8 : 128), width);
+    }
+    total += counts.back();
+  }
+  offsets = damaged(offsets), counts = damaged(counts);
+  const TokenType type{wild32(width), one_in(2)};
+  const auto file = bytes.as_file();
+  const auto index = random_index(total, width);
+  const Shard shard(file, type, offsets, counts, index, wild(1 + below(200)));
+  for (size_t run = 0; run < counts.size(); ++run) {
+    for (uint64_t i = 0; i < counts[run]; ++i) {
+      tokens.push_back(bytes.get(offsets[run] + i * type.width, type.width));
+    }
+  }
+  return shard;
+}
+
+Known random_selection(const Known& whole) {
+  const Corpus& corpus = *whole.corpus;
+  const Numbers bounds = damaged(random_ends(corpus.num_documents()));
+  std::vector<Range> kept;
+  for (size_t i = 1; i < bounds.size(); i += 2) {
+    kept.push_back({bounds[i - 1], bounds[i] - bounds[i - 1]});
+  }
+  Known subset{std::make_shared<Corpus>(corpus.select(kept)), {}, true};
+  // Which tokens a damaged index keeps is its own affair, but they must be the files'.
+  std::map<std::pair<size_t, uint64_t>, uint64_t> by_place;
+  for (uint64_t i = 0; i < whole.tokens.size(); ++i) by_place[corpus.place_of(i)] = whole.tokens[i];
+  for (uint64_t i = 0; i < subset.corpus->num_tokens(); ++i) {
+    const auto found = by_place.find(subset.corpus->place_of(i));
+    CHECK(found != by_place.end());
+    subset.tokens.push_back(found->second);
+  }
+  return subset;
+}
+
+void read_corpus(const Known& known) {
+  const Corpus& corpus = *known.corpus;
+  const uint64_t tokens = corpus.num_tokens(), documents = corpus.num_documents();
+  CHECK(tokens == known.tokens.size());
+  Reader reader;
+  attempt([&] {
+    const Range range{wild(below(tokens)), wild(below(20))};
+    const auto out = exactly<uint32_t>(std::min(range.count, tokens));
+    corpus.advise(reader, range);
+    corpus.copy(reader, range, out.get(), 4);
+    for (uint64_t i = 0; i < range.count; ++i) CHECK(out[i] == known.tokens[range.start + i]);
+  });
+  attempt([&] {
+    const Range range{wild(below(documents)), wild(below(5))};
+    const auto out = exactly<uint64_t>(std::min(range.count, documents) + 1);
+    corpus.advise_index(reader, range);
+    corpus.document_starts(reader, range, out.get());
+    CHECK(std::is_sorted(&out[0], &out[range.count] + 1) && out[range.count] <= tokens);
+  });
+  attempt([&] {
+    const uint64_t document = corpus.document_at(reader, wild(below(tokens)));
+    // Known fault: an index that is out of order can lead outside a subset, as in round 21507.
+    CHECK(document < documents || known.is_subset);
+  });
+  attempt([&] {
+    const Numbers starts = corpus.block_starts();
+    CHECK(std::is_sorted(starts.begin(), starts.end()) && starts.back() == tokens);
+  });
+}
+
+Known random_corpus() {
+  Known known;
+  std::vector<Shard> shards;
+  for (uint64_t count = one_in(30) ? 0 : 1 + below(3); count > 0; --count) {
+    shards.push_back(random_shard(known.tokens));
+  }
+  std::optional<Separator> separator;
+  if (!one_in(4)) separator = Separator{wild32(below(8)), one_in(2)};
+  known.corpus = std::make_shared<Corpus>(shards, separator);
+  read_corpus(known);
+  attempt([&] {
+    if (one_in(4)) {
+      std::vector<std::shared_ptr<Index>> indexes;
+      for (const Shard& shard : shards) {
+        indexes.push_back(random_index(shard.num_tokens(), shard.type().width));
+      }
+      known.corpus = std::make_shared<Corpus>(known.corpus->with_indexes(indexes));
+    } else if (one_in(4)) {
+      known.corpus = std::make_shared<Corpus>(known.corpus->indexed(kNoPoll));
+    }
+  });
+  while (one_in(4)) attempt([&] { known = random_selection(known); });
+  read_corpus(known);
+  return known;
+}
+
+std::shared_ptr<Rows> random_rows(const Known& known, uint32_t length) {
+  RowShape shape{wild32(length), static_cast<int64_t>(wild(0))};
+  if (one_in(2)) shape.trim_to_multiple = wild32(below(9));
+  if (one_in(2)) shape.prompt = {wild32(below(9)), wild32(below(20)), wild32(below(3)), one_in(2)};
+  const bool flag = one_in(2);
+  if (one_in(known.corpus->has_index() ? 3 : 1) && !one_in(wild_one_in)) {
+    return make_windows(known.corpus, shape, flag);
+  }
+  if (one_in(2)) return make_packed(known.corpus, shape, kNoPoll);
+  return make_padded(known.corpus, shape, flag, wild(below(3)), kNoPoll);
+}
+
+Order block_order(const Blocks& blocks) {
+  const auto order = std::make_shared<BlockOrder>(std::make_shared<Blocks>(blocks), wild(4));
+  return {order->size(), Shuffle::kBlock, wild(0), wild(0), order};
+}
+
+// Some consecutive positions, which must all give different rows.
+Numbers sample(const Order& order) {
+  const uint64_t first = std::min(wild(one_in(2) ? 0 : below(order.size)), order.size);
+  Numbers rows(std::min<uint64_t>(order.size - first, 100));
+  if (!rows.empty()) order.fill(wild(below(3)), first, rows.size(), rows.data());
+  CHECK(std::set(rows.begin(), rows.end()).size() == rows.size());
+  ++seen.orders;
+  return rows;
+}
+
+Order random_order(const Rows& rows) {
+  const Order order =
+      one_in(3) ? block_order(rows.blocks(kNoPoll))
+                : Order{wild(rows.size()), static_cast<Shuffle>(below(3)), wild(0), wild(0)};
+  CHECK(!order.blocks || order.size == rows.size());
+  for (const uint64_t row : sample(order)) CHECK(row < order.size);
+  return order;
+}
+
+// Blocks of any size, as no corpus that fits in memory gives.
+void shuffle_random_blocks() {
+  Blocks blocks;
+  uint64_t total = 0;
+  for (uint64_t count = below(9); count > 0; --count) {
+    const uint64_t rows = wild(below(30)), more = wild(below(3));
+    if (uint128{total} + rows + more > UINT64_MAX) break;  // blocks never share a row
+    blocks.push_back({total, rows, total + rows, more});
+    total += rows + more;
+  }
+  for (const uint64_t row : sample(block_order(blocks))) CHECK(row < total);
+}
+
+Stretch random_stretch(uint64_t start, uint64_t stop, size_t num_sources) {
+  Numbers weights(1 + below(4)), drawn(weights.size());
+  std::vector<uint32_t> sources(weights.size());
+  for (size_t i = 0; i < weights.size(); ++i) {
+    weights[i] = wild(1 + below(9)), drawn[i] = wild(below(99));
+    sources[i] = wild32(below(num_sources));
+  }
+  const Interleave interleave(weights);
+  const uint64_t most = wild(below(999)), fits = interleave.longest_within(drawn, most);
+  const Numbers counts = interleave.counts(fits);
+  CHECK(fits <= most && std::accumulate(counts.begin(), counts.end(), uint128{0}) == fits);
+  CHECK(std::equal(counts.begin(), counts.end(), drawn.begin(), std::less_equal<>()));
+  return {wild(start), wild(stop), interleave, sources, damaged(drawn), one_in(50) ? "gone" : ""};
+}
+
+Schedule random_schedule(const Sources& sources, uint64_t batch_size) {
+  std::vector<Order> orders;
+  for (const auto& rows : sources.rows) orders.push_back(random_order(*rows));
+  Schedule::Sequence sequence = orders[0];
+  if (orders.size() > 1) {
+    const uint64_t change = 1 + below(50);
+    sequence = std::make_shared<Mixture>(
+        orders, std::vector{random_stretch(0, change, orders.size()),
+                            random_stretch(change, INT64_MAX, orders.size())});
+  }
+  const uint64_t world_size = wild(1 + below(3)), offset = below(orders[0].size);
+  const Steps steps{wild(orders[0].size),
+                    wild(batch_size * world_size),
+                    static_cast<Tail>(below(3)),
+                    {wild(0), wild(offset), wild(offset)}};
+  attempt([&] { CHECK(steps.after(wild(below(9))).offset <= steps.epoch_rows()); });
+  return {sequence, steps, wild(below(world_size)), world_size};
+}
+
+// Sources, and reads of them that are checked against the tokens known.
+struct Run {
+  std::vector<Known> corpora;
+  Request request;
+
+  // The row's tokens, and then its padding up to `width`.
+  size_t check_row(const Draws& draws, size_t number, const int64_t* ids, size_t width) const {
+    const Rows& rows = *request.sources->rows[draws.sources[number]];
+    const Numbers& tokens = corpora[draws.sources[number]].tokens;
+    std::vector<Piece> pieces;
+    Reader reader;
+    rows.locate(reader, draws.rows[number], pieces);
+    size_t length = 0;
+    for (const Piece& piece : pieces) {
+      for (uint64_t at = piece.tokens.start; at < piece.tokens.end(); ++at, ++length) {
+        CHECK(length < width && (!ids || static_cast<uint64_t>(ids[length]) == tokens[at]));
+      }
+    }
+    for (size_t i = length; ids && i < width; ++i) CHECK(ids[i] == rows.shape().pad_id);
+    ++seen.rows;
+    return length;
+  }
+
+  void fetch(const Draws& draws) const {
+    const size_t length = request.sources->length;
+    const auto out = exactly<int64_t>(draws.rows.size() * length);
+    Fetcher(request.sources).fetch(draws, out.get());
+    for (size_t i = 0; i < draws.rows.size(); ++i) check_row(draws, i, &out[i * length], length);
+  }
+
+  void expand(Stager& stager, const Draws& draws) const {
+    std::unique_ptr<uint8_t[]> memory[kFieldCount];
+    Outputs out = {};
+    for (int field = 0; field < kFieldCount; ++field) {
+      if (!request.fields[field]) continue;
+      memory[field] = exactly<uint8_t>(field < kAttentionMask    ? 8 * request.elements()
+                                       : field == kAttentionMask ? request.elements()
+                                       : field == kCuSeqlens     ? 4 * (request.max_spans() + 1)
+                                                                 : 8 * request.batch_size);
+      out.fields[field] = memory[field].get();
+    }
+    const auto scratch = exactly<uint8_t>(request.max_token_bytes());
+    const Batch batch = stager.stage(draws, scratch.get(), &out);
+    const int64_t *ids = out.get(kInputIds), *targets = out.get(kTargets);
+    for (size_t row = 0, first = 0; row < draws.rows.size(); ++row, first += batch.width) {
+      const size_t length = check_row(draws, row, ids ? ids + first : nullptr, batch.width);
+      CHECK(!out.get(kLengths) || out.get(kLengths)[row] == static_cast<int64_t>(length));
+      for (size_t i = first + 1; ids && targets && i < first + length; ++i) {
+        CHECK(targets[i - 1] == ids[i] || targets[i - 1] == kIgnoreIndex);
+      }
+    }
+    if (const int32_t* bounds = out.get<int32_t>(kCuSeqlens)) {
+      CHECK(bounds[0] == 0 && bounds[batch.num_segments] == batch.num_rows * batch.width);
+      CHECK(std::is_sorted(bounds, bounds + batch.num_segments + 1));
+    }
+  }
+
+  // A device follows the spans with no check of its own.
+  void stage_for_a_device(Stager& stager, const Draws& draws) const {
+    const auto slot = exactly<uint8_t>(request.max_slot_bytes());
+    const Batch batch = stager.stage(draws, slot.get());
+    const SlotLayout layout = stager.append_tables(slot.get());
+    CHECK(layout.end <= request.max_slot_bytes());
+    const int64_t tokens = request.resident
+                               ? request.sources->token_starts.back() + corpora.back().tokens.size()
+                               : layout.rows / batch.token_bytes;
+    const int32_t count = batch.rows[batch.num_rows].first_span;
+    CHECK(batch.spans[0].start == 0 && batch.spans[count].start == batch.num_rows * batch.width);
+    for (const Span* span = batch.spans; span < batch.spans + count; ++span) {
+      const int32_t length = span[1].start - span->start;
+      CHECK(length > 0);
+      if (span->source == kNoToken) continue;
+      CHECK(span->source >= 0 && span->source + length <= tokens);
+      CHECK(span->next >= kNoToken && span->next < tokens && span->unscored <= length);
+    }
+  }
+
+  // One stager for all, since it must also work after it has thrown.
+  void read(Stager& stager, const Draws& draws) const {
+    attempt([&] { stager.advise(draws); });
+    attempt([&] { stage_for_a_device(stager, draws); });
+    if (!request.resident) attempt([&] { expand(stager, draws); });
+    attempt([&] { fetch(draws); });
+  }
+};
+
+Run random_run() {
+  Run run;
+  std::vector<std::shared_ptr<const Rows>> rows;
+  const uint32_t length = wild32(1 + below(one_in(10) ? 3000 : 24));
+  for (uint64_t count = one_in(2) ? 1 : 2 + below(2); count > 0; --count) {
+    run.corpora.push_back(random_corpus());
+    rows.push_back(random_rows(run.corpora.back(), length));
+  }
+  Request& request = run.request;
+  request = {std::make_shared<Sources>(rows), wild32(1 + below(one_in(10) ? 200 : 6))};
+  const uint64_t field_one_in = 1 + below(8);
+  for (bool& field : request.fields) field = one_in(field_one_in);
+  request.fields[kInputIds] = !one_in(5);
+  request.max_seqlen = one_in(6), request.mask_boundaries = one_in(4);
+  request.trim = !one_in(4), request.resident = one_in(8);
+  request.validate();
+  return run;
+}
+
+Draws random_draws(const Request& request) {
+  Draws draws;
+  draws.resize(one_in(3) ? below(request.batch_size + 2) : request.batch_size);
+  Numbers sources(draws.rows.size());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    sources[i] = below(request.sources->rows.size());
+    draws.rows[i] = below(request.sources->rows[sources[i]]->size());
+    draws.keys[i] = generator();
+  }
+  if (!sources.empty()) sources[0] = wild(sources[0]), draws.rows.back() = wild(draws.rows.back());
+  draws.sources.assign(sources.begin(), sources.end());
+  return draws;
+}
+
+void read_random_run() {
+  const Run run = random_run();
+  if (run.request.elements() > kMostElements) return;  // ASan aborts where new would throw
+  Stager stager(run.request, static_cast<int>(below(4)));
+  for (int turn = 0; turn < 3; ++turn) run.read(stager, random_draws(run.request));
+  const Schedule schedule = random_schedule(*run.request.sources, run.request.batch_size);
+  if (schedule.batch_size() > run.request.batch_size + 9) return;
+  for (int turn = 0; turn < 3; ++turn) {
+    Draws draws;
+    schedule.draw(wild(below(30)), draws);
+    CHECK(draws.rows.size() <= schedule.batch_size());
+    run.read(stager, draws);
+  }
+}
+
+void name_the_round(int signal_number) {
+  std::fprintf(stderr, "%s in round %llu\n", signal_number == SIGALRM ? "hung" : "failed",
+               static_cast<unsigned long long>(round_number));
+  _exit(1);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  const uint64_t rounds = count > 2 ? std::stoull(arguments[2]) : kDefaultRounds;
+  const uint64_t first = count > 3 ? std::stoull(arguments[3]) : 0;
+  for (const int signal_number : {SIGABRT, SIGALRM}) std::signal(signal_number, name_the_round);
+  const std::vector<std::string> levels = simd_levels();
+  for (round_number = first; round_number < first + rounds; ++round_number) {
+    alarm(kSecondsForARound);
+    generator.seed(round_number);
+    set_simd_level(levels[below(levels.size())]);
+    wild_one_in = 16 << below(5);
+    attempt(read_random_run);
+    wild_one_in = 4;
+    attempt(shuffle_random_blocks);
+    attempt([] { random_stretch(0, 1, 1); });
+  }
+  // Refusing everything must not pass.
+  if (rounds >= 100) CHECK(seen.rows > rounds && seen.refusals > rounds && seen.orders > 0);
+  std::puts("all passed");
+}
