@@ -1,4 +1,4 @@
-// What the parts of the _C module share. Only binding.h and module*.cpp see pybind11.
+// What the parts of the _C module share. Only this, consumer.h and module*.cpp see pybind11.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -18,6 +18,7 @@ namespace py = pybind11;
 void bind_files(py::module_& module);
 void bind_corpus(py::module_& module);
 void bind_batches(py::module_& module);
+void bind_arrays(py::module_& module);
 
 inline void raise_pending_signals() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -51,6 +52,16 @@ auto make_without_gil(Make&& make) {
   decltype(make()) made{};
   without_gil([&] { made = make(); });
   return made;
+}
+
+// Of a contiguous buffer. They last while the object does, unless it is resized.
+inline Bytes bytes_of(py::handle object) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_SIMPLE) != 0) throw py::error_already_set();
+  const auto* start = static_cast<const uint8_t*>(view.buf);
+  const Bytes bytes{start, start + view.len};
+  PyBuffer_Release(&view);
+  return bytes;
 }
 
 struct BlockList {  // or else pybind11 would turn it into a list

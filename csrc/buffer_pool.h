@@ -33,6 +33,8 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
     for (const Spare& spare : spare_) std::free(spare.memory);
   }
 
+  size_t bytes() const { return bytes_; }
+
   Buffer take(size_t worker) {
     void* memory = take_spare(worker);
     if (!memory) memory = std::aligned_alloc(kAlignment, bytes_);

@@ -19,7 +19,7 @@ constexpr uint64_t kBlockBytes = 4096;
 
 DataError unreadable(const std::string& path, const std::string& cause) {
   return DataError(path + ": cannot be read (" + cause +
-                   "). Check that the file is there and readable, then open the corpus again.");
+                   "). Check that the file is there and readable, then open it again.");
 }
 
 std::string describe(int error) { return std::generic_category().message(error); }
@@ -64,6 +64,18 @@ FileIdentity OpenFile::size_and_stamp() const {
   return {static_cast<uint64_t>(status.st_size), stamp};
 }
 
+bool OpenFile::read(uint64_t offset, uint64_t size, void* out) const {
+  for (uint64_t done = 0; done < size;) {
+    const ssize_t got = pread(descriptor_, static_cast<char*>(out) + done, size - done,
+                              static_cast<off_t>(offset + done));
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) throw unreadable(path_, describe(errno));
+    if (got == 0) return false;
+    done += static_cast<uint64_t>(got);
+  }
+  return true;
+}
+
 FileIdentity OpenFile::identify(uint32_t probes) const {
   const FileIdentity now = size_and_stamp();
   return {now.size, now.stamp, sample(now.size, probes), probes};
@@ -92,13 +104,7 @@ uint64_t OpenFile::sample(uint64_t size, uint32_t probes) const {
   for (uint64_t offset : offsets) {
     char block[kBlockBytes];
     const uint64_t wanted = std::min(kBlockBytes, size - offset);
-    for (uint64_t done = 0; done < wanted;) {
-      const ssize_t got =
-          pread(descriptor_, block + done, wanted - done, static_cast<off_t>(offset + done));
-      if (got < 0 && errno == EINTR) continue;
-      if (got <= 0) throw unreadable(path_, got < 0 ? describe(errno) : "it is being shortened");
-      done += static_cast<uint64_t>(got);
-    }
+    if (!read(offset, wanted, block)) throw unreadable(path_, "it is being shortened");
     hash = add_to_sample(hash, block, wanted);
   }
   return hash;

@@ -28,6 +28,8 @@ class OpenFile {
   OpenFile& operator=(const OpenFile&) = delete;
 
   int descriptor() const { return descriptor_; }
+  uint64_t size() const { return size_and_stamp().size; }
+  bool read(uint64_t offset, uint64_t size, void* out) const;  // false if the file ends first
   FileIdentity identify(uint32_t probes) const;
   // Throws unless the content is that of `expected`. A file that was only touched passes.
   void check_unchanged(const FileIdentity& expected) const;

@@ -4,15 +4,6 @@
 
 namespace torchshards {
 
-LookAhead::LookAhead(const Request& request, const Schedule& schedule)
-    : schedule_(schedule),
-      budget_(request.fetch_ahead_bytes),
-      most_steps_(budget_ / (request.elements() * request.sources->token_bytes) + 1),
-      stager_(request, /*mapping_bits=*/5) {
-  stager_.reader().divert_advice([this](const Pieces& file, uint64_t n) { note(file, n); },
-                                 /*also_from_disk=*/false);
-}
-
 void LookAhead::before(uint64_t step) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return;
@@ -36,7 +27,7 @@ void LookAhead::before(uint64_t step) {
       break;
     try {
       schedule_.draw(next_, draws_);
-      stager_.advise(draws_);
+      advise_(draws_, [this](const Pieces& file, uint64_t number) { note(file, number); });
     } catch (const DataError&) {
       ++next_;  // the step itself reports it
       return;

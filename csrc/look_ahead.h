@@ -1,4 +1,4 @@
-// Has the pieces of remote files fetched before the steps that need them.
+// Has the pieces of remote or compressed files made ready before the steps that need them.
 //
 // It walks the schedule until the pieces that are still to be used come to a budget, so it looks
 // far ahead under the block shuffle, and hardly at all where every row needs another piece.
@@ -8,13 +8,18 @@
 #include <map>
 #include <mutex>
 
-#include "stager.h"
+#include "mapped_files.h"
+#include "schedule.h"
 
 namespace torchshards {
 
 class LookAhead {
  public:
-  LookAhead(const Request& request, const Schedule& schedule);
+  // Gives the pieces that some rows need to the callback.
+  using Advise = std::function<void(const Draws&, const Reader::OnPiece&)>;
+
+  LookAhead(const Schedule& schedule, uint64_t budget, uint64_t most_steps, Advise advise)
+      : schedule_(schedule), budget_(budget), most_steps_(most_steps), advise_(std::move(advise)) {}
   ~LookAhead() { pieces::cancel(this); }
 
   // Any thread may call it, for steps in any order.
@@ -32,7 +37,7 @@ class LookAhead {
   const Schedule& schedule_;
   const uint64_t budget_, most_steps_;
   std::mutex mutex_;
-  Stager stager_;
+  Advise advise_;
   Draws draws_;
   uint64_t next_ = 0, current_ = 0, wanted_bytes_ = 0, reached_bytes_ = 0;
   std::deque<Wanted> wanted_;

@@ -166,7 +166,8 @@ File::File(std::string name, Pieces pieces)
       identity_{pieces.size},
       serial_(next_serial++),
       pieces_(std::make_unique<Pieces>(std::move(pieces))) {
-  require(pieces_->stride > 0 && std::max({size(), pieces_->stride, pieces_->overlap}) < 1ull << 62,
+  require(!pieces_->prefix.empty() && pieces_->stride > 0 &&
+              std::max({size(), pieces_->stride, pieces_->overlap}) < 1ull << 62,
           "piece size out of range");
 }
 

@@ -117,4 +117,5 @@ PYBIND11_MODULE(_C, module) {
   bind_files(module);
   bind_corpus(module);
   bind_batches(module);
+  bind_arrays(module);
 }

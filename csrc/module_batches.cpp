@@ -1,53 +1,9 @@
 // Bindings that hand batches to Python.
-#include <unistd.h>
-
-#include "binding.h"
+#include "consumer.h"
 #include "pipeline.h"
 
 namespace torchshards {
 namespace {
-
-// The consumer's end of a pipeline.
-class Consumer {
- public:
-  Consumer(const Request& request, const Schedule& schedule, std::vector<Slot> slots,
-           size_t threads)
-      : pipeline_(std::make_unique<Pipeline>(request, schedule, std::move(slots), threads)) {}
-
-  ~Consumer() {
-    // Threads do not survive fork, and may have left the ring locked: a child must not touch it.
-    if (getpid() != pid_) static_cast<void>(pipeline_.release());
-  }
-
-  Pipeline& pipeline() { return *pipeline_; }
-
-  uint64_t take() {
-    if (waiting_) throw std::runtime_error("a loader cannot be iterated by two threads at once");
-    Prefetcher& ring = pipeline_->ring();
-    // A ready step keeps the GIL: getting it back from another thread can take milliseconds.
-    for (bool ready = ring.ready(); !ready;) {
-      const Flag waiting(waiting_);
-      without_gil([&] { ready = ring.wait(std::chrono::milliseconds(50)); });
-      if (!ready) raise_pending_signals();
-    }
-    return ring.take();
-  }
-
-  void close() {
-    if (getpid() == pid_) without_gil([&] { pipeline_->ring().stop(); });
-  }
-
- private:
-  struct Flag {
-    explicit Flag(bool& target) : flag(target) { flag = true; }
-    ~Flag() { flag = false; }
-    bool& flag;
-  };
-
-  std::unique_ptr<Pipeline> pipeline_;
-  const pid_t pid_ = getpid();
-  bool waiting_ = false;
-};
 
 // Finished batches in host memory. Each field has a buffer of its own, so that keeping a batch's
 // row_ids does not keep its tokens.
@@ -102,11 +58,9 @@ class HostBatches {
     return columns;
   }
 
-  // The buffer returns to its pool when the last view of the array is gone.
   py::array hand_over(BufferPool::Buffer buffer, const Column& column, const Slot& slot) const {
     void* data = buffer.get();
-    const py::capsule owner(new BufferPool::Buffer(std::move(buffer)),
-                            [](void* held) { delete static_cast<BufferPool::Buffer*>(held); });
+    const py::capsule owner = owner_of(std::move(buffer));
     std::vector<py::ssize_t> shape{*column.field == kCuSeqlens ? slot.num_segments + py::ssize_t{1}
                                                                : batch_size_};
     if (is_per_token(*column.field)) shape.push_back(slot.width);
@@ -116,7 +70,7 @@ class HostBatches {
   py::ssize_t batch_size_;
   py::object wrap_;
   std::vector<Column> columns_;
-  Consumer consumer_;
+  Consumer<Pipeline> consumer_;
 };
 
 // Narrow batches in the caller's (pinned) buffers, for a device to expand.
@@ -151,7 +105,7 @@ class StagedBatches {
   }
 
   std::vector<py::array> buffers_;
-  Consumer consumer_;  // last: its threads write to the buffers
+  Consumer<Pipeline> consumer_;  // last: its threads write to the buffers
 };
 
 Request make_request(std::shared_ptr<Sources> sources, uint32_t batch_size,

@@ -22,6 +22,14 @@ void bind_pieces(py::module_& module) {
   module.def("finish_piece", [](uint64_t handle, uint64_t number, std::string error) {
     pieces::finish({handle, number}, std::move(error));
   });
+  // The caller keeps the buffers alive until withdraw_piece has said true.
+  module.def("supply_piece", [](uint64_t handle, uint64_t number, const py::sequence& buffers) {
+    std::vector<Bytes> places;
+    for (const py::handle buffer : buffers) places.push_back(bytes_of(buffer));
+    pieces::supply({handle, number}, std::move(places));
+  });
+  module.def("withdraw_piece",
+             [](uint64_t handle, uint64_t number) { return pieces::withdraw({handle, number}); });
   module.def("unmap_idle_pieces",
              [](bool wait) { without_gil([&] { pieces::unmap_idle(wait); }); });
   module.def("probe_offsets", probe_offsets);
@@ -58,6 +66,9 @@ void bind_files(py::module_& module) {
     FileIdentity identity;
     without_gil([&] { identity = OpenFile(path).identify(probes); });
     return identity;
+  });
+  module.def("check_unchanged", [](const std::string& path, const FileIdentity& identity) {
+    without_gil([&] { OpenFile(path).check_unchanged(identity); });
   });
   // A mapping keeps the open file, and so its flock, after the descriptor is closed.
   module.def("hold_open", [](int descriptor) {

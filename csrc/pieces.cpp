@@ -50,6 +50,7 @@ struct Board {
   std::mutex mutex;
   std::condition_variable posted, finished, first_mapped;
   std::map<Job, Mapped> mapped;
+  std::map<Job, std::shared_ptr<const Mapping>> decoded;
   std::map<Job, std::shared_ptr<Fetch>> fetches;
   std::deque<Job> queue;
   size_t running = 0;
@@ -123,6 +124,10 @@ std::shared_ptr<const Mapping> if_cached(const Pieces& file, uint64_t number) {
   const Job job{file.handle, number};
   {
     std::lock_guard lock(board.mutex);
+    if (file.prefix.empty()) {
+      const auto found = board.decoded.find(job);
+      return found == board.decoded.end() ? nullptr : found->second;
+    }
     if (const auto found = board.mapped.find(job); found != board.mapped.end()) {
       found->second.used = true;
       return found->second.mapping;
@@ -156,7 +161,8 @@ std::shared_ptr<const Mapping> wait_for(const Pieces& file, uint64_t number) {
 }
 
 void want(const Pieces& file, uint64_t number, const void* owner) {
-  if (touch(path_of(file, number))) return;
+  if (file.prefix.empty() ? if_cached(file, number) != nullptr : touch(path_of(file, number)))
+    return;
   Board& board = *current_board;
   std::lock_guard lock(board.mutex);
   post(board, {file.handle, number}, owner, false);
@@ -201,6 +207,21 @@ void finish(Job job, std::string error) {
   found->second->error = std::move(error);
   board.fetches.erase(found);
   board.finished.notify_all();
+}
+
+void supply(Job job, std::vector<Bytes> buffers) {
+  Board& board = *current_board;
+  std::lock_guard lock(board.mutex);
+  board.decoded[job] = std::make_shared<Decoded>(Decoded{{}, std::move(buffers)});
+}
+
+bool withdraw(Job job) {
+  Board& board = *current_board;
+  std::lock_guard lock(board.mutex);
+  const auto found = board.decoded.find(job);
+  if (found != board.decoded.end() && found->second.use_count() > 1) return false;
+  board.decoded.erase(job);
+  return true;
 }
 
 void unmap_idle(bool wait) {

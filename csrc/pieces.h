@@ -3,26 +3,39 @@
 // Reader threads never call Python. They post the pieces that they lack, and Python threads take
 // those, fetch them and report back. A piece holds a shared flock while it is mapped, which keeps
 // every process from evicting it, and is unmapped moments after its last use.
+//
+// Compressed series and records come the same way, but their pieces are decoded into memory.
 #pragma once
 
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "mapping.h"
+#include "warmer.h"
 
 namespace torchshards {
 
 // Piece n is bytes [n * stride, (n + 1) * stride + overlap) of the file. Thanks to the overlap, a
 // row needs only the piece that it starts in.
 struct Pieces {
-  std::string prefix;  // piece n is the file prefix + n
+  std::string prefix;  // piece n is the file prefix + n; empty if pieces are in memory
   uint64_t size, stride, overlap;
   uint64_t handle;  // how Python knows the file; never used again for another
 
   uint64_t start(uint64_t number) const { return number * stride; }
   uint64_t end(uint64_t number) const { return std::min(size, start(number) + stride + overlap); }
 };
+
+struct Decoded : Mapping {
+  std::vector<Bytes> buffers;
+};
+
+// Of a piece in memory.
+inline const std::vector<Bytes>& buffers_of(const std::shared_ptr<const Mapping>& piece) {
+  return static_cast<const Decoded&>(*piece).buffers;
+}
 
 namespace pieces {
 
@@ -43,6 +56,8 @@ void cancel(const void* owner);
 // For the threads that fetch. `error` is empty after a success.
 Job next_job();
 void finish(Job job, std::string error);
+void supply(Job job, std::vector<Bytes> buffers);
+bool withdraw(Job job);  // false while it is being read
 // Unmaps the pieces that were not used since the last call. With `wait`, it sleeps first: for a
 // moment, and for as long as none is mapped.
 void unmap_idle(bool wait);

@@ -12,13 +12,16 @@ uint64_t read_ahead_steps(const Request& request) {
   return std::max<uint64_t>(1, std::min(kRows / request.batch_size, kTokens / request.elements()));
 }
 
-// Read-ahead is a hint. A fault is reported by the step that has it, not by an earlier one.
-template <class Announce>
-void announce(ReadAhead& read_ahead, uint64_t step, Announce&& announce_step) {
-  try {
-    read_ahead.before(step, announce_step);
-  } catch (const DataError&) {
-  }
+std::unique_ptr<LookAhead> make_look_ahead(const Request& request, const Schedule& schedule) {
+  const uint64_t budget = request.fetch_ahead_bytes;
+  if (!budget) return nullptr;
+  return std::make_unique<LookAhead>(
+      schedule, budget, budget / (request.elements() * request.sources->token_bytes) + 1,
+      [stager = Stager(request, kFetchMappingBits)](const Draws& draws,
+                                                    const Reader::OnPiece& on_piece) mutable {
+        stager.reader().divert_advice(on_piece, /*also_from_disk=*/false);
+        stager.advise(draws);
+      });
 }
 
 auto make_pools(const Request& request, size_t workers) {
@@ -48,8 +51,7 @@ Pipeline::Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, 
       workers_(make_workers(threads + 1)),
       pools_(make_pools(request_, threads + 1)),
       read_ahead_(read_ahead_steps(request_)),
-      look_ahead_(request_.fetch_ahead_bytes ? std::make_unique<LookAhead>(request_, schedule_)
-                                             : nullptr),
+      look_ahead_(make_look_ahead(request_, schedule_)),
       // A consumer that waited for a later step's download would not hand out the one that is
       // ready.
       ring_(
@@ -66,7 +68,7 @@ std::vector<Pipeline::Worker> Pipeline::make_workers(size_t count) const {
 void Pipeline::fill(uint64_t step, size_t worker_number) {
   Worker& worker = workers_[worker_number];
   if (look_ahead_) look_ahead_->before(step);
-  announce(read_ahead_, step, [&](uint64_t ahead) {
+  read_ahead_.before(step, [&](uint64_t ahead) {
     schedule_.draw(ahead, worker.draws);
     worker.stager.advise(worker.draws);
   });
@@ -102,7 +104,7 @@ void Fetcher::fetch(const Draws& draws, int64_t* out) {
   Stager stager(request, kFetchMappingBits);
 
   const uint64_t number = fetches_++;
-  announce(read_ahead_, number, [&](uint64_t) { stager.advise(draws); });
+  read_ahead_.before(number, [&](uint64_t) { stager.advise(draws); });
   const std::unique_ptr<uint32_t[]> tokens(new uint32_t[request.max_token_bytes() / 4 + 1]);
   Outputs outputs = {};
   outputs.fields[kInputIds] = out;

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "errors.h"
 #include "mapped_files.h"
 
 namespace torchshards {
@@ -32,7 +33,11 @@ class ReadAhead {
       const uint64_t due = std::max(next, step);
       if (due > step + distance_) return;
       if (!announced_.compare_exchange_weak(next, due + 1)) continue;
-      announce(due);
+      try {
+        announce(due);
+      } catch (const DataError&) {
+        return;  // a fault is reported by the step that has it, not by an earlier one
+      }
       next = due + 1;
       ++turns;
     }

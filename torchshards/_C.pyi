@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -79,6 +79,7 @@ class FileIdentity:
     def sample(self) -> int: ...
 
 def identify(path: bytes, probes: int, /) -> FileIdentity: ...
+def check_unchanged(path: bytes, identity: FileIdentity, /) -> None: ...
 def hold_open(descriptor: int, /) -> object: ...
 def probe_offsets(size: int, probes: int, /) -> list[int]: ...
 def sample_of(size: int, blocks: Sequence[bytes], /) -> int: ...
@@ -219,3 +220,110 @@ class StagedBatches:
 class Fetcher:
     def __init__(self, sources: Sources, /) -> None: ...
     def fetch(self, sources: ArrayLike, ids: ArrayLike, /) -> NDArray[np.int64]: ...
+
+def supply_piece(handle: int, number: int, buffers: Sequence[Any], /) -> None: ...
+def withdraw_piece(handle: int, number: int, /) -> bool: ...
+
+class ArrayRequest: ...
+
+class ArrayBatches:
+    def __init__(
+        self, request: ArrayRequest, schedule: Schedule, depth: int, threads: int, /
+    ) -> None: ...
+    def take(
+        self,
+    ) -> tuple[
+        int,
+        NDArray[np.uint8] | None,
+        int,
+        dict[str, tuple[str, tuple[int, ...], int, int]],
+        dict[str, list[str | None]],
+    ]: ...
+    def set_staging(self, staging: NDArray[np.uint8], /) -> None: ...
+    def release(self) -> None: ...
+    def close(self) -> None: ...
+
+_Fields: TypeAlias = list[tuple[str, int, str, tuple[int, ...], int, int]]
+
+def crc32c(parts: Sequence[Any], /) -> int: ...
+def count_intact(entries: bytes, entry_bytes: int, /) -> int: ...
+def read_record(
+    path: bytes, key: int, offset: int, size: int, /
+) -> tuple[NDArray[np.uint8], _Fields | None]: ...
+def record_fields(path: bytes, key: int, offset: int, record: Any, /) -> _Fields: ...
+
+class RecordSource:
+    def __init__(
+        self,
+        paths: Sequence[bytes],
+        rows: ArrayLike,
+        handle: int,
+        typical_bytes: int,
+        all_packed: bool,
+        /,
+    ) -> None: ...
+
+class WantedField:
+    def __init__(
+        self,
+        name: bytes,
+        dtype: str,
+        item_bytes: int,
+        dimensions: int,
+        pad: bytes,
+        pad_length: int,
+        /,
+    ) -> None: ...
+
+def record_request(
+    sources: Sequence[RecordSource], fields: Sequence[WantedField], ahead_bytes: int, /
+) -> ArrayRequest: ...
+
+class ListLevel:
+    def __init__(self, offset_bytes: int, fixed_size: int, /) -> None: ...
+
+class SeriesColumn:
+    def __init__(self, name: str, dtype: str, item_bytes: int, is_text: bool, /) -> None: ...
+
+class SeriesBlock:
+    def __init__(
+        self,
+        name: bytes,
+        file: File | None,
+        buffers: Sequence[tuple[int, int]],
+        rows: int,
+        channels: ListLevel,
+        steps: ListLevel,
+        value_bytes: int,
+        /,
+    ) -> None: ...
+
+class SeriesSource:
+    def __init__(
+        self,
+        blocks: Sequence[SeriesBlock],
+        columns: Sequence[SeriesColumn],
+        handle: int,
+        largest_bytes: int,
+        /,
+    ) -> None: ...
+    def blocks(self) -> Blocks: ...
+    def values(self, row: int, /) -> NDArray[np.floating[Any]]: ...
+
+class CutSeries:
+    def __init__(self, source: SeriesSource, keep: int, columns: Sequence[int], /) -> None: ...
+
+class SeriesShape:
+    def __init__(
+        self,
+        length: int,
+        channels: int,
+        bfloat16: bool,
+        values: bool,
+        observed: bool,
+        compact: bool,
+    ) -> None: ...
+
+def series_request(
+    sources: Sequence[CutSeries], shape: SeriesShape, ahead_bytes: int, ahead_rows: int, /
+) -> ArrayRequest: ...

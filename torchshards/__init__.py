@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchshards.arrays import ArrayRows
     from torchshards.attention import document_mask_mod, padding_free_kwargs, varlen_kwargs
     from torchshards.corpus import Corpus, from_tokens
     from torchshards.errors import DataError
@@ -17,7 +18,11 @@ if TYPE_CHECKING:
     from torchshards.opening import open
     from torchshards.ops import gather
     from torchshards.order import BatchSampler
+    from torchshards.records.cache import RecordCache
     from torchshards.rows import Rows
+    from torchshards.samples import Samples
+    from torchshards.series.dataset import Series, open_series
+    from torchshards.series.writer import write_series
     from torchshards.text.prepare import from_texts, prepare
     from torchshards.text.stream import TextStream, stream
     from torchshards.text.vocabulary import build_vocabulary
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArrayRows",
     "BatchSampler",
     "CompactVocabulary",
     "Corpus",
@@ -35,7 +41,10 @@ __all__ = [
     "Description",
     "Loader",
     "Mix",
+    "RecordCache",
     "Rows",
+    "Samples",
+    "Series",
     "TextStream",
     "TokenFile",
     "Tokenizer",
@@ -47,14 +56,17 @@ __all__ = [
     "include_paths",
     "load_tokenizer",
     "open",
+    "open_series",
     "padding_free_kwargs",
     "prepare",
     "stream",
     "varlen_kwargs",
+    "write_series",
 ]
 
 # Imported on first use: torch takes seconds to import, and most commands need no tensors.
 _MODULES = {
+    "arrays": ("ArrayRows",),
     "attention": ("document_mask_mod", "padding_free_kwargs", "varlen_kwargs"),
     "corpus": ("Corpus", "from_tokens"),
     "formats.base": ("Description", "TokenFile"),
@@ -65,7 +77,11 @@ _MODULES = {
     "mix": ("Mix",),
     "ops": ("gather",),
     "order": ("BatchSampler",),
+    "records.cache": ("RecordCache",),
     "rows": ("Rows",),
+    "samples": ("Samples",),
+    "series.dataset": ("Series", "open_series"),
+    "series.writer": ("write_series",),
     "text.prepare": ("from_texts", "prepare"),
     "text.stream": ("TextStream", "stream"),
     "text.vocabulary": ("build_vocabulary",),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,8 +19,40 @@ _UNUSED_SHARE_TO_WARN_OF = 0.01
 IDENTIFYING_OPTIONS = ("across_files", "overflow", "min_length")
 
 
+class AnyCut(ABC):
+    """Rows of any kind, as orders, mixtures and states see them."""
+
+    length: int
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def blocks(self) -> _C.Blocks: ...
+
+    @property
+    def window(self) -> int | None:
+        """The most blocks that can be at hand at once, which every shuffle then keeps to."""
+        return None
+
+    @property
+    def stored_tokens(self) -> int:
+        return len(self) * self.length
+
+    @abstractmethod
+    def tokens_in(self, rows: int) -> int: ...
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]: ...
+
+
 @dataclass(frozen=True, eq=False)
-class Cut:
+class Cut(AnyCut):
     corpus: Corpus
     kind: str
     length: int
@@ -28,6 +61,14 @@ class Cut:
 
     def __len__(self) -> int:
         return self.native.size
+
+    @property
+    def name(self) -> str:
+        return self.corpus._name
+
+    @property
+    def stored_tokens(self) -> int:
+        return self.corpus.num_tokens
 
     @cached_property
     def native(self) -> _C.Rows:

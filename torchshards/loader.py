@@ -9,14 +9,17 @@ from typing import Any
 import torch
 
 from torchshards import arguments, machine, state
+from torchshards.arrays import ArrayCut, ArrayRows, ArraySpec, field_names
+from torchshards.cuts import AnyCut, Cut
 from torchshards.device import Destination, check_device
 from torchshards.device.feed import Feed
 from torchshards.errors import DataError, warn
 from torchshards.fields import Batch, BatchSpec, check_fields
 from torchshards.mix import Mix
-from torchshards.order import Shuffle, share_in_use, shuffle_name
+from torchshards.order import Shuffle, order_of, share_in_use, shuffle_name
 from torchshards.passes import Passes
 from torchshards.ranks import resolve_rank
+from torchshards.records.cache import RecordCache
 from torchshards.rows import Rows
 from torchshards.timeline import Cursor, Pace, Timeline
 
@@ -37,7 +40,8 @@ class Loader:
         epochs: how many one `for` loop runs. None is endless, and batches run across epoch ends.
         drop_last: drop the rows that do not fill an epoch's last step, or fill it with masked rows.
         fields: any of input_ids, targets, labels, attention_mask, lengths, position_ids,
-            document_ids, cu_seqlens, max_seqlen, row_ids, source_ids and prompt_lengths.
+            document_ids, cu_seqlens, max_seqlen, row_ids, source_ids and prompt_lengths. The
+            default is input_ids and targets, or for records and series, all that they have.
         mask_boundaries: put -100 wherever a token would be predicted from another document.
         rank, world_size: default to torch.distributed, then RANK and WORLD_SIZE, then 0 and 1.
         threads: background reader threads. With 0, the caller's thread does all the reading.
@@ -48,7 +52,7 @@ class Loader:
 
     def __init__(
         self,
-        rows: Rows | Mix,
+        rows: Rows | ArrayRows | RecordCache | Mix,
         batch_size: int | Mapping[float, int],
         *,
         seed: int = 0,
@@ -56,7 +60,7 @@ class Loader:
         shuffle_window: float | None = None,
         epochs: int | None = 1,
         drop_last: bool = True,
-        fields: Iterable[str] = ("input_ids", "targets"),
+        fields: Iterable[str] | None = None,
         mask_boundaries: bool = False,
         device: str | int | torch.device = "cpu",
         rank: int | None = None,
@@ -65,14 +69,19 @@ class Loader:
         resident: bool = False,
         out: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        if not isinstance(rows, Rows | Mix):
+        if isinstance(rows, RecordCache):
+            rows = rows.rows()
+        if not isinstance(rows, Rows | ArrayRows | Mix):
             raise TypeError(
                 f"a Loader takes rows, not {type(rows).__name__}: "
-                "pass corpus.windows(T), corpus.padded(T), corpus.packed(T) or a Mix"
+                "pass corpus.windows(T), corpus.padded(T), corpus.packed(T), series.padded(T), "
+                "a RecordCache or a Mix"
             )
         self._rows = rows
-        self._cuts = rows._cuts if isinstance(rows, Mix) else {state.ONLY_SOURCE: rows._cut}
-        self._name = "the Mix" if isinstance(rows, Mix) else rows.corpus._name
+        self._cuts: Mapping[str, AnyCut] = (
+            rows._cuts if isinstance(rows, Mix) else {state.ONLY_SOURCE: rows._cut}
+        )
+        self._name = "the Mix" if isinstance(rows, Mix) else rows._cut.name
         self._device = check_device(device)
         self._rank, self._world_size = resolve_rank(rank, world_size)
         self._threads = arguments.integer(
@@ -82,28 +91,43 @@ class Loader:
         self._epochs = None if epochs is None else arguments.integer("epochs", epochs, 1, 2**31)
         self._drop_last = bool(drop_last)
         self._paces = self._check_paces(batch_size)
-        self._spec = BatchSpec(
-            tuple(self._cuts.values()),
-            max(pace.step_rows for pace in self._paces.values()) // self._world_size,
-            check_fields(fields),
-            bool(mask_boundaries),
-            resident=bool(resident) and self._device.type != "cpu",
-        )
         self._out = dict(out or {})
-        for pace in self._paces.values():
-            self._spec_for(pace).check_out(self._out, self._device)
+        self._spec = self._make_spec(fields, bool(mask_boundaries), bool(resident))
         self._closed, self._loops_ended = False, 0
         self._check_cache()
         self._set_up()
 
+    def _make_spec(
+        self, fields: Iterable[str] | None, mask_boundaries: bool, resident: bool
+    ) -> BatchSpec | ArraySpec:
+        sizes = [pace.step_rows // self._world_size for pace in self._paces.values()]
+        if arrays := tuple(cut for cut in self._cuts.values() if isinstance(cut, ArrayCut)):
+            if mask_boundaries or resident or self._out:
+                raise ValueError("mask_boundaries, resident and out are only for tokens")
+            array_spec = ArraySpec(arrays, max(sizes), field_names(fields))
+            array_spec.collation()  # refuses unknown fields now, and not at the first batch
+            order_of(arrays[0], self._shuffle, self._seed)
+            return array_spec
+        spec = BatchSpec(
+            tuple(cut for cut in self._cuts.values() if isinstance(cut, Cut)),
+            max(sizes),
+            check_fields(("input_ids", "targets") if fields is None else fields),
+            mask_boundaries,
+            resident=resident and self._device.type != "cpu",
+        )
+        for size in sizes:
+            replace(spec, batch_size=size).check_out(self._out, self._device)
+        return spec
+
     def _check_cache(self) -> None:
-        fetched = {
-            c.corpus._shards: c for c in self._cuts.values() if c.corpus._shards.fetched_bytes
-        }
+        cuts = [cut for cut in self._cuts.values() if isinstance(cut, Cut)]
+        fetched = {c.corpus._shards: c for c in cuts if c.corpus._shards.fetched_bytes}
         needed = sum(s.fetched_bytes * share_in_use(c, self._shuffle) for s, c in fetched.items())
         if fetched and needed > (limit := min(shards.cache.limit for shards in fetched)):
             by_blocks = self._shuffle.startswith("block")
             way_out = "Lower shuffle_window=" if by_blocks else 'Pass shuffle="block"'
+            if any(cut.kind == "packed" for cut in fetched.values()):
+                way_out += " (though packed rows need 65,536 documents at a time)"
             warn(
                 f"{self._name}: this order draws on {needed:,.0f} bytes at a time, but the cache "
                 f"holds {limit:,}, so the same data will be fetched again and again. {way_out}, or "
@@ -130,7 +154,7 @@ class Loader:
     def _set_up(self) -> None:
         """Everything that a pickle leaves out."""
         self._destination = Destination(self._device, self._threads, self._out)
-        self._feed: tuple[BatchSpec, Feed] | None = None
+        self._feed: tuple[BatchSpec | ArraySpec, Feed] | None = None
         self._next_batch: Callable[[], Batch] | None = None  # set while threads read ahead
         self._feed_step = self._leg_end = 0  # the step that it gives next, and where it must end
         self._pid = os.getpid()
@@ -147,7 +171,7 @@ class Loader:
         self._move_to(self._fresh_run, 0, Cursor())
 
     @property
-    def rows(self) -> Rows | Mix:
+    def rows(self) -> Rows | ArrayRows | Mix:
         return self._rows
 
     @property
@@ -308,7 +332,7 @@ class Loader:
         self._passes = Passes(run, step, cursor, self._epochs)
         self._steady_until = 0
 
-    def _spec_for(self, pace: Pace) -> BatchSpec:
+    def _spec_for(self, pace: Pace) -> BatchSpec | ArraySpec:
         batch_size, left_over = divmod(pace.step_rows, self._world_size)
         if left_over:
             raise ValueError(

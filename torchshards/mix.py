@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchshards.cuts import Cut
+from torchshards.arrays import ArrayCut, ArrayRows
+from torchshards.cuts import AnyCut, Cut
 from torchshards.mixing.file import read_mixture
 from torchshards.mixing.plan import Era, Plan
 from torchshards.mixing.recipe import Recipe, make_recipe
@@ -32,7 +33,7 @@ class Mix(NativeDataset):
 
     def __init__(
         self,
-        sources: Mapping[str, Rows],
+        sources: Mapping[str, Rows | ArrayRows],
         weights: Weights | None = None,
         *,
         temperature: float | None = None,
@@ -42,10 +43,11 @@ class Mix(NativeDataset):
         if not isinstance(sources, Mapping):
             raise TypeError('a Mix takes its sources by name, as in {"web": rows, "code": more}')
         for name, rows in sources.items():
-            if not isinstance(rows, Rows):
+            if not isinstance(rows, Rows | ArrayRows):
                 raise TypeError(
                     f"the source {name!r} is a {type(rows).__name__}: "
-                    "pass corpus.windows(T), corpus.padded(T) or corpus.packed(T)"
+                    "pass corpus.windows(T), corpus.padded(T), corpus.packed(T), "
+                    "series.padded(T) or cache.rows()"
                 )
         cuts = {name: rows._cut for name, rows in sources.items()}
         self.__setstate__((cuts, make_recipe(cuts, weights, temperature, stages, max_epochs)))
@@ -58,8 +60,8 @@ class Mix(NativeDataset):
         return mix
 
     @property
-    def sources(self) -> dict[str, Rows]:
-        return {name: Rows(cut) for name, cut in self._cuts.items()}
+    def sources(self) -> dict[str, Any]:
+        return {name: _as_rows(cut) for name, cut in self._cuts.items()}
 
     @property
     def weights(self) -> dict[str, float]:
@@ -75,7 +77,7 @@ class Mix(NativeDataset):
     def __getstate__(self) -> Any:
         return self._cuts, self._recipe
 
-    def __setstate__(self, state: tuple[dict[str, Cut], Recipe]) -> None:
+    def __setstate__(self, state: tuple[Mapping[str, AnyCut], Recipe]) -> None:
         self._cuts, self._recipe = state
         self._plan = Plan([Era(0, self._recipe)])
         self._mixture = self._plan.mixture(self._cuts, "feistel", 0, 0)
@@ -85,3 +87,8 @@ class Mix(NativeDataset):
     def __repr__(self) -> str:
         shares = [f"{name} {share:.1%}" for name, share in self.weights.items()]
         return f"<Mix of {', '.join(shares[:8])}{', ...' if len(shares) > 8 else ''}>"
+
+
+def _as_rows(cut: AnyCut) -> Rows | ArrayRows:
+    assert isinstance(cut, Cut | ArrayCut)
+    return Rows(cut) if isinstance(cut, Cut) else ArrayRows(cut)

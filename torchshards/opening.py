@@ -67,6 +67,7 @@ def open(
         None if metadata is None else locate(metadata, storage_options, cache),
         None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1, 2**32),
         cache,
+        separator_given=eos_id is not None,
     )
     descriptions, pinned, names = [], [], []
     for source in sources:
@@ -101,11 +102,8 @@ def open(
     corpus = Corpus(name, descriptions, reopen, cache, eos_id, bool(eos_first), hints.vocab_size)
     if hints.vocab_size:
         _check_first_ids(corpus, hints.vocab_size)
-    if suspicions := [
-        *filter(None, (d.suspicion for d in descriptions)),
-        *sorted(hints.suspicions),
-    ]:
-        warn(suspicions[0])
+    for suspicion in hints.suspicions.values():
+        warn(suspicion)
     return corpus
 
 

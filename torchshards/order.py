@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from torchshards import _C, arguments
-from torchshards.cuts import Cut
+from torchshards.cuts import AnyCut
 
 # Saved in loader states. It changes only if an order has to, and the old one then stays.
 ORDER_VERSION = 1
@@ -42,21 +42,23 @@ def make_order(size: int, shuffle: str, seed: int, source: int = 0) -> _C.Order:
     return _C.Order(size, _SHUFFLES[shuffle], seed, source)
 
 
-def order_of(cut: Cut, shuffle: str, seed: int, source: int = 0) -> _C.Order:
-    if shuffle in _SHUFFLES:
+def order_of(cut: AnyCut, shuffle: str, seed: int, source: int = 0) -> _C.Order:
+    if shuffle == "none" or (shuffle in _SHUFFLES and not cut.window):
         return make_order(len(cut), shuffle, seed, source)
     return _C.Order(cut.blocks, _window(cut, shuffle), seed, source)
 
 
-def share_in_use(cut: Cut, shuffle: str) -> float:
+def share_in_use(cut: AnyCut, shuffle: str) -> float:
     """How much of the corpus this order draws on at any one time."""
     if shuffle in _SHUFFLES:
         return float(shuffle != "none")
     return min(1, _window(cut, shuffle) / len(cut.blocks))
 
 
-def _window(cut: Cut, shuffle: str) -> int:
-    blocks, tokens = len(cut.blocks), max(1, cut.corpus.num_tokens)
+def _window(cut: AnyCut, shuffle: str) -> int:
+    if cut.window:
+        return min(_WIDEST_DEFAULT, cut.window)
+    blocks, tokens = len(cut.blocks), max(1, cut.stored_tokens)
     if stated := shuffle.partition(":")[2]:
         return max(1, min(_WIDEST, int(stated) * blocks // tokens))
     wanted = min(blocks // 10, _DEFAULT_WINDOW_TOKENS * blocks // tokens)

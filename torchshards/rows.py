@@ -9,19 +9,24 @@ import torch
 from torch.utils.data import Dataset
 
 from torchshards import _C, arguments
-from torchshards.cuts import Cut
+from torchshards.arrays import ArrayCut
+from torchshards.cuts import AnyCut, Cut
 
 if TYPE_CHECKING:
     from torchshards.corpus import Corpus
 
 
-class NativeDataset(Dataset[torch.Tensor]):
-    """int64 [length] tensors, read natively from one or more cuts."""
+class NativeDataset(Dataset[Any]):
+    """Rows of one or more cuts. Tokens are int64 [length] tensors, and are read natively."""
 
-    def __init__(self, cuts: Sequence[Cut], size: int) -> None:
+    def __init__(self, cuts: Sequence[AnyCut], size: int) -> None:
         self.length = cuts[0].length
         self._size = size
-        self._fetcher = _C.Fetcher(_C.Sources([cut.native for cut in cuts]))
+        self._array_cuts = [cut for cut in cuts if isinstance(cut, ArrayCut)]
+        if not self._array_cuts:
+            self._fetcher = _C.Fetcher(
+                _C.Sources([cut.native for cut in cuts if isinstance(cut, Cut)])
+            )
 
     def _locate(self, numbers: list[int]) -> tuple[list[int], list[int]]:
         """The source and the row that each number stands for."""
@@ -30,15 +35,18 @@ class NativeDataset(Dataset[torch.Tensor]):
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> torch.Tensor:
+    def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[torch.Tensor]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """One native read for a whole DataLoader batch."""
         numbers = [arguments.index("row", index, self._size) for index in indices]
-        return list(torch.from_numpy(self._fetcher.fetch(*self._locate(numbers))).unbind())
+        sources, rows = self._locate(numbers)
+        if self._array_cuts:
+            return [self._array_cuts[n].item(row) for n, row in zip(sources, rows, strict=True)]
+        return list(torch.from_numpy(self._fetcher.fetch(sources, rows)).unbind())
 
-    def __iter__(self) -> Iterator[torch.Tensor]:
+    def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(self._size))
 
 

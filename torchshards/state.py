@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from torchshards import _C, arguments
-from torchshards.cuts import Cut
+from torchshards.cuts import AnyCut
 from torchshards.errors import DataError
 from torchshards.mixing.plan import Plan
 from torchshards.order import ORDER_VERSION, check_shuffle_name, order_of
@@ -20,7 +20,7 @@ ONLY_SOURCE = "rows"  # the name of plain rows, which have no plan
 class Identities(Mapping[str, dict[str, Any]]):
     """Worked out only when a state is saved or loaded: remote files take many requests."""
 
-    def __init__(self, cuts: Mapping[str, Cut]) -> None:
+    def __init__(self, cuts: Mapping[str, AnyCut]) -> None:
         self._cuts = cuts
 
     def __getitem__(self, name: str) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class Run:
     skips: list[tuple[int, int]]  # disjoint ranges of steps, in order
 
     def schedule(
-        self, cuts: Mapping[str, Cut], step: int, rank: int, world_size: int
+        self, cuts: Mapping[str, AnyCut], step: int, rank: int, world_size: int
     ) -> _C.Schedule:
         """Its step 0 is `step`, and it holds until the next leg."""
         leg = self.timeline.leg_of(step).since(step)

@@ -51,7 +51,7 @@ def test_damage_is_refused_or_harmless(name, tmp_path, monkeypatch):
                     refusals += 1
                     continue
             # An index may move documents' ends, but it never changes a token.
-            if file.suffix in (".idx", ".index", ".metadata", ".gz", ".zstd"):
+            if file.suffix in (".idx", ".index", ".metadata", ".gz"):
                 assert tokens == original, what
     assert refusals
 

@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import json
 import pickle
 import shutil
@@ -113,7 +114,7 @@ def test_llmc_documents_start_with_their_separator():
     [
         ("megatron_multimodal_int32", {}, "multimodal"),
         ("hf_dict_int64/data", {}, r"splits \['train', 'validation'\]"),
-        ("hf_list_int32/data", {"column": "id"}, "attention_mask, input_ids.*column="),
+        ("hf_list_int32/data", {"column": "id"}, "attention_mask, input_ids with column="),
         ("mds_bytes_int64/data", {}, "dtype="),
         ("mds_ndarray_columns_uint16/data", {"column": "url"}, "column="),
         ("megatron_int32", {"dtype": "uint16"}, "holds int32"),
@@ -377,3 +378,60 @@ def test_the_command_line_reads_them(name, capsys):
     )
     assert main(["verify", path, "--vocab-size", "128256"]) == 0
     assert main(["verify", path, "--vocab-size", "1000"]) == 1
+
+
+def test_a_mask_is_never_taken_for_the_tokens(tmp_path):
+    for table in (
+        {"input_ids": [[[5, 6]]]},
+        {"input_ids": [[5.0]], "other": [[5]]},
+        {"text": ["a"]},
+    ):
+        path = write_arrow(tmp_path / "a.arrow", pa.table(table | {"attention_mask": [[1, 1]]}))
+        with pytest.raises(ts.DataError, match="column="):
+            ts.open(path)
+
+
+def test_splits_in_folders_and_a_doubtful_width_are_both_warned_of(tmp_path):
+    for split in ("train", "validation"):
+        (tmp_path / split).mkdir()
+        shutil.copy(FIXTURES / "nanogpt_uint32/train.bin", tmp_path / split / "0.bin")
+    with pytest.warns(UserWarning) as caught:
+        ts.open(tmp_path / "*/*.bin")
+    assert ["held-out" in str(w.message) for w in caught] == [True, False]
+    assert "dtype=" in str(caught[1].message)
+
+
+def test_a_part_without_its_index_is_not_read_narrower_than_the_others(tmp_path):
+    folder = shutil.copytree(FIXTURES / "dolma_uint32/data", tmp_path / "data")
+    (folder / "part-0-00001.csv.gz").unlink()
+    with pytest.raises(ts.DataError, match='dtype="uint32"'):
+        ts.open(folder)
+    assert ts.open(folder, dtype="uint32").num_tokens == expected_of("dolma_uint32")["num_tokens"]
+
+
+@pytest.mark.parametrize("text", ['{"shards": ["x.bin"]}', "{}\n{}\n", '{"chunks": 1}', "[1]"])
+def test_someone_elses_index_json_is_left_alone(tmp_path, text):
+    (tmp_path / "index.json").write_text(text)
+    path = write_tokens(tmp_path / "x.bin", [1, 2])
+    assert ts.open(tmp_path).tokens().tolist() == ts.open(path).tokens().tolist() == [1, 2]
+
+
+def test_a_faulty_megatron_index_can_be_done_without(tmp_path):
+    prefix = write_megatron(tmp_path / "a", np.array([5, 6, 0, 7, 0], "u2"), [2, 1])
+    with pytest.raises(ts.DataError, match="dtype= and eos_id="):
+        ts.open(prefix)
+    with pytest.warns(UserWarning, match="bare tokens"):
+        assert documents_of(ts.open(prefix, dtype="uint16", eos_id=0)) == [[5, 6, 0], [7, 0]]
+
+
+def test_a_compressed_shard_is_checked_against_its_hash(tmp_path):
+    folder = shutil.copytree(FIXTURES / "mds_zstd_int32/data", tmp_path / "data")
+    index = json.loads((folder / "index.json").read_text())
+    for shard in index["shards"]:
+        unpacked = zstd.decompress((folder / "shard.00000.mds.zstd").read_bytes())
+        shard["raw_data"]["hashes"] = {"sha1": hashlib.sha1(unpacked).hexdigest()}
+    (folder / "index.json").write_text(json.dumps(index))
+    corpus = ts.open(folder)
+    assert corpus.tokens(0, 16).tolist() == expected_of("mds_zstd_int32")["first_tokens"]
+    with pytest.raises(ts.DataError, match=r"00001\.mds\.zstd.*checksum"):
+        corpus.tokens()

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 import traceback
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -163,9 +164,11 @@ def test_pieces_are_fetched_ahead_but_the_first_batch_needs_few(http, counting_u
     http.log.clear()
     loader = iter(ts.Loader(rows, 4, shuffle="block", threads=0))
     next(loader)
+    assert len(http.log) <= 2
+    next(loader)
     wait_until(lambda: len(http.log) >= 8)  # with no further step taken
     time.sleep(0.2)
-    assert len(http.log) < 12  # the window
+    assert len(http.log) < 14  # the budget, and no more
 
 
 def test_a_state_moves_between_disk_and_server_and_holds_no_url(http, counting_url):
@@ -395,3 +398,27 @@ def test_prepare_from_and_to_s3(s3, tmp_path):
     s3.files.pipe(f"{s3.url}/in/a.jsonl", b'{"text": "new"}')
     assert texts_of(ts.prepare(f"{s3.url}/in/*.jsonl", f"{s3.url}/out", **options)) == ["new"]
     assert texts_of(corpus) == texts  # an open corpus keeps its files
+
+
+def test_files_that_only_look_alike_are_told_apart(tmp_path):
+    for name, token in (("a", 1), ("b", 2)):
+        with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as archive:
+            archive.writestr("train.bin", bytes([token, 0]) * 100)
+        corpus = ts.open("zip://train.bin", storage_options={"fo": str(tmp_path / f"{name}.zip")})
+        assert corpus.tokens().tolist() == [token] * 100
+        os.utime(write_jsonl(tmp_path / f"{name}.jsonl", [name]), (9, 9))
+        assert texts_of(
+            ts.prepare(f"local://{tmp_path}/{name}.jsonl", tmp_path / "out", "bytes")
+        ) == [name]
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["s3://me:hush@bucket/a", "s3://bucket/a?Signature=hush", "http://me:hush/hush@127.0.0.1/a"],
+)
+def test_a_url_that_cannot_hold_its_secret_is_refused_without_it(url):
+    with pytest.raises(ValueError, match=r"storage_options|%2F") as caught:
+        ts.open(
+            url, storage_options={"endpoint_url": "http://127.0.0.1:1"} if "s3" in url else None
+        )
+    assert "hush" not in str(caught.value)

@@ -80,7 +80,8 @@ class _LateCopy:
 def loader_through(link, kernels, rows, batch_size, resident=False, **options):
     """A Loader that takes the device path, with `link` for its GPU."""
     loader = ts.Loader(rows, batch_size, **options)
-    object.__setattr__(loader._spec, "resident", resident)
+    if resident:
+        object.__setattr__(loader._spec, "resident", resident)
     loader._destination.make_feed = partial(
         loader._destination.make_device_feed, link=link, kernels=kernels
     )

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from torchshards.cli import flags
+from torchshards.cli import flags, records
 from torchshards.cli.output import print_table, report
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("info", help="describe a corpus")
+    parser = commands.add_parser("info", help="describe a corpus or a record cache")
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
     parser.add_argument("--length", type=flags.amount, default=2048, help="of rows (default: 2048)")
@@ -37,6 +37,9 @@ def describe(corpus: "Corpus") -> dict[str, Any]:
 def run(options: argparse.Namespace) -> None:
     from torchshards import arguments, cuts, inspection
 
+    if records.is_cache(options):
+        report(records.describe(options.paths[0]), options.json)
+        return
     corpus = flags.open_corpus(options)
     length = arguments.integer("--length", options.length, 1, cuts.MAX_LENGTH)
     has_documents = corpus._has_index or corpus.eos_id is not None

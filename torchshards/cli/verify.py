@@ -4,12 +4,12 @@ import argparse
 import sys
 from typing import Any
 
-from torchshards.cli import flags
+from torchshards.cli import flags, records
 from torchshards.cli.output import printable, report
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("verify", help="check a corpus's checksums, indexes and ids")
+    parser = commands.add_parser("verify", help="check a corpus or a record cache in full")
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
     parser.add_argument("--vocab-size", type=int, metavar="N", help="where the files do not say")
@@ -20,22 +20,27 @@ def run(options: argparse.Namespace) -> int:
     from torchshards.text import progress
     from torchshards.verify import find_faults
 
-    corpus = flags.open_corpus(options)
-    size = corpus.num_tokens * corpus._native.width
-    with progress.bar("Verifying", size, sys.stderr.isatty()) as advance:
-        faults = find_faults(corpus, options.vocab_size, advance)
-    checked = {
-        "checksums": all(description.manifest for description in corpus._descriptions),
-        "index": corpus._has_index,
-        "id range": bool(options.vocab_size or corpus.vocab_size),
-    }
+    if records.is_cache(options):
+        count, faults = records.find_faults(options.paths[0])
+        amount, checked = f"{count:,} records", {"checksums": True, "index": True}
+    else:
+        corpus = flags.open_corpus(options)
+        size = corpus.num_tokens * corpus._native.width
+        with progress.bar("Verifying", size, sys.stderr.isatty()) as advance:
+            faults = find_faults(corpus, options.vocab_size, advance)
+        amount = f"{corpus.num_tokens:,} tokens"
+        checked = {
+            "checksums": all(description.manifest for description in corpus._descriptions),
+            "index": corpus._has_index,
+            "id range": bool(options.vocab_size or corpus.vocab_size),
+        }
     done = [name for name, possible in checked.items() if possible]
     if options.json:
         report({"ok": not faults, "checked": done, "faults": faults}, as_json=True)
     elif faults:
         print(*map(printable, faults), sep="\n", file=sys.stderr)
     else:
-        print(f"OK: read {corpus.num_tokens:,} tokens. Checked: {', '.join(['sizes', *done])}.")
+        print(f"OK: read {amount}. Checked: {', '.join(['sizes', *done])}.")
         if missing := [name for name in checked if name not in done]:
             print(f"Not recorded in these files, so not checked: {', '.join(missing)}.")
     return 1 if faults else 0

@@ -4,6 +4,8 @@ from types import ModuleType
 
 import torch
 
+from torchshards.arrays import ArraySpec
+from torchshards.device.arrays import ArrayFeed
 from torchshards.device.feed import DeviceFeed, Feed, HostFeed, upload_corpora
 from torchshards.device.kernel import checked_kernels, expand_with
 from torchshards.device.link import CudaLink
@@ -31,15 +33,22 @@ class Destination:
         self._device, self._threads, self._out = device, threads, out
         self._resident: torch.Tensor | None = None
 
-    def make_feed(self, spec: BatchSpec) -> Feed:
+    def make_feed(self, spec: BatchSpec | ArraySpec) -> Feed:
         if self._device.type == "cpu":
+            if isinstance(spec, ArraySpec):
+                return ArrayFeed(spec, self._threads, None)
             spec.check_out(self._out, self._device)
             return HostFeed(spec, self._threads, self._out)
         link = CudaLink(self._device)
         self._device = link.device  # a plain "cuda" now has an index
-        return self.make_device_feed(spec, link, checked_kernels(link.device))
+        kernels = checked_kernels(link.device) if isinstance(spec, BatchSpec) else None
+        return self.make_device_feed(spec, link, kernels)
 
-    def make_device_feed(self, spec: BatchSpec, link: CudaLink, kernels: ModuleType | None) -> Feed:
+    def make_device_feed(
+        self, spec: BatchSpec | ArraySpec, link: CudaLink, kernels: ModuleType | None
+    ) -> Feed:
+        if isinstance(spec, ArraySpec):
+            return ArrayFeed(spec, self._threads, link)
         spec.check_out(self._out, link.device)
         if spec.resident and self._resident is None:
             with link.waiting_allowed():

@@ -73,6 +73,32 @@ class Staged(NamedTuple):
 Expand = Callable[[BatchSpec, Staged, Batch], Batch]
 
 
+class Uploads:
+    """The copies in flight: one for each slot taken, oldest first."""
+
+    def __init__(self, link: CudaLink, slots: int) -> None:
+        self._link, self._slots = link, slots
+        self._copies: deque[Event] = deque()
+
+    def release_finished(self, release: Callable[[], None]) -> None:
+        copies = self._copies
+        if len(copies) == self._slots:
+            copies[0].synchronize()  # the bus is behind; this never waits for the model's work
+        while copies and copies[0].query():
+            copies.popleft()
+            release()
+
+    def start(self, pinned: torch.Tensor) -> torch.Tensor:
+        data, copied = self._link.upload(pinned)
+        self._copies.append(copied)
+        return data
+
+    def finish(self) -> None:
+        """Before the slots are filled again from the start."""
+        while self._copies:
+            self._copies.popleft().synchronize()
+
+
 class DeviceFeed:
     """One copy a step on a side stream, then `expand` on the caller's stream.
 
@@ -94,7 +120,7 @@ class DeviceFeed:
         size = self._request.max_slot_bytes
         self._slots = [link.pinned(size) for _ in range(_ring_depth(size, threads))]
         self._resident = resident
-        self._copies: deque[Event] = deque()  # one for each slot taken, oldest first
+        self._uploads = Uploads(link, len(self._slots))
         self._batches: _C.StagedBatches | None = None
 
     def start(self, schedule: _C.Schedule) -> Callable[[], Batch]:
@@ -106,20 +132,14 @@ class DeviceFeed:
         batches, self._batches = self._batches, None
         if batches is not None:
             batches.close()
-        while self._copies:  # the next start refills these slots
-            self._copies.popleft().synchronize()
+        self._uploads.finish()
 
     def _next(self) -> Batch:
-        batches, copies = self._batches, self._copies
+        batches = self._batches
         assert batches is not None
-        if len(copies) == len(self._slots):
-            copies[0].synchronize()  # the bus is behind; this never waits for the model's work
-        while copies and copies[0].query():
-            copies.popleft()
-            batches.release()
+        self._uploads.release_finished(batches.release)
         slot, rows_at, spans_at, segment_starts_at, size, *shape = batches.take()
-        data, copied = self._link.upload(self._slots[slot][:size])
-        copies.append(copied)
+        data = self._uploads.start(self._slots[slot][:size])
         tokens = data
         if self._resident is not None:
             self._link.note_use(tokens := self._resident)

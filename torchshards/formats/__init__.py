@@ -1,6 +1,5 @@
 """Finds out what a path holds. Each format is one module with a `describe` function."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from torchshards.formats import (
 )
 from torchshards.formats.base import Description, Format, Hints
 from torchshards.formats.reading import AnyPath, beside, in_parallel
+from torchshards.formats.splits import two_splits
 from torchshards.storage import paths
 from torchshards.storage.remote import RemotePath
 
@@ -33,10 +33,6 @@ BUILT_IN: list[Format] = [
     )
 ]
 _ENDINGS = (".bin", ".ds", ".npy", ".arrow")  # of the token files in a folder with no manifest
-
-_SPLIT = re.compile(
-    r"(?<![a-z])(train|val|valid|validation|dev|eval|test|held.?out|holdout)(?:ing|set)?(?![a-z])"
-)
 
 
 def describe(
@@ -51,8 +47,8 @@ def describe(
     )
     if not found:
         raise DataError(f"{path}: no file matches this pattern. Check it{_where(path)}")
-    if clash := _two_splits(found):
-        hints.suspicions.append(f"{path}: matches both training and held-out data ({clash}).")
+    if clash := two_splits(found):
+        hints.suspect("splits", f"{path}: matches both training and held-out data ({clash}).")
     return finder.describe_all(found)
 
 
@@ -88,6 +84,10 @@ class _Finder:
                 f"{folder}: has no {prepared.MANIFEST}, so preparing it has not finished. "
                 "Run the same prepare again: it keeps the finished shards."
             )
+        if any(path.name in ("records.json", "shards.meta.json") for path in names):
+            raise DataError(
+                f"{folder}: is a record cache, not tokens. Open it with ts.RecordCache."
+            )
         endings = [ending for ending in _ENDINGS if any(path.suffix == ending for path in names)]
         if not endings:
             raise DataError(
@@ -95,12 +95,13 @@ class _Finder:
                 "text, run `torchshards prepare` on it; else name the token files with a glob."
             )
         if len(endings) > 1:
-            self._hints.suspicions.append(
+            self._hints.suspect(
+                "endings",
                 f"{folder}: only its {endings[0]} files are read, not the {endings[1]} ones. "
-                "Choose with a glob."
+                "Choose with a glob.",
             )
         files = paths.in_natural_order(path for path in names if path.suffix == endings[0])
-        if clash := _two_splits(files):
+        if clash := two_splits(files):
             raise DataError(
                 f"{folder}: holds both training and held-out data ({clash}). "
                 f"Open one split, by its file or with a glob such as '*train*{endings[0]}'."
@@ -124,6 +125,20 @@ class _Finder:
                 f"{first} and {Path(second).name}: would both be read as bare tokens, but their "
                 "endings differ. Narrow the glob, or list the files."
             )
+        stated = {
+            (d.format, f.dtype): f
+            for d in descriptions.values()
+            for f in d.files
+            if not d.width_is_guessed
+        }
+        for found_one in (
+            d for d in descriptions.values() if d.width_is_guessed and d.format != bare.NAME
+        ):
+            if other := stated.get((found_one.format, "uint32")):
+                raise DataError(
+                    f"{found_one.files[0].source}: has no index to give its token type, but "
+                    f'{other.source} holds uint32. Restore the index, or pass dtype="uint32".'
+                )
         owners: set[str] = set()
         for files in descriptions:
             if repeated := owners.intersection(files):
@@ -133,12 +148,6 @@ class _Finder:
                 )
             owners.update(files)
         return list(descriptions.values())
-
-
-def _two_splits(files: Sequence[AnyPath]) -> str:
-    """By the last such word in each name, as in train_data_val.bin."""
-    splits = {["train", *_SPLIT.findall(path.name.lower())][-1]: path for path in reversed(files)}
-    return ", ".join(sorted(path.name for path in splits.values())[:2]) if len(splits) > 1 else ""
 
 
 def _where(path: AnyPath) -> str:

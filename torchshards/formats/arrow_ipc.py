@@ -18,6 +18,7 @@ FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 _SCHEMA, _RECORD_BATCH = 1, 3
 _INT, _FLOAT, _UNION, _VIEWS = 2, 3, 14, (23, 24)
 LIST, FIXED_LIST, LARGE_LIST = 12, 16, 21
+TEXT, LARGE_TEXT, BOOL, TIMES = 5, 20, 6, (10, 18)
 # By type. All others have two: validity, and values or offsets.
 _BUFFER_COUNTS = {1: 0, 22: 0, 13: 1, FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 25: 3, 26: 3}
 _MOST_FIELDS = 1 << 16
@@ -31,6 +32,7 @@ class Field:
     list_size: int
     buffer_count: int
     children: tuple["Field", ...]
+    unit: int = 0  # tells kinds of timestamps and durations apart
 
     @property
     def is_list(self) -> bool:
@@ -127,7 +129,8 @@ def _fields_of(schema: "_Table") -> list[Field]:
         buffers = 1 + details.number(0, "B") if kind == _UNION else _BUFFER_COUNTS.get(kind, 2)
         list_size = details.number(0, "I") if kind == FIXED_LIST else 0
         children = tuple([field_of(child) for child in table.tables(5)])
-        return Field(name, kind, dtype, list_size, buffers, children)
+        unit = kind << 16 | details.number(0, "H") << 1 | details.has(0) if kind in TIMES else 0
+        return Field(name, kind, dtype, list_size, buffers, children, unit)
 
     return [field_of(table) for table in schema.tables(1)]
 

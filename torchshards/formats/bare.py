@@ -5,6 +5,7 @@ import numpy as np
 from torchshards.errors import DataError
 from torchshards.formats.base import WIDTHS, WRITTEN_TYPES, Description, Hints, TokenFile
 from torchshards.formats.reading import AnyPath, Source, size_of
+from torchshards.storage.remote import RemotePath
 
 NAME = "bare tokens"
 
@@ -41,7 +42,7 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
             )
     if _has_sample_offsets(head, size_of(path)):
         raise DataError(
-            f"{path}: is a litdata chunk or an MDS shard, but no index.json lists it. Restore that."
+            f"{path}: is a litdata chunk or an MDS shard, but no valid index.json lists it. Restore that."
         )
     named = next((name for name in WRITTEN_TYPES if path.name.endswith(f".{name}.bin")), None)
     dtype = named or hints.dtype or "uint16"
@@ -51,9 +52,15 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
             f"{path}: its {size_of(path):,} bytes are not a whole number of {dtype} tokens. "
             "Restore the file if it was cut short, or pass the right dtype=."
         )
+    if not (named or hints.dtype) and isinstance(path, RemotePath) and path.store.remark:
+        hints.suspect(
+            "hidden", f"{path}: is read as uint16, since no index could be seen.{path.store.remark}"
+        )
     if not named:
         warn_of_width(path, head, dtype, hints)
-    return Description(NAME, [TokenFile(path, dtype, [count])])
+    return Description(
+        NAME, [TokenFile(path, dtype, [count])], width_is_guessed=not (named or hints.dtype)
+    )
 
 
 def _has_sample_offsets(head: bytes, size: int) -> bool:
@@ -67,9 +74,10 @@ def _has_sample_offsets(head: bytes, size: int) -> bool:
 
 def warn_of_width(path: Source, head: bytes, dtype: str, hints: Hints) -> None:
     if likelier := likelier_dtype(head, dtype):
-        hints.suspicions.append(
+        hints.suspect(
+            "width",
             f"{path}: is read as {dtype}, but its ids look like {likelier}. "
-            f'If they are, pass dtype="{likelier}".'
+            f'If they are, pass dtype="{likelier}".',
         )
 
 

@@ -1,5 +1,7 @@
 """What a format says about its files. Nothing downstream knows which format it was."""
 
+import json
+import re
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, field
@@ -15,6 +17,7 @@ from torchshards.storage.cache import Cache
 WIDTHS = {f"{sign}int{8 * width}": width for width in (1, 2, 4, 8) for sign in ("u", "")}
 WRITTEN_TYPES = ("uint16", "uint32")
 _USUAL_COLUMNS = ("input_ids", "tokens")
+_NOT_TOKENS = re.compile(r".*mask|(token_type|position|segment|word|document)_ids|labels?")
 # Opening checks this much index in full. Beyond it, entries are checked as they are used.
 INDEX_BYTES_TO_CHECK = 16 << 20
 
@@ -112,7 +115,7 @@ class Description:
     summary: dict[str, int] = field(default_factory=dict)
     manifest: AnyPath | None = None  # of our own format, with checksums
     stated_documents: int | None = None  # a count that comes without an index
-    suspicion: str | None = None  # something to warn of
+    width_is_guessed: bool = False
     # A path that keeps meaning these very files for as long as `keep_alive` lives.
     stable_path: AnyPath | None = None
     keep_alive: object = field(default=None, repr=False)
@@ -127,12 +130,25 @@ class Hints:
     metadata: AnyPath | None = None
     vocab_size: int | None = None
     cache: Cache = field(default_factory=Cache.of)
-    suspicions: list[str] = field(default_factory=list)
+    separator_given: bool = False
 
     def __post_init__(self) -> None:
+        self.suspicions: dict[str, str] = {}
         self._known: dict[Hashable, Any] = {}
         self._last_head = threading.local()
         self._left_to_check = INDEX_BYTES_TO_CHECK
+
+    def suspect(self, kind: str, message: str) -> None:
+        """Something to warn of, once for each kind."""
+        self.suspicions[kind] = min(message, self.suspicions.get(kind, message))
+
+    def check_mask(self, path: Source, mask: NDArray[Any]) -> None:
+        if not mask.all():
+            self.suspect(
+                "padding",
+                f"{path}: its attention_mask has zeros, so its rows are padded, and the padding is "
+                "read as tokens. Tokenise without padding.",
+            )
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
         if key not in self._known:
@@ -162,11 +178,12 @@ class Hints:
 
 
 def _json_object(file: AnyPath) -> Json | None:
-    if not file.is_file() or not read_bytes(file, 4096).lstrip(b"\xef\xbb\xbf \r\n\t").startswith(
-        b"{"
-    ):
-        return None  # someone else's
-    return Json.load(file)
+    """None if it is missing or something else: such names are common, so it may be anyone's."""
+    data = read_bytes(file) if file.is_file() else b""
+    try:
+        return Json(file, json.loads(data))
+    except (ValueError, RecursionError):
+        return None
 
 
 # Describes the path, or gives None if it is not in this format.
@@ -174,15 +191,22 @@ Format = Callable[[AnyPath, Hints], Description | None]
 
 
 def choose_column(path: AnyPath, usable: list[str], every: list[str], wanted: str | None) -> str:
-    usual = [name for name in _USUAL_COLUMNS if name in usable]
-    candidates = [wanted] if wanted is not None else usual[:1] or usable
+    usual = [name for name in _USUAL_COLUMNS if name in every]
+    likely = [name for name in usable if not _NOT_TOKENS.fullmatch(name)]
+    candidates = [wanted] if wanted is not None else usual[:1] or likely
     if len(candidates) == 1 and candidates[0] in usable:
         return candidates[0]
+    listed = ", ".join((usable or every)[:12])
+    if len(candidates) == 1 and candidates[0] in every:
+        raise DataError(
+            f"{path}: {candidates[0]!r} does not hold flat arrays of integers. Write it as such"
+            + (f", or choose one of {listed} with column=." if usable else ".")
+        )
     if usable:
-        raise DataError(f"{path}: has token ids in {', '.join(usable)}. Choose one with column=.")
+        raise DataError(f"{path}: has arrays of integers in {listed}. Choose one with column=.")
     raise DataError(
-        f"{path}: none of its columns ({', '.join(every)}) holds plain arrays of token ids. "
-        "If it is text, run `torchshards prepare` on it."
+        f"{path}: none of its columns ({listed}) holds flat arrays of integers. Write the ids as "
+        "such, or if it is text, run `torchshards prepare` on it."
     )
 
 

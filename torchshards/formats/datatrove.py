@@ -34,7 +34,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         file = TokenFile(path, f"uint{8 * width}", [size_of(path) // width], ends=ends)
         found = Description("datatrove", [file], tokenizer=tokenizer)
     if beside(path, ".loss").is_file():
-        found = replace(found, suspicion=f"{path}.loss: this mask is not applied to the targets.")
+        hints.suspect("loss", f"{path}.loss: this mask is not applied to the targets.")
     return replace(found, format="datatrove")
 
 

@@ -27,9 +27,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         files = [path]
     else:
         return None
-    found = in_parallel(lambda file: _token_file(file, hints.column), files)
-    warning = next(filter(None, (warning for _, warning in found)), None)
-    return Description("Hugging Face", [file for file, _ in found], suspicion=warning)
+    return Description("Hugging Face", in_parallel(lambda file: _token_file(file, hints), files))
 
 
 def _is_arrow(path: AnyPath, head: bytes) -> bool:
@@ -38,10 +36,10 @@ def _is_arrow(path: AnyPath, head: bytes) -> bool:
     )
 
 
-def _token_file(path: AnyPath, wanted: str | None) -> tuple[TokenFile, str | None]:
+def _token_file(path: AnyPath, hints: Hints) -> TokenFile:
     fields, batches = arrow_ipc.read_layout(path)
     lists = {f.name: n for n, f in enumerate(fields) if f.is_list and f.children[0].dtype in WIDTHS}
-    name = choose_column(path, list(lists), [field.name for field in fields], wanted)
+    name = choose_column(path, list(lists), [field.name for field in fields], hints.column)
     field, batches = fields[lists[name]], [batch for batch in batches if batch.rows]
     if any(batch.codec for batch in batches):
         raise DataError(
@@ -56,12 +54,15 @@ def _token_file(path: AnyPath, wanted: str | None) -> tuple[TokenFile, str | Non
         offsets.append(column.children[0].buffers[1][0] + int(bounds[0]) * WIDTHS[dtype])
         counts.append(int(bounds[-1] - bounds[0]))
         lengths.append(np.diff(bounds))
-    warning = None
     if batches and name != "attention_mask" and (mask := lists.get("attention_mask")) is not None:
-        warning = _padding_warning(path, fields[mask], batches[0].columns[mask])
-    return TokenFile.of_documents(
-        path, dtype, counts, offsets, np.concatenate(lengths), name
-    ), warning
+        values, mask_type = (
+            batches[0].columns[mask].children[0],
+            str(fields[mask].children[0].dtype),
+        )
+        at, size = values.buffers[1]
+        count = min(values.length, size // WIDTHS[mask_type], 1 << 16)
+        hints.check_mask(path, read_array(path, mask_type, count, at))
+    return TokenFile.of_documents(path, dtype, counts, offsets, np.concatenate(lengths), name)
 
 
 def _bounds(path: AnyPath, field: Field, column: Array) -> NDArray[np.int64]:
@@ -81,15 +82,4 @@ def _bounds(path: AnyPath, field: Field, column: Array) -> NDArray[np.int64]:
                 return bounds
     raise DataError(
         f"{path}: the rows of {field.name!r} disagree with its values. Restore the file."
-    )
-
-
-def _padding_warning(path: AnyPath, field: Field, column: Array) -> str | None:
-    values, dtype = column.children[0], str(field.children[0].dtype)
-    at, size = values.buffers[1]
-    if read_array(path, dtype, min(values.length, size // WIDTHS[dtype], 1 << 16), at).all():
-        return None
-    return (
-        f"{path}: its attention_mask has zeros, so its rows are padded, and the padding is read "
-        "as tokens. Tokenise without padding."
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchshards.errors import DataError
 from torchshards.formats import samples
 from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile, choose_column
-from torchshards.formats.reading import AnyPath, Json, Source, in_parallel, read_array
+from torchshards.formats.reading import AnyPath, Json, Source, in_parallel, read_array, read_bytes
 
 _TYPES = {
     "tensor": {11: "uint8", 12: "int8", 13: "int16", 14: "int16", 15: "int32", 16: "int32"}
@@ -19,7 +19,11 @@ _TYPES = {
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
-    if not (listed := samples.listed_in(path, hints, "chunks", lambda c: [c.text("filename")])):
+    if not (
+        listed := samples.listed_in(
+            path, hints, "chunks", "chunk_size", lambda c: [c.text("filename")]
+        )
+    ):
         return None
     index, chunks = listed
     config = index.child("config")
@@ -76,6 +80,11 @@ def _source(chunk: Json, config: Json, hints: Hints) -> Source:
     path = chunk.file("filename")
     if not config.raw.get("compression"):
         return path
+    if config.raw.get("compression_level") in ("batch", "sample") or read_bytes(path, 4) == b"LDFZ":
+        raise DataError(
+            f"{path}: is compressed in parts, which cannot be read. Write it again with "
+            'compression_level="chunk", or with no compression.'
+        )
     # The index does not give the unpacked size, but the chunk's own last offset does.
     source = samples.compressed(path, config.text("compression"), 2**32, hints)
     return replace(

@@ -1,6 +1,7 @@
 """Mosaic Streaming's MDS. Each sample is a document."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,19 +15,24 @@ from torchshards.formats.base import (
     choose_column,
     integer_type,
 )
-from torchshards.formats.reading import AnyPath, Json, Source, in_parallel, read_bytes
+from torchshards.formats.reading import AnyPath, Json, Source, in_parallel, read_array, read_bytes
 from torchshards.formats.samples import Numbers, Peek
+from torchshards.formats.splits import two_splits
 
 _TOKEN_ENCODING = re.compile(r"bytes|ndarray(?::(u?int(?:8|16|32|64))(:[0-9, ]+)?)?")
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
-    if not (listed := samples.listed_in(path, hints, "shards", _file_names)):
+    if not (listed := samples.listed_in(path, hints, "shards", "raw_data", _file_names)):
         return None
     index, shards = listed
     if index.raw.get("version") != 2 or any(shard.text("format") != "mds" for shard in shards):
         raise DataError(
             f"{index.path}: is not MDS of version 2. If it is text, run `torchshards prepare`."
+        )
+    if clash := two_splits([shard.child("raw_data").text("basename") for shard in shards]):
+        raise DataError(
+            f"{index.path}: lists both training and held-out data ({clash}). Open one split."
         )
     shards = [shard for shard in shards if shard.count("samples")]
     return Description("MDS", in_parallel(lambda shard: _token_file(shard, hints), shards))
@@ -45,7 +51,12 @@ def _source(shard: Json, hints: Hints) -> Source:
         or not (packed := shard.child("zip_data").file("basename")).exists()
     ):
         return raw.file("basename")
-    return samples.compressed(packed, shard.text("compression"), raw.count("bytes"), hints)
+    source = samples.compressed(packed, shard.text("compression"), raw.count("bytes"), hints)
+    hashes = raw.child("hashes") if raw.raw.get("hashes") else None
+    known = [name for name in ("sha1", "md5", "sha256") if hashes and name in hashes.raw]
+    return (
+        replace(source, checksum=(known[0], hashes.text(known[0]))) if hashes and known else source
+    )
 
 
 def _token_file(shard: Json, hints: Hints) -> TokenFile:
@@ -82,6 +93,14 @@ def _token_file(shard: Json, hints: Hints) -> TokenFile:
         found = locate(slice(None), None, dtype)
         if (found[1][edges] != starts).any():
             found = locate(slice(None), samples.peek_into(source, whole=True))
+    if "attention_mask" in usable and name != "attention_mask":
+        mask, peek = names.index("attention_mask"), samples.peek_into(source, whole=False)
+        first = samples.find_part(source, bounds[:1], bounds[1:2], sizes, mask, peek)
+        if encodings[mask] != "bytes":
+            dtype, at, size = _without_prefix(source, encodings[mask], *first, peek, "", hints)
+            hints.check_mask(
+                source, read_array(source, dtype, size[0] // WIDTHS[dtype], int(at[0]))
+            )
     return samples.token_file(source, *found, name)
 
 

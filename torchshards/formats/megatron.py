@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.errors import DataError
+from torchshards.formats import bare
 from torchshards.formats.base import WIDTHS, Description, Hints, Sequences, SideIndex, TokenFile
 from torchshards.formats.reading import AnyPath, beside, read_array, read_bytes, size_of
 
@@ -20,7 +21,7 @@ _TYPES = {
     10: "uint64",
 }
 _SAMPLE = 512
-_WAY_OUT = "Restore both files, or tokenise the data again."
+_WAY_OUT = "Restore both files, or do without the index by passing dtype= and eos_id=."
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
@@ -36,8 +37,18 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         )
     if not head.startswith(b"MMIDIDX"):
         return None
-    name, dtype, layout = _layout(index, head)
-    count = _check(data, index, WIDTHS[dtype], layout, hints.may_check(size_of(index)))
+    code = head[17] if len(head) > 17 else 0
+    try:
+        name, dtype, layout = _layout(index, head)
+        count = _check(data, index, WIDTHS[dtype], layout, hints.may_check(size_of(index)))
+    except DataError as error:
+        # Given both of these, the tokens can do without a faulty index, which some writers made.
+        told_all = hints.dtype and hints.separator_given
+        if not told_all or WIDTHS[_TYPES.get(code, str(hints.dtype))] != WIDTHS[str(hints.dtype)]:
+            raise
+        hints.suspect("index", f"{error} It is read as bare tokens, as dtype= and eos_id= say.")
+        return bare.describe_headerless(data, hints)
+    _refuse_images(index, layout)
     return Description(name, [TokenFile(data, dtype, [count], ends=SideIndex(index, layout))])
 
 
@@ -55,17 +66,22 @@ def _layout(index: AnyPath, head: bytes) -> tuple[str, str, Sequences]:
         raise DataError(
             f"{index}: has {size:,} bytes, but its header describes {end:,}. {_WAY_OUT}"
         )
+    return (
+        "Megatron",
+        _TYPES[code],
+        Sequences(count, entries - 1, 34, 34 + 4 * count, 34 + 12 * count),
+    )
+
+
+def _refuse_images(index: AnyPath, layout: Sequences) -> None:
+    size = size_of(index)
+    end = layout.table_at + 8 * (layout.documents + 1) if layout.table_at else size
     for start in range(end, size, 1 << 24):
         if read_array(index, "u1", min(1 << 24, size - start), start).any():
             raise DataError(
                 f"{index}: is multimodal, and some of its sequences are images, not token ids. "
                 "Write the text alone with Megatron's preprocess_data.py."
             )
-    return (
-        "Megatron",
-        _TYPES[code],
-        Sequences(count, entries - 1, 34, 34 + 4 * count, 34 + 12 * count),
-    )
 
 
 def _check(data: AnyPath, index: AnyPath, width: int, layout: Sequences, in_full: bool) -> int:

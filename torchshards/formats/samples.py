@@ -19,14 +19,19 @@ Peek = Callable[[Numbers, int], Numbers]  # the unsigned integers of this width 
 
 
 def listed_in(
-    path: AnyPath, hints: Hints, key: str, names: Callable[[Json], list[str]]
+    path: AnyPath, hints: Hints, key: str, mark: str, names: Callable[[Json], list[str]]
 ) -> tuple[Json, list[Json]] | None:
-    """The index.json that has `key`, and its entries for `path`: all of them, or one file's."""
-    index = hints.side_json(path, "index.json")
-    if index and key in index.raw:
+    """The index.json whose entries under `key` have `mark`, and those for `path`: all, or one."""
+
+    def is_ours(index: Json) -> bool:
+        entries = index.raw.get(key)
+        first = entries[0] if isinstance(entries, list) and entries else None
+        return isinstance(first, dict) and mark in first
+
+    if (index := hints.side_json(path, "index.json")) and is_ours(index):
         return index, index.children(key)
     index = hints.side_json(path.parent, "index.json") if path.is_file() else None
-    if not index or not isinstance(index.raw.get(key), list):
+    if not index or not is_ours(index):
         return None
     by_name = hints.once(
         (index.path, key), lambda: {n: entry for entry in index.children(key) for n in names(entry)}

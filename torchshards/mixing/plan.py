@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torchshards import _C
-from torchshards.cuts import Cut
+from torchshards.cuts import AnyCut
 from torchshards.mixing.recipe import Recipe
 from torchshards.order import order_of
 from torchshards.timeline import NEVER
@@ -71,7 +71,9 @@ class Plan:
         number = bisect_right(self._stretches, position, key=lambda stretch: stretch.start)
         return self._stretches[number - 1].drawn_at(position)
 
-    def mixture(self, cuts: Mapping[str, Cut], shuffle: str, seed: int, first: int) -> _C.Mixture:
+    def mixture(
+        self, cuts: Mapping[str, AnyCut], shuffle: str, seed: int, first: int
+    ) -> _C.Mixture:
         """For positions from `first` on. Its source numbers are places in `cuts`."""
         numbers = {name: number for number, name in enumerate(cuts)}
         stretches = []

@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from torchshards import arguments
-from torchshards.cuts import Cut
+from torchshards.cuts import AnyCut, Cut
 from torchshards.errors import warn
 
 Weights = dict[str, int]  # only those above 0, in name order
@@ -22,7 +22,7 @@ class Recipe:
 
 
 def make_recipe(
-    cuts: Mapping[str, Cut],
+    cuts: Mapping[str, AnyCut],
     weights: Any = None,
     temperature: float | None = None,
     stages: Mapping[Any, Any] | None = None,
@@ -51,23 +51,26 @@ def make_recipe(
     return Recipe(listed, caps)
 
 
-def _check_sources(cuts: Mapping[str, Cut]) -> None:
+def _check_sources(cuts: Mapping[str, AnyCut]) -> None:
     if not cuts:
         raise ValueError("a Mix needs at least one source")
     first_name, first = next(iter(cuts.items()))
     for name, cut in cuts.items():
         if not isinstance(name, str) or not name:
             raise TypeError(f"a source's name must be a non-empty string, not {name!r}")
+        if type(cut) is not type(first):
+            raise TypeError(f"{first_name!r} and {name!r} are not both tokens, records or series")
         if cut.length != first.length:
             raise ValueError(
                 f"the rows of a Mix must have one length, but {first_name!r} has "
                 f"{first.length:,} and {name!r} has {cut.length:,}"
             )
-    if len(sizes := {cut.corpus.vocab_size for cut in cuts.values()} - {None}) > 1:
+    sizes = {cut.corpus.vocab_size for cut in cuts.values() if isinstance(cut, Cut)} - {None}
+    if len(sizes) > 1:
         warn(f"the sources of this Mix have different vocabularies, of sizes {sizes}.")
 
 
-def _check_names(cuts: Mapping[str, Cut], given: Mapping[str, Any], what: str) -> None:
+def _check_names(cuts: Mapping[str, AnyCut], given: Mapping[str, Any], what: str) -> None:
     if unknown := [name for name in given if name not in cuts]:
         raise ValueError(f"{what} names {unknown[0]!r}, but the sources are {', '.join(cuts)}")
 
@@ -86,7 +89,7 @@ def _number(what: str, value: Any) -> Fraction:
     return number
 
 
-def _by_size(cuts: Mapping[str, Cut], temperature: float | None) -> dict[str, Any]:
+def _by_size(cuts: Mapping[str, AnyCut], temperature: float | None) -> dict[str, Any]:
     if temperature is None or temperature == 1:
         return {name: len(cut) for name, cut in cuts.items()}
     if not isinstance(temperature, Real) or not temperature > 0:
@@ -99,7 +102,7 @@ def _by_size(cuts: Mapping[str, Cut], temperature: float | None) -> dict[str, An
     }
 
 
-def _as_integers(cuts: Mapping[str, Cut], weights: Any) -> Weights:
+def _as_integers(cuts: Mapping[str, AnyCut], weights: Any) -> Weights:
     if not isinstance(weights, Mapping):
         if not hasattr(weights, "__getitem__"):
             raise TypeError(f"weights must be a mapping or a list, not {weights!r}")

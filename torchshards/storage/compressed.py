@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import hashlib
 import sys
 import zlib
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Compressed:
     codec: str
     size: int  # once unpacked
     cache: Cache
+    checksum: tuple[str, str] | None = None  # hashlib's name, and the unpacked digest
     cache_key: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -46,7 +48,7 @@ class Compressed:
         try:
             with self.path.open("rb") as file, CODECS[self.codec](file) as unpacked:
                 unpacked.seek(start)
-                # In steps, since `stop` comes from a manifest. Reading on checks the checksum.
+                # In steps, since `stop` comes from a manifest. One byte more shows a longer file.
                 parts, left = [], stop - start + (stop == self.size)
                 while left and (part := unpacked.read(min(left, 1 << 24))):
                     parts.append(part)
@@ -56,6 +58,9 @@ class Compressed:
                 if sum(map(len, parts)) == stop - start
                 else f"it does not hold {self.size:,} bytes"
             )
+            if self.checksum and stop - start == self.size:
+                digest = hashlib.new(self.checksum[0], b"".join(parts), usedforsecurity=False)
+                cause = cause if digest.hexdigest() == self.checksum[1] else "it fails its checksum"
             if self._key_now() != self.cache_key:
                 cause = "it changed after it was opened"
         except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:

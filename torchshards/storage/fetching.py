@@ -6,6 +6,7 @@ import threading
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from torchshards import _C
 from torchshards.errors import DataError
@@ -29,12 +30,9 @@ class FetchedFile:
     native: _C.File = field(init=False)
 
     def __post_init__(self) -> None:
-        handle = next(_handles)
         self._prefix = self.cache.prefix(f"{self.source.cache_key} {self.stride} {self.overlap}")
         names = os.fsencode(str(self.source)), os.fsencode(self._prefix)
-        self.native = _C.File.remote(*names, self.size, self.stride, self.overlap, handle)
-        _files[handle] = self
-        _crew.start()
+        self.native = _C.File.remote(*names, self.size, self.stride, self.overlap, register(self))
 
     def fetch(self, number: int) -> None:
         start = number * self.stride
@@ -43,7 +41,21 @@ class FetchedFile:
         self.cache.fill(piece, stop - start, lambda: self.source.fetch_parts(start, stop))
 
 
-_files: weakref.WeakValueDictionary[int, FetchedFile] = weakref.WeakValueDictionary()
+class Fetchable(Protocol):
+    @property
+    def source(self) -> object: ...
+    def fetch(self, number: int) -> None: ...
+
+
+_files: weakref.WeakValueDictionary[int, Fetchable] = weakref.WeakValueDictionary()
+
+
+def register(file: Fetchable) -> int:
+    """Gives the handle by which native readers ask for its pieces, for as long as it lives."""
+    handle = next(_handles)
+    _files[handle] = file
+    _crew.start()
+    return handle
 
 
 class _Crew:
@@ -81,7 +93,7 @@ class _Crew:
                 if not self._idle and self._threads < _MOST_THREADS:
                     self._add_thread()
             file.fetch(number)
-        except DataError as error:
+        except (DataError, ImportError) as error:
             return str(error)
         except Exception as error:  # a reader is waiting, and must hear of it
             return f"{file.source}: cannot be fetched ({error!r}). Try again."

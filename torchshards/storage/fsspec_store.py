@@ -13,7 +13,16 @@ from torchshards.storage.store import FOLDER, Changed, Info, Listing, Store
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 # The first that a driver reports stands for the object's version.
-_VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "mtime", "last_modified", "created")
+_VERSION_KEYS = (
+    "ETag",
+    "generation",
+    "etag",
+    "blob_id",
+    "CRC",
+    "mtime",
+    "last_modified",
+    "created",
+)
 
 
 class FsspecStore(Store):
@@ -23,9 +32,14 @@ class FsspecStore(Store):
         self._driver = _DRIVERS.get(self._protocol)
         self._connected: dict[int, Any] = {}  # by process, since connections do not survive fork
         if self._driver:
+            if re.search(r"://[^/]*:.*@|\?.*=", url):
+                raise ValueError(
+                    f"{self._protocol}:// URLs take no login or query. Pass credentials in "
+                    "storage_options=, or use a signed https:// URL."
+                )
             extras.require(self._driver, f"Reading {self._protocol}://")
         try:
-            start = self._system._strip_protocol(url)
+            start = self._connect()[1]
         except Exception as error:
             cause = self._without_secrets(str(error))
             raise DataError(
@@ -38,16 +52,20 @@ class FsspecStore(Store):
 
     @property
     def _system(self) -> Any:
-        if os.getpid() not in self._connected:
-            options = dict(self._options)
-            if self._driver == "s3fs":  # it keeps 10 connections, and fetching uses more
-                config = {"max_pool_connections": 32, **options.get("config_kwargs", {})}
-                options["config_kwargs"] = config
-            url_to_fs = extras.require("fsspec.core", "Reading object storage").url_to_fs
-            system = url_to_fs(self._url, **options)[0]
-            system.invalidate_cache()  # it is shared, and may have listings from long ago
-            self._connected[os.getpid()] = system
-        return self._connected[os.getpid()]
+        return self._connected.get(os.getpid()) or self._connect()[0]
+
+    def _connect(self) -> tuple[Any, str]:
+        options = dict(self._options)
+        if self._driver == "s3fs":  # it keeps 10 connections, and fetching uses more
+            options["config_kwargs"] = {
+                "max_pool_connections": 32,
+                **options.get("config_kwargs", {}),
+            }
+        url_to_fs = extras.require("fsspec.core", "Reading object storage").url_to_fs
+        system, key = url_to_fs(self._url, **options)
+        system.invalidate_cache()  # it is shared, and may have listings from long ago
+        self._connected[os.getpid()] = system
+        return system, key
 
     def _at_a_commit(self) -> str:
         """Files at a commit never change, which saves asking the hub after every piece."""
@@ -65,9 +83,9 @@ class FsspecStore(Store):
         return f"{self._protocol}://{key.lstrip('/')}"
 
     def identify(self, key: str) -> str:
-        server = re.match(r"[^/]*//[^/]*", self._url)
-        places = [value for name, value in self._options.items() if re.search("endp|host", name)]
-        return f"{server and server[0]} {places} {key}"
+        if self._driver:  # whose versions say enough, while credentials may differ between ranks
+            return f"{self._protocol} {self._options.get('endpoint_url')} {key}"
+        return f"{self._url} {sorted(self._options.items())} {key}"
 
     def _look_up(self, key: str) -> Info | None:
         try:
@@ -99,8 +117,7 @@ class FsspecStore(Store):
         data = system.cat_file(key, start=start, end=stop)
         if not (self._protocol == "hf" and "@" in key):
             system.invalidate_cache()
-            if _info_of(system.info(key)) != info:
-                raise Changed
+            info.check(*_info_of(system.info(key))[:2])
         yield data
 
     def _read_from_s3(self, key: str, info: Info, start: int, stop: int) -> list[bytes]:
@@ -122,8 +139,7 @@ class FsspecStore(Store):
 
         async def body() -> list[bytes]:
             async with answer["Body"]:
-                if answer.get("ETag", "").strip('"') != info.version:
-                    raise Changed
+                info.check(info.size, answer.get("ETag", "").strip('"'))
                 return [part async for part in answer["Body"].iter_chunks(1 << 20)]
 
         return list(sync(system.loop, body))

@@ -5,10 +5,10 @@ like a missing file, and a file that changes between two pieces would be spliced
 """
 
 import base64
-import hashlib
 import html
 import os
 import re
+import string
 import time
 import urllib.error
 import urllib.request
@@ -25,8 +25,9 @@ from torchshards.storage.retry import PASSING_STATUSES
 from torchshards.storage.store import FOLDER, Changed, Info, Listing, Refused, Store
 
 _TIMEOUT_SECONDS = 30
+# Buckets that may not be listed, and signed URLs, give the first two for any other key.
+_MISSING = (400, 403, 404, 410)
 _LARGEST_PAGE = 64 << 20
-_UNVERSIONED = "content "
 
 
 class HttpStore(Store):
@@ -37,9 +38,14 @@ class HttpStore(Store):
         if unknown := options.keys() - {"headers"}:
             raise ValueError(f"HTTP's storage_options take only 'headers', not {min(unknown)!r}")
         parts = urlsplit(url)
+        if re.search(r":[^/]*[^/0-9]", parts.netloc.rpartition("@")[2].rpartition("]")[2]):
+            raise ValueError("the URL's port is not a number. In a password, write / as %2F.")
+        if parts.query and "=" not in parts.query and re.search(r"\.\w+$", parts.query):
+            raise ValueError("in a URL, ? starts a query. For a glob, use * or [0-9].")
         self._server = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        self._query = f"?{parts.query}" if parts.query else ""  # such as a token for the folder
-        self._headers = dict(options.get("headers", {}))
+        # It goes with every request, since it may be a token for the whole folder.
+        self._query = f"?{quote(parts.query, string.punctuation)}" if parts.query else ""
+        self._headers = {name: value.strip() for name, value in options.get("headers", {}).items()}
         if parts.username:
             login = unquote(f"{parts.username}:{parts.password or ''}").encode()
             self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
@@ -62,7 +68,7 @@ class HttpStore(Store):
         try:
             return urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
         except urllib.error.HTTPError as error:
-            if error.code in (403, 404, 410, 416):  # for the caller to make sense of
+            if error.code in (*_MISSING, 416):  # for the caller to make sense of
                 return error
             error.close()
             kind = ConnectionError if error.code in PASSING_STATUSES else Refused
@@ -74,9 +80,8 @@ class HttpStore(Store):
             if answer.status == 416:
                 return Info(0, "")
             if answer.status >= 400:
-                # Buckets that may not be listed say 403 of every key that is not there.
-                if answer.status == 403:
-                    self.remark = " The server answered 403, so check the credentials too."
+                if answer.status < 404:
+                    self.remark = f" The server answered {answer.status}, so check the credentials."
                 return None
             if answer.headers.get_content_type() == "text/html":
                 return FOLDER if self.listing(key) else None
@@ -86,13 +91,6 @@ class HttpStore(Store):
         if version and may_wait and _may_change_unnoticed(answer):
             time.sleep(1.1)
             return self._look_up(key, may_wait=False)
-        if not version:
-            info = Info(size, _UNVERSIONED)
-            starts = sorted({0, size // 2, max(0, size - 4096)})
-            sample = b"".join(
-                p for at in starts for p in self.read(key, info, at, min(size, at + 4096))
-            )
-            version = _UNVERSIONED + hashlib.sha256(sample).hexdigest()
         return Info(size, version)
 
     def _list(self, key: str) -> Listing | None:
@@ -138,11 +136,9 @@ class HttpStore(Store):
 
 
 def _check(answer: Any, info: Info, start: int) -> None:
-    if answer.status in (403, 404, 410):
+    if answer.status in _MISSING:
         raise Refused(f"the server answered {answer.status} {answer.reason}")
-    versioned = not info.version.startswith(_UNVERSIONED)
-    if _size_of(answer) != info.size or (versioned and _version_of(answer) != info.version):
-        raise Changed
+    info.check(_size_of(answer), _version_of(answer))
     sent = answer.headers.get("Content-Range", "")
     if answer.status == 206 and not sent.startswith(f"bytes {start}-"):
         raise Refused("the server sent another range than was asked for")

@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import struct
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,25 +12,33 @@ from pathlib import Path
 from torchshards import _C
 
 _held: set[int] = set()
+_no_fork = threading.RLock()  # while a descriptor is open but not in `_held`
 
 
 def _let_go_in_child() -> None:
     """Else a forked worker that outlived a killed holder would keep its lock."""
+    global _no_fork
+    _no_fork = threading.RLock()
     while _held:
         os.close(_held.pop())
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(
+    before=lambda: _no_fork.acquire(),
+    after_in_parent=lambda: _no_fork.release(),
+    after_in_child=_let_go_in_child,
+)
 
 
 @contextmanager
-def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[int]:
+def exclusive(
+    path: Path | str, on_wait: Callable[[], None] | None = None, create: bool = True
+) -> Iterator[int]:
     """Holds the lock on `path`, which is created if need be, and gives its descriptor.
 
     The file must not be deleted while another process could be about to lock it.
     """
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    _held.add(descriptor)
+    descriptor = _open(path, create)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -46,6 +56,31 @@ def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator
             ) from None
         yield descriptor
     finally:
+        _close(descriptor)
+
+
+@contextmanager
+def exclusive_byte(path: Path, place: int) -> Iterator[None]:
+    """The same for one byte, so that a single empty file holds a lock for every key."""
+    descriptor = _open(path, create=True)
+    try:
+        fcntl.fcntl(
+            descriptor, fcntl.F_OFD_SETLKW, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, place, 1, 0)
+        )
+        yield
+    finally:
+        _close(descriptor)
+
+
+def _open(path: Path | str, create: bool) -> int:
+    with _no_fork:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT * create, 0o666)
+        _held.add(descriptor)
+    return descriptor
+
+
+def _close(descriptor: int) -> None:
+    with _no_fork:
         if descriptor in _held:
             _held.remove(descriptor)
             os.close(descriptor)

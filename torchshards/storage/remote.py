@@ -147,7 +147,9 @@ AnyPath = Path | RemotePath
 
 
 def is_remote(source: object) -> bool:
-    return isinstance(source, str) and bool(re.match(r"(?!file:)[a-z][a-z0-9+]*://", source))
+    return isinstance(source, str) and bool(
+        re.match(r"(?!file:)([a-z]+::)*[a-z][a-z0-9+]*://", source)
+    )
 
 
 def locate(source: paths.PathLike, options: Mapping[str, Any] | None, cache: Cache) -> AnyPath:

@@ -1,5 +1,6 @@
 """What every kind of object storage has in common: retries, listings, and keeping secrets."""
 
+import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -13,12 +14,17 @@ from torchshards.storage.retry import Backoff
 
 Result = TypeVar("Result")
 _LOOK_UPS_BEFORE_LISTING = 16
+SAMPLED = "sampled "
 
 
 class Info(NamedTuple):
     size: int
     version: str  # changes whenever the bytes do
     is_folder: bool = False
+
+    def check(self, size: int | None, version: str) -> None:
+        if size != self.size or (version != self.version and not self.version.startswith(SAMPLED)):
+            raise Changed
 
 
 FOLDER = Info(0, "", True)
@@ -86,8 +92,18 @@ class Store(ABC):
             if self._lists_everything and listing and name not in listing:
                 return None
             found = (listing or {}).get(name) or self._retried(key, lambda: self._look_up(key))
+            if found and not found.is_folder and not found.version:
+                found = found._replace(version=self._sampled_version(key, found.size))
             infos.setdefault(key, found)
         return infos[key]
+
+    def _sampled_version(self, key: str, size: int) -> str:
+        """Where the server gives none. It shows a change at the next open, but not before."""
+        digest = hashlib.sha256()
+        for start in sorted({0, size // 2, max(0, size - 4096)}):
+            for part in self.read(key, Info(size, SAMPLED), start, min(size, start + 4096)):
+                digest.update(part)
+        return SAMPLED + digest.hexdigest()
 
     def listing(self, key: str) -> Listing | None:
         listings = self._listings
@@ -158,7 +174,7 @@ class Store(ABC):
         raise DataError(f"{self.show(key)}: {message}.")
 
     def _without_secrets(self, text: str) -> str:
-        text = re.sub(r"\?[^\s'\"]+", "?...", re.sub(r"://[^/\s]*@", "://", text))
+        text = re.sub(r"\?\S*=[^'\"]*", "?...", re.sub(r"://\S*:\S*@", "://", text))
         for secret in sorted(_strings_in(self._options), key=len, reverse=True):
             text = text.replace(secret, "...") if len(secret) > 3 else text
         return text[:300]
@@ -169,4 +185,4 @@ def _strings_in(options: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, Mapping):
             yield from _strings_in(value)
         elif isinstance(value, str) and "endpoint" not in name:
-            yield value
+            yield from (value, value.strip())  # a token from a file may end in a newline

@@ -72,7 +72,7 @@ class Digests:
         for path in dict.fromkeys(file for file in files if file not in self._digests):
             *stamp, digest = self._remembered.get(str(path), [None])
             if isinstance(path, RemotePath):  # by the server's word, so it is downloaded only once
-                self._digests[path] = f"{self.stamp(path)[1]:064x}"
+                self._digests[path] = hashlib.sha256(f"{path} {path.version}".encode()).hexdigest()
             elif stamp == self.stamp(path):
                 self._digests[path] = digest
             else:

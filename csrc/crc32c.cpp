@@ -1,0 +1,64 @@
+#include "crc32c.h"
+
+#include <array>
+#include <cstring>
+
+#include "simd.h"
+
+#ifdef __x86_64__
+#include <nmmintrin.h>
+#endif
+
+namespace torchshards {
+namespace {
+
+using Tables = std::array<std::array<uint32_t, 256>, 8>;
+
+// Table k is for a byte that k more follow.
+constexpr Tables kTables = [] {
+  Tables tables = {};
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    uint32_t crc = byte;
+    for (auto& table : tables) {
+      for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1) * 0x82F63B78;
+      table[byte] = crc;
+    }
+  }
+  return tables;
+}();
+
+uint64_t word_at(const uint8_t* data) {
+  uint64_t word;
+  std::memcpy(&word, data, sizeof word);
+  return word;
+}
+
+uint32_t add_words(uint32_t crc, const uint8_t* data, size_t words) {
+  for (size_t i = 0; i < words; ++i) {
+    const uint64_t word = word_at(data + 8 * i) ^ crc;
+    crc = 0;
+    for (int k = 0; k < 8; ++k) crc ^= kTables[7 - k][word >> 8 * k & 255];
+  }
+  return crc;
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2"))) uint32_t add_words_avx2(uint64_t crc, const uint8_t* data,
+                                                        size_t words) {
+  for (size_t i = 0; i < words; ++i) crc = _mm_crc32_u64(crc, word_at(data + 8 * i));
+  return static_cast<uint32_t>(crc);
+}
+#else
+#define add_words_avx2 add_words
+#endif
+
+}  // namespace
+
+uint32_t crc32c(const uint8_t* data, size_t size, uint32_t crc) {
+  crc = simd::chosen == simd::kAvx2 ? add_words_avx2(~crc, data, size / 8)
+                                    : add_words(~crc, data, size / 8);
+  for (size_t i = size / 8 * 8; i < size; ++i) crc = crc >> 8 ^ kTables[0][(crc ^ data[i]) & 255];
+  return ~crc;
+}
+
+}  // namespace torchshards

@@ -1,0 +1,64 @@
+"""info and verify, for record caches."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from torchshards.errors import DataError
+
+
+def is_cache(options: argparse.Namespace) -> bool:
+    """Without importing torch, which a corpus does not need."""
+    names = ("records.json", "shards.meta.json")
+    return len(options.paths) == 1 and any(Path(options.paths[0], n).is_file() for n in names)
+
+
+def describe(path: str) -> dict[str, Any]:
+    from torchshards.records.cache import RecordCache
+    from torchshards.records.codec import Kind, field_of
+
+    cache = RecordCache(path, readonly=True)
+    entries, layout = cache._list(), cache._layout
+    fields = (
+        {name: field_of(name, value) for name, value in cache[0].items()} if len(entries) else {}
+    )
+    files = [layout.data_path(shard) for shard in range(cache.num_shards)]
+    return {
+        "path": path,
+        "format": f"record cache ({layout.name})",
+        "num_shards": cache.num_shards,
+        "num_records": len(entries),
+        "lowest_key": int(entries[0, 0]) if len(entries) else None,
+        "highest_key": int(entries[-1, 0]) if len(entries) else None,
+        "record_bytes": int(entries[:, 2].sum()),
+        "file_bytes": sum(os.path.getsize(file) for file in files if os.path.exists(file)),
+        "first_record": {
+            f"field {name}": "text"
+            if field.kind == Kind.TEXT
+            else f"{field.dtype} {list(field.shape)}"
+            for name, field in fields.items()
+        },
+    }
+
+
+def find_faults(path: str) -> tuple[int, list[str]]:
+    """How many records were read, and what was wrong."""
+    from torchshards.records.cache import RecordCache
+    from torchshards.records.layout import Entry
+
+    layout, count = RecordCache(path, readonly=True)._layout, 0
+    faults: dict[str, None] = {}
+    for shard in range(layout.num_shards):
+        try:
+            entries = layout.index(shard).entries()
+        except DataError as error:
+            faults[str(error)] = None
+            continue
+        for entry in entries[entries[:, 1].argsort()]:
+            try:
+                layout.read(Entry(*entry.tolist()))
+                count += 1
+            except DataError as error:
+                faults[str(error)] = None
+    return count, list(faults)

@@ -1,0 +1,21 @@
+"""Telling training data from held-out data by its name."""
+
+import os
+import re
+from collections.abc import Sequence
+
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|val|valid|validation|dev|eval|test|held.?out|holdout)(?:ing|set)?(?![a-z])"
+)
+
+
+def two_splits(files: Sequence[object]) -> str:
+    """Names two files of different splits, if there are such.
+
+    It goes by the last such word below their common folder, as in train_data/val.bin.
+    """
+    paths = [str(file) for file in files]
+    common = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (they may be URLs)
+    names = [path[common:] for path in reversed(paths)]
+    splits = {["train", *_SPLIT.findall(name.lower())][-1]: name for name in names}
+    return ", ".join(sorted(splits.values())[:2]) if len(splits) > 1 else ""

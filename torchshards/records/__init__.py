@@ -1,0 +1,1 @@
+"""Record caches: dicts of tensors under int64 keys."""

@@ -1,0 +1,249 @@
+"""The RecordCache."""
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch.utils.data import Dataset
+
+from torchshards import arguments
+from torchshards.arrays import ArrayRows
+from torchshards.errors import DataError
+from torchshards.records import npz, own
+from torchshards.records.batches import RecordCut
+from torchshards.records.codec import Record
+from torchshards.records.layout import Entries, Entry, Layout
+from torchshards.storage import paths
+from torchshards.storage.lock import exclusive, exclusive_byte
+from torchshards.storage.remote import is_remote
+
+_DEFAULT_SHARDS = 16
+_ZSTD_LEVEL = 3
+
+
+class RecordCache(Dataset[Record]):
+    """Dicts of tensors, arrays, scalars and strings under int64 keys, shared by many processes.
+
+    The last `put` of a key wins, and every reader sees it from then on. As a Dataset, `cache[i]` is
+    the record with the i-th smallest key; look-ups by key are `get` and `in`.
+
+    Args:
+        path: a folder. A cache is created in it if there is none.
+        num_shards: of a new cache (16). Writers of different shards never wait for each other.
+        compression: "zstd" compresses the records that this object writes.
+        durable: a finished `put` always survives its process. With this, it survives a power cut.
+        readonly: create nothing, and refuse to write.
+    """
+
+    def __init__(
+        self,
+        path: paths.PathLike,
+        *,
+        num_shards: int | None = None,
+        compression: Literal["zstd"] | None = None,
+        durable: bool = False,
+        readonly: bool = False,
+    ) -> None:
+        if is_remote(path):
+            raise ValueError("a RecordCache needs a folder on a file system, not a URL")
+        if num_shards is not None:
+            num_shards = arguments.integer("num_shards", num_shards, 1, own.MOST_SHARDS)
+        if compression is not None:
+            arguments.choice("compression", compression, ("zstd",))
+        self.path = paths.absolute(path)
+        self._options = {"compression": compression, "durable": durable, "readonly": readonly}
+        self._level = _ZSTD_LEVEL if compression else None
+        self._layout = _open_layout(self.path, num_shards, readonly)
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may find one taken
+        self._listed: Entries | None = None
+        if num_shards not in (None, self.num_shards):
+            raise DataError(
+                f"{self.path}: has {self.num_shards} shards, not {num_shards}. Drop num_shards=."
+            )
+
+    @property
+    def num_shards(self) -> int:
+        return self._layout.num_shards
+
+    def put(self, key: int, record: Mapping[str, Any]) -> None:
+        """Stores a copy. Whatever could not be read back exactly is refused here."""
+        self._check_writable()
+        try:
+            self._layout.write(_key(key), record, self._level, bool(self._options["durable"]))
+        except FileNotFoundError as error:
+            raise DataError(f"{error.filename}: is missing. Restore it.") from None
+
+    def get(self, key: int) -> Record | None:
+        """None if there is no such key. A damaged record raises DataError."""
+        entry = self._find(_key(key))
+        return None if entry is None else self._layout.read(entry)
+
+    def get_many(self, keys: Iterable[int]) -> list[Record | None]:
+        """`keys` may be a tensor, such as a batch's row_ids."""
+        return [self.get(key) for key in (keys.tolist() if hasattr(keys, "tolist") else keys)]
+
+    def get_or_compute(self, key: int, compute: Callable[[], Mapping[str, Any]]) -> Record:
+        """Of all the processes that ask for a missing key at once, one calls `compute`.
+
+        Every one gets the record as it is stored, so on the CPU.
+        """
+        if (record := self.get(key)) is None:
+            self._check_writable()
+            with exclusive_byte(self.path / ".compute.lock", _key(key) % 2**63):
+                if key not in self:
+                    self.put(key, compute())
+            record = self.get(key)
+        assert record is not None
+        return record
+
+    def keys(self) -> list[int]:
+        """In ascending order."""
+        keys: list[int] = self._list()[:, 0].tolist()
+        return keys
+
+    def rows(
+        self,
+        keys: ArrayLike | Iterable[int] | None = None,
+        *,
+        pad_values: Mapping[str, Any] | None = None,
+        pad_lengths: Mapping[str, int] | None = None,
+    ) -> ArrayRows:
+        """The records as they are now, for a Loader. Row i has `keys[i]`, or the i-th smallest key.
+
+        Args:
+            pad_values: by field, what to pad with. The default is 0.
+            pad_lengths: by field, a size for the first dimension. By default, the batch's largest.
+        """
+        entries = self._list()
+        if keys is not None:
+            wanted = _keys(keys)
+            places = entries[:, 0].searchsorted(wanted)
+            absent = np.append(entries[:, 0], 0)[places] != wanted
+            if (absent := absent | (places == len(entries))).any():
+                raise DataError(
+                    f"{self.path}: has no record of key {wanted[absent][0]}, nor of "
+                    f"{absent.sum() - 1:,} more of these. Put them first."
+                )
+            entries = entries[places]
+        if not len(entries):
+            raise DataError(
+                f"{self.path}: there are no records to load. Check the path and the keys."
+            )
+        return ArrayRows(
+            RecordCut(self._layout, entries, dict(pad_values or {}), dict(pad_lengths or {}))
+        )
+
+    def convert(self, path: paths.PathLike, **options: Any) -> "RecordCache":
+        """Copies every record to a cache of our own layout. Run it again if it was cut off."""
+        target = RecordCache(path, **options)
+        if target.path.samefile(self.path) or target._layout.name != own.OwnLayout.name:
+            raise ValueError(f"{target.path}: convert into a new folder")
+        for entry in map(Entry._make, self._list().tolist()):
+            if entry.key not in target:
+                target.put(entry.key, self._layout.read(entry))
+        return target
+
+    def __contains__(self, key: object) -> bool:
+        return self._find(_key(key)) is not None
+
+    def __len__(self) -> int:
+        with self._lock():
+            self._listed = None
+            return sum(len(self._layout.index(shard).entries()) for shard in range(self.num_shards))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> Record:
+        """Among the keys that there were when they were last counted or listed."""
+        listed = self._list() if self._listed is None else self._listed
+        key = int(listed[arguments.index("record", index, len(listed)), 0])
+        record = self.get(key)
+        assert record is not None
+        return record
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self._layout.read(Entry(*entry.tolist())) for entry in self._list())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self._options)
+
+    def __repr__(self) -> str:
+        return f"<RecordCache {self.path}>"
+
+    def _lock(self) -> threading.Lock:
+        return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _find(self, key: int) -> Entry | None:
+        with self._lock():
+            return self._layout.index(key % self._layout.num_shards).find(key)
+
+    def _list(self) -> Entries:
+        with self._lock():
+            entries = np.concatenate(
+                [self._layout.index(n).entries() for n in range(self.num_shards)]
+            )
+        self._listed = listed = entries[np.argsort(entries[:, 0], kind="stable")]
+        return listed
+
+    def _check_writable(self) -> None:
+        if self._options["readonly"]:
+            raise ValueError(f"{self.path}: was opened with readonly=True")
+
+
+def _reopen(path: Path, options: dict[str, Any]) -> RecordCache:
+    _open_layout(path, None, readonly=True)  # a copy must not make a new one
+    return RecordCache(path, **options)
+
+
+def _open_layout(folder: Path, num_shards: int | None, readonly: bool) -> Layout:
+    if (folder / own.META).exists():
+        return own.OwnLayout.load(folder)
+    if (folder / npz.META).exists():
+        return npz.NpzLayout(folder)
+    if folder.exists() and not folder.is_dir():
+        raise DataError(f"{folder}: is a file. Give the cache's folder.")
+    for pattern, meta in (("records-*.data", own.META), ("data-[0-9]*.bin", npz.META)):
+        if (
+            any(path.stat().st_size for path in folder.glob(pattern))
+            and not (folder / meta).exists()
+        ):
+            raise DataError(f"{folder}: has records but no {meta}. Restore that file.")
+    try:
+        if not readonly:
+            folder.mkdir(parents=True, exist_ok=True)
+            with exclusive(folder / ".create.lock"):
+                if not (folder / own.META).exists():
+                    own.OwnLayout(folder, num_shards or _DEFAULT_SHARDS).create()
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        raise DataError(
+            f"{folder}: holds no record cache, and cannot be written to. Check the path."
+        ) from None
+    if not (folder / own.META).exists():
+        raise DataError(f"{folder}: holds no record cache. Check the path.")
+    return own.OwnLayout.load(folder)
+
+
+def _key(key: Any) -> int:
+    return (
+        key
+        if type(key) is int and -(2**63) <= key < 2**63
+        else arguments.integer("a key", key, -(2**63))
+    )
+
+
+def _keys(keys: Any) -> Entries:
+    if isinstance(keys, range):
+        return np.arange(keys.start, keys.stop, keys.step)
+    if hasattr(keys, "shape"):
+        array = np.asarray(keys.cpu() if hasattr(keys, "cpu") else keys)
+        if array.dtype.kind == "i" and array.ndim == 1:
+            return array.astype(np.int64)
+    return np.array([_key(key) for key in keys], np.int64)

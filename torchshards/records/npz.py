@@ -1,0 +1,193 @@
+"""Caches of NPZ records, with a binary and a text index for each shard. See docs/formats.md."""
+
+import io
+import os
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torchshards.errors import DataError
+from torchshards.formats.reading import Json, read_array, read_bytes, size_of
+from torchshards.records import codec
+from torchshards.records.layout import Entry, KeyIndex, Layout, opened, write_at
+from torchshards.storage.atomic import write_atomically
+from torchshards.storage.lock import exclusive
+
+META = "shards.meta.json"
+_ROW_BYTES = 24
+_LINE = re.compile(rb"(-?[0-9]{1,19})\t([0-9]{1,18})\t([0-9]{1,18})\r?")
+_APPEND = os.O_RDWR | os.O_CREAT
+_UNREADABLE = (
+    *(zipfile.BadZipFile, zlib.error, struct.error, TokenError, SyntaxError, EOFError, OSError),
+    *(ValueError, TypeError, RuntimeError, OverflowError, MemoryError),
+)
+
+
+class NpzLayout(Layout):
+    name, all_packed = "npz", True
+
+    def __init__(self, folder: Path) -> None:
+        meta = Json.load(folder / META)
+        if meta.count("version") != 1 or meta.raw.get("record_format", "npz") != "npz":
+            raise DataError(f"{meta.path}: is not version 1 with npz records. Restore it.")
+        if not (num_shards := meta.count("num_shards", 10**5)):
+            raise DataError(f"{meta.path}: has no shards. Restore it.")
+        super().__init__(folder, num_shards)
+        self._known: dict[int, tuple[KeyIndex, object]] = {}
+
+    def _path(self, shard: int, ending: str) -> Path:
+        return self.folder / f"data-{shard:05}{ending}"
+
+    def data_path(self, shard: int) -> str:
+        return str(self._path(shard, ".bin"))
+
+    def index(self, shard: int) -> KeyIndex:
+        stamp = [_stamp(self._path(shard, ending)) for ending in (".idx.bin", ".idx", ".bin")]
+        if self._known.get(shard, (None, None))[1] != stamp:
+            rows, index = self._rows(shard), KeyIndex()
+            if (
+                stamp[2]
+                and stamp[2][0]
+                and not any(stamp[:2])
+                and not self._is_being_written(shard)
+            ):
+                raise DataError(f"{self.data_path(shard)}: has no index beside it. Restore that.")
+            index.add(np.column_stack([rows, rows[:, 2]]))
+            self._known[shard] = index, stamp
+        return self._known[shard][0]
+
+    def _is_being_written(self, shard: int) -> bool:
+        """Or its first write was cut off: writers make their lock before anything else."""
+        return self._path(shard, ".idx.lock").exists()
+
+    def _rows(self, shard: int) -> NDArray[np.int64]:
+        path = self._path(shard, ".idx.bin")
+        # Some readers leave a binary index of one byte behind, which says nothing.
+        data = read_bytes(path) if path.exists() else b""
+        rows = np.frombuffer(data, "<i8", len(data) // _ROW_BYTES * 3).reshape(-1, 3)
+        if not len(rows) and (path := self._path(shard, ".idx")).exists():
+            rows = _parse(path)
+        if (rows[:, 0] % self.num_shards != shard).any() or (rows[:, 1:] < 0).any():
+            raise DataError(
+                f"{path}: has rows of another shard, or is damaged. Restore it, and {META}."
+            )
+        return rows
+
+    def read(self, entry: Entry) -> codec.Record:
+        path = self._path(entry.key % self.num_shards, ".bin")
+        data, record = read_array(path, "u1", entry.size, entry.offset), {}
+        try:
+            with zipfile.ZipFile(io.BytesIO(data.data)) as archive:
+                members = archive.infolist()
+                # Else the index takes in more than one record, of which ZIP would read the last.
+                if min((member.header_offset for member in members), default=0):
+                    raise ValueError("it does not start where the index says")
+                if len(members) != struct.unpack_from("<H", data.data, len(data) - 12)[0]:
+                    raise ValueError("its list of fields is damaged")
+                for member in members:
+                    stream = io.BytesIO(archive.read(member))  # whole, so that its CRC is checked
+                    array = np.lib.format.read_array(stream, allow_pickle=False)
+                    record[member.filename.removesuffix(".npy")] = _from_numpy(array)
+        except _UNREADABLE as error:
+            raise self.damaged(entry, error) from None
+        return record
+
+    def read_unpacked(self, entry: Entry) -> Any:
+        return b"".join(codec.encode(entry.key, self.read(entry)))
+
+    def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
+        data, shard = _as_npz(record, compressed=level is not None), key % self.num_shards
+        with exclusive(self._path(shard, ".idx.lock")):
+            binary = self._path(shard, ".idx.bin")
+            count = size_of(binary) // _ROW_BYTES if binary.exists() else 0
+            rows = (
+                read_array(binary, "<i8", 3, (count - 1) * _ROW_BYTES)[None]
+                if count
+                else self._rows(shard)
+            )
+            with opened(self.data_path(shard), os.O_RDWR if len(rows) else _APPEND) as file:
+                offset = max(os.lseek(file, 0, os.SEEK_END), int(rows[:, 1:].sum(1).max(initial=0)))
+                row = np.array([[key, offset, write_at(file, [data], offset, durable)]], "<i8")
+            with opened(self._path(shard, ".idx"), _APPEND) as file:
+                line = "{}\t{}\t{}\n".format(*row[0]).encode()
+                write_at(file, [line], _drop_unfinished_line(file), durable)
+            if count and key > rows[0, 0]:
+                with opened(binary, os.O_RDWR) as file:
+                    write_at(file, [row.tobytes()], count * _ROW_BYTES, durable)
+                return
+            # Other readers search the binary index, so it has to be whole and stay in order.
+            index = KeyIndex()
+            every = np.concatenate([self._rows(shard), row])
+            index.add(np.column_stack([every, every[:, 2]]))
+            write_atomically(binary, index.entries()[:, :3].tobytes())
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_ino, status.st_mtime_ns
+
+
+def _parse(path: Path) -> NDArray[np.int64]:
+    *lines, _unfinished = read_bytes(path).split(b"\n")
+    rows = np.zeros((len(lines), 3), np.int64)
+    for number, line in enumerate(lines):
+        found = _LINE.fullmatch(line)
+        if not found or not -(2**63) <= int(found[1]) < 2**63:
+            raise DataError(
+                f"{path}: line {number + 1:,} is not a key, an offset and a size. Restore it."
+            )
+        rows[number] = [int(text) for text in found.groups()]
+    return rows
+
+
+def _drop_unfinished_line(file: int) -> int:
+    size = os.lseek(file, 0, os.SEEK_END)
+    tail = os.pread(file, 128, max(0, size - 128))
+    end = size - len(tail.rpartition(b"\n")[2])
+    if end < size:
+        os.ftruncate(file, end)
+    return end
+
+
+def _from_numpy(array: NDArray[Any]) -> Any:
+    if array.dtype.kind in "US" and not array.ndim:
+        return array.item()
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+        return array
+    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+
+
+def _as_npz(record: Mapping[str, Any], compressed: bool) -> bytes:
+    """Not np.savez, which takes fields named `file` and `allow_pickle` for its own arguments."""
+    codec.check_record(record)
+    output = io.BytesIO()
+    with zipfile.ZipFile(
+        output, "w", zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED
+    ) as archive:
+        for name, value in record.items():
+            field = codec.field_of(name, value)
+            if isinstance(value, str | bytes):
+                array = np.array(value)
+                fits = array.item() == value  # NumPy drops NULs at the end
+            elif fits := hasattr(np, field.dtype) or field.kind != codec.Kind.TENSOR:
+                array = field.data.view(field.dtype).reshape(field.shape)
+            if not fits:
+                raise TypeError(
+                    f"field {name!r}: an NPZ cache cannot hold this {type(value).__name__} "
+                    f"({field.dtype}) exactly. Cast it, or convert() the cache."
+                )
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+    return output.getvalue()

@@ -1,0 +1,68 @@
+"""Series or records one by one, as dicts."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from torchshards import arguments
+from torchshards.arrays import ORIGIN_FIELDS, ArrayCut, ArrayRows
+from torchshards.loader import Loader
+from torchshards.mix import Mix
+from torchshards.order import Shuffle
+from torchshards.series.dataset import Series
+
+
+class Samples(Iterator[dict[str, Any]]):
+    """An endless, resumable stream of unpadded rows, reshuffled every cycle.
+
+    It is a Loader with batch_size=1 and epochs=None, so ranks never draw the same row in a cycle.
+    """
+
+    def __init__(
+        self,
+        rows: Series | ArrayRows | Mix,
+        *,
+        seed: int = 0,
+        shuffle: Shuffle = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self._loader = Loader(
+            rows.padded(1) if isinstance(rows, Series) else rows,
+            1,
+            seed=seed,
+            shuffle=shuffle,
+            epochs=None,
+            fields=ORIGIN_FIELDS,
+            rank=rank,
+            world_size=world_size,
+        )
+        self._cuts = [cut for cut in self._loader._cuts.values() if isinstance(cut, ArrayCut)]
+        if not self._cuts:
+            raise TypeError("Samples takes series or records. For tokens, use a Loader.")
+
+    def __next__(self) -> dict[str, Any]:
+        step = self._loader.step
+        drawn = next(iter(self._loader))
+        try:
+            return self._cuts[int(drawn["source_ids"])].item(int(drawn["row_ids"]))
+        except BaseException:
+            self._loader.seek(step)  # so that the row is not lost
+            raise
+
+    def take(self, count: int) -> list[dict[str, Any]]:
+        """This rank's next `count` rows."""
+        return list(islice(self, arguments.integer("count", count)))
+
+    def progress(self) -> dict[str, Any]:
+        """As a Loader's. Each source's `epochs` is its number of finished cycles."""
+        return self._loader.progress()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state_dict)
+
+    def close(self) -> None:
+        self._loader.close()

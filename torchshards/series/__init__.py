@@ -1,0 +1,1 @@
+"""Time series in Arrow files, a series a row."""

@@ -1,0 +1,54 @@
+"""Pieces that Python threads decode into memory for native readers, within a budget."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchshards import _C
+from torchshards.storage import fetching
+
+_Held = dict[int, tuple[int, Sequence[Any]]]  # by piece, oldest first: its size and its buffers
+_still_being_read: list[Any] = []
+
+
+class DecodedPieces:
+    """The oldest go first, which under the block shuffle are those that are finished with."""
+
+    def __init__(self, source: object, decode: Callable[[int], Sequence[Any]], budget: int) -> None:
+        self.source, self._decode, self._budget = source, decode, budget
+        self._held: _Held = {}
+        self._bytes = 0
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may find one taken
+        self.handle = fetching.register(self)
+        weakref.finalize(self, _withdraw_all, self.handle, self._held)
+
+    def fetch(self, number: int) -> None:
+        _, buffers = self._held.get(number) or (0, self._decode(number))
+        size = sum(memoryview(buffer).nbytes for buffer in buffers)
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if number not in self._held:
+                self._make_room(self._budget - size)
+                self._held[number] = size, buffers
+                self._bytes += size
+            _C.supply_piece(self.handle, number, self._held[number][1])
+
+    def _make_room(self, most: int) -> None:
+        gone = []
+        for number, (size, _) in self._held.items():
+            if self._bytes <= most:
+                break
+            if _C.withdraw_piece(self.handle, number):
+                gone.append(number)
+                self._bytes -= size
+        for number in gone:
+            del self._held[number]
+
+
+def _withdraw_all(handle: int, held: _Held) -> None:
+    _still_being_read[:] = [
+        entry
+        for entry in [*_still_being_read, *((handle, *item) for item in held.items())]
+        if not _C.withdraw_piece(entry[0], entry[1])
+    ]
