@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(wildcard csrc/*.* csrc/include/*/*.h)
-CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h tests/native/*/*.h benchmarks/*/*.cpp)
+CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h tests/native/*/*.h benchmarks/*.cpp benchmarks/*/*/*.cpp)
 
 .PHONY: demo test lint format setup gpu clean
 
@@ -12,7 +12,7 @@ demo: .venv/built
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=15
 	PYTHONPATH=.venv/tokenizers-1 $(BIN)/python -m pytest tests/tokenizers
 
 lint: setup

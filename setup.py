@@ -2,6 +2,7 @@
 
 TORCHSHARDS_CUDA=0|auto|1  never build the kernel; build it if possible; fail if it cannot be built
 TORCHSHARDS_WERROR=1       treat compiler warnings as errors
+TORCHSHARDS_OPTIMISE=0     build quickly, for tests of the build itself
 """
 
 import os
@@ -25,7 +26,16 @@ ARCHITECTURES = (80, 90, 100)
 
 CUDA_MODE = os.environ.get("TORCHSHARDS_CUDA", "auto")
 WERROR = os.environ.get("TORCHSHARDS_WERROR") == "1"
-CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
+OPTIMISATION = "-O0" if os.environ.get("TORCHSHARDS_OPTIMISE") == "0" else "-O3"
+CXX_FLAGS = [
+    "-std=c++17",
+    OPTIMISATION,
+    "-g0",
+    "-fvisibility=hidden",
+    "-pthread",
+    "-Wall",
+    "-Wextra",
+]
 CXX_FLAGS += ["-Werror"] if WERROR else []
 
 

@@ -44,7 +44,7 @@ def settle(folder: Path) -> None:
 
     How a file was written decides the size of its pages in the cache, and so its speed.
     """
-    for path in folder.rglob("*"):
+    for path in [folder, *folder.rglob("*")]:
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as file:
                 os.fsync(file.fileno())

@@ -2,7 +2,7 @@
 
     python benchmarks/series.py [plain] [lz4] [memory]
 
-Series have 1 to 3 channels of 256 to 1,280 steps. It needs 5 GiB of disk.
+Series have 1 to 3 channels of 256 to 1,280 steps. It needs 8 GiB of disk.
 """
 
 import re
@@ -25,11 +25,14 @@ BATCH, CHANNELS, LENGTH, ROWS_A_FILE = 256, 3, 1024, 1024
 FIELDS = ["values", "observed", "lengths"]
 
 
-def written(files: int, compression: str | None) -> Path:
-    folder, generator = harness.DATA / f"series-{files}-{compression}", np.random.default_rng(0)
+def written(files: int, compression: str | None, decimals: int | None = None) -> Path:
+    """Random walks, which do not compress at all unless they are rounded."""
+    folder = harness.DATA / f"series-{files}-{compression}{'' if decimals is None else decimals}"
+    generator = np.random.default_rng(0)
     shapes = generator.integers((1, 256), (CHANNELS + 1, 1281), (files * ROWS_A_FILE, 2))
     if len(list(folder.glob("*.arrow"))) != files:
         walks = (generator.normal(size=shape).cumsum(1) for shape in shapes)
+        walks = walks if decimals is None else (walk.round(decimals) for walk in walks)
         ts.write_series(folder, walks, rows_per_file=ROWS_A_FILE, compression=compression)
     return folder
 
@@ -104,7 +107,12 @@ def epoch(folder: Path, memory: str) -> None:
 
 
 def lz4() -> None:
-    harness.settle(folder := written(160, "lz4"))
+    for decimals in (None, 3):
+        compare_lz4(decimals)
+
+
+def compare_lz4(decimals: int | None) -> None:
+    harness.settle(folder := written(160, "lz4", decimals))
 
     def decompress(open_file: object, threads: bool) -> None:
         for path in sorted(folder.glob("*.arrow")):
@@ -123,7 +131,9 @@ def lz4() -> None:
     }
     cases["torchshards"] = partial(epoch, folder, "512MiB")
     samples = harness.interleave({name: partial(speed, work) for name, work in cases.items()}, 5)
-    harness.show("LZ4, 2 GB, with memory=512MiB and opening included, series a second", samples)
+    harness.show(
+        f"LZ4, 2 GB, {decimals=}, memory=512MiB, opening included, series a second", samples
+    )
     best = harness.best(samples, "pyarrow")
     harness.compare(f"over {best}", samples["torchshards"], samples[best], "0.7")
 

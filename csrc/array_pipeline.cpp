@@ -30,6 +30,7 @@ ArrayPipeline::ArrayPipeline(const ArrayRequest& request, Schedule schedule, siz
 
 std::vector<ArrayPipeline::Worker> ArrayPipeline::make_workers(const ArrayRequest& request,
                                                                size_t count) {
+  require(count > 0 && count <= 1 << 16, "too many threads");
   std::vector<Worker> workers;
   while (workers.size() < count) workers.push_back({request.make_collator()});
   return workers;

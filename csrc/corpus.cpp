@@ -164,8 +164,12 @@ uint64_t Corpus::document_at(Reader& reader, uint64_t position) const {
   require(has_index_, "needs an index");
   const auto [shard, token] = place_of(position);
   const size_t slice = interval_of(token_starts_, position);
-  return document_starts_[slice] + (*shards_)[shard].document_at(reader, token) -
-         slices_[slice].first_document;
+  const uint64_t found = (*shards_)[shard].document_at(reader, token);
+  const uint64_t within = found - slices_[slice].first_document;
+  if (within >= document_starts_[slice + 1] - document_starts_[slice]) {
+    (*shards_)[shard].throw_bad_index(found);
+  }
+  return document_starts_[slice] + within;
 }
 
 Corpus Corpus::select(const std::vector<Range>& kept) const {

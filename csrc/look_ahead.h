@@ -19,7 +19,10 @@ class LookAhead {
   using Advise = std::function<void(const Draws&, const Reader::OnPiece&)>;
 
   LookAhead(const Schedule& schedule, uint64_t budget, uint64_t most_steps, Advise advise)
-      : schedule_(schedule), budget_(budget), most_steps_(most_steps), advise_(std::move(advise)) {}
+      : schedule_(schedule),
+        budget_(budget),
+        most_steps_(std::min<uint64_t>(most_steps, 1 << 14)),
+        advise_(std::move(advise)) {}
   ~LookAhead() { pieces::cancel(this); }
 
   // Any thread may call it, for steps in any order.

@@ -73,60 +73,110 @@ class ArrayBatches {
   Consumer<ArrayPipeline> consumer_;  // last: its threads write to the stagings
 };
 
-py::list list_fields(const RecordPlace& place, const uint8_t* record, size_t size) {
+// Each field's name, kind, type name, shape and values. Those are a view of `record`: of their own
+// type and shape if the type is in `types`, and else bytes.
+py::list list_fields(const RecordPlace& place, const py::array& record, const py::dict& types) {
+  const auto* data = static_cast<const uint8_t*>(record.data());
   std::vector<RecordField> fields;
-  find_fields(place, record, size, fields);
+  find_fields(place, data, record.nbytes(), fields);
   py::list list;
-  for (const auto& [name, dtype, kind, item_bytes, shape, offset, bytes] : fields) {
-    list.append(py::make_tuple(text_of(name), static_cast<int>(kind), text_of(dtype),
-                               tuple_of(shape), offset, bytes));
+  for (const auto& [name, type_name, kind, item_bytes, shape, offset, bytes] : fields) {
+    const py::object type = text_of(type_name);
+    PyObject* known = PyDict_GetItem(types.ptr(), type.ptr());
+    const py::dtype dtype =
+        known ? py::dtype(py::reinterpret_borrow<py::object>(known)) : py::dtype::of<uint8_t>();
+    if (known && dtype.itemsize() != item_bytes) place.throw_damaged("has a field of a wrong size");
+    const py::array values(dtype, known ? shape : std::vector<uint64_t>{bytes}, data + offset,
+                           record);
+    list.append(py::make_tuple(text_of(name), static_cast<int>(kind), type,
+                               known ? py::object(py::none()) : tuple_of(shape), values));
   }
   return list;
 }
 
-void bind_records(py::module_& module) {
-  module.def("crc32c", [](const py::sequence& parts) {
-    uint32_t crc = 0;
-    for (const py::handle part : parts) {
-      const Bytes bytes = bytes_of(part);
-      crc = crc32c(bytes.start, bytes.end - bytes.start, crc);
+// A field is its name in UTF-8, kind, type name, item size, shape, and its values: a buffer, or the
+// address of a tensor that the caller keeps alive.
+py::bytes encode_record(int64_t key, const py::list& given) {
+  std::vector<RecordField> fields;
+  std::vector<const void*> values;
+  for (const py::handle item : given) {
+    const auto parts = py::reinterpret_borrow<py::object>(item).cast<py::tuple>();
+    require(PyTuple_Check(item.ptr()) && parts.size() >= 6, "a field is a tuple");
+    RecordField& field = fields.emplace_back();
+    field.name = parts[0].cast<std::string_view>();
+    field.kind = static_cast<Kind>(parts[1].cast<uint8_t>());
+    field.dtype = parts[2].cast<std::string_view>();
+    field.bytes = field.item_bytes = parts[3].cast<uint32_t>();
+    for (const py::handle extent : parts[4].cast<py::tuple>()) {
+      field.bytes *= field.shape.emplace_back(extent.cast<uint64_t>());
     }
-    return crc;
+    if (PyLong_Check(parts[5].ptr())) {
+      values.push_back(reinterpret_cast<const void*>(parts[5].cast<uintptr_t>()));
+    } else {
+      const Bytes bytes = bytes_of(parts[5]);
+      require(size_t(bytes.end - bytes.start) == field.bytes, "the values must fill the shape");
+      values.push_back(bytes.start);
+    }
+  }
+  const size_t size = lay_out_record(fields, nullptr);
+  py::bytes record(nullptr, size);
+  auto* out = reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(record.ptr()));
+  lay_out_record(fields, out);
+  for (size_t i = 0; i < fields.size(); ++i) {
+    if (fields[i].bytes) std::memcpy(out + fields[i].offset, values[i], fields[i].bytes);
+  }
+  seal_record(out, size, key, size - sizeof(RecordHeader), 0);
+  return record;
+}
+
+void bind_records(py::module_& module) {
+  module.def("crc32c", [](const py::buffer& data, uint32_t crc) {
+    const Bytes bytes = bytes_of(data);
+    return crc32c(bytes.start, bytes.end - bytes.start, crc);
   });
-  // Of index entries, which end in a checksum of the rest: how many are right, from the first on.
-  module.def("count_intact", [](const py::buffer& entries, size_t entry_bytes) {
-    const Bytes bytes = bytes_of(entries);
-    require(entry_bytes > 4, "an entry holds more than its checksum");
+  module.def("encode_record", encode_record);
+  module.def("seal_compressed", [](int64_t key, uint64_t body_bytes, const std::string& body) {
+    std::string record = std::string(sizeof(RecordHeader), '\0') + body;
+    seal_record(reinterpret_cast<uint8_t*>(record.data()), record.size(), key, body_bytes, 1);
+    return py::bytes(record);
+  });
+  module.def("append_record", [](int data, int index, const py::bytes& record, bool durable) {
+    const Bytes bytes = bytes_of(record);
+    const size_t size = bytes.end - bytes.start;
+    require(size >= sizeof(RecordHeader), "not a record");
+    return make_without_gil([&] { return append_record(data, index, bytes.start, size, durable); });
+  });
+  // How many index entries are right, from the first on.
+  module.def("count_intact", [](std::string_view entries) {
     size_t count = 0;
-    for (const uint8_t* at = bytes.start; size_t(bytes.end - at) >= entry_bytes;
-         at += entry_bytes) {
-      const uint32_t crc = crc32c(at, entry_bytes - 4);
-      if (std::memcmp(&crc, at + entry_bytes - 4, 4) != 0) break;
-      ++count;
+    for (IndexEntry entry; count < entries.size() / sizeof entry; ++count) {
+      std::memcpy(&entry, entries.data() + count * sizeof entry, sizeof entry);
+      if (!entry.is_intact()) break;
     }
     return count;
   });
   // Its bytes, and its fields unless it is compressed.
-  module.def("read_record", [](const std::string& path, int64_t key, uint64_t offset,
-                               uint64_t size) {
+  module.def("read_record", [](const std::string& path, int64_t key, uint64_t offset, uint64_t size,
+                               const py::dict& types) {
     const RecordPlace place{path, key, offset, size};
     std::unique_ptr<uint8_t[]> room;
-    uint8_t* record = nullptr;
+    uint8_t* start = nullptr;
     const RecordHeader header = make_without_gil([&] {
       return read_record(place, [&] {
         room.reset(new uint8_t[size + kRecordAlignment]);
-        return record = room.get() + -reinterpret_cast<uintptr_t>(room.get()) % kRecordAlignment;
+        return start = room.get() + -reinterpret_cast<uintptr_t>(room.get()) % kRecordAlignment;
       });
     });
     const py::capsule owner(room.release(),
                             [](void* held) { delete[] static_cast<uint8_t*>(held); });
-    return py::make_tuple(py::array_t<uint8_t>(static_cast<py::ssize_t>(size), record, owner),
-                          header.codec ? py::object(py::none()) : list_fields(place, record, size));
+    const py::array_t<uint8_t> record(static_cast<py::ssize_t>(size), start, owner);
+    return py::make_tuple(
+        record, header.codec ? py::object(py::none()) : list_fields(place, record, types));
   });
   module.def("record_fields",
-             [](const std::string& path, int64_t key, uint64_t offset, const py::buffer& record) {
-               const Bytes bytes = bytes_of(record);
-               return list_fields({path, key, offset, 0}, bytes.start, bytes.end - bytes.start);
+             [](const std::string& path, int64_t key, uint64_t offset,
+                const py::array_t<uint8_t, py::array::c_style>& record, const py::dict& types) {
+               return list_fields({path, key, offset, 0}, record, types);
              });
 
   py::class_<RecordSource, std::shared_ptr<RecordSource>>(module, "RecordSource")
@@ -178,12 +228,25 @@ void bind_series(py::module_& module) {
              }
              return BlockList{blocks};
            })
-      .def("values", [](const SeriesSource& source, uint64_t number) {
+      // Its values, and for each other column a string, an item's bytes or None.
+      .def("read", [](const SeriesSource& source, uint64_t number) {
         Reader reader;
         SeriesRow row;
         without_gil([&] { row.locate(reader, source, number); });
-        return row.value_bytes() == 4 ? values_of<float>(reader, row)
-                                      : values_of<double>(reader, row);
+        py::list items;
+        for (size_t column = 0; column < source.columns.size(); ++column) {
+          char item[8] = {};
+          if (source.columns[column].is_text) {
+            const std::optional<std::string> text = row.text(reader, column);
+            items.append(text ? text_of(*text) : py::none());
+          } else {
+            items.append(row.copy_item(reader, column, item) ? py::object(py::bytes(item, 8))
+                                                             : py::none());
+          }
+        }
+        return py::make_tuple(
+            row.value_bytes() == 4 ? values_of<float>(reader, row) : values_of<double>(reader, row),
+            items);
       });
   py::class_<CutSeries>(module, "CutSeries")
       .def(py::init(

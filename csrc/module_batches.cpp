@@ -1,4 +1,6 @@
 // Bindings that hand batches to Python.
+#include <utility>
+
 #include "consumer.h"
 #include "pipeline.h"
 
@@ -46,11 +48,13 @@ class HostBatches {
 
   static std::vector<Column> make_columns(const Request& request, const py::dict& fields) {
     std::vector<Column> columns;
+    std::array<bool, kFieldCount> named = {};
     for (const auto& [name, number] : fields) {
       Column& column = columns.emplace_back(Column{py::reinterpret_borrow<py::object>(name), {}});
       if (number.is_none()) continue;
       require(request.fields.at(number.cast<size_t>()), "a field that was not requested");
       const Field field = *(column.field = static_cast<Field>(number.cast<int>()));
+      require(!std::exchange(named[field], true), "a field is named twice");
       if (field == kAttentionMask) column.dtype = py::dtype::of<bool>();
       if (field == kCuSeqlens) column.dtype = py::dtype::of<int32_t>();
     }
@@ -95,6 +99,7 @@ class StagedBatches {
   std::vector<Slot> make_slots(const Request& request) {
     std::vector<Slot> slots;
     for (py::array& buffer : buffers_) {
+      require(buffer.dtype().kind() == 'u', "a slot must hold plain bytes");
       require(buffer.flags() & py::array::c_style &&
                   static_cast<size_t>(buffer.nbytes()) >= request.max_slot_bytes() &&
                   reinterpret_cast<uintptr_t>(buffer.data()) % 16 == 0,

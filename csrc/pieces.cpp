@@ -212,7 +212,8 @@ void finish(Job job, std::string error) {
 void supply(Job job, std::vector<Bytes> buffers) {
   Board& board = *current_board;
   std::lock_guard lock(board.mutex);
-  board.decoded[job] = std::make_shared<Decoded>(Decoded{{}, std::move(buffers)});
+  // Never in place of one that is there: withdraw() would lose sight of that one's readers.
+  board.decoded.try_emplace(job, std::make_shared<Decoded>(Decoded{{}, std::move(buffers)}));
 }
 
 bool withdraw(Job job) {

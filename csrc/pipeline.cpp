@@ -59,6 +59,7 @@ Pipeline::Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, 
           /*consumer_helps=*/!look_ahead_) {}
 
 std::vector<Pipeline::Worker> Pipeline::make_workers(size_t count) const {
+  require(count > 0, "too many threads");
   Worker worker{Stager(request_, kWorkerMappingBits)};
   // Fetching is left to the look-ahead, which keeps to a budget.
   worker.stager.reader().divert_advice([](const Pieces&, uint64_t) {}, /*also_from_disk=*/true);

@@ -1,4 +1,4 @@
-// One record of a cache: reading it, checking it and finding its fields. See docs/formats.md.
+// One record of a cache: writing, reading and checking it. See docs/formats.md.
 #pragma once
 
 #include <cstdint>
@@ -44,5 +44,23 @@ RecordHeader read_record(const RecordPlace& place, const std::function<uint8_t*(
 // Of a record that is not compressed.
 void find_fields(const RecordPlace& place, const uint8_t* record, size_t size,
                  std::vector<RecordField>& fields);
+
+// Sets each field's offset, and gives the record's size. `out` may be null, to learn only those.
+// The caller copies the fields' bytes to their offsets, and then seals it.
+size_t lay_out_record(std::vector<RecordField>& fields, uint8_t* out);
+// Writes the header.
+void seal_record(uint8_t* record, size_t size, int64_t key, uint64_t body_bytes, uint32_t codec);
+
+struct IndexEntry {
+  int64_t key;
+  uint64_t offset, size;
+  uint32_t record_checksum, checksum;
+
+  bool is_intact() const;
+};
+
+// To a shard whose lock the caller holds. Gives 0 or an errno, which is ENOENT for a deleted file
+// and EBADMSG for a damaged index.
+int append_record(int data, int index, const uint8_t* record, size_t size, bool durable);
 
 }  // namespace torchshards

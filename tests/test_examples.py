@@ -68,3 +68,8 @@ def test_a_killed_trainer_resumes_on_the_batches_of_an_unbroken_run(tmp_path, na
         steps = [{"step": s, "rows": torch.stack([*b.values()], 1).tolist()} for s, b in unbroken]
         log = (tmp_path / f"run/rank-{rank}.jsonl").read_text().splitlines()
         assert list(map(json.loads, log)) == steps[:6] + steps[4:]
+
+
+def test_the_forecaster_learns(tmp_path):
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", run("forecasting.py", tmp_path))]
+    assert losses[-1] < losses[0] / 2

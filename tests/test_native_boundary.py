@@ -197,19 +197,6 @@ def must_raise(function, good, bad):
     return bad is NONSENSE or (type(good) is int and is_no_number)
 
 
-def is_known_fault(function, changes):
-    """These still crash or hang, and are left out until they are fixed."""
-    if function is _C.Request:  # with no remote row, it looks fetch_ahead_bytes' worth ahead
-        return type(changes.get(6)) is int and changes[6] >= 2**24
-    if function not in (_C.HostBatches, _C.StagedBatches):
-        return False
-    threads, slots = changes.get(3), changes.get(2)
-    if type(threads) is int and threads == 2**64 - 1:  # threads + 1 wraps to no workers
-        return True
-    # Tokens are written over the pointers in an array of objects.
-    return isinstance(slots, list) and any(getattr(s, "dtype", None) == "O" for s in slots)
-
-
 def try_case(function, good, changes, s):
     try:
         made = function(*(changes.get(place, argument) for place, argument in enumerate(good)))
@@ -246,7 +233,7 @@ def search(seeds):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     s, total = samples(), 0
     for function, *good in good_calls(s):
-        cases = [c for c in [{}, *cases_of(good, s, seeds)] if not is_known_fault(function, c)]
+        cases = [{}, *cases_of(good, s, seeds)]
         for number, fault in faults_in([partial(try_case, function, good, c, s) for c in cases]):
             changes = " ".join(repr(cases[number]).split())[:200]
             print(f"{fault}: {function.__name__} with {changes}", flush=True)

@@ -26,6 +26,11 @@ print(batch["input_ids"].tolist(), os.path.realpath(torch.__file__), has_kernel)
 """
 
 
+@pytest.fixture(autouse=True)
+def quick_builds(monkeypatch):
+    monkeypatch.setenv("TORCHSHARDS_OPTIMISE", "0")
+
+
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -42,17 +42,21 @@ class Samples(Iterator[dict[str, Any]]):
             raise TypeError("Samples takes series or records. For tokens, use a Loader.")
 
     def __next__(self) -> dict[str, Any]:
-        step = self._loader.step
-        drawn = next(iter(self._loader))
-        try:
-            return self._cuts[int(drawn["source_ids"])].item(int(drawn["row_ids"]))
-        except BaseException:
-            self._loader.seek(step)  # so that the row is not lost
-            raise
+        for row in self.take(1):
+            return row
+        raise StopIteration  # every source has reached its max_epochs
 
     def take(self, count: int) -> list[dict[str, Any]]:
-        """This rank's next `count` rows."""
-        return list(islice(self, arguments.integer("count", count)))
+        """This rank's next `count` rows. If that fails, none of them is lost."""
+        count, step = arguments.integer("count", count), self._loader.step
+        try:
+            return [
+                self._cuts[int(drawn["source_ids"])].item(int(drawn["row_ids"]))
+                for drawn in islice(self._loader, count)
+            ]
+        except BaseException:
+            self._loader.seek(step)
+            raise
 
     def progress(self) -> dict[str, Any]:
         """As a Loader's. Each source's `epochs` is its number of finished cycles."""

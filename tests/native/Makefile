@@ -6,7 +6,8 @@ PYTHON ?= python3
 FLAGS := -std=c++17 -O1 -g1 -pthread -Wall -Wextra -Werror -I$(ROOT)/csrc -I$(ROOT)/csrc/include
 ON_HOST := -D__CUDACC__ -Icuda_shim
 HEADERS := $(wildcard $(ROOT)/csrc/*.h $(ROOT)/csrc/include/*/*.h *.h cuda_shim/*.h)
-CORE := $(filter-out module%,$(notdir $(basename $(wildcard $(ROOT)/csrc/*.cpp))))
+# Arrays reach their own parsers only from Python, whose tests damage their files.
+CORE := $(filter-out module% array_% record% series% crc32c,$(notdir $(basename $(wildcard $(ROOT)/csrc/*.cpp))))
 FLAGS_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 FLAGS_thread := -fsanitize=thread
 vpath %.cpp $(ROOT)/csrc

@@ -131,7 +131,6 @@ std::shared_ptr<Index> random_index(uint64_t tokens, uint32_t width) {
 struct Known {
   std::shared_ptr<const Corpus> corpus;
   Numbers tokens;
-  bool is_subset = false;
 };
 
 Shard random_shard(Numbers& tokens) {
@@ -169,7 +168,7 @@ Known random_selection(const Known& whole) {
   for (size_t i = 1; i < bounds.size(); i += 2) {
     kept.push_back({bounds[i - 1], bounds[i] - bounds[i - 1]});
   }
-  Known subset{std::make_shared<Corpus>(corpus.select(kept)), {}, true};
+  Known subset{std::make_shared<Corpus>(corpus.select(kept)), {}};
   // Which tokens a damaged index keeps is its own affair, but they must be the files'.
   std::map<std::pair<size_t, uint64_t>, uint64_t> by_place;
   for (uint64_t i = 0; i < whole.tokens.size(); ++i) by_place[corpus.place_of(i)] = whole.tokens[i];
@@ -202,8 +201,7 @@ void read_corpus(const Known& known) {
   });
   attempt([&] {
     const uint64_t document = corpus.document_at(reader, wild(below(tokens)));
-    // Known fault: an index that is out of order can lead outside a subset, as in round 21507.
-    CHECK(document < documents || known.is_subset);
+    CHECK(document < documents);
   });
   attempt([&] {
     const Numbers starts = corpus.block_starts();

@@ -373,8 +373,10 @@ def test_the_checksum_is_crc32c(level):
     before = _C.simd_level()
     _C.set_simd_level(level)
     try:
-        assert _C.crc32c([b"123456789"]) == _C.crc32c([b"123", b"456789"]) == 0xE3069283
-        assert _C.crc32c([bytes(range(32))]) == 0x46DD794E  # RFC 3720
+        assert (
+            _C.crc32c(b"123456789", 0) == _C.crc32c(b"456789", _C.crc32c(b"123", 0)) == 0xE3069283
+        )
+        assert _C.crc32c(bytes(range(32)), 0) == 0x46DD794E  # RFC 3720
     finally:
         _C.set_simd_level(before)
 
@@ -392,3 +394,42 @@ def test_it_is_a_picklable_dataset(folder, capsys):
     assert main(["info", str(folder), "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert (facts["num_records"], facts["first_record"]) == (50, {"field x": "int64 [1]"})
+
+
+def test_a_lost_record_is_never_replaced_by_a_later_one(folder):
+    cache = ts.RecordCache(folder)
+    cache.put(160, {"x": 1})
+    (data,) = [p for p in folder.iterdir() if p.name.endswith(("00000.data", "00000.bin"))]
+    size = data.stat().st_size
+    cache.put(80, {"x": 2})
+    os.truncate(data, size)
+    cache.put(320, {"x": 3})
+    with pytest.raises(ts.DataError, match="key 80"):
+        cache.get(80)
+    for index in [
+        *folder.glob("*00000.idx"),
+        *folder.glob("*00000.idx.bin"),
+        *folder.glob("*00000.index"),
+    ]:
+        index.unlink()
+    for attempt in (lambda: ts.RecordCache(folder).get(160), lambda: cache.put(0, {})):
+        with pytest.raises(ts.DataError, match="index"):
+            attempt()
+
+
+def test_a_damaged_index_takes_no_more_writes(tmp_path):
+    cache = ts.RecordCache(tmp_path, num_shards=1)
+    cache.put(1, {})
+    (tmp_path / "records-00000.index").write_bytes(b"\1" * 32)
+    with pytest.raises(ts.DataError, match="damaged"):
+        cache.put(2, {})
+
+
+def test_converting_again_brings_what_changed_and_an_epoch_keeps_its_rows(tmp_path):
+    cache = ts.RecordCache(tmp_path / "a")
+    for value in (1, 2):
+        cache.put(5, {"x": value})
+        assert list(cache.convert(tmp_path / "b")) == [{"x": value}]
+    assert len(cache) == 1
+    cache.put(0, {"x": 0})
+    assert cache[0] == cache[1] == {"x": 2} and cache[0] == {"x": 0}

@@ -4,6 +4,7 @@ import pickle
 import random
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -311,3 +312,49 @@ def test_damage_gives_an_error_or_rows_and_never_a_crash(name, tmp_path):
                 assert str(folder) in str(error)
                 errors += 1
     assert errors > 20
+
+
+def test_a_piece_that_is_supplied_twice_is_still_not_taken_from_its_readers(tmp_path):
+    ts.write_series(
+        tmp_path, (np.full(2000, n) for n in range(48)), rows_per_file=4, compression="lz4"
+    )
+    series = ts.open_series(tmp_path, memory=140_000)
+    pieces, rows = series._files._pieces, np.random.default_rng(0).integers(0, 48, 3000).tolist()
+
+    def read(row):
+        pieces.fetch(row // 4)  # as a second request for it would
+        return series[row]["values"].unique().tolist() == [row]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(read, rows))
+
+
+def test_columns_of_any_type_are_in_the_dicts_and_never_dropped_in_silence(tmp_path):
+    columns = {
+        "values": [[1.0]],
+        "day": pa.array([-3], pa.date32()),
+        "lag": pa.array([5], pa.duration("ms")),
+    }
+    expected = {"day": np.datetime64(-3, "D"), "lag": np.timedelta64(5, "ms")}
+    for more in ({}, {"kind": pa.array(["a"]).dictionary_encode()}):
+        pa.feather.write_feather(pa.table(columns | more), tmp_path / "a.arrow")
+        row = ts.open_series(tmp_path)[0]
+        assert {name: row[name] for name in expected} == expected
+    with pytest.warns(UserWarning, match="leave out kind"):
+        (batch,) = ts.Loader(ts.open_series(tmp_path).padded(1), 1)
+    assert (row["kind"], batch["day"].tolist()) == ("a", [-3])
+
+
+def test_the_writer_neither_wraps_a_date_nor_stores_what_is_masked(tmp_path):
+    with pytest.raises(ts.DataError, match="1678"):
+        ts.write_series(tmp_path, [{"values": [1], "start": "1659-01-01"}])
+    ts.write_series(tmp_path, [np.ma.array([1, -9999], mask=[0, 1])])
+    copy = pickle.dumps(ts.open_series(tmp_path))
+    ts.write_series(tmp_path, [[2]])  # a copy keeps to the files that were opened
+    assert [row["values"].isnan().tolist() for row in pickle.loads(copy)] == [[[False, True]]]
+
+
+def test_wide_metadata_counts_towards_the_budget(tmp_path):
+    rows = [{"values": [1], "note": "x" * 2000}] * 400
+    ts.write_series(tmp_path, rows, rows_per_file=20, compression="lz4")
+    assert ts.open_series(tmp_path, memory=400_000)._files.window == 4

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from torchshards.storage.lock import exclusive
+
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 
@@ -23,7 +25,9 @@ def build_native(target):
     out = ROOT / "build" / "native" / sys.implementation.cache_tag
     command = ["make", f"-j{len(os.sched_getaffinity(0))}", "-C", ROOT / "tests" / "native"]
     command += [f"OUT={out}", f"PYTHON={sys.executable}", out / target]
-    result = subprocess.run(command, capture_output=True, text=True)
+    out.mkdir(parents=True, exist_ok=True)
+    with exclusive(out / f"{target.partition('/')[0]}.lock"):  # tests run side by side
+        result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return out / target
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from torchshards import __version__
-from torchshards.cli import doctor, info, plan, prepare, show, verify, vocab
+from torchshards.cli import bench, doctor, info, plan, prepare, show, verify, vocab
 from torchshards.cli.output import printable
 
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"torchshards {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (prepare, vocab, info, show, plan, verify, doctor):
+    for module in (prepare, vocab, info, show, plan, verify, bench, doctor):
         module.add_to(commands)
     options = parser.parse_args(argv)
     try:

@@ -18,7 +18,8 @@ FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 _SCHEMA, _RECORD_BATCH = 1, 3
 _INT, _FLOAT, _UNION, _VIEWS = 2, 3, 14, (23, 24)
 LIST, FIXED_LIST, LARGE_LIST = 12, 16, 21
-TEXT, LARGE_TEXT, BOOL, TIMES = 5, 20, 6, (10, 18)
+TEXT, LARGE_TEXT, BOOL = 5, 20, 6
+_DATE, _TIMESTAMP, _DURATION = 8, 10, 18
 # By type. All others have two: validity, and values or offsets.
 _BUFFER_COUNTS = {1: 0, 22: 0, 13: 1, FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 25: 3, 26: 3}
 _MOST_FIELDS = 1 << 16
@@ -32,7 +33,7 @@ class Field:
     list_size: int
     buffer_count: int
     children: tuple["Field", ...]
-    unit: int = 0  # tells kinds of timestamps and durations apart
+    time_type: str | None = None  # NumPy's name, for dates, timestamps and durations
 
     @property
     def is_list(self) -> bool:
@@ -129,10 +130,17 @@ def _fields_of(schema: "_Table") -> list[Field]:
         buffers = 1 + details.number(0, "B") if kind == _UNION else _BUFFER_COUNTS.get(kind, 2)
         list_size = details.number(0, "I") if kind == FIXED_LIST else 0
         children = tuple([field_of(child) for child in table.tables(5)])
-        unit = kind << 16 | details.number(0, "H") << 1 | details.has(0) if kind in TIMES else 0
-        return Field(name, kind, dtype, list_size, buffers, children, unit)
+        return Field(name, kind, dtype, list_size, buffers, children, _time_type(kind, details))
 
     return [field_of(table) for table in schema.tables(1)]
+
+
+def _time_type(kind: int, details: "_Table") -> str | None:
+    if kind not in (_DATE, _TIMESTAMP, _DURATION):
+        return None
+    unit = details.number(0, "H") if details.has(0) else int(kind != _TIMESTAMP)
+    name = (("D", "ms") if kind == _DATE else ("s", "ms", "us", "ns"))[unit]
+    return f"{'timedelta' if kind == _DURATION else 'datetime'}64[{name}]"
 
 
 def _batch_of(batch: "_Table", fields: list[Field], body: int, end: int) -> Batch:

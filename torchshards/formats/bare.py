@@ -42,7 +42,8 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
             )
     if _has_sample_offsets(head, size_of(path)):
         raise DataError(
-            f"{path}: is a litdata chunk or an MDS shard, but no valid index.json lists it. Restore that."
+            f"{path}: is a litdata chunk or an MDS shard, but no valid index.json lists it. "
+            "Restore that."
         )
     named = next((name for name in WRITTEN_TYPES if path.name.endswith(f".{name}.bin")), None)
     dtype = named or hints.dtype or "uint16"

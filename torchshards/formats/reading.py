@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +21,7 @@ from torchshards.storage.remote import RemotePath
 Source = Path | RemotePath | Compressed
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_THREADS = 16
+_THREADS, _PATIENCE_SECONDS = 16, 0.002
 
 
 def beside(path: AnyPath, ending: str) -> AnyPath:
@@ -28,9 +29,21 @@ def beside(path: AnyPath, ending: str) -> AnyPath:
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Object storage and network file systems are all latency."""
-    if len(items) <= 2:
-        return [work(item) for item in items]
+    """For object storage and cold disks, which are all latency.
+
+    Threads only slow down work that does not wait, so they start once some waiting has been seen.
+    """
+    results: list[Result] = []
+    started, used = time.perf_counter(), time.thread_time()
+    for item in items:
+        busy = time.thread_time() - used
+        if time.perf_counter() - started - busy > busy + _PATIENCE_SECONDS:
+            return results + _in_threads(work, items[len(results) :])
+        results.append(work(item))
+    return results
+
+
+def _in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     pool = ThreadPoolExecutor(_THREADS)
     try:
         size = max(1, len(items) // (8 * _THREADS))

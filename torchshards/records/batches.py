@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchshards import _C, arguments
-from torchshards.arrays import ArrayCut, Collation, choose_fields
+from torchshards.arrays import ORIGIN_FIELDS, ArrayCut, Collation, choose_fields
 from torchshards.fields import Batch
 from torchshards.records import codec
 from torchshards.records.layout import Entries, Entry, Layout
@@ -90,7 +90,6 @@ class _RecordCollation(Collation):
             name: field
             for name, field in stored.items()
             if isinstance(getattr(torch, field.dtype, None), torch.dtype)
-            and name not in ("row_ids", "source_ids")
         }
         tensors = [name for name, field in fields.items() if field.kind != codec.Kind.TEXT]
         sized = [name for name in tensors if fields[name].shape]
@@ -103,6 +102,10 @@ class _RecordCollation(Collation):
         origins = {"keys": "\0keys"} | {f"{name}_lengths": f"{name}\0lengths" for name in sized}
         origins |= {name: name for name in fields}
         chosen = choose_fields(wanted, [*fields, *origins], [])
+        if clash := [name for name in ORIGIN_FIELDS if name in stored and name in chosen]:
+            raise ValueError(
+                f"{first.name}: {clash[0]!r} is also a field of the Loader's own. Leave it out with fields=."
+            )
         self._origins = {name: origins.get(name, name) for name in chosen}
         needed = {origin.partition("\0")[0] for origin in self._origins.values()}
         self._fields = [

@@ -1,6 +1,7 @@
 """The RecordCache."""
 
 import errno
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from torchshards.arrays import ArrayRows
 from torchshards.errors import DataError
 from torchshards.records import npz, own
 from torchshards.records.batches import RecordCut
-from torchshards.records.codec import Record
+from torchshards.records.codec import Record, encode
 from torchshards.records.layout import Entries, Entry, Layout
 from torchshards.storage import paths
 from torchshards.storage.lock import exclusive, exclusive_byte
@@ -60,6 +61,7 @@ class RecordCache(Dataset[Record]):
         self._level = _ZSTD_LEVEL if compression else None
         self._layout = _open_layout(self.path, num_shards, readonly)
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may find one taken
+        self._counted: list[Entries] = []
         self._listed: Entries | None = None
         if num_shards not in (None, self.num_shards):
             raise DataError(
@@ -139,13 +141,14 @@ class RecordCache(Dataset[Record]):
         )
 
     def convert(self, path: paths.PathLike, **options: Any) -> "RecordCache":
-        """Copies every record to a cache of our own layout. Run it again if it was cut off."""
+        """Copies every record to a cache of our own layout. Run again, it adds what differs."""
         target = RecordCache(path, **options)
         if target.path.samefile(self.path) or target._layout.name != own.OwnLayout.name:
             raise ValueError(f"{target.path}: convert into a new folder")
         for entry in map(Entry._make, self._list().tolist()):
-            if entry.key not in target:
-                target.put(entry.key, self._layout.read(entry))
+            record, there = self._layout.read(entry), target.get(entry.key)
+            if there is None or encode(0, there) != encode(0, record):
+                target.put(entry.key, record)
         return target
 
     def __contains__(self, key: object) -> bool:
@@ -153,16 +156,20 @@ class RecordCache(Dataset[Record]):
 
     def __len__(self) -> int:
         with self._lock():
-            self._listed = None
-            return sum(len(self._layout.index(shard).entries()) for shard in range(self.num_shards))
+            self._counted = [self._layout.index(n).entries() for n in range(self.num_shards)]
+        self._listed = None
+        return sum(map(len, self._counted))
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, index: int) -> Record:
-        """Among the keys that there were when they were last counted or listed."""
-        listed = self._list() if self._listed is None else self._listed
-        key = int(listed[arguments.index("record", index, len(listed)), 0])
+        """Among the keys that `len` last counted, so that writers cannot shift an epoch's rows."""
+        if self._listed is None:
+            self._listed = _in_order(self._counted) if self._counted else self._list()
+        if not -len(self._listed) <= operator.index(index) < len(self._listed):
+            self._listed = self._list()
+        key = int(self._listed[arguments.index("record", index, len(self._listed)), 0])
         record = self.get(key)
         assert record is not None
         return record
@@ -181,19 +188,21 @@ class RecordCache(Dataset[Record]):
 
     def _find(self, key: int) -> Entry | None:
         with self._lock():
-            return self._layout.index(key % self._layout.num_shards).find(key)
+            return self._layout.find(key)
 
     def _list(self) -> Entries:
         with self._lock():
-            entries = np.concatenate(
-                [self._layout.index(n).entries() for n in range(self.num_shards)]
-            )
-        self._listed = listed = entries[np.argsort(entries[:, 0], kind="stable")]
-        return listed
+            shards = [self._layout.index(n).entries() for n in range(self.num_shards)]
+        return _in_order(shards)
 
     def _check_writable(self) -> None:
         if self._options["readonly"]:
             raise ValueError(f"{self.path}: was opened with readonly=True")
+
+
+def _in_order(shards: list[Entries]) -> Entries:
+    entries = np.concatenate(shards)
+    return entries[np.argsort(entries[:, 0], kind="stable")]
 
 
 def _reopen(path: Path, options: dict[str, Any]) -> RecordCache:

@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Mapping
 from enum import IntEnum
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,24 +10,34 @@ import torch
 from numpy.typing import NDArray
 
 from torchshards import _C
+from torchshards.formats.base import WIDTHS
 from torchshards.storage.compressed import zstd
 
 Record = dict[str, Any]
-Fields = list[tuple[str, int, str, tuple[int, ...], int, int]]
+Fields = list[tuple[str, int, str, tuple[int, ...] | None, NDArray[Any]]]
 
 ALIGNMENT, HEADER_BYTES = 64, 32
-_ZEROS = bytes(ALIGNMENT)
 _TORCH_TYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
 _TORCH_NAMES = {dtype: name for name, dtype in _TORCH_TYPES.items()}
+# Those that NumPy and torch share. Values of any other type are read as bytes.
+SHARED_TYPES = {
+    name: np.dtype(name)
+    for name in (*WIDTHS, "bool", "float16", "float32", "float64", "complex64", "complex128")
+}
+_NUMBER_LAYOUTS = {float: ("float64", struct.Struct("<d")), bool: ("bool", struct.Struct("?"))}
 _SCALAR_TYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 
 class Kind(IntEnum):
     TENSOR, ARRAY, SCALAR, TEXT, BYTES, NUMPY_SCALAR = range(6)
+
+
+_TENSOR, _ARRAY, _SCALAR, _TEXT, _BYTES, _ = map(int, Kind)  # quicker to look up
+_good_names: set[str] = set()
 
 
 class Field(NamedTuple):
@@ -55,6 +64,8 @@ def field_of(name: str, value: Any) -> Field:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
             raise TypeError(f"field {name!r}: only plain, dense tensors can be stored")
+        if value.numel() and not value.untyped_storage().nbytes():
+            raise TypeError(f"field {name!r}: this tensor's memory has been freed")
         flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
         if flat.stride(0) != 1:  # contiguous() leaves the stride of a single element alone
             flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
@@ -93,31 +104,51 @@ def field_of(name: str, value: Any) -> Field:
     return Field(kind, stored, array.itemsize, array.shape, data)
 
 
-def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> list[Any]:
-    """Buffers to write end to end. They may share memory with the record. `level` is zstd's."""
-    check_record(record)
-    fields = [field_of(name, value) for name, value in record.items()]
-    table = _table(tuple((name, *field[:4]) for name, field in zip(record, fields, strict=True)))
-    parts, size = [table], HEADER_BYTES + len(table)
-    for field in fields:
-        parts += [_ZEROS[: -size % ALIGNMENT], field.data]
-        size += -size % ALIGNMENT + len(field.data)
+def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> bytes:
+    """`level` is zstd's."""
+    if type(record) is not dict or not _good_names.issuperset(record):
+        check_record(record)
+        if len(_good_names) < 1024:
+            _good_names.update(record)
+    fields: list[Any] = []
+    for name, value in record.items():
+        label, kind = name.encode("utf-8", "surrogatepass"), type(value)
+        # The usual cases by a shorter way: each call into torch or NumPy costs microseconds.
+        if kind is torch.Tensor and _lies_plainly(value):
+            dtype = value.dtype
+            fields.append(
+                (
+                    label,
+                    _TENSOR,
+                    _TORCH_NAMES[dtype],
+                    dtype.itemsize,
+                    value.shape,
+                    value.data_ptr(),
+                    value,
+                )
+            )
+        elif number := _NUMBER_LAYOUTS.get(kind):
+            fields.append((label, _SCALAR, number[0], number[1].size, (), number[1].pack(value)))
+        else:
+            fields.append((label, *field_of(name, value)))
+    data = _C.encode_record(key, fields)
     if level is not None:
-        packed = zstd.compress(b"".join(parts), level)
-        parts = [packed] if len(packed) < size - HEADER_BYTES else parts
-    is_packed = parts[0] is not table
-    rest = struct.pack("<qQII", key, size - HEADER_BYTES, is_packed, 0)
-    return [b"TSR1" + struct.pack("<I", _C.crc32c([rest, *parts])) + rest, *parts]
+        packed = zstd.compress(memoryview(data)[HEADER_BYTES:], level)
+        if HEADER_BYTES + len(packed) < len(data):
+            return _C.seal_compressed(key, len(data) - HEADER_BYTES, packed)
+    return data
 
 
-@lru_cache(1024)
-def _table(fields: tuple[tuple[str, Kind, str, int, tuple[int, ...]], ...]) -> bytes:
-    table = [struct.pack("<H", len(fields))]
-    for name, kind, dtype, item_bytes, shape in fields:
-        label = name.encode(errors="surrogatepass")
-        numbers = (len(label), len(dtype), kind, item_bytes, len(shape), *shape)
-        table += [struct.pack(f"<HBBIB{len(shape)}Q", *numbers), label, dtype.encode()]
-    return b"".join(table)
+def _lies_plainly(tensor: torch.Tensor) -> bool:
+    """Whether its bytes are its values, in order, in this process's memory."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.untyped_storage().nbytes()
+        >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
+    )
 
 
 def unpack(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -135,24 +166,28 @@ def unpack(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return record
 
 
-def decode(data: NDArray[np.uint8], fields: Fields) -> Record:
-    """Tensors and arrays are views of `data`, which is the caller's own."""
+def decode(fields: Fields) -> Record:
+    """Tensors and arrays are views of the bytes that were read, which are the caller's own."""
     record: Record = {}
-    for name, kind, dtype, shape, offset, size in fields:
-        part = data[offset : offset + size]
-        if kind == Kind.TENSOR:
-            if size:
-                tensor = torch.frombuffer(part, dtype=_TORCH_TYPES[dtype])
-                record[name] = tensor if (tensor.numel(),) == shape else tensor.view(shape)
-            else:
-                record[name] = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device="cpu")
-        elif kind == Kind.TEXT:
-            record[name] = str(part.data, "utf-8", "surrogatepass")
-        elif kind == Kind.BYTES:
-            record[name] = part.tobytes()
+    for name, kind, dtype, shape, values in fields:
+        if kind == _TENSOR:
+            tensor = torch.from_numpy(values)
+            if shape is not None:
+                wanted = _TORCH_TYPES[dtype]
+                tensor = (
+                    tensor.view(wanted).view(shape)
+                    if len(values)
+                    else tensor.new_empty(shape, dtype=wanted)
+                )
+            record[name] = tensor
+        elif kind == _TEXT:
+            record[name] = str(values.data, "utf-8", "surrogatepass")
+        elif kind == _BYTES:
+            record[name] = values.tobytes()
         else:
-            array = part.view(dtype).reshape(shape)  # NumPy refuses to view bytes as objects
+            # NumPy refuses to view bytes as objects.
+            array = values if shape is None else values.view(dtype).reshape(shape)
             record[name] = (
-                array if kind == Kind.ARRAY else array.item() if kind == Kind.SCALAR else array[()]
+                array if kind == _ARRAY else array.item() if kind == _SCALAR else array[()]
             )
     return record

@@ -1,9 +1,7 @@
 """What the two layouts of a cache have in common."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +13,6 @@ from torchshards.records.codec import Record
 
 Entries = NDArray[np.int64]  # [records, 4]: key, offset, size, and a mark of the content
 _MOST_RECENT = 4096
-_MOST_BUFFERS = 1024  # in one system call
 
 
 class Entry(NamedTuple):
@@ -66,7 +63,7 @@ class KeyIndex:
 
 
 class Layout(ABC):
-    """Key k is in shard k mod num_shards. Calls of `index` must not overlap; others may."""
+    """Key k is in shard k mod num_shards. Calls of `index` and `find` must not overlap."""
 
     name: str
     all_packed: bool  # whether the Loader needs Python for every record
@@ -81,6 +78,9 @@ class Layout(ABC):
     def index(self, shard: int) -> KeyIndex:
         """With every write that has finished by now."""
 
+    def find(self, key: int) -> Entry | None:
+        return self.index(key % self.num_shards).find(key)
+
     @abstractmethod
     def read(self, entry: Entry) -> Record: ...
 
@@ -94,32 +94,12 @@ class Layout(ABC):
     ) -> None: ...
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_known": {}}  # the indexes are read again
+        return vars(self) | {
+            name: {} for name in ("_known", "_kept")
+        }  # they are read and opened again
 
     def damaged(self, entry: Entry, cause: object) -> DataError:
         return DataError(
             f"{self.data_path(entry.key % self.num_shards)}: the record of key {entry.key}, at "
             f"byte {entry.offset:,}, cannot be read ({cause}). Restore the file, or put it again."
         )
-
-
-@contextmanager
-def opened(path: str | Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def write_at(descriptor: int, parts: Sequence[Any], offset: int, durable: bool) -> int:
-    """All of the parts, which are buffers of bytes. Gives their size."""
-    size = sum(map(len, parts))
-    written = os.pwritev(descriptor, parts[:_MOST_BUFFERS], offset)
-    if written < size:  # over 2 GiB, or the disk is full, which the next call reports
-        rest = memoryview(b"".join(parts))
-        while written < size:
-            written += os.pwrite(descriptor, rest[written:], offset + written)
-    if durable:
-        os.fdatasync(descriptor)
-    return size

@@ -1,12 +1,14 @@
 """Caches of NPZ records, with a binary and a text index for each shard. See docs/formats.md."""
 
 import io
+import mmap
 import os
 import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -18,12 +20,13 @@ from numpy.typing import NDArray
 from torchshards.errors import DataError
 from torchshards.formats.reading import Json, read_array, read_bytes, size_of
 from torchshards.records import codec
-from torchshards.records.layout import Entry, KeyIndex, Layout, opened, write_at
+from torchshards.records.layout import Entry, KeyIndex, Layout
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.lock import exclusive
 
 META = "shards.meta.json"
 _ROW_BYTES = 24
+_ZIP_END = b"PK\5\6"
 _LINE = re.compile(rb"(-?[0-9]{1,19})\t([0-9]{1,18})\t([0-9]{1,18})\r?")
 _APPEND = os.O_RDWR | os.O_CREAT
 _UNREADABLE = (
@@ -54,20 +57,21 @@ class NpzLayout(Layout):
         stamp = [_stamp(self._path(shard, ending)) for ending in (".idx.bin", ".idx", ".bin")]
         if self._known.get(shard, (None, None))[1] != stamp:
             rows, index = self._rows(shard), KeyIndex()
-            if (
-                stamp[2]
-                and stamp[2][0]
-                and not any(stamp[:2])
-                and not self._is_being_written(shard)
-            ):
+            if stamp[2] and stamp[2][0] and not any(stamp[:2]) and self._has_lost_index(shard):
                 raise DataError(f"{self.data_path(shard)}: has no index beside it. Restore that.")
             index.add(np.column_stack([rows, rows[:, 2]]))
             self._known[shard] = index, stamp
         return self._known[shard][0]
 
-    def _is_being_written(self, shard: int) -> bool:
-        """Or its first write was cut off: writers make their lock before anything else."""
-        return self._path(shard, ".idx.lock").exists()
+    def _has_lost_index(self, shard: int) -> bool:
+        """Other writers make the index after a shard's first record, which may be unfinished."""
+        with (
+            self._path(shard, ".bin").open("rb") as file,
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+        ):
+            has_two = data.find(_ZIP_END, data.find(_ZIP_END) + 1) > 0
+        has_writer = self._path(shard, ".idx.lock").exists()
+        return (has_two or not has_writer) and not self._path(shard, ".idx").exists()
 
     def _rows(self, shard: int) -> NDArray[np.int64]:
         path = self._path(shard, ".idx.bin")
@@ -102,31 +106,32 @@ class NpzLayout(Layout):
         return record
 
     def read_unpacked(self, entry: Entry) -> Any:
-        return b"".join(codec.encode(entry.key, self.read(entry)))
+        return codec.encode(entry.key, self.read(entry))
 
     def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
         data, shard = _as_npz(record, compressed=level is not None), key % self.num_shards
         with exclusive(self._path(shard, ".idx.lock")):
-            binary = self._path(shard, ".idx.bin")
+            binary, rows = self._path(shard, ".idx.bin"), self._rows(shard)
             count = size_of(binary) // _ROW_BYTES if binary.exists() else 0
-            rows = (
-                read_array(binary, "<i8", 3, (count - 1) * _ROW_BYTES)[None]
-                if count
-                else self._rows(shard)
-            )
-            with opened(self.data_path(shard), os.O_RDWR if len(rows) else _APPEND) as file:
-                offset = max(os.lseek(file, 0, os.SEEK_END), int(rows[:, 1:].sum(1).max(initial=0)))
-                row = np.array([[key, offset, write_at(file, [data], offset, durable)]], "<i8")
-            with opened(self._path(shard, ".idx"), _APPEND) as file:
+            if not len(rows):
+                self.index(shard)  # refuses records that have lost their index
+                self._path(shard, ".idx").touch()
+            with _opened(self.data_path(shard), os.O_RDWR if len(rows) else _APPEND) as file:
+                # Past every record even if the file has lost some, so that no row ever lies.
+                offset = max(
+                    os.lseek(file, 0, os.SEEK_END), int((rows[:, 1] + rows[:, 2]).max(initial=0))
+                )
+                row = np.array([[key, offset, _write_at(file, data, offset, durable)]], "<i8")
+            with _opened(self._path(shard, ".idx"), _APPEND) as file:
                 line = "{}\t{}\t{}\n".format(*row[0]).encode()
-                write_at(file, [line], _drop_unfinished_line(file), durable)
-            if count and key > rows[0, 0]:
-                with opened(binary, os.O_RDWR) as file:
-                    write_at(file, [row.tobytes()], count * _ROW_BYTES, durable)
+                _write_at(file, line, _drop_unfinished_line(file), durable)
+            if count and key > rows[-1, 0]:
+                with _opened(binary, os.O_RDWR) as file:
+                    _write_at(file, row.tobytes(), count * _ROW_BYTES, durable)
                 return
             # Other readers search the binary index, so it has to be whole and stay in order.
             index = KeyIndex()
-            every = np.concatenate([self._rows(shard), row])
+            every = np.concatenate([rows, row])
             index.add(np.column_stack([every, every[:, 2]]))
             write_atomically(binary, index.entries()[:, :3].tobytes())
 
@@ -191,3 +196,21 @@ def _as_npz(record: Mapping[str, Any], compressed: bool) -> bytes:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
     return output.getvalue()
+
+
+@contextmanager
+def _opened(path: str | Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _write_at(descriptor: int, data: bytes, offset: int, durable: bool) -> int:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)
+    if durable:
+        os.fdatasync(descriptor)
+    return written

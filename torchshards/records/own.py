@@ -3,9 +3,9 @@
 A record exists once its index entry does. Whatever a killed writer left before that is ignored.
 """
 
+import errno
 import json
 import os
-import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,15 @@ from torchshards import _C
 from torchshards.errors import DataError
 from torchshards.formats.reading import Json, unreadable
 from torchshards.records import codec
-from torchshards.records.layout import Entry, KeyIndex, Layout, opened, write_at
+from torchshards.records.layout import Entry, KeyIndex, Layout
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.compressed import zstd
-from torchshards.storage.lock import exclusive
+from torchshards.storage.lock import KeptFile
 
 META, FORMAT, VERSION = "records.json", "torchshards-records", 1
 MOST_SHARDS = 2**16
 _ENTRY_BYTES = 32
+_MOST_KEPT = 128  # open files, in all caches together
 
 
 class OwnLayout(Layout):
@@ -33,7 +34,9 @@ class OwnLayout(Layout):
     def __init__(self, folder: Path, num_shards: int) -> None:
         super().__init__(folder, num_shards)
         self._stems = [f"{folder}/records-{shard:05}" for shard in range(num_shards)]
+        self._data_paths = [os.fsencode(self.data_path(shard)) for shard in range(num_shards)]
         self._known: dict[int, tuple[KeyIndex, int, bytes]] = {}  # with its size and last entry
+        self._kept: dict[tuple[int, str, bool], KeptFile] = {}
 
     @classmethod
     def load(cls, folder: Path) -> "OwnLayout":
@@ -58,30 +61,43 @@ class OwnLayout(Layout):
     def data_path(self, shard: int) -> str:
         return self._stems[shard] + ".data"
 
+    def _file(self, shard: int, ending: str, writable: bool, afresh: bool) -> KeptFile:
+        file = self._kept.get((shard, ending, writable))
+        if afresh or file is None or file.pid != os.getpid():
+            self._kept.pop((shard, ending, writable), None)
+            file = KeptFile(self._stems[shard] + ending, writable)
+            if KeptFile.count <= _MOST_KEPT:
+                self._kept[shard, ending, writable] = file
+        return file
+
+    def find(self, key: int) -> Entry | None:
+        shard = key % self.num_shards
+        return self._index(shard, afresh=False).find(key) or self.index(shard).find(key)
+
     def index(self, shard: int) -> KeyIndex:
-        path = self._stems[shard] + ".index"
+        # Opening it again is what shows a file that has gone, and on NFS, another machine's writes.
+        return self._index(shard, afresh=True)
+
+    def _index(self, shard: int, afresh: bool) -> KeyIndex:
         index, size, last = self._known.get(shard) or (KeyIndex(), 0, b"")
         try:
-            # Opened each time: on NFS, that is what shows another machine's writes.
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                data = os.pread(descriptor, 4096, size - len(last))
-                if len(data) == 4096:
-                    with open(descriptor, "rb", closefd=False) as file:
-                        file.seek(size - len(last))
-                        data = file.read()
-            finally:
-                os.close(descriptor)
+            file = self._file(shard, ".index", False, afresh)
+            data = os.pread(file.descriptor, 256, size - len(last))
+            if len(data) == 256:
+                with open(file.descriptor, "rb", closefd=False) as stream:
+                    stream.seek(size - len(last))
+                    data = stream.read()
         except OSError as error:
-            raise unreadable(Path(path), error) from None
+            raise unreadable(Path(self._stems[shard] + ".index"), error) from None
         if data == last:
             return index
+        path = self._stems[shard] + ".index"
         if not data.startswith(last):
             raise DataError(
                 f"{path}: was cut short or replaced. Restore it, or open the cache again."
             )
         new = data[len(last) :]
-        count = _C.count_intact(new, _ENTRY_BYTES)
+        count = _C.count_intact(new)
         # Part of an entry is an unfinished write, and so are zeros, which a power cut can leave.
         if new[count * _ENTRY_BYTES : len(new) - len(new) % _ENTRY_BYTES].strip(b"\0"):
             raise DataError(
@@ -99,9 +115,9 @@ class OwnLayout(Layout):
         return index
 
     def read(self, entry: Entry) -> codec.Record:
-        data, fields = self._read(entry)
+        fields = self._read(entry)[1]
         try:
-            return codec.decode(data, fields)
+            return codec.decode(fields)
         except KeyError as error:
             raise self.damaged(entry, f"this torch has no type {error}") from None
         except (ValueError, TypeError, RuntimeError, SyntaxError) as error:
@@ -111,39 +127,30 @@ class OwnLayout(Layout):
         return self._read(entry)[0]
 
     def _read(self, entry: Entry) -> tuple[NDArray[np.uint8], codec.Fields]:
-        path = os.fsencode(self.data_path(entry.key % self.num_shards))
-        data, fields = _C.read_record(path, entry.key, entry.offset, entry.size)
+        key, offset, size, _ = entry
+        path = self._data_paths[key % self.num_shards]
+        data, fields = _C.read_record(path, key, offset, size, codec.SHARED_TYPES)
         if fields is not None:
             return data, fields
         try:
             data = codec.unpack(data)
         except (ValueError, zstd.ZstdError) as error:
             raise self.damaged(entry, error) from None
-        return data, _C.record_fields(path, entry.key, entry.offset, data)
+        return data, _C.record_fields(path, key, offset, data, codec.SHARED_TYPES)
 
     def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
-        parts = codec.encode(key, record, level)
-        stem = self._stems[key % self.num_shards]
-        with (
-            exclusive(stem + ".index", create=False) as index,
-            opened(stem + ".data", os.O_WRONLY) as data,
-        ):
-            place, last = _end_of(index)
-            # Past the last record even if the file has lost it, so that no entry ever lies.
-            end = max(os.lseek(data, 0, os.SEEK_END), last)
-            offset = end + -end % codec.ALIGNMENT
-            size = write_at(data, parts, offset, durable)
-            entry = struct.pack("<qQQ4s", key, offset, size, parts[0][4:8])
-            write_at(index, [entry + struct.pack("<I", _C.crc32c([entry]))], place, durable)
-
-
-def _end_of(index: int) -> tuple[int, int]:
-    """Where the next entry goes, and where the last one's record ends."""
-    place = os.lseek(index, 0, os.SEEK_END) // _ENTRY_BYTES * _ENTRY_BYTES
-    while place:
-        entry = os.pread(index, _ENTRY_BYTES, place - _ENTRY_BYTES)
-        if any(entry):
-            intact = _C.count_intact(entry, _ENTRY_BYTES)
-            return place, sum(struct.unpack_from("<QQ", entry, 8)) * intact
-        place -= _ENTRY_BYTES
-    return 0, 0
+        encoded, shard = codec.encode(key, record, level), key % self.num_shards
+        for afresh in (False, True):  # a file that has gone may have been put back
+            index, data = (
+                self._file(shard, ".index", True, afresh),
+                self._file(shard, ".data", True, afresh),
+            )
+            with index:
+                failure = _C.append_record(data.descriptor, index.descriptor, encoded, durable)
+            if not failure:
+                return
+            if failure not in (errno.ENOENT, errno.ESTALE):
+                break
+        if failure == errno.EBADMSG:
+            raise DataError(f"{self._stems[shard]}.index: its last entry is damaged. Restore it.")
+        raise OSError(failure, os.strerror(failure), self.data_path(shard))

@@ -10,6 +10,7 @@ import torch
 
 from torchshards import _C
 from torchshards.arrays import ORIGIN_FIELDS, ArrayCut, Collation, choose_fields
+from torchshards.errors import warn
 from torchshards.fields import Batch
 from torchshards.series.files import SeriesFiles
 
@@ -74,6 +75,14 @@ class _SeriesCollation(Collation):
             and all(column in cut.series._files.columns for cut in cuts)
         ]
         self._fields = choose_fields(wanted, [*_OWN_FIELDS, *shared], [])
+        stored = [
+            [*f.left_out, *(c.name for c in f.columns)] for f in (c.series._files for c in cuts)
+        ]
+        if wanted is None and (lost := {n for names in stored for n in names} - set(self._fields)):
+            warn(
+                f"{self._first.name}: batches leave out {', '.join(sorted(lost))}. They take plain "
+                "numbers, times and strings that have one type in all files. Choose with fields=."
+            )
         self._columns = [name for name in shared if name in self._fields]
         self._compact = False
 

@@ -16,7 +16,7 @@ from torchshards.errors import DataError
 from torchshards.formats.arrow_ipc import FILE_MAGIC
 from torchshards.formats.reading import read_bytes
 from torchshards.series.batches import KEEPS, SeriesCut
-from torchshards.series.files import Block, SeriesFiles
+from torchshards.series.files import Block, Column, SeriesFiles
 from torchshards.storage import paths
 from torchshards.storage.remote import is_remote
 
@@ -31,12 +31,10 @@ class Series(Dataset[dict[str, Any]]):
     other columns. Timestamps are NumPy's.
     """
 
-    def __init__(self, name: str, sources: list[str], column: str, memory: int) -> None:
-        self._name, self._arguments = name, (name, sources, column, memory)
+    def __init__(self, name: str, files: list[Path], column: str, memory: int) -> None:
+        self._name, self._arguments = name, (name, files, column, memory)
         self._column = column
-        self._files = SeriesFiles(
-            [file for source in sources for file in _list(source)], column, memory
-        )
+        self._files = SeriesFiles(files, column, memory)
         self._tables: dict[tuple[Path, int], Any] = {}
         if not len(self):
             raise DataError(
@@ -78,8 +76,13 @@ class Series(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = arguments.index("series", index, len(self))
-        values = torch.from_numpy(self._files.native.values(row))
-        block, place = self._files.place_of(row)
+        array, items = self._files.native.read(row)
+        values, (block, place) = torch.from_numpy(array), self._files.place_of(row)
+        if not block.has_more_columns:
+            columns = zip(self._files.columns, items, strict=True)
+            return (
+                {"values": values} | {c.name: _item(c, i) for c, i in columns} | {"values": values}
+            )
         table = self._other_columns(block)
         try:
             others = {
@@ -129,7 +132,12 @@ def open_series(
         str(paths.absolute(p)) if paths.absolute(p).exists() else paths.absolute_pattern(p)
         for p in given
     ]
-    return Series(given[0], sources, column, arguments.byte_count("memory", memory))
+    return Series(
+        given[0],
+        [file for source in sources for file in _list(source)],
+        column,
+        arguments.byte_count("memory", memory),
+    )
 
 
 def _list(source: str) -> list[Path]:
@@ -170,16 +178,22 @@ def _read_others(block: Block, column: str) -> Any:
         raise DataError(f"{block.path}: cannot be read ({error}). Restore the file.") from None
 
 
+def _item(column: Column, item: bytes | str | None) -> Any:
+    if not isinstance(item, bytes):
+        return item
+    number = np.frombuffer(item, column.dtype, 1)
+    return number.astype(column.time_type)[0] if column.time_type else number.item()
+
+
 def _plain(scalar: Any) -> Any:
-    kind = str(scalar.type).partition("[")[0]
-    if scalar.is_valid and kind in ("timestamp", "duration"):  # datetime has no nanoseconds
-        return (np.datetime64 if kind == "timestamp" else np.timedelta64)(
-            scalar.value, scalar.type.unit
-        )
+    kind, _, unit = str(scalar.type).rstrip("]").partition(",")[0].partition("[")
+    if scalar.is_valid and kind in ("timestamp", "date32", "date64", "duration"):
+        make: Any = np.timedelta64 if kind == "duration" else np.datetime64  # with nanoseconds
+        return make(scalar.value, "D" if unit == "day" else unit)
     return scalar.as_py()
 
 
-def _restore(given: tuple[str, list[str], str, int], fingerprint: str) -> Series:
+def _restore(given: tuple[str, list[Path], str, int], fingerprint: str) -> Series:
     series = Series(*given)
     if series.fingerprint != fingerprint:
         raise DataError(f"{given[0]}: changed after it was first opened. Open it again.")

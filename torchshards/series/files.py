@@ -31,7 +31,7 @@ class Column(NamedTuple):
     name: str
     dtype: str  # torch's name, or "text"
     item_bytes: int
-    unit: int  # of a timestamp or a duration
+    time_type: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Block:
     rows: int
     codec: str | None
     buffers: list[tuple[int, int]]
-    size: int  # of its values, once decoded
+    size: int  # once decoded, if it is compressed
+    has_more_columns: bool  # than go into batches
 
 
 class SeriesFiles:
@@ -55,6 +56,8 @@ class SeriesFiles:
         self.columns = [
             c for c in (others[0] if others else []) if c and all(c in o for o in others)
         ]
+        every = (field.name for _, fields, _ in found for field in fields)
+        self.left_out = sorted(set(every) - {column, *(other.name for other in self.columns)})
         self.blocks: list[Block] = []
         native, digest = [], hashlib.sha256(column.encode())
         for (path, identity), fields, batches in found:
@@ -68,14 +71,19 @@ class SeriesFiles:
             width = _FLOAT_BYTES[str(values and values.dtype)]
             file = _C.File(os.fsencode(path), identity, True)
             for number, batch in batches:
-                buffers, count = _value_buffers(
-                    batch.columns[names.index(column)], nested=bool(levels[0])
-                )
+                buffers = _value_buffers(batch.columns[names.index(column)], nested=bool(levels[0]))
                 for other in self.columns:
                     array = batch.columns[names.index(other.name)]
                     buffers += [_validity(array), *[*array.buffers[1:], _ABSENT][:2]]
                 block = Block(
-                    path, identity, number, batch.rows, batch.codec, buffers, count * width
+                    path,
+                    identity,
+                    number,
+                    batch.rows,
+                    batch.codec,
+                    buffers,
+                    _decoded_size(path, buffers) if batch.codec else 0,
+                    len(names) > len(self.columns) + 1,
                 )
                 self.blocks.append(block)
                 name = os.fsencode(f"{path}, record batch {number}")
@@ -105,7 +113,7 @@ class SeriesFiles:
 
     def _plan_decoding(self, memory: int) -> None:
         """Half the memory is for the shuffle's window, and a quarter for decoding ahead."""
-        sizes = [(block.size + 64 * block.rows, block) for block in self.blocks if block.codec]
+        sizes = [(block.size + 1, block) for block in self.blocks if block.codec]
         self.largest, block = max(sizes, key=lambda pair: pair[0], default=(0, None))
         self.window: int | None = None
         self.ahead_bytes = memory // 4 + 1 if sizes else 0
@@ -113,8 +121,8 @@ class SeriesFiles:
             self.window = memory // 2 // self.largest
             if not self.window:
                 raise DataError(
-                    f"{block.path}: a record batch takes {self.largest:,} bytes once decoded, which "
-                    f"is over half of memory={memory:,}. Raise that, or write smaller batches."
+                    f"{block.path}: a record batch takes {self.largest:,} bytes once decoded, "
+                    f"which is over half of memory={memory:,}. Raise it, or write smaller ones."
                 )
 
     def place_of(self, row: int) -> tuple[Block, int]:
@@ -156,22 +164,38 @@ def _validity(array: Array) -> tuple[int, int]:
     return (array.buffers[0] if array.buffers[0][1] else (2**62, 1)) if array.nulls else _ABSENT
 
 
-def _value_buffers(array: Array, nested: bool) -> tuple[list[tuple[int, int]], int]:
+def _value_buffers(array: Array, nested: bool) -> list[tuple[int, int]]:
     buffers = [] if nested else [_ABSENT, _ABSENT]
     while True:
         buffers += [_validity(array), [*array.buffers[1:], _ABSENT][0]]
         if not array.children:
-            return buffers, array.length
+            return buffers
         array = array.children[0]
+
+
+def _decoded_size(path: Path, buffers: list[tuple[int, int]]) -> int:
+    """Each compressed buffer starts with its size, or with -1 if it is stored as it is."""
+    with path.open("rb", buffering=0) as file:
+        stated = [os.pread(file.fileno(), min(8, size), offset) for offset, size in buffers]
+    sizes = [int.from_bytes(data, "little", signed=True) for data in stated]
+    return sum(
+        stored if size < 0 else size for size, (_, stored) in zip(sizes, buffers, strict=True)
+    )
 
 
 def _column_of(field: Field) -> Column | None:
     if field.kind in _TEXT_OFFSET_BYTES:
-        return Column(field.name, "text", _TEXT_OFFSET_BYTES[field.kind], 0)
+        return Column(field.name, "text", _TEXT_OFFSET_BYTES[field.kind])
     if field.kind == arrow_ipc.BOOL:
-        return Column(field.name, "bool", 0, 0)
-    dtype = "int64" if field.kind in arrow_ipc.TIMES else field.dtype
-    return Column(field.name, dtype, (WIDTHS | _FLOAT_BYTES)[dtype], field.unit) if dtype else None
+        return Column(field.name, "bool", 0)
+    dtype = field.dtype
+    if field.time_type:
+        dtype = "int32" if field.time_type.endswith("[D]") else "int64"
+    return (
+        Column(field.name, dtype, (WIDTHS | _FLOAT_BYTES)[dtype], field.time_type)
+        if dtype
+        else None
+    )
 
 
 def _decode(blocks: list[Block], most: int, number: int) -> list[Any]:

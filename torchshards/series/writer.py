@@ -15,6 +15,7 @@ from torchshards.formats import arrow_ipc
 from torchshards.storage import paths
 from torchshards.storage.atomic import remove_abandoned, write_atomically
 from torchshards.storage.lock import exclusive
+from torchshards.storage.remote import is_remote
 
 
 def write_series(
@@ -33,6 +34,8 @@ def write_series(
     """
     pyarrow = extras.require("pyarrow", "Writing series")
     ipc = extras.require("pyarrow.ipc", "Writing series")
+    if is_remote(folder):
+        raise ValueError("write_series needs a folder on a file system, not a URL")
     rows_per_file = arguments.integer("rows_per_file", rows_per_file, 1)
     if compression is not None:
         arguments.choice("compression", compression, ("lz4", "zstd"))
@@ -65,7 +68,7 @@ def _as_row(item: Any, dtype: str) -> dict[str, Any]:
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()  # type: ignore[union-attr]
     try:
-        array = np.asarray(values, dtype)
+        array = np.ma.filled(np.ma.asarray(values, dtype), np.nan)
     except (ValueError, TypeError):
         array = np.zeros(())
     if array.ndim not in (1, 2):
@@ -88,7 +91,7 @@ def _as_table(pyarrow: Any, rows: list[dict[str, Any]], first_id: int, generator
     channels = pyarrow.ListArray.from_arrays(
         steps, np.concatenate([array.ravel() for array in arrays])
     )
-    starts = np.array([row.get("start", 0) for row in rows], "datetime64[ns]")
+    starts = np.array([_in_nanoseconds(row.get("start", 0)) for row in rows], "datetime64[ns]")
     columns = {
         "series_id": pyarrow.array(
             [row.get("series_id", first_id + n) for n, row in enumerate(rows)], "int64"
@@ -102,3 +105,13 @@ def _as_table(pyarrow: Any, rows: list[dict[str, Any]], first_id: int, generator
     }
     others = dict.fromkeys(name for row in rows for name in row if name not in columns)
     return pyarrow.table(columns | {name: [row.get(name) for row in rows] for name in others})
+
+
+def _in_nanoseconds(start: Any) -> Any:
+    """NumPy wraps a time that nanoseconds cannot reach."""
+    if isinstance(start, int | np.integer) or start is None:
+        return start
+    day = np.datetime64(start, "D")
+    if day < np.datetime64("1677-09-23") or day > np.datetime64("2262-04-10"):
+        raise DataError(f"the start {start} is outside 1678 to 2262. Keep it in another column.")
+    return np.datetime64(start.to_datetime64() if hasattr(start, "to_datetime64") else start, "ns")

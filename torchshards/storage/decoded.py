@@ -4,9 +4,10 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
-from torchshards import _C
+from torchshards import _C, machine
 from torchshards.storage import fetching
 
 _Held = dict[int, tuple[int, Sequence[Any]]]  # by piece, oldest first: its size and its buffers
@@ -25,7 +26,8 @@ class DecodedPieces:
         weakref.finalize(self, _withdraw_all, self.handle, self._held)
 
     def fetch(self, number: int) -> None:
-        _, buffers = self._held.get(number) or (0, self._decode(number))
+        with _turns(os.getpid()):
+            _, buffers = self._held.get(number) or (0, self._decode(number))
         size = sum(memoryview(buffer).nbytes for buffer in buffers)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if number not in self._held:
@@ -44,6 +46,12 @@ class DecodedPieces:
                 self._bytes -= size
         for number in gone:
             del self._held[number]
+
+
+@cache
+def _turns(process: int) -> threading.Semaphore:
+    """Decoding more at once than there are CPUs would only delay the piece that is needed first."""
+    return threading.Semaphore(max(1, machine.usable_cpus() // machine.local_ranks()))
 
 
 def _withdraw_all(handle: int, held: _Held) -> None:
