@@ -7,6 +7,7 @@ It needs 4.5 GiB of disk under build/bench (or TORCHSHARDS_BENCH_DATA), and a ma
 
 import ctypes
 import gc
+import itertools
 import json
 import mmap
 import os
@@ -86,6 +87,9 @@ def costs() -> None:
     """What the training thread and the machine pay when the loader is not the bottleneck."""
     harness.settle(path := harness.random_tokens(2**28))
     sources = {"NumPy": numpy_batches(path), "torchshards": our_batches(path)}
+    sources["the floor: one tiny tensor"] = (
+        torch.from_numpy(np.zeros(1)) for _ in itertools.count()
+    )
     facts: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     def measure(name: str) -> float:

@@ -2,10 +2,17 @@
 
 #include <pthread.h>
 
+#include <utility>
+
 #include "errors.h"
 #include "pieces.h"
 
 namespace torchshards {
+namespace {
+
+constexpr std::chrono::microseconds kShortestNap(500);
+
+}  // namespace
 
 Prefetcher::Prefetcher(size_t depth, size_t threads, Fill fill, bool consumer_helps)
     : fill_(std::move(fill)), consumer_helps_(consumer_helps || threads == 0), slots_(depth) {
@@ -50,9 +57,13 @@ void Prefetcher::release() {
   std::unique_lock lock(mutex_);
   require(released_ < taken_, "no slot is taken");
   ++released_;
-  // Waking a thread costs the consumer more than the rest of a step, so work is let to pile up.
+  const Clock::time_point now = Clock::now();
+  step_time_ = std::min(now - std::exchange(last_release_, now), 2 * step_time_ + kShortestNap);
+  // Waking a thread costs the consumer more than the rest of a step. So work is let to pile up, and
+  // a thread that is going to wake by itself is left to, unless the ring is about to run dry.
+  const bool has_piled_up = released_ + slots_.size() - claimed_ >= slots_.size() / 2;
   const bool worth_waking =
-      released_ + slots_.size() - claimed_ >= slots_.size() / 2 || claimed_ == taken_;
+      claimed_ == taken_ || (has_piled_up && (!napping_ || claimed_ == taken_ + 1));
   lock.unlock();
   if (worth_waking) slot_freed_.notify_one();
 }
@@ -93,7 +104,15 @@ void Prefetcher::work(size_t worker) {
   });
   std::unique_lock lock(mutex_);
   while (true) {
-    slot_freed_.wait(lock, [this] { return stopping_ || has_work(); });
+    const auto is_wanted = [this] { return stopping_ || has_work(); };
+    // One nap only: if it ends with nothing to do, the consumer has paused, and must not be polled.
+    if (const auto nap = step_time_ * (slots_.size() / 2);
+        !is_wanted() && !napping_ && nap > kShortestNap) {
+      napping_ = true;
+      slot_freed_.wait_for(lock, nap);
+      napping_ = false;
+    }
+    slot_freed_.wait(lock, is_wanted);
     if (stopping_) return;
     fill_next(lock, worker);
   }

@@ -33,6 +33,8 @@ class Prefetcher {
   void stop();
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Slot {
     bool filled = false;
     std::exception_ptr error;
@@ -49,7 +51,9 @@ class Prefetcher {
   std::condition_variable slot_freed_, slot_filled_;
   std::vector<Slot> slots_;
   uint64_t claimed_ = 0, taken_ = 0, released_ = 0;
-  bool stopping_ = false;
+  bool stopping_ = false, napping_ = false;
+  Clock::time_point last_release_ = {};
+  Clock::duration step_time_ = {};  // the consumer's, of late
   std::vector<std::thread> threads_;
 };
 

@@ -46,7 +46,9 @@ class ReadAhead {
   // Call on the thread that has just read `step`.
   void after(uint64_t step) {
     thread_local long seen = 0, faults_seen = 0;
+    thread_local unsigned calls = 0;
     rusage usage;
+    if (++calls % 4 != 0) return;  // even this system call shows in a cached step
     if (getrusage(RUSAGE_THREAD, &usage) != 0) return;
     const long disk_use = usage.ru_majflt + usage.ru_inblock;
     if (std::exchange(seen, disk_use) != disk_use) on_until_.store(step + hold_);

@@ -33,7 +33,7 @@ def measure(
 
     def loader_of(corpus: Corpus, seed: int = 0) -> Loader:
         rows = corpus.windows(length)
-        place = {"rank": 0, "world_size": 1}
+        place: dict[str, Any] = {"rank": 0, "world_size": 1}
         return Loader(
             rows, batch_size, seed=seed, epochs=None, fields=["input_ids"], **place, **options
         )

@@ -104,7 +104,8 @@ class _RecordCollation(Collation):
         chosen = choose_fields(wanted, [*fields, *origins], [])
         if clash := [name for name in ORIGIN_FIELDS if name in stored and name in chosen]:
             raise ValueError(
-                f"{first.name}: {clash[0]!r} is also a field of the Loader's own. Leave it out with fields=."
+                f"{first.name}: {clash[0]!r} is also a field of the Loader's own. Leave it out "
+                "with fields=."
             )
         self._origins = {name: origins.get(name, name) for name in chosen}
         needed = {origin.partition("\0")[0] for origin in self._origins.values()}

@@ -68,7 +68,7 @@ def _as_row(item: Any, dtype: str) -> dict[str, Any]:
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()  # type: ignore[union-attr]
     try:
-        array = np.ma.filled(np.ma.asarray(values, dtype), np.nan)
+        array: NDArray[Any] = np.ma.filled(np.ma.asarray(values, dtype), np.nan)
     except (ValueError, TypeError):
         array = np.zeros(())
     if array.ndim not in (1, 2):
