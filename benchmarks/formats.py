@@ -81,6 +81,11 @@ def mds(folder: Path, tokens: np.ndarray, ends: np.ndarray) -> None:
     write_mds(folder, in_shards(tokens, ends))
 
 
+def packed_mds(folder: Path, tokens: np.ndarray, ends: np.ndarray) -> None:
+    """As llm-foundry writes it: every sample is a row."""
+    mds(folder, tokens, np.arange(LENGTH, len(tokens) + 1, LENGTH))
+
+
 def litdata(folder: Path, tokens: np.ndarray, ends: np.ndarray) -> None:
     chunks = []
     for number, items in enumerate(in_shards(tokens, ends)):
@@ -102,6 +107,7 @@ WRITERS: dict[str, Callable[[Path, np.ndarray, np.ndarray], None]] = {
     "NumPy": npy,
     "Hugging Face": huggingface,
     "MDS": mds,
+    "MDS, packed samples": packed_mds,
     "litdata": litdata,
 }
 

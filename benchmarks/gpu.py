@@ -6,6 +6,7 @@ python benchmarks/gpu.py
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -16,10 +17,21 @@ import torchshards as ts
 from torchshards import device
 
 import harness
-from loading import LENGTH, MemmapRows
+from loading import LENGTH
 
 TOKENS = 2**28
 ALL_FIELDS = ("input_ids", "targets", "position_ids", "cu_seqlens")
+
+
+class MemmapRows(torch.utils.data.Dataset[torch.Tensor]):
+    def __init__(self, path: Path) -> None:
+        self.tokens = np.memmap(path, np.uint16, "r")
+
+    def __len__(self) -> int:
+        return len(self.tokens) // LENGTH
+
+    def __getitem__(self, row: int) -> torch.Tensor:
+        return torch.from_numpy(self.tokens[row * LENGTH : (row + 1) * LENGTH].astype(np.int64))
 
 
 def make_rows() -> ts.Rows:

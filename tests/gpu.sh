@@ -18,6 +18,7 @@ if [[ ${1:-} == --sanitize ]]; then
     "${tests[@]}" -k 'not compile' tests/test_fields.py tests/test_ops.py
 fi
 status=0
-timeout 240 "${tests[@]}" tests/device/test_gpu.py tests/test_fields.py tests/test_ops.py || status=$?
+timeout 240 "${tests[@]}" tests/device/test_gpu.py tests/test_fields.py tests/test_ops.py \
+  tests/records/test_batches.py tests/device/test_series_gpu.py || status=$?
 timeout 150 "$python" benchmarks/gpu.py || status=$?
 exit $status

@@ -107,3 +107,16 @@ def test_commands_that_need_no_tensors_do_not_import_torch(tmp_path):
 def test_every_public_name_resolves():
     assert all(getattr(ts, name).__name__ == name for name in ts.__all__)
     assert sorted(ts.__all__) == sorted(name for names in ts._MODULES.values() for name in names)
+
+
+def test_bench_measures_the_users_own_files(tmp_path, capsys):
+    path = write_tokens(tmp_path / "a.bin", range(100, 40_100))
+    command = ["bench", str(path), "--length=100", "--batch-size=4", "--seconds=0.02", "--evict"]
+    assert main([*command, "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    names = {f"{who}, {how}" for who in ("torchshards", "NumPy") for how in ("cold", "cached")}
+    assert facts["speeds"].keys() == names
+    assert all(row["million_tokens_a_second"] > 0 for row in facts["speeds"].values())
+    command[1] = str(DATA / "token_files/mds_fixed_uint32/data")
+    assert main([*command, "--block"]) == 0
+    assert "torchshards, cached" in (shown := capsys.readouterr().out) and "NumPy" not in shown

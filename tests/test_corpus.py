@@ -71,3 +71,8 @@ def test_an_index_still_counts_beside_a_file_that_has_none(tmp_path):
     assert batch["position_ids"].tolist() == [[0, 1, 0, 1], [0, 0, 1, 2]]
     with pytest.raises(ts.DataError, match="Drop eos_first"):
         ts.open(tmp_path / "out", eos_first=True)
+
+
+def test_a_subset_of_a_bare_file_knows_its_documents(tmp_path):
+    corpus = ts.open(write_tokens(tmp_path / "a.bin", [5, 0, 6, 0, 7, 0]), eos_id=0)
+    assert (corpus.num_documents, corpus.head(2).num_documents) == (None, 2)

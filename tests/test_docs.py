@@ -1,15 +1,19 @@
 """The manual's samples run, and its links lead somewhere."""
 
 import re
+import shutil
 import subprocess
 import sys
 
+import fsspec
 import numpy as np
 import pytest
 
-from torchshards.text.decoding import zstd
+import torchshards as ts
+from torchshards.storage.compressed import zstd
 
 from support import ROOT, no_warnings_shown, sample_texts, write_jsonl, write_tokens
+from support.foreign import FIXTURES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,6 +36,11 @@ def workspace(tmp_path_factory, gpt2):
     (folder / "web/0.jsonl.zst").write_bytes(zstd.compress(text))
     tokens = np.random.default_rng(0).integers(49_900, 50_257, 2**18)
     write_tokens(folder / "train.bin", tokens)
+    for name in ("web", "code"):
+        for path in (FIXTURES / "megatron_uint16").glob("corpus*"):
+            shutil.copy(path, folder / path.name.replace("corpus", name))
+    shutil.copytree(FIXTURES / "litdata_numpy_uint16/data", folder / "litdata-chunks")
+    shutil.copytree(FIXTURES / "mds_fixed_uint32/data", folder / "mds-shards")
     run_commands(ROOT / "README.md", folder)
     return folder
 
@@ -58,3 +67,14 @@ def test_links_lead_somewhere(page):
             for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]
         assert not anchor or anchor in headings
+
+
+@pytest.mark.slow
+def test_the_object_storage_sample_runs(s3, workspace, monkeypatch):
+    s3.put(workspace / "web", f"{s3.url}/text")
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3.options)
+    (sample,) = blocks(ROOT / "docs/storage.md", "py")
+    namespace = {"ts": ts}
+    with no_warnings_shown():
+        exec(sample.replace("s3://bucket", s3.url).replace("/scratch", str(workspace)), namespace)
+    assert next(iter(namespace["loader"]))["input_ids"].shape == (32, 2048)

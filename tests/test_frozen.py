@@ -4,12 +4,15 @@ import json
 import shutil
 from itertools import islice
 
+import numpy as np
 import pytest
+import torch
 
 import torchshards as ts
 from torchshards.cli import main
 
 from support import DATA, no_warnings_shown, plain, snapshot, texts_of
+from support.foreign import FIXTURES, HINTS, READABLE, expected_of, write_mds, write_megatron
 
 FROZEN = DATA / "frozen"
 FIELDS = ["input_ids", "source_ids", "row_ids", "prompt_lengths"]
@@ -62,3 +65,65 @@ def test_a_version_1_corpus_opens_verifies_and_needs_no_rebuild(tmp_path):
 def test_stored_tokenizers_decode_their_corpus(kind):
     folder = FROZEN / f"corpus-v1-{kind}"
     assert ts.load_tokenizer(folder).decode(ts.open(folder).document(0)[:-1]) == "Text naïve"
+
+
+def typed(value):
+    if isinstance(value, torch.Tensor):
+        return [str(value.dtype), list(value.shape), value.float().tolist()]
+    return [type(value).__name__, repr(value.tolist() if hasattr(value, "tolist") else value)]
+
+
+def test_a_version_1_record_cache_opens_and_takes_more(tmp_path):
+    cache = ts.RecordCache(shutil.copytree(FROZEN / "records-v1", tmp_path / "copy"))
+    found = {str(key): {n: typed(v) for n, v in cache.get(key).items()} for key in cache.keys()}  # noqa: SIM118
+    assert found == json.loads((FROZEN / "records-v1.json").read_text())
+    cache.put(99, {"x": 1})
+    assert main(["verify", str(cache.path)]) == 0 and len(cache) == len(found) + 1
+
+
+def later_readers(folder):
+    """Blocks depend on where tokens lie in their files, so these are of several layouts."""
+    lengths = np.arange(1, 1200) * 7919 % 900 + 1
+    tokens = np.arange(lengths.sum(), dtype="i4")
+    corpora = {
+        "megatron": ts.open(write_megatron(folder / "a", tokens, lengths)),
+        "mds": ts.open(write_mds(folder / "mds", [np.split(tokens, np.cumsum(lengths)[:-1])])),
+    }
+    with no_warnings_shown():
+        rows = {
+            f"{name} {kind}": getattr(corpus, kind)(300)
+            for name, corpus in corpora.items()
+            for kind in ("windows", "padded", "packed")
+        }
+    rows["mix"] = ts.Mix({name: rows[name] for name in ("mds windows", "megatron padded")})
+    options = {"batch_size": 3, "seed": 5, "epochs": None, "fields": ["row_ids", "source_ids"]}
+    readers = {name: ts.Loader(source, shuffle="block", **options) for name, source in rows.items()}
+    readers["window"] = ts.Loader(
+        rows["mds windows"], shuffle="block", shuffle_window=5e4, **options
+    )
+    readers["records"] = ts.Loader(ts.RecordCache(FROZEN / "records-v1", readonly=True), **options)
+    options["fields"] = ["row_ids", "offsets"]
+    for name, memory in (("series", "1GB"), ("series in a window", 12_000)):
+        series = ts.open_series(FROZEN / "series", memory=memory)
+        readers[name] = ts.Loader(series.padded(4, keep="random"), **options)
+    return readers
+
+
+def test_block_record_and_series_states_resume_on_the_same_rows(tmp_path):
+    saved = json.loads((FROZEN / "more-states-v1.json").read_text())
+    readers = later_readers(tmp_path)
+    assert readers.keys() == saved.keys()
+    for name, reader in readers.items():
+        assert take(reader) == saved[name]["first"], name
+        reader.load_state_dict(saved[name]["state"])
+        assert take(reader) == saved[name]["next"], name
+
+
+def test_other_tools_files_keep_their_fingerprints():
+    found = {
+        name: ts.open(
+            FIXTURES / name / expected_of(name)["open"], **HINTS.get(name, {})
+        ).fingerprint
+        for name in READABLE
+    }
+    assert found == json.loads((FROZEN / "fingerprints-v1.json").read_text())

@@ -74,9 +74,9 @@ class Corpus:
     @property
     def num_documents(self) -> int | None:
         """None unless the files say. `len(document_lengths())` counts by reading them."""
-        if self._has_index:
+        if self._has_index or self._subsets:
             return self._indexed.num_documents
-        stated = [description.stated_documents for description in self._descriptions]
+        stated = [description._details.stated_documents for description in self._descriptions]
         return None if None in stated else sum(filter(None, stated))
 
     @property
@@ -94,7 +94,7 @@ class Corpus:
         """What `prepare` skipped or repaired, by reason. Empty for other tools' files."""
         counts: Counter[str] = Counter()
         for description in self._descriptions:
-            counts.update(description.summary)
+            counts.update(description._details.summary)
         return dict(counts)
 
     def tokens(self, start: int = 0, stop: int | None = None) -> torch.Tensor:

@@ -11,7 +11,6 @@ EXTRAS = {
     "ray": "ray",
     "s3fs": "s3",
     "gcsfs": "gcs",
-    "fsspec": "s3",
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torchshards.arrays import ArrayCut, ArrayRows
 from torchshards.cuts import AnyCut, Cut
 from torchshards.mixing.file import read_mixture
-from torchshards.mixing.plan import Era, Plan
+from torchshards.mixing.plan import Plan
 from torchshards.mixing.recipe import Recipe, make_recipe
 from torchshards.rows import NativeDataset, Rows
 from torchshards.storage.paths import PathLike
@@ -50,13 +50,13 @@ class Mix(NativeDataset):
                     "series.padded(T) or cache.rows()"
                 )
         cuts = {name: rows._cut for name, rows in sources.items()}
-        self.__setstate__((cuts, make_recipe(cuts, weights, temperature, stages, max_epochs)))
+        self._set_up(cuts, make_recipe(cuts, weights, temperature, stages, max_epochs))
 
     @classmethod
     def from_toml(cls, path: PathLike) -> "Mix":
         """The mixture in a file that `torchshards plan` also reads."""
         mix = cls.__new__(cls)
-        mix.__setstate__(read_mixture(path))
+        mix._set_up(*read_mixture(path))
         return mix
 
     @property
@@ -78,11 +78,13 @@ class Mix(NativeDataset):
         return self._cuts, self._recipe
 
     def __setstate__(self, state: tuple[Mapping[str, AnyCut], Recipe]) -> None:
-        self._cuts, self._recipe = state
-        self._plan = Plan([Era(0, self._recipe)])
+        self._set_up(*state)
+
+    def _set_up(self, cuts: Mapping[str, AnyCut], recipe: Recipe) -> None:
+        self._cuts, self._recipe = cuts, recipe
+        self._plan = Plan.of(self._recipe)
         self._mixture = self._plan.mixture(self._cuts, "feistel", 0, 0)
-        cuts = list(self._cuts.values())
-        super().__init__(cuts, min(sum(map(len, cuts)), self._plan.end))
+        super().__init__(list(cuts.values()), min(sum(map(len, cuts.values())), self._plan.end))
 
     def __repr__(self) -> str:
         shares = [f"{name} {share:.1%}" for name, share in self.weights.items()]

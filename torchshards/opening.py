@@ -29,6 +29,7 @@ def open(
     dtype: DTypeLike | None = None,
     eos_id: int | None = None,
     eos_first: bool | None = None,
+    use_index: bool = True,
     column: str | None = None,
     metadata: paths.PathLike | None = None,
     vocab_size: int | None = None,
@@ -46,6 +47,7 @@ def open(
         dtype: "uint16" (the default), "uint32" or another integer type, for files with no header.
         eos_id: the id that parts documents.
         eos_first: that id comes before each document instead of after it, as it does in llm.c's.
+        use_index: False finds documents by `eos_id`, for files whose samples are packed windows.
         column: which column has the ids, if there are several and none is input_ids or tokens.
         metadata: the path of a single file's JSON sidecar.
         vocab_size: refuse files whose width or first ids do not fit it.
@@ -76,7 +78,7 @@ def open(
         found = formats.describe(place, glob, hints, format)
         if not any(description.files for description in found):
             raise DataError(f"{place}: lists no token files. Check that it was written in full.")
-        descriptions += [_as_told(description, hints, eos_id) for description in found]
+        descriptions += [_as_told(description, hints, eos_id, use_index) for description in found]
         pinned += _pin(place, glob, found)
         names.append(str(place) if isinstance(place, RemotePath) else str(source))
     name = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
@@ -91,6 +93,7 @@ def open(
         dtype=dtype,
         eos_id=eos_id,
         eos_first=eos_first,
+        use_index=use_index,
         column=column,
         metadata=metadata if is_remote(metadata) else hints.metadata,  # type: ignore[arg-type]
         vocab_size=vocab_size,
@@ -123,14 +126,16 @@ def _glob_of(source: str | RemotePath, place: AnyPath) -> str | None:
     return paths.absolute_pattern(typed) if paths.is_pattern(typed) and not place.exists() else None
 
 
-def _as_told(description: Description, hints: Hints, eos_id: int | None) -> Description:
+def _as_told(
+    description: Description, hints: Hints, eos_id: int | None, use_index: bool
+) -> Description:
     def as_told(file: TokenFile) -> TokenFile:
         dtype = dtype_name(file.dtype, tuple(WIDTHS))
         if WIDTHS[hints.dtype or dtype] != WIDTHS[dtype]:
             raise DataError(f"{file.source}: holds {dtype}, not {hints.dtype}. Drop dtype=.")
         # Those two describe a bare file in full, and saved runs count its documents that way.
         told_all = hints.dtype and eos_id is not None and isinstance(file.ends, SideIndex)
-        ends = None if told_all else file.ends
+        ends = None if told_all or not use_index else file.ends
         limits = {
             "vocab_size": (hints.vocab_size or 0) - 1,
             "eos_id": eos_id if ends is None else 0,
@@ -163,6 +168,6 @@ def _pin(place: AnyPath, glob: str | None, found: list[Description]) -> list[Any
     """Paths that mean the same files in another process, after a chdir or a rebuild."""
     if isinstance(place, RemotePath):
         return [place]
-    if all(description.stable_path for description in found):
-        return [str(description.stable_path) for description in found]
+    if all(description._details.stable_path for description in found):
+        return [str(description._details.stable_path) for description in found]
     return [glob or str(place)]

@@ -24,7 +24,9 @@ def find_faults(
     vocab_size = vocab_size or corpus.vocab_size
     jobs: list[Callable[[], Iterator[str]]] = []
     for description in corpus._descriptions:
-        if manifest := description.manifest and prepared.load_manifest(description.manifest):
+        if manifest := description._details.manifest and prepared.load_manifest(
+            description._details.manifest
+        ):
             jobs += [
                 _checker(entry, manifest, vocab_size, on_bytes)
                 for entry in prepared.file_entries(manifest)
@@ -33,7 +35,7 @@ def find_faults(
         faults = [fault for found in pool.map(lambda job: list(job()), jobs) for fault in found]
     try:
         _check_index(corpus)
-        if not all(description.manifest for description in corpus._descriptions):
+        if not all(description._details.manifest for description in corpus._descriptions):
             faults += _check_ids(corpus, vocab_size, on_bytes)
     except DataError as error:
         faults.append(str(error))

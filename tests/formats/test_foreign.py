@@ -435,3 +435,11 @@ def test_a_compressed_shard_is_checked_against_its_hash(tmp_path):
     assert corpus.tokens(0, 16).tolist() == expected_of("mds_zstd_int32")["first_tokens"]
     with pytest.raises(ts.DataError, match=r"00001\.mds\.zstd.*checksum"):
         corpus.tokens()
+
+
+def test_packed_samples_can_have_their_documents_found_by_separator():
+    corpus = open_fixture("mds_fixed_uint32", eos_id=128001, use_index=False)
+    documents = documents_of(pickle.loads(pickle.dumps(corpus)))
+    assert all(128001 not in document[:-1] for document in documents)
+    assert sum(document[-1] != 128001 for document in documents) <= len(corpus.files)
+    assert corpus.windows(65)[30].tolist() == open_fixture("mds_fixed_uint32").document(30).tolist()

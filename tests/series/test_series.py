@@ -134,16 +134,6 @@ def test_batches_match_numpy(tmp_path_factory, seed, length, keep, dtype, on_dev
     assert not link.overwritten
 
 
-@pytest.mark.gpu
-def test_series_on_a_gpu():
-    series = ts.open_series(FIXTURES / "multivariate_ragged")
-    for batch in ts.Loader(series.padded(9), 3, epochs=9, fields=FIELDS, device="cuda"):
-        assert batch["values"].is_cuda
-        check_batch(
-            {k: v.cpu() for k, v in batch.items()}, [s["values"].numpy() for s in series], 9
-        )
-
-
 def test_only_compact_values_cross_the_bus(tmp_path):
     ts.write_series(tmp_path, [np.ones(10)] * 8)
     link = LateLink()

@@ -32,6 +32,7 @@ def add_corpus(parser: argparse.ArgumentParser) -> None:
     add("--dtype", metavar="TYPE", help="for files with no header (default: uint16)")
     add("--eos-id", type=int, metavar="ID", help="the id that parts documents")
     add("--eos-first", action="store_true", default=None, help="that id comes before each document")
+    add("--no-index", dest="use_index", action="store_false", help="find documents by --eos-id")
     add("--column", metavar="NAME", help="which column has the ids")
     add("--metadata", metavar="FILE", help="a token file's JSON sidecar")
 
@@ -39,7 +40,7 @@ def add_corpus(parser: argparse.ArgumentParser) -> None:
 def open_corpus(options: argparse.Namespace, path: str | None = None) -> "Corpus":
     from torchshards import opening
 
-    keys = ("dtype", "eos_id", "eos_first", "column", "metadata")
+    keys = ("dtype", "eos_id", "eos_first", "use_index", "column", "metadata")
     return opening.open(path or options.paths, **{key: getattr(options, key) for key in keys})
 
 

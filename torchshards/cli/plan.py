@@ -18,10 +18,10 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     from torchshards.inspection import forecast
     from torchshards.mixing.file import read_mixture
-    from torchshards.mixing.plan import Era, Plan
+    from torchshards.mixing.plan import Plan
 
     sources, recipe = read_mixture(options.mixture)
-    facts = forecast(sources, Plan([Era(0, recipe)]), options.tokens)
+    facts = forecast(sources, Plan.of(recipe), options.tokens)
     if options.json:
         report(facts, as_json=True)
         return

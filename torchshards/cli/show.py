@@ -91,7 +91,7 @@ def _decoder(name: str | None) -> Decode:
         )
 
     def decode(corpus: "Corpus", ids: list[int]) -> str | None:
-        tokenizer = tokenizer_in(None if name else corpus._descriptions[0].manifest)
+        tokenizer = tokenizer_in(None if name else corpus._descriptions[0]._details.manifest)
         if tokenizer is None:
             return None
         # A document at a time, since a compact vocabulary stops decoding at EOS.
@@ -137,6 +137,7 @@ def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
 
 def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:
     from torchshards import state
+    from torchshards.cuts import KINDS
     from torchshards.formats.reading import Json
     from torchshards.inspection import remake_sources
     from torchshards.mixing.file import read_mixture
@@ -145,6 +146,8 @@ def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], in
     if options.batch_size is not None or options.seed is not None:
         raise ValueError("a state has its own batch sizes and seed: leave those flags out")
     saved, step, _ = state.load(Json.load(absolute(options.state)).raw)
+    if any(identity["kind"] not in KINDS for identity in saved.sources.values()):
+        raise ValueError("this state is of records or series, and show is for tokens")
     known = {identity["fingerprint"] for identity in saved.sources.values()}
     corpora = []
     for path in options.paths:
@@ -172,7 +175,7 @@ def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "
 def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:
     from torchshards import arguments
     from torchshards.mixing.file import read_mixture
-    from torchshards.mixing.plan import Era, Plan
+    from torchshards.mixing.plan import Plan
     from torchshards.state import Run
     from torchshards.timeline import Cursor, Leg, Pace, Timeline
 
@@ -187,7 +190,7 @@ def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], 
             "feistel",
             arguments.seed(options.seed or 0),
             {},
-            Plan([Era(0, recipe)]),
+            Plan.of(recipe),
             {0: pace},
             timeline,
             [],

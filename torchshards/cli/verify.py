@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
             faults = find_faults(corpus, options.vocab_size, advance)
         amount = f"{corpus.num_tokens:,} tokens"
         checked = {
-            "checksums": all(description.manifest for description in corpus._descriptions),
+            "checksums": all(description._details.manifest for description in corpus._descriptions),
             "index": corpus._has_index,
             "id range": bool(options.vocab_size or corpus.vocab_size),
         }

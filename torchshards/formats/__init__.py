@@ -129,10 +129,12 @@ class _Finder:
             (d.format, f.dtype): f
             for d in descriptions.values()
             for f in d.files
-            if not d.width_is_guessed
+            if not d._details.width_is_guessed
         }
         for found_one in (
-            d for d in descriptions.values() if d.width_is_guessed and d.format != bare.NAME
+            d
+            for d in descriptions.values()
+            if d._details.width_is_guessed and d.format != bare.NAME
         ):
             if other := stated.get((found_one.format, "uint32")):
                 raise DataError(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from torchshards.errors import DataError
-from torchshards.formats.base import WIDTHS, WRITTEN_TYPES, Description, Hints, TokenFile
+from torchshards.formats.base import WIDTHS, WRITTEN_TYPES, Description, Details, Hints, TokenFile
 from torchshards.formats.reading import AnyPath, Source, size_of
 from torchshards.storage.remote import RemotePath
 
@@ -60,7 +60,9 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
     if not named:
         warn_of_width(path, head, dtype, hints)
     return Description(
-        NAME, [TokenFile(path, dtype, [count])], width_is_guessed=not (named or hints.dtype)
+        NAME,
+        [TokenFile(path, dtype, [count])],
+        _details=Details(width_is_guessed=not (named or hints.dtype)),
     )
 
 

@@ -74,22 +74,21 @@ class TokenFile:
     _: KW_ONLY
     checksum: str | None = None  # or whatever else tells two readings of a file apart
 
-    @classmethod
-    def of_documents(
-        cls,
-        source: Source,
-        dtype: str,
-        run_tokens: ArrayLike,
-        run_offsets: ArrayLike,
-        lengths: ArrayLike,
-        column: str,
-    ) -> "TokenFile":
-        """Samples of one size, which packed windows are, take no memory each."""
-        tokens = np.asarray(run_tokens, np.uint64)
-        if len(tokens) and (tokens == tokens[0]).all():
-            tokens = np.broadcast_to(tokens[0], len(tokens))
-        offsets, ends = np.asarray(run_offsets, np.int64), np.cumsum(lengths, dtype=np.int64)
-        return cls(source, dtype, tokens, _compact(offsets), _compact(ends), checksum=column)
+
+def file_of_documents(
+    source: Source,
+    dtype: str,
+    run_tokens: ArrayLike,
+    run_offsets: ArrayLike,
+    lengths: ArrayLike,
+    column: str,
+) -> TokenFile:
+    """Samples of one size, which packed windows are, take no memory each."""
+    tokens = np.asarray(run_tokens, np.uint64)
+    if len(tokens) and (tokens == tokens[0]).all():
+        tokens = np.broadcast_to(tokens[0], len(tokens))
+    offsets, ends = np.asarray(run_offsets, np.int64), np.cumsum(lengths, dtype=np.int64)
+    return TokenFile(source, dtype, tokens, _compact(offsets), _compact(ends), checksum=column)
 
 
 def _compact(numbers: NDArray[np.int64]) -> range | NDArray[np.int64]:
@@ -97,6 +96,19 @@ def _compact(numbers: NDArray[np.int64]) -> range | NDArray[np.int64]:
     if len(steps) and steps[0] > 0 and (steps == steps[0]).all():
         return range(numbers[0], numbers[-1] + 1, steps[0])
     return numbers
+
+
+@dataclass(frozen=True)
+class Details:
+    """What only the built-in formats have to say."""
+
+    summary: dict[str, int] = field(default_factory=dict)
+    manifest: AnyPath | None = None  # of our own format, with checksums
+    stated_documents: int | None = None  # a count that comes without an index
+    width_is_guessed: bool = False
+    # A path that keeps meaning these very files for as long as `keep_alive` lives.
+    stable_path: AnyPath | None = None
+    keep_alive: object = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -111,14 +123,7 @@ class Description:
     vocab_size: int | None = None
     tokenizer: str | None = None
     eos_first: bool = False  # whether the separator comes before each document
-    # The rest is for the built-in formats.
-    summary: dict[str, int] = field(default_factory=dict)
-    manifest: AnyPath | None = None  # of our own format, with checksums
-    stated_documents: int | None = None  # a count that comes without an index
-    width_is_guessed: bool = False
-    # A path that keeps meaning these very files for as long as `keep_alive` lives.
-    stable_path: AnyPath | None = None
-    keep_alive: object = field(default=None, repr=False)
+    _details: Details = field(default_factory=Details)
 
 
 @dataclass

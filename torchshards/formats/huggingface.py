@@ -6,7 +6,14 @@ from numpy.typing import NDArray
 from torchshards.errors import DataError
 from torchshards.formats import arrow_ipc
 from torchshards.formats.arrow_ipc import Array, Field
-from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile, choose_column
+from torchshards.formats.base import (
+    WIDTHS,
+    Description,
+    Hints,
+    TokenFile,
+    choose_column,
+    file_of_documents,
+)
 from torchshards.formats.reading import AnyPath, in_parallel, read_array
 
 
@@ -62,7 +69,7 @@ def _token_file(path: AnyPath, hints: Hints) -> TokenFile:
         at, size = values.buffers[1]
         count = min(values.length, size // WIDTHS[mask_type], 1 << 16)
         hints.check_mask(path, read_array(path, mask_type, count, at))
-    return TokenFile.of_documents(path, dtype, counts, offsets, np.concatenate(lengths), name)
+    return file_of_documents(path, dtype, counts, offsets, np.concatenate(lengths), name)
 
 
 def _bounds(path: AnyPath, field: Field, column: Array) -> NDArray[np.int64]:

@@ -1,7 +1,7 @@
 """Packed tokens: a bare file with a JSON sidecar, or a manifest of bare files."""
 
 from torchshards.errors import DataError
-from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile
+from torchshards.formats.base import WIDTHS, Description, Details, Hints, TokenFile
 from torchshards.formats.reading import AnyPath, Json, beside, check_size, find_manifest
 
 _SINGLE = "mini-diffusion-lm-packed-tokens-v1"
@@ -59,5 +59,5 @@ def _describe_manifest(manifest: Json) -> Description:
     return Description(
         "packed tokens",
         [_token_file(folder / shard.text("path"), dtype, shard) for shard in shards],
-        stated_documents=manifest.check_total("document_count", shards),
+        _details=Details(stated_documents=manifest.check_total("document_count", shards)),
     )

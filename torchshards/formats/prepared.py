@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from torchshards.errors import DataError
-from torchshards.formats.base import INDEX_BYTES_TO_CHECK, WIDTHS, Description, Hints, TokenFile
+from torchshards.formats.base import (
+    INDEX_BYTES_TO_CHECK,
+    WIDTHS,
+    Description,
+    Details,
+    Hints,
+    TokenFile,
+)
 from torchshards.formats.reading import (
     AnyPath,
     Json,
@@ -99,12 +106,14 @@ def _describe(manifest: Json, snapshot: AnyPath | None, lease: object) -> Descri
         pad_id=manifest.optional_id("pad_id"),
         vocab_size=tokenizer.count("vocab_size") if tokenizer else None,
         tokenizer=tokenizer.text("name") if tokenizer else None,
-        summary={
-            key: manifest.child("summary").count(key) for key in manifest.child("summary").raw
-        },
-        manifest=snapshot or manifest.path,
-        stable_path=snapshot,
-        keep_alive=lease,
+        _details=Details(
+            summary={
+                key: manifest.child("summary").count(key) for key in manifest.child("summary").raw
+            },
+            manifest=snapshot or manifest.path,
+            stable_path=snapshot,
+            keep_alive=lease,
+        ),
     )
 
 

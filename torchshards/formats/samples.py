@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.errors import DataError
-from torchshards.formats.base import WIDTHS, Hints, TokenFile
+from torchshards.formats.base import WIDTHS, Hints, TokenFile, file_of_documents
 from torchshards.formats.reading import AnyPath, Json, Source, read_array, size_of
 from torchshards.storage.compressed import CODECS, Compressed
 
@@ -115,7 +115,7 @@ def token_file(
             f"{source}: sample {np.argmax(excess > 0):,} is not a whole number of {dtype} tokens. "
             "Check dtype= and column=, or restore the file."
         )
-    return TokenFile.of_documents(source, dtype, lengths, starts, lengths, column)
+    return file_of_documents(source, dtype, lengths, starts, lengths, column)
 
 
 def may_read_whole(source: Source, hints: Hints) -> bool:

@@ -17,7 +17,15 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_OPEN_KEYS = ("dtype", "eos_id", "eos_first", "column", "vocab_size", "storage_options")
+_OPEN_KEYS = (
+    "dtype",
+    "eos_id",
+    "eos_first",
+    "use_index",
+    "column",
+    "vocab_size",
+    "storage_options",
+)
 
 
 def read_mixture(path: paths.PathLike) -> tuple[dict[str, cuts.Cut], Recipe]:

@@ -39,6 +39,10 @@ class Plan:
     eras: list[Era]
 
     @classmethod
+    def of(cls, recipe: Recipe) -> "Plan":
+        return cls([Era(0, recipe)])
+
+    @classmethod
     def from_json(cls, saved: list[Any]) -> "Plan":
         eras = [
             Era(

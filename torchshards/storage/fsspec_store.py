@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ class FsspecStore(Store):
                 "max_pool_connections": 32,
                 **options.get("config_kwargs", {}),
             }
-        url_to_fs = extras.require("fsspec.core", "Reading object storage").url_to_fs
+        url_to_fs = import_module("fsspec.core").url_to_fs
         system, key = url_to_fs(self._url, **options)
         system.invalidate_cache()  # it is shared, and may have listings from long ago
         self._connected[os.getpid()] = system
@@ -122,7 +123,7 @@ class FsspecStore(Store):
 
     def _read_from_s3(self, key: str, info: Info, start: int, stop: int) -> list[bytes]:
         """The answer names its own version, so no second request is needed."""
-        system, sync = self._system, extras.require("fsspec.asyn", "Reading s3://").sync
+        system, sync = self._system, import_module("fsspec.asyn").sync
         bucket, name, _ = system.split_path(key)
         try:
             answer = system.call_s3(

@@ -74,8 +74,9 @@ class Planner:
         self.taken.append(self._mark(digest) if self.limit is None else partly)
 
     def _is_in_already(self, digest: str) -> bool:
-        self.passed_over += self._mark(digest) in self.already_in
-        return self._mark(digest) in self.already_in
+        is_in = self._mark(digest) in self.already_in
+        self.passed_over += is_in
+        return is_in
 
     def _hash(self, files: list[AnyPath]) -> None:
         self.digests.compute(files, self.map_jobs, remember=self.writable)

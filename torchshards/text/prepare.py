@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from torchshards import arguments, corpus, opening
 from torchshards.errors import warn
-from torchshards.formats.base import WRITTEN_TYPES
+from torchshards.formats.base import WRITTEN_TYPES, Details
 from torchshards.storage import paths
 from torchshards.storage.cache import Cache
 from torchshards.storage.download import is_url
@@ -170,5 +170,5 @@ def from_texts(
         pad_id=loaded.pad_id,
         vocab_size=loaded.vocab_size,
         tokenizer=loaded.name,
-        summary={key: sum(counts[key] for _, counts in results) for key in COUNTS},
+        _details=Details({key: sum(counts[key] for _, counts in results) for key in COUNTS}),
     )
