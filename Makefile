@@ -12,7 +12,8 @@ demo: .venv/built
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=15
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not torchrun"
+	$(BIN)/python -m pytest -m torchrun
 	PYTHONPATH=.venv/tokenizers-1 $(BIN)/python -m pytest tests/tokenizers
 
 lint: setup

@@ -42,11 +42,14 @@ void LookAhead::before(uint64_t step) {
 
 void LookAhead::note(const Pieces& file, uint64_t number) {
   const auto [entry, is_new] = last_needed_.try_emplace({file.handle, number}, next_);
-  // A piece that a step still to come needs is cached or on its way, and has been counted.
-  if (!is_new && std::exchange(entry->second, next_) >= current_) return;
+  const uint64_t last = std::exchange(entry->second, next_);
+  if (!is_new && last >= current_) return;  // a step still to come needs it, and has seen to it
+  // The shuffle's window takes none of the budget, or a wide one would leave nothing for what is
+  // new. But a piece that is new here counts even if it is cached, or ranks would leapfrog.
+  const bool is_missing = pieces::want(file, number, this);
+  if (!is_missing && !is_new && last + most_steps_ >= next_) return;
   wanted_.push_back({next_, file.end(number) - file.start(number), &file, number});
   wanted_bytes_ += wanted_.back().bytes;
-  pieces::want(file, number, this);
 }
 
 }  // namespace torchshards

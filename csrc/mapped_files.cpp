@@ -237,7 +237,7 @@ void Reader::advise(const File& file, uint64_t offset, uint64_t size) {
             end <= layout.end(number - 1);  // as in read_pieces
   for (uint64_t at = offset; at < end; at = layout.end(number++)) {
     last_advised_ = {layout.handle, number};
-    on_piece_ ? on_piece_(layout, number) : pieces::want(layout, number, nullptr);
+    on_piece_ ? on_piece_(layout, number) : void(pieces::want(layout, number, nullptr));
     if (const auto mapping = advises_disk_ ? pieces::if_cached(layout, number) : nullptr) {
       mapping->advise(at - layout.start(number), std::min(end, layout.end(number)) - at);
     }

@@ -160,12 +160,13 @@ std::shared_ptr<const Mapping> wait_for(const Pieces& file, uint64_t number) {
   }
 }
 
-void want(const Pieces& file, uint64_t number, const void* owner) {
+bool want(const Pieces& file, uint64_t number, const void* owner) {
   if (file.prefix.empty() ? if_cached(file, number) != nullptr : touch(path_of(file, number)))
-    return;
+    return false;
   Board& board = *current_board;
   std::lock_guard lock(board.mutex);
   post(board, {file.handle, number}, owner, false);
+  return true;
 }
 
 void cancel(const void* owner) {

@@ -49,8 +49,8 @@ struct Job {
 // For readers.
 std::shared_ptr<const Mapping> if_cached(const Pieces& file, uint64_t number);
 std::shared_ptr<const Mapping> wait_for(const Pieces& file, uint64_t number);
-// Has it fetched in the background, unless cancel(owner) comes first.
-void want(const Pieces& file, uint64_t number, const void* owner);
+// Has it fetched in the background, unless cancel(owner) comes first. False if it is there.
+bool want(const Pieces& file, uint64_t number, const void* owner);
 void cancel(const void* owner);
 
 // For the threads that fetch. `error` is empty after a success.

@@ -36,6 +36,8 @@ bool Prefetcher::wait(std::chrono::milliseconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
   std::unique_lock lock(mutex_);
   require(taken_ < released_ + slots_.size(), "every slot is taken: release one first");
+  // Work may have been let to pile up, and no release is going to come while the consumer waits.
+  if (!consumer_helps_ && has_work()) slot_freed_.notify_one();
   while (consumer_helps_ && !is_ready() && has_work()) {
     fill_next(lock, 0);
     if (std::chrono::steady_clock::now() >= deadline) break;

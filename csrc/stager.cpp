@@ -5,9 +5,9 @@
 namespace torchshards {
 namespace {
 
-// Rows are copied and expanded in groups of about this many tokens, which stay in the nearest
-// cache.
-constexpr size_t kGroupTokens = 2048, kTouchedRows = 31;
+// Rows are copied and expanded in groups that stay in the nearest cache.
+constexpr size_t kGroupTokens = 2048;
+constexpr size_t kTouchedRows = 31;  // whose TLB misses are started together
 
 constexpr size_t round_up(size_t value, size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;

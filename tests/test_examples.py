@@ -42,6 +42,7 @@ def test_tinystories_from_local_files(tmp_path, gpt2):
     assert output.splitlines()[-1].strip() in " ".join((files / "val.txt").read_text().split())
 
 
+@pytest.mark.torchrun
 @pytest.mark.parametrize("name", ["ddp", "tensor_parallel", "with_lightning", "with_accelerate"])
 def test_a_killed_trainer_resumes_on_the_batches_of_an_unbroken_run(tmp_path, name):
     corpora = {

@@ -32,6 +32,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.torchrun
 def test_a_torchrun_job_resumes_on_other_world_and_batch_sizes(tmp_path):
     write_tokens(tmp_path / "tokens.bin", range(4 * 101))
     (tmp_path / "job.py").write_text(JOB)

@@ -42,6 +42,14 @@ void steps_arrive_in_order_and_taken_slots_are_left_alone() {
   }
 }
 
+void a_consumer_that_does_not_help_is_never_left_waiting() {
+  Prefetcher ring(8, 1, [](uint64_t, size_t) {}, /*consumer_helps=*/false);
+  for (int step = 0; step < 2; ++step) take(ring);
+  std::this_thread::sleep_for(20ms);  // the ring fills, and its thread goes to sleep
+  ring.release();                     // too little work to wake it for
+  for (uint64_t step = 2; step < 9; ++step) CHECK(ring.wait(10s) && ring.take() == step);
+}
+
 void an_error_arrives_at_its_own_step_and_stays() {
   Prefetcher ring(4, 3, [](uint64_t step, size_t) {
     if (step == 9) throw DataError("bad step");
@@ -127,6 +135,7 @@ void a_file_cut_while_mapped_is_an_error(const std::string& folder) {
 
 int main(int, char** arguments) {
   steps_arrive_in_order_and_taken_slots_are_left_alone();
+  a_consumer_that_does_not_help_is_never_left_waiting();
   an_error_arrives_at_its_own_step_and_stays();
   stopping_wakes_a_consumer_on_another_thread();
   pipelines_share_a_small_mapping_budget(arguments[1]);

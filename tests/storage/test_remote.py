@@ -28,6 +28,7 @@ from support import (
     DATA,
     no_warnings_shown,
     plain,
+    row_ids,
     run_python,
     sample_texts,
     snapshot,
@@ -169,6 +170,17 @@ def test_pieces_are_fetched_ahead_but_the_first_batch_needs_few(http, counting_u
     wait_until(lambda: len(http.log) >= 8)  # with no further step taken
     time.sleep(0.2)
     assert len(http.log) < 14  # the budget, and no more
+
+
+def test_a_window_wider_than_the_budget_does_not_stop_the_fetching_ahead(http, counting_url):
+    options = {"shuffle": "block", "shuffle_window": 7 * TOKENS // 10, "fields": ["row_ids"]}
+    local = ts.Loader(ts.open(http.root).windows(LENGTH), 64, **options)
+    remote = ts.Loader(
+        ts.open(counting_url, cache_size=4 * TOKENS).windows(LENGTH), 64, threads=0, **options
+    )
+    row_ids(remote, 100)
+    needed = len(np.unique(np.array(row_ids(local, 125)) // 128))  # rows a piece
+    wait_until(lambda: sum(size > 2**17 - 1 for *_, size in http.log) >= needed)
 
 
 def test_a_state_moves_between_disk_and_server_and_holds_no_url(http, counting_url):
@@ -313,6 +325,7 @@ def test_closing_does_not_wait_for_a_stalled_server(http, counting_url):
     next(iter(loader))
     stalled = threading.Event()
     http.fault = lambda path: stalled.wait() and None
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     try:
         loader.seek(200)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -321,6 +334,7 @@ def test_closing_does_not_wait_for_a_stalled_server(http, counting_url):
         loader.close()
     finally:
         stalled.set()
+        signal.signal(signal.SIGINT, handler)
 
 
 READ_EPOCH = """
