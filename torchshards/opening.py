@@ -147,7 +147,8 @@ def _as_told(
                     f"{name}={eos_id if name == 'eos_id' else hints.vocab_size}. "
                     'Check that, or pass dtype="uint32".'
                 )
-        return replace(file, dtype=hints.dtype or dtype, ends=ends)
+        is_bare = isinstance(file.ends, SideIndex)  # else a header's signed type keeps its check
+        return replace(file, dtype=(is_bare and hints.dtype) or dtype, ends=ends)
 
     return replace(description, files=[as_told(file) for file in description.files])
 

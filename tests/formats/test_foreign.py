@@ -443,3 +443,9 @@ def test_packed_samples_can_have_their_documents_found_by_separator():
     assert all(128001 not in document[:-1] for document in documents)
     assert sum(document[-1] != 128001 for document in documents) <= len(corpus.files)
     assert corpus.windows(65)[30].tolist() == open_fixture("mds_fixed_uint32").document(30).tolist()
+
+
+def test_naming_the_unsigned_type_does_not_turn_a_negative_value_into_an_id(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([5, -100], "i4"))
+    with pytest.raises(ts.DataError, match="not token ids"):
+        ts.open(tmp_path / "a.npy", dtype="uint32").tokens()

@@ -51,7 +51,7 @@ class OwnLayout(Layout):
         return cls(folder, num_shards)
 
     def create(self) -> None:
-        """The caller holds the folder's lock. Since every file is made now, none can go missing."""
+        """The caller holds the folder's lock. All files are made now, so a lost one shows."""
         files = [Path(stem + ending) for stem in self._stems for ending in (".data", ".index")]
         for path in files:
             path.touch()

@@ -3,7 +3,9 @@
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -11,7 +13,7 @@ from torchshards import _C, machine
 from torchshards.storage import fetching
 
 _Held = dict[int, tuple[int, Sequence[Any]]]  # by piece, oldest first: its size and its buffers
-_still_being_read: list[Any] = []
+_still_being_read: deque[tuple[int, int, object]] = deque()
 
 
 class DecodedPieces:
@@ -23,7 +25,7 @@ class DecodedPieces:
         self._bytes = 0
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may find one taken
         self.handle = fetching.register(self)
-        weakref.finalize(self, _withdraw_all, self.handle, self._held)
+        weakref.finalize(self, _withdraw_all, self.handle, self._held).atexit = False
 
     def fetch(self, number: int) -> None:
         with _turns(os.getpid()):
@@ -55,8 +57,10 @@ def _turns(process: int) -> threading.Semaphore:
 
 
 def _withdraw_all(handle: int, held: _Held) -> None:
-    _still_being_read[:] = [
-        entry
-        for entry in [*_still_being_read, *((handle, *item) for item in held.items())]
-        if not _C.withdraw_piece(entry[0], entry[1])
-    ]
+    """One at a time, since a collection can call this on any thread, even from within itself."""
+    _still_being_read.extend([(handle, *item) for item in held.items()])
+    with suppress(IndexError):
+        for _ in range(len(_still_being_read)):
+            entry = _still_being_read.popleft()
+            if not _C.withdraw_piece(entry[0], entry[1]):
+                _still_being_read.append(entry)
