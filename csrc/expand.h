@@ -3,6 +3,8 @@
 // torchshards/device/fallback.py reads these structs as raw bytes: change the two together.
 #pragma once
 
+#include <cstddef>
+
 #include "torchshards/gather.h"
 
 namespace torchshards {
@@ -52,6 +54,11 @@ enum Field {
   kCuSeqlens,
   kFieldCount
 };
+
+constexpr bool is_per_token(Field field) { return field <= kAttentionMask; }
+constexpr size_t element_bytes(Field field) {
+  return field == kAttentionMask ? 1 : field == kCuSeqlens ? 4 : 8;
+}
 
 // Where to write each field; null for those not asked for.
 struct Outputs {

@@ -44,8 +44,6 @@ class HostBatches {
     py::dtype dtype = py::dtype::of<int64_t>();
   };
 
-  static bool is_per_token(Field field) { return field <= kAttentionMask; }
-
   static std::vector<Column> make_columns(const Request& request, const py::dict& fields) {
     std::vector<Column> columns;
     std::array<bool, kFieldCount> named = {};
@@ -55,8 +53,8 @@ class HostBatches {
       require(request.fields.at(number.cast<size_t>()), "a field that was not requested");
       const Field field = *(column.field = static_cast<Field>(number.cast<int>()));
       require(!std::exchange(named[field], true), "a field is named twice");
-      if (field == kAttentionMask) column.dtype = py::dtype::of<bool>();
-      if (field == kCuSeqlens) column.dtype = py::dtype::of<int32_t>();
+      if (element_bytes(field) == 1) column.dtype = py::dtype::of<bool>();
+      if (element_bytes(field) == 4) column.dtype = py::dtype::of<int32_t>();
     }
     require(!request.resident, "only a device can hold the corpus");
     return columns;

@@ -26,12 +26,13 @@ std::unique_ptr<LookAhead> make_look_ahead(const Request& request, const Schedul
 
 auto make_pools(const Request& request, size_t workers) {
   std::array<std::shared_ptr<BufferPool>, kFieldCount> pools;
-  for (int field = 0; field < kFieldCount; ++field) {
-    const size_t bytes = field < kAttentionMask    ? request.elements() * sizeof(int64_t)
-                         : field == kAttentionMask ? request.elements()
-                         : field == kCuSeqlens     ? (request.max_spans() + 1) * sizeof(int32_t)
-                                                   : request.batch_size * sizeof(int64_t);
-    if (request.fields[field]) pools[field] = std::make_shared<BufferPool>(bytes, workers);
+  for (int number = 0; number < kFieldCount; ++number) {
+    const auto field = static_cast<Field>(number);
+    if (!request.fields[field]) continue;
+    const size_t elements = is_per_token(field)   ? request.elements()
+                            : field == kCuSeqlens ? request.max_spans() + 1
+                                                  : request.batch_size;
+    pools[field] = std::make_shared<BufferPool>(elements * element_bytes(field), workers);
   }
   return pools;
 }

@@ -71,6 +71,24 @@ def test_a_killed_trainer_resumes_on_the_batches_of_an_unbroken_run(tmp_path, na
         assert list(map(json.loads, log)) == steps[:6] + steps[4:]
 
 
+def test_lightning_with_an_endless_loader_is_warned_of_the_batch_that_it_takes_early():
+    import lightning
+
+    loader = ts.Loader(ts.from_tokens([range(64)]).windows(4), 2, epochs=None)
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            assert loader.step == 2
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=1, barebones=True)
+    with pytest.warns(Warning) as caught:
+        trainer.fit(Model(), loader)
+    assert any("every resume would lose one" in str(warning.message) for warning in caught)
+
+
 def test_the_forecaster_learns(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", run("forecasting.py", tmp_path))]
     assert losses[-1] < losses[0] / 2

@@ -1,6 +1,7 @@
 """The Loader: rows in a seeded order, as batches on a device."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from time import perf_counter
@@ -200,6 +201,12 @@ class Loader:
     def __len__(self) -> int:
         """The steps in one whole `for` loop, on every rank."""
         if self._epochs is None:
+            asker = sys._getframe(1).f_globals.get("__name__", "")
+            if asker.startswith(("lightning.", "lightning_fabric.")):
+                warn(
+                    "Lightning takes a batch early from a Loader with epochs=None, so every resume "
+                    "would lose one. Use one long pass, such as epochs=1000 with max_steps."
+                )
             raise TypeError("a Loader with epochs=None is endless and has no length")
         return self._passes.length()
 

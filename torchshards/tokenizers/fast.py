@@ -7,6 +7,7 @@ might disagree goes to the tokenizer's own engine.
 
 import os
 import unicodedata
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchshards.tokenizers.base import Encoded
+from torchshards.tokenizers.base import Encoded, Tokenizer
 
 Encode = Callable[[Sequence[str]], Encoded]
 
@@ -28,6 +29,29 @@ _PROBES = [
 _UNTRIED, _AGREES, _DIFFERS = 0, 1, 2
 # gigatoken remembers every word that it has seen. Starting afresh now and then bounds its memory.
 _TOKENS_PER_ENGINE = 1 << 26
+
+
+class AcceleratedTokenizer(Tokenizer):
+    """One that a library's engine runs, and in bulk perhaps a faster one."""
+
+    _bulk: Encode | None = None
+
+    @abstractmethod
+    def _encode_exactly(self, texts: Sequence[str]) -> Encoded: ...
+
+    @abstractmethod
+    def _fastest(self) -> Encode: ...
+
+    def _prepare_for_bulk(self) -> None:
+        if not self._bulk:
+            self._encode_exactly([""])  # loads the engine
+            self._bulk = self._fastest()
+
+    def _encode_batch(self, texts: Sequence[str]) -> Encoded:
+        return (self._bulk or self._encode_exactly)(texts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_engine", "_decoder", "_bulk")}
 
 
 def accelerate(make_engine: Callable[[Any], Any], exact: Encode, specials: Sequence[str]) -> Encode:

@@ -9,8 +9,8 @@ import numpy as np
 import orjson
 
 from torchshards.errors import DataError
-from torchshards.tokenizers.base import Encoded, Tokenizer
-from torchshards.tokenizers.fast import Encode, accelerate
+from torchshards.tokenizers.base import Encoded
+from torchshards.tokenizers.fast import AcceleratedTokenizer, Encode, accelerate
 
 # Tried in order where no tokenizer_config.json names the token.
 _USUAL_NAMES = {
@@ -20,7 +20,7 @@ _USUAL_NAMES = {
 }
 
 
-class HuggingFaceTokenizer(Tokenizer):
+class HuggingFaceTokenizer(AcceleratedTokenizer):
     _kind = "huggingface"
 
     def __init__(self, name: str, definition: bytes, config: dict[str, Any]) -> None:
@@ -40,7 +40,6 @@ class HuggingFaceTokenizer(Tokenizer):
         self.bos_id, self.eos_id, self.pad_id = (
             self._find_special(which, config, added) for which in ("bos", "eos", "pad")
         )
-        self._bulk: Encode | None = None
 
     def _find_special(
         self, which: str, config: dict[str, Any], added: dict[str, int]
@@ -102,26 +101,20 @@ class HuggingFaceTokenizer(Tokenizer):
             for text in texts
         )
 
-    def _prepare_for_bulk(self) -> None:
-        if self._bulk:
-            return
-        self._bulk = self._encode_exactly
+    def _fastest(self) -> Encode:
         settings = self._settings()
         added = settings.get("added_tokens") or []
         is_byte_level = b'"ByteLevel"' in orjson.dumps(settings.get("pre_tokenizer"))
-        if is_byte_level and settings.get("normalizer") in (None, {"type": "NFC"}):
-            settings["added_tokens"] = [token for token in added if not token.get("special")]
-            settings["post_processor"] = None
-            plain = orjson.dumps(settings)
-            self._bulk = accelerate(
-                lambda gigatoken: gigatoken.Tokenizer.from_json(plain),
-                self._encode_exactly,
-                [token["content"] for token in added],
-            )
-        self._encode_exactly([""])
-
-    def _encode_batch(self, texts: Sequence[str]) -> Encoded:
-        return (self._bulk or self._encode_exactly)(texts)
+        if not is_byte_level or settings.get("normalizer") not in (None, {"type": "NFC"}):
+            return self._encode_exactly
+        settings["added_tokens"] = [token for token in added if not token.get("special")]
+        settings["post_processor"] = None
+        plain = orjson.dumps(settings)
+        return accelerate(
+            lambda gigatoken: gigatoken.Tokenizer.from_json(plain),
+            self._encode_exactly,
+            [token["content"] for token in added],
+        )
 
     def _decode(self, ids: list[int]) -> str:
         self._check_ids(ids)
@@ -132,8 +125,3 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _stored(self) -> bytes:
         return self._definition
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_engine", "_decoder")} | {
-            "_bulk": None
-        }

@@ -14,8 +14,8 @@ from torchshards import extras
 from torchshards.errors import DataError
 from torchshards.formats.reading import AnyPath, Json, read_bytes
 from torchshards.tokenizers import hub
-from torchshards.tokenizers.base import Encoded, Tokenizer
-from torchshards.tokenizers.fast import Encode, accelerate
+from torchshards.tokenizers.base import Encoded
+from torchshards.tokenizers.fast import AcceleratedTokenizer, Encode, accelerate
 
 _END_OF_TEXT = "<|endoftext|>"
 _FORMAT, _VERSION = "torchshards-tiktoken", 1
@@ -54,7 +54,7 @@ _GPT2_HASHES = (  # tiktoken's own, of merges.txt and vocab.json
 )
 
 
-class TiktokenTokenizer(Tokenizer):
+class TiktokenTokenizer(AcceleratedTokenizer):
     _kind = "tiktoken"
 
     def __init__(
@@ -65,7 +65,6 @@ class TiktokenTokenizer(Tokenizer):
         self.name, self._ranks, self._pattern, self._specials = name, ranks, pattern, specials
         self.vocab_size = max([*ranks.values(), *specials.values()]) + 1
         self.bos_id = self.eos_id = specials.get(_END_OF_TEXT)
-        self._bulk: Encode | None = None
 
     @classmethod
     def from_name(cls, name: str) -> "TiktokenTokenizer":
@@ -132,14 +131,10 @@ class TiktokenTokenizer(Tokenizer):
     def _encode_exactly(self, texts: Sequence[str]) -> Encoded:
         return Encoded.join(map(self._engine.encode_ordinary, texts))
 
-    def _prepare_for_bulk(self) -> None:
-        if self._bulk:
-            return
-        self._bulk = self._encode_exactly
-        self._encode_exactly([""])
+    def _fastest(self) -> Encode:
         scheme = next((s for s in SCHEMES.values() if s.pattern == self._pattern), None)
         if scheme is None:
-            return
+            return self._encode_exactly
 
         def make_engine(gigatoken: Any) -> Any:
             with tempfile.NamedTemporaryFile() as file:
@@ -147,10 +142,7 @@ class TiktokenTokenizer(Tokenizer):
                 file.flush()
                 return gigatoken.Tokenizer.from_tiktoken(file.name, scheme.gigatoken_name)
 
-        self._bulk = accelerate(make_engine, self._encode_exactly, list(self._specials))
-
-    def _encode_batch(self, texts: Sequence[str]) -> Encoded:
-        return (self._bulk or self._encode_exactly)(texts)
+        return accelerate(make_engine, self._encode_exactly, list(self._specials))
 
     def _decode(self, ids: list[int]) -> str:
         self._check_ids(ids)
@@ -164,9 +156,6 @@ class TiktokenTokenizer(Tokenizer):
         return orjson.dumps(
             {"format": _FORMAT, "version": _VERSION, **content, "ranks": self._rank_lines.decode()}
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "_engine"} | {"_bulk": None}
 
 
 def _parse_ranks(path: AnyPath, data: bytes) -> dict[bytes, int]:
