@@ -355,6 +355,31 @@ def test_damage_gives_an_error_and_never_wrong_values(folder, compression):
     assert errors > 30
 
 
+@pytest.mark.parametrize("column", [0, 1], ids=["key", "offset"])
+def test_an_npz_index_that_gives_a_key_the_record_of_another_is_refused(tmp_path, column):
+    (tmp_path / "shards.meta.json").write_text('{"version": 1, "num_shards": 1}')
+    for key in range(3):
+        ts.RecordCache(tmp_path).put(key, {"x": key})
+    rows = np.fromfile(index := tmp_path / "data-00000.idx.bin", "<i8").reshape(3, 3)
+    rows[2, column] = rows[0, column]
+    rows.tofile(index)
+    for use in (lambda cache: cache.get(2 * column), lambda cache: cache.put(-1, {"x": 0})):
+        with pytest.raises(ts.DataError, match=r"idx\.bin: .* is damaged"):
+            use(ts.RecordCache(tmp_path))
+
+
+def test_an_npz_record_whose_list_of_fields_is_zeroed_is_not_taken_for_an_empty_one(tmp_path):
+    (tmp_path / "shards.meta.json").write_text('{"version": 1, "num_shards": 1}')
+    cache = ts.RecordCache(tmp_path)
+    cache.put(0, {})
+    cache.put(1, {"x": 1})
+    data = (file := tmp_path / "data-00000.bin").read_bytes()
+    file.write_bytes(data[:-14] + bytes(8) + data[-6:])
+    assert cache.get(0) == {}
+    with pytest.raises(ts.DataError, match="the record of key 1"):
+        cache.get(1)
+
+
 def test_a_missing_or_shortened_data_file_is_an_error(folder, capsys):
     cache = ts.RecordCache(folder)
     cache.put(0, record_of(3))

@@ -26,7 +26,7 @@ from torchshards.storage.lock import exclusive
 
 META = "shards.meta.json"
 _ROW_BYTES = 24
-_ZIP_END = b"PK\5\6"
+_ZIP_END, _ZIP_END_BYTES = b"PK\5\6", 22
 _LINE = re.compile(rb"(-?[0-9]{1,19})\t([0-9]{1,18})\t([0-9]{1,18})\r?")
 _APPEND = os.O_RDWR | os.O_CREAT
 _UNREADABLE = (
@@ -78,9 +78,11 @@ class NpzLayout(Layout):
         # Some readers leave a binary index of one byte behind, which says nothing.
         data = read_bytes(path) if path.exists() else b""
         rows = np.frombuffer(data, "<i8", len(data) // _ROW_BYTES * 3).reshape(-1, 3)
+        # A record does not hold its key, so only the rows themselves can show a damaged one.
+        ascends = (rows[1:, 0] > rows[:-1, 0]).all()
         if not len(rows) and (path := self._path(shard, ".idx")).exists():
             rows = _parse(path)
-        if (rows[:, 0] % self.num_shards != shard).any() or (rows[:, 1:] < 0).any():
+        if not ascends or (rows[:, 0] % self.num_shards != shard).any() or _overlap(rows):
             raise DataError(
                 f"{path}: has rows of another shard, or is damaged. Restore it, and {META}."
             )
@@ -93,7 +95,8 @@ class NpzLayout(Layout):
             with zipfile.ZipFile(io.BytesIO(data.data)) as archive:
                 members = archive.infolist()
                 # Else the index takes in more than one record, of which ZIP would read the last.
-                if min((member.header_offset for member in members), default=0):
+                starts = [member.header_offset for member in members]
+                if min([*starts, len(data) - _ZIP_END_BYTES]):
                     raise ValueError("it does not start where the index says")
                 if len(members) != struct.unpack_from("<H", data.data, len(data) - 12)[0]:
                     raise ValueError("its list of fields is damaged")
@@ -134,6 +137,13 @@ class NpzLayout(Layout):
             every = np.concatenate([rows, row])
             index.add(np.column_stack([every, every[:, 2]]))
             write_atomically(binary, index.entries()[:, :3].tobytes())
+
+
+def _overlap(rows: NDArray[np.int64]) -> bool:
+    """Whether any bytes are given to two keys, or lie before the file's start."""
+    keys, offsets, sizes = rows[np.argsort(rows[:, 1], kind="stable")].T
+    shared = (np.diff(offsets) < sizes[:-1]) & (keys[1:] != keys[:-1])
+    return bool(shared.any() or (rows[:, 1:] < 0).any())
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
