@@ -63,6 +63,7 @@ class SeriesRow {
   // False for a null, and then `out` is left alone.
   bool copy_item(Reader& reader, size_t column, void* out) const;
   std::optional<std::string> text(Reader& reader, size_t column) const;
+  [[noreturn]] void refuse(const std::string& fault) const;
 
  private:
   static constexpr uint64_t kNull = UINT64_MAX;
@@ -77,7 +78,6 @@ class SeriesRow {
   void find_bounds(Reader& reader, size_t buffer, ListLevel level, uint64_t first,
                    uint64_t count) const;
   void check_shape(Reader& reader, int column, uint64_t found) const;
-  [[noreturn]] void refuse(const std::string& fault) const;
 
   const SeriesSource* source_ = nullptr;
   const SeriesBlock* block_ = nullptr;

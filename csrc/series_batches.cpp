@@ -55,8 +55,7 @@ class SeriesCollator final : public Collator {
       SeriesRow& row = rows_[i];
       row.locate(reader_, *sources_.at(draws.sources[i]).source, draws.rows[i]);
       if (shape_.channels && row.channels() > shape_.channels) {
-        throw DataError("Series " + std::to_string(draws.rows[i]) + " has " +
-                        std::to_string(row.channels()) + " channels. Raise channels=.");
+        row.refuse("has " + std::to_string(row.channels()) + " channels. Raise channels=");
       }
       lengths_.push_back(std::min(row.length(), shape_.length));
       channels_.push_back(row.channels());

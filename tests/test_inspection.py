@@ -1,6 +1,7 @@
 """torchshards show, plan and info, and mixture files."""
 
 import json
+import shutil
 from itertools import islice
 
 import numpy as np
@@ -10,6 +11,7 @@ import torchshards as ts
 from torchshards.cli import main
 
 from support import no_warnings_shown, run_python, sample_texts, write_tokens
+from support.foreign import FIXTURES, expected_of, write_mds, write_megatron
 
 MIXTURE = """
 length = 32
@@ -166,3 +168,23 @@ def test_show_and_plan_do_not_import_torch(folder):
         print("torch" in sys.modules)
     """
     assert run_python(code).endswith("False\n")
+
+
+def test_show_finds_how_each_source_of_a_run_was_opened(tmp_path, monkeypatch, run):
+    monkeypatch.chdir(tmp_path)
+    ids = np.random.default_rng(0).integers(0, 9, 600).astype("u2")
+    write_megatron(tmp_path / "packed", ids, [100] * 6)
+    write_mds(tmp_path / "mds", [np.split(ids.astype("i4"), 6)])
+    shutil.copytree(FIXTURES / "mds_bytes_int64" / expected_of("mds_bytes_int64")["open"], "bytes")
+    sources = {name: ts.open(name, eos_id=5, use_index=False) for name in ("packed", "mds")}
+    sources["bytes"] = ts.open("bytes", dtype="int64")
+    mix = ts.Mix({name: corpus.packed(8) for name, corpus in sources.items()}, [1, 1, 1])
+    loader = ts.Loader(mix, 9, fields=["input_ids", "lengths"])
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    shown = run("show", *sources, "--state", "state.json", "--json")
+    assert [row["ids"] for row in shown["rows"]] == unpadded(next(iter(loader)))
+
+
+def test_an_error_that_names_an_argument_names_its_flag(tmp_path, run):
+    write_tokens(tmp_path / "a.bin", range(9))
+    assert "(As flags: --eos-id, --eos-first.)" in run("show", tmp_path / "a.bin", status=1)

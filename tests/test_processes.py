@@ -108,3 +108,22 @@ def test_someone_elses_bus_error_still_kills_the_process(tmp_path):
     with start_python(code, write_tokens(tmp_path / "tokens.bin", range(9000))) as process:
         errors = process.communicate(timeout=60)[1]
     assert process.returncode == -signal.SIGBUS and "Bus error" in errors
+
+
+LATE = """
+import sys, warnings
+import torch.distributed as dist, torchshards as ts
+from torch.testing._internal.distributed.fake_pg import FakeStore
+rows = ts.from_tokens([range(8)]).windows(2)
+early = [ts.Loader(rows, 1), ts.Loader(rows, 1, world_size=1), ts.stream(sys.argv[1], "bytes", 2)]
+dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+for batches in [*early, ts.Loader(rows, 1)]:
+    with warnings.catch_warnings(record=True) as caught:
+        next(iter(batches))
+    print(any("read the same rows" in str(warning.message) for warning in caught))
+"""
+
+
+def test_a_loader_or_stream_that_was_made_before_the_process_group_warns(tmp_path):
+    (tmp_path / "a.txt").write_text("some text")
+    assert run_python(LATE, tmp_path / "a.txt").split() == ["True", "False", "True", "False"]

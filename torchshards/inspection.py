@@ -11,7 +11,7 @@ from torchshards.corpus import Corpus
 from torchshards.cuts import Cut
 from torchshards.errors import DataError
 from torchshards.mixing.plan import Plan
-from torchshards.state import Run
+from torchshards.state import Run, differences_between
 
 _DOCUMENTS_AT_A_TIME = 1 << 20
 
@@ -65,11 +65,17 @@ def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, Cut]:
             continue
         if not (boundaries := identity.get("boundaries", "index")).startswith("index"):
             side, eos_id = boundaries.split()
-            corpus = corpus._reopen(eos_id=int(eos_id), eos_first=side == "before")
+            unindexed = {"use_index": False} if corpus._has_index else {}
+            corpus = corpus._reopen(eos_id=int(eos_id), eos_first=side == "before", **unindexed)
         for subset in identity.get("subsets", []):
             corpus = corpus._subset(*subset)
         options = {key: identity[key] for key in cuts.IDENTIFYING_OPTIONS if key in identity}
         sources[name] = cuts.KINDS[identity["kind"]](corpus, identity["length"], **options)
+        if differing := differences_between(identity, sources[name].identity()):
+            raise DataError(
+                f"{corpus._name}: does not give the saved run's rows: {'; '.join(differing)}. "
+                "Give the mixture file, with the arguments that the run opened it with."
+            )
     return sources
 
 

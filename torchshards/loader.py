@@ -19,7 +19,7 @@ from torchshards.fields import Batch, BatchSpec, check_fields
 from torchshards.mix import Mix
 from torchshards.order import Shuffle, order_of, share_in_use, shuffle_name
 from torchshards.passes import Passes
-from torchshards.ranks import resolve_rank
+from torchshards.ranks import resolve_rank, warn_if_no_longer_alone
 from torchshards.records.cache import RecordCache
 from torchshards.rows import Rows
 from torchshards.timeline import Cursor, Pace, Timeline
@@ -50,6 +50,8 @@ class Loader:
         out: tensors, by field, to write every batch to, as CUDA graphs need. Each batch then
             overwrites the one before.
     """
+
+    _assumed_alone = False  # for pickles that lack it
 
     def __init__(
         self,
@@ -85,6 +87,7 @@ class Loader:
         self._name = "the Mix" if isinstance(rows, Mix) else rows._cut.name
         self._device = check_device(device)
         self._rank, self._world_size = resolve_rank(rank, world_size)
+        self._assumed_alone = world_size is None and self._world_size == 1
         self._threads = arguments.integer(
             "threads", machine.reader_threads() if threads is None else threads, 0, 1024
         )
@@ -351,6 +354,8 @@ class Loader:
     def _start(self) -> Callable[[], Batch]:
         self._check_open()
         self._stop()
+        if self._assumed_alone:
+            warn_if_no_longer_alone("Loader")
         run, step = self._passes.run, self.step
         spec = self._spec_for(run.timeline.leg_of(step).pace)
         schedule = run.schedule(self._cuts, step, self._rank, self._world_size)

@@ -19,7 +19,6 @@ from torchshards.storage import paths
 from torchshards.storage.cache import Cache
 from torchshards.storage.remote import RemotePath, is_remote, locate
 
-_GIVEN_TYPES = ("uint16", "uint32", "uint8", "int32", "int64", "uint64")
 _FILES_TO_SAMPLE, _TOKENS_TO_SAMPLE = 8, 2048
 
 
@@ -64,7 +63,7 @@ def open(
     cache = Cache.of(cache_dir, cache_size)
     eos_id = arguments.token_id("eos_id", eos_id)
     hints = Hints(
-        None if dtype is None else dtype_name(dtype, _GIVEN_TYPES),
+        None if dtype is None else dtype_name(dtype, tuple(WIDTHS)),
         column,
         None if metadata is None else locate(metadata, storage_options, cache),
         None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1, 2**32),
@@ -72,12 +71,17 @@ def open(
         separator_given=eos_id is not None,
     )
     descriptions, pinned, names = [], [], []
+    first_named: dict[tuple[str, ...], AnyPath] = {}
     for source in sources:
         place = source if isinstance(source, RemotePath) else locate(source, storage_options, cache)
         glob = _glob_of(source, place)
         found = formats.describe(place, glob, hints, format)
         if not any(description.files for description in found):
             raise DataError(f"{place}: lists no token files. Check that it was written in full.")
+        files = tuple(str(file.source) for description in found for file in description.files)
+        earlier = first_named.setdefault(files, place)
+        if earlier.name != place.name and earlier.is_file() and place.is_file():
+            continue  # a file and its index, as a shell's `prefix*` gives them
         descriptions += [_as_told(description, hints, eos_id, use_index) for description in found]
         pinned += _pin(place, glob, found)
         names.append(str(place) if isinstance(place, RemotePath) else str(source))
@@ -85,7 +89,7 @@ def open(
     if eos_first and any(description.eos_id is not None for description in descriptions):
         raise DataError(f"{name}: says itself where its documents end. Drop eos_first=.")
     if eos_first is None:
-        eos_first = all(description.eos_first for description in descriptions)
+        eos_first = _comes_first(name, descriptions, eos_id)
 
     reopen = partial(
         open,
@@ -117,6 +121,16 @@ def dtype_name(dtype: Any, allowed: tuple[str, ...]) -> str:
     except TypeError:
         name = str(dtype)
     return arguments.choice("dtype", name, allowed)
+
+
+def _comes_first(name: str, descriptions: list[Description], eos_id: int | None) -> bool:
+    sides = {d.eos_first for d in descriptions if any(file.ends is None for file in d.files)}
+    if len(sides) > 1 and {eos_id, *(d.eos_id for d in descriptions)} != {None}:
+        raise DataError(
+            f"{name}: some of these formats put the separator before each document, and some after "
+            "it. Open them apart and make a Mix, or pass eos_first=."
+        )
+    return sides == {True}
 
 
 def _glob_of(source: str | RemotePath, place: AnyPath) -> str | None:

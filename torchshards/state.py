@@ -117,12 +117,12 @@ class Run:
     def differences(self, wanted: "Run") -> list[str]:
         if (self.plan is None) != (wanted.plan is None):
             return ["it was of plain rows, not a Mix" if wanted.plan else "it was of a Mix"]
-        found = _differences(
+        found = differences_between(
             {"shuffle": self.shuffle, "seed": self.seed},
             {"shuffle": wanted.shuffle, "seed": wanted.seed},
         )
         for name, identity in wanted.sources.items():
-            differing = _differences(self.sources.get(name, identity), identity)
+            differing = differences_between(self.sources.get(name, identity), identity)
             found += [f"in {name!r}, {text}" if self.plan else text for text in differing]
         if not found and self.sources.keys().isdisjoint(wanted.sources):
             found.append(f"its sources were {', '.join(self.sources)}")
@@ -181,7 +181,7 @@ def _load(state: Mapping[str, Any], saved: dict[str, Any]) -> tuple[Run, int, Cu
     return run.skipping(skips), step, cursor
 
 
-def _differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+def differences_between(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     names = {"fingerprint": "the content's fingerprint"}
     return [
         f"{names.get(key, key)} was {saved.get(key)} and is now {wanted.get(key)}"

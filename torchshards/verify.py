@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torchshards import machine
 from torchshards.corpus import Corpus
 from torchshards.errors import DataError
 from torchshards.formats import prepared
-from torchshards.formats.reading import Json, unreadable
+from torchshards.formats.reading import AnyPath, Json, unreadable
 
 _BLOCK = 1 << 22
 
@@ -31,6 +31,7 @@ def find_faults(
                 _checker(entry, manifest, vocab_size, on_bytes)
                 for entry in prepared.file_entries(manifest)
             ]
+        jobs += [partial(_check_foreign, *known) for known in description._details.checksums or ()]
     with ThreadPoolExecutor(machine.usable_cpus()) as pool:
         faults = [fault for found in pool.map(lambda job: list(job()), jobs) for fault in found]
     try:
@@ -69,6 +70,19 @@ def _checker(
     return check
 
 
+def _check_foreign(path: AnyPath, algorithm: str, expected: str) -> Iterator[str]:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    try:
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK):
+                digest.update(block)
+    except OSError as error:
+        yield str(unreadable(path, error))
+        return
+    if digest.hexdigest() != expected:
+        yield f"{path}: its checksum is not the one in its index. Restore it."
+
+
 def _check_index(corpus: Corpus) -> None:
     """The reader checks each entry that it is asked for."""
     count = corpus._indexed.num_documents if corpus._has_index else 0
@@ -91,7 +105,7 @@ def _check_ids(
 
 
 def _first_too_high(
-    path: Path | Any, tokens: Any, position: int, vocab_size: int | None
+    path: AnyPath, tokens: Any, position: int, vocab_size: int | None
 ) -> str | None:
     if vocab_size is None or tokens.max(initial=0) < vocab_size:
         return None

@@ -25,7 +25,7 @@ def test_the_type_can_be_given_in_any_usual_way(tmp_path, dtype):
     assert ts.open(path, dtype=dtype).tokens().tolist() == [70000, 1]
 
 
-@pytest.mark.parametrize("dtype", ["float32", ">u2", "int16", "nonsense"])
+@pytest.mark.parametrize("dtype", ["float32", ">u2", "nonsense"])
 def test_other_types_are_refused(tmp_path, dtype):
     with pytest.raises(ValueError, match="dtype must be"):
         ts.open(write_tokens(tmp_path / "a.bin", [1, 2]), dtype=dtype)

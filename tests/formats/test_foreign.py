@@ -449,3 +449,65 @@ def test_naming_the_unsigned_type_does_not_turn_a_negative_value_into_an_id(tmp_
     np.save(tmp_path / "a.npy", np.array([5, -100], "i4"))
     with pytest.raises(ts.DataError, match="not token ids"):
         ts.open(tmp_path / "a.npy", dtype="uint32").tokens()
+
+
+def test_formats_that_disagree_on_the_side_of_the_separator_are_not_listed_together():
+    llmc = FIXTURES / "llmc_gpt2_uint16/corpus_train_*.bin"
+    with pytest.raises(ts.DataError, match="before each document, and some after"):
+        ts.open([llmc, FIXTURES / "nanogpt_uint16/train.bin"], eos_id=50256)
+    alone = ts.open(llmc, eos_id=50256).document_lengths().tolist()
+    indexed = ts.open([llmc, FIXTURES / "megatron_uint16"], eos_id=50256)
+    assert indexed.document_lengths().tolist()[: len(alone)] == alone
+
+
+def test_a_file_and_its_index_are_one_corpus_but_a_repeated_path_is_read_twice(tmp_path):
+    prefix = write_megatron(tmp_path / "a", np.arange(9, dtype="u2"), [4, 5])
+    assert ts.open([f"{prefix}.bin", f"{prefix}.idx"]).num_tokens == 9
+    assert ts.open([f"{prefix}.bin", f"{prefix}.bin"]).num_tokens == 18
+
+
+def test_a_folder_warns_of_tokens_that_it_leaves_out(tmp_path):
+    (tmp_path / "more").mkdir()
+    for name in ("a", "b", "more/c"):
+        write_megatron(tmp_path / name, np.arange(9, dtype="u2"), [4, 5])
+    (tmp_path / "b.bin").unlink()
+    with pytest.warns(UserWarning) as caught:
+        assert ts.open(tmp_path).num_tokens == 9
+    missing, below = (str(warning.message) for warning in caught)
+    assert "index for b.bin" in missing and "subfolder more" in below
+    assert ts.open(tmp_path / "**/*.bin").num_tokens == 18
+
+
+def test_splits_are_told_apart_in_camel_case_but_not_in_random_names(tmp_path):
+    for name in ("qDevXa.bin", "b.bin"):
+        write_tokens(tmp_path / name, range(9))
+    assert ts.open(tmp_path).num_tokens == 18
+    write_tokens(tmp_path / "trainData.bin", range(9))
+    with pytest.raises(ts.DataError, match="training and held-out"):
+        ts.open(tmp_path)
+
+
+def test_wide_ids_of_a_tiny_vocabulary_are_noticed(tmp_path):
+    write_tokens(tmp_path / "dna.bin", np.arange(999) % 5, "uint32")
+    with pytest.warns(UserWarning, match='dtype="uint32"'):
+        ts.open(tmp_path / "dna.bin")
+
+
+def test_a_mix_warns_of_sources_with_other_separators():
+    sources = {
+        str(eos): ts.from_tokens([[1, eos]], eos_id=eos).windows(2) for eos in (50256, 128001)
+    }
+    with pytest.warns(UserWarning, match="Is the tokenizer the same"):
+        ts.Mix(sources)
+
+
+def test_verify_checks_the_hashes_of_plain_mds_shards(tmp_path, capsys):
+    write_mds(tmp_path, [[np.arange(50, dtype="u2")]])
+    index, shard = json.loads((tmp_path / "index.json").read_text()), tmp_path / "shard.00000.mds"
+    index["shards"][0]["raw_data"]["hashes"] = {
+        "sha1": hashlib.sha1(shard.read_bytes()).hexdigest()
+    }
+    (tmp_path / "index.json").write_text(json.dumps(index))
+    assert main(["verify", str(tmp_path)]) == 0 and "sizes, checksums" in capsys.readouterr().out
+    shard.write_bytes(shard.read_bytes()[:-1] + b"\1")
+    assert main(["verify", str(tmp_path)]) == 1 and "checksum is not" in capsys.readouterr().err

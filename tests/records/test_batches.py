@@ -142,3 +142,20 @@ def test_bad_arguments_are_refused_at_once(tmp_path, counting):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             make()
+
+
+def test_a_teacher_stays_in_step_with_its_tokens_from_every_checkpoint(tmp_path):
+    rows, cache = ts.from_tokens([range(44)]).windows(4), ts.RecordCache(tmp_path)
+    for key in range(len(rows)):
+        cache.put(key, {"x": rows[key]})
+
+    def pair(size):
+        return ts.Loader(rows, size), ts.Loader(cache.rows(range(len(rows))), size)
+
+    loaders = pair(4)
+    saved = [[one.state_dict() for one in loaders] for _ in zip(*loaders, strict=True)]
+    for states in [*saved, [one.state_dict() for one in loaders]]:
+        for one, state in zip(loaders := pair(2), states, strict=True):
+            one.load_state_dict(state)
+        steps = [step for _ in range(3) for step in zip(*loaders, strict=True)]
+        assert len(steps) >= 10 and all(a["input_ids"].equal(b["x"]) for a, b in steps)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -32,10 +33,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # exit would flush again
         return 141
     except (ValueError, OSError, ImportError, RuntimeError, OverflowError) as error:
-        _complain("error", error)
+        _complain("error", f"{error}{_as_flags(str(error), options)}")
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _as_flags(message: str, options: argparse.Namespace) -> str:
+    """Errors name Python's arguments."""
+    names = dict.fromkeys(name for name in re.findall(r"\b(\w+)=", message) if name in options)
+    flags = ["--no-index" if n == "use_index" else f"--{n.replace('_', '-')}" for n in names]
+    return f" (As flags: {', '.join(flags)}.)" if flags else ""
 
 
 def _complain(kind: str, message: object) -> None:

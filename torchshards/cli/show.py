@@ -3,8 +3,8 @@
 import argparse
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from torchshards.cli import flags
@@ -162,14 +162,23 @@ def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], in
 
 
 def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "Corpus":
-    """The sources of one run may be bare files of both widths."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        corpus = flags.open_corpus(options, path)
-        with suppress(DataError):
-            if corpus.fingerprint not in known:
-                corpus = corpus._reopen(dtype="uint16" if corpus.dtype == "uint32" else "uint32")
-    return corpus
+    """The sources of one run may each have been opened with other arguments."""
+    opened: Corpus | None = None
+    errors = []
+    types = (options.dtype, None, "uint16", "uint32", "int32", "int64")
+    for use_index, dtype in dict.fromkeys(product((options.use_index, False), types)):
+        tried = argparse.Namespace(**vars(options) | {"use_index": use_index, "dtype": dtype})
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                opened = flags.open_corpus(tried, path)
+        except DataError as error:
+            errors.append(error)
+        if opened and opened.fingerprint in known:
+            break
+    if opened is None:
+        raise errors[0]
+    return opened
 
 
 def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:

@@ -29,8 +29,9 @@ def run(options: argparse.Namespace) -> int:
         with progress.bar("Verifying", size, sys.stderr.isatty()) as advance:
             faults = find_faults(corpus, options.vocab_size, advance)
         amount = f"{corpus.num_tokens:,} tokens"
+        details = [description._details for description in corpus._descriptions]
         checked = {
-            "checksums": all(description._details.manifest for description in corpus._descriptions),
+            "checksums": all(d.manifest or d.checksums is not None for d in details),
             "index": corpus._has_index,
             "id range": bool(options.vocab_size or corpus.vocab_size),
         }
@@ -42,5 +43,5 @@ def run(options: argparse.Namespace) -> int:
     else:
         print(f"OK: read {amount}. Checked: {', '.join(['sizes', *done])}.")
         if missing := [name for name in checked if name not in done]:
-            print(f"Not recorded in these files, so not checked: {', '.join(missing)}.")
+            print(f"Not known for these files, so not checked: {', '.join(missing)}.")
     return 1 if faults else 0

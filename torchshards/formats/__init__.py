@@ -1,6 +1,8 @@
 """Finds out what a path holds. Each format is one module with a `describe` function."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from torchshards.errors import DataError
@@ -33,6 +35,8 @@ BUILT_IN: list[Format] = [
     )
 ]
 _ENDINGS = (".bin", ".ds", ".npy", ".arrow")  # of the token files in a folder with no manifest
+_INDEXES = {".idx": ".bin", ".ds.index": ".ds", ".csv.gz": ".npy"}
+_SUBFOLDERS_TO_LOOK_IN = 4
 
 
 def describe(
@@ -106,7 +110,27 @@ class _Finder:
                 f"{folder}: holds both training and held-out data ({clash}). "
                 f"Open one split, by its file or with a glob such as '*train*{endings[0]}'."
             )
+        self._suspect_left_out(folder, names, endings[0])
         return self.describe_all(files)
+
+    def _suspect_left_out(self, folder: AnyPath, paths: list[AnyPath], ending: str) -> None:
+        names = {path.name for path in paths}
+        for index in (index for index, tokens in _INDEXES.items() if tokens == ending):
+            wanted = {name.removesuffix(index) + ending for name in names if name.endswith(index)}
+            if missing := wanted - names:
+                self._hints.suspect(
+                    "missing",
+                    f"{folder}: has an index for {min(missing)}, but not that file. Restore it.",
+                )
+        subfolders = (path for path in paths if not path.suffix and path.is_dir())
+        for subfolder in islice(subfolders, _SUBFOLDERS_TO_LOOK_IN):
+            with suppress(OSError):
+                if any(path.suffix == ending for path in subfolder.iterdir()):
+                    self._hints.suspect(
+                        "subfolders",
+                        f"{folder}: the {ending} files in its subfolder {subfolder.name} are not "
+                        f"read. Choose with a glob, such as '*{ending}' or '**/*{ending}'.",
+                    )
 
     def describe_all(self, found: Sequence[AnyPath]) -> list[Description]:
         """Several paths can lead to the same tokens, as a file and its sidecar do."""

@@ -90,7 +90,8 @@ def likelier_dtype(head: bytes, dtype: str) -> str | None:
         return None
     quarters = np.frombuffer(head, "<u2", len(head) // 8 * 4).reshape(-1, 4)
     high = quarters[:, 1::2]
-    if high.max() < 16 and np.median(quarters[:, 0]) >= 32:
+    low = quarters[:, 0]
+    if (high.max() < 16 and np.median(low) >= 32) or (np.median(low) > 0 and not high.any()):
         likeliest = "uint32" if quarters[:, 2:].any() else "int64"
     elif np.median(high) >= 16:
         likeliest = "uint16"

@@ -104,6 +104,8 @@ class Details:
 
     summary: dict[str, int] = field(default_factory=dict)
     manifest: AnyPath | None = None  # of our own format, with checksums
+    # Another tool's, if every file has one: the path, hashlib's name and the digest.
+    checksums: list[tuple[AnyPath, str, str]] | None = None
     stated_documents: int | None = None  # a count that comes without an index
     width_is_guessed: bool = False
     # A path that keeps meaning these very files for as long as `keep_alive` lives.
@@ -211,7 +213,7 @@ def choose_column(path: AnyPath, usable: list[str], every: list[str], wanted: st
         raise DataError(f"{path}: has arrays of integers in {listed}. Choose one with column=.")
     raise DataError(
         f"{path}: none of its columns ({listed}) holds flat arrays of integers. Write the ids as "
-        "such, or if it is text, run `torchshards prepare` on it."
+        "such. Text needs `torchshards prepare`, and time series ts.open_series."
     )
 
 

@@ -10,6 +10,7 @@ from torchshards.formats import bare, samples
 from torchshards.formats.base import (
     WIDTHS,
     Description,
+    Details,
     Hints,
     TokenFile,
     choose_column,
@@ -35,7 +36,19 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
             f"{index.path}: lists both training and held-out data ({clash}). Open one split."
         )
     shards = [shard for shard in shards if shard.count("samples")]
-    return Description("MDS", in_parallel(lambda shard: _token_file(shard, hints), shards))
+    files = in_parallel(lambda shard: _token_file(shard, hints), shards)
+    stated = [(file.source, _checksum(shard)) for file, shard in zip(files, shards, strict=True)]
+    # A compressed shard is checked whenever it is unpacked.
+    raw = [(path, *known) for path, known in stated if known and isinstance(path, AnyPath)]
+    has_all = all(known for _, known in stated)
+    return Description("MDS", files, _details=Details(checksums=raw if has_all else None))
+
+
+def _checksum(shard: Json) -> tuple[str, str] | None:
+    raw = shard.child("raw_data")
+    hashes = raw.child("hashes") if raw.raw.get("hashes") else None
+    known = [name for name in ("sha1", "md5", "sha256") if hashes and name in hashes.raw]
+    return (known[0], hashes.text(known[0])) if hashes and known else None
 
 
 def _file_names(shard: Json) -> list[str]:
@@ -52,11 +65,7 @@ def _source(shard: Json, hints: Hints) -> Source:
     ):
         return raw.file("basename")
     source = samples.compressed(packed, shard.text("compression"), raw.count("bytes"), hints)
-    hashes = raw.child("hashes") if raw.raw.get("hashes") else None
-    known = [name for name in ("sha1", "md5", "sha256") if hashes and name in hashes.raw]
-    return (
-        replace(source, checksum=(known[0], hashes.text(known[0]))) if hashes and known else source
-    )
+    return replace(source, checksum=_checksum(shard))
 
 
 def _token_file(shard: Json, hints: Hints) -> TokenFile:

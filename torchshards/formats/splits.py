@@ -7,6 +7,7 @@ from collections.abc import Sequence
 _SPLIT = re.compile(
     r"(?<![a-z])(train|val|valid|validation|dev|eval|test|held.?out|holdout)(?:ing|set)?(?![a-z])"
 )
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 def two_splits(files: Sequence[object]) -> str:
@@ -18,4 +19,9 @@ def two_splits(files: Sequence[object]) -> str:
     common = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (they may be URLs)
     names = [path[common:] for path in reversed(paths)]
     splits = {["train", *_SPLIT.findall(name.lower())][-1]: name for name in names}
+    if len(splits) == 1:
+        # Random names can spell a word in camel case, so there both sides must have one.
+        parted = {name: _SPLIT.findall(_HUMP.sub("_", name).lower()) for name in names}
+        splits = {words[-1]: name for name, words in parted.items() if words}
+        splits = splits if "train" in splits else {}
     return ", ".join(sorted(splits.values())[:2]) if len(splits) > 1 else ""

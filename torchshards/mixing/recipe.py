@@ -65,9 +65,14 @@ def _check_sources(cuts: Mapping[str, AnyCut]) -> None:
                 f"the rows of a Mix must have one length, but {first_name!r} has "
                 f"{first.length:,} and {name!r} has {cut.length:,}"
             )
-    sizes = {cut.corpus.vocab_size for cut in cuts.values() if isinstance(cut, Cut)} - {None}
+    tokens = [cut for cut in cuts.values() if isinstance(cut, Cut)]
+    sizes = {cut.corpus.vocab_size for cut in tokens} - {None}
     if len(sizes) > 1:
         warn(f"the sources of this Mix have different vocabularies, of sizes {sizes}.")
+    elif len(ids := {cut.corpus.eos_id for cut in tokens} - {None}) > 1:
+        warn(
+            f"the sources of this Mix part documents with the ids {ids}. Is the tokenizer the same?"
+        )
 
 
 def _check_names(cuts: Mapping[str, AnyCut], given: Mapping[str, Any], what: str) -> None:

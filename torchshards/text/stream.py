@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from torchshards import _C, arguments, fingerprint
 from torchshards.errors import DataError
-from torchshards.ranks import resolve_rank
+from torchshards.ranks import resolve_rank, warn_if_no_longer_alone
 from torchshards.shards import sample_of
 from torchshards.storage.remote import AnyPath
 from torchshards.text.encoder import Encoder, bundles
@@ -73,7 +73,9 @@ def stream(
     epochs = None if epochs is None else arguments.integer("epochs", epochs, 1)
     found = resolve(inputs, options)
     encoder = Encoder.of(load_tokenizer(tokenizer), options)
-    return TextStream(found, encoder, settings, epochs, *resolve_rank(rank, world_size))
+    made = TextStream(found, encoder, settings, epochs, *resolve_rank(rank, world_size))
+    made._assumed_alone = world_size is None and made._world_size == 1
+    return made
 
 
 class TextStream(IterableDataset[torch.Tensor]):
@@ -82,6 +84,8 @@ class TextStream(IterableDataset[torch.Tensor]):
     DataLoader workers share out the text. Each rank tokenises all of it and keeps its own rows:
     that makes ranks end together, and resume on any world size, with no communication.
     """
+
+    _assumed_alone = False
 
     def __init__(
         self,
@@ -162,6 +166,8 @@ class TextStream(IterableDataset[torch.Tensor]):
         self._worker_ended = bool(state_dict["worker_ended"])
 
     def __iter__(self) -> Iterator[torch.Tensor]:
+        if self._assumed_alone:
+            warn_if_no_longer_alone("stream")
         worker = _worker()
         self._shared[_IN_WORKERS] = get_worker_info() is not None
         self._follow_set_epoch()
