@@ -43,11 +43,12 @@ class Corpus {
   void copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const;
   uint32_t token_at(Reader& reader, uint64_t position) const;
   void advise(Reader& reader, Range tokens) const;
-  void prefetch_runs(uint64_t position) const {
+  bool has_listed_runs() const { return has_listed_runs_; }
+  void prefetch_runs(uint64_t position, bool first_round) const {
     if (!has_listed_runs_) return;
     const size_t slice = interval_of(token_starts_.data(), slices_.size(), position);
-    (*shards_)[slices_[slice].shard].prefetch_runs(position - token_starts_[slice] +
-                                                   slices_[slice].first_token);
+    (*shards_)[slices_[slice].shard].prefetch_runs(
+        position - token_starts_[slice] + slices_[slice].first_token, first_round);
   }
   // Calls visit(shard, byte offset, token count) for each contiguous part of `tokens`.
   template <class Visit>

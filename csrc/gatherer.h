@@ -1,4 +1,4 @@
-// Copies many ranges of tokens. Finding them all first lets their TLB misses overlap, and lets a
+// Copies many ranges of tokens. Finding them all first lets the next be prefetched, and lets a
 // group of them share one guard.
 #pragma once
 
@@ -44,11 +44,6 @@ class Gatherer {
       column += static_cast<uint32_t>(count);
     });
     if (one_more) --stretches_.back().wide_count;
-  }
-
-  // A shuffled row is a TLB miss. The CPU overlaps those only if they come back to back.
-  void touch(size_t first, size_t end) const {
-    for (size_t i = first; i < end; ++i) __builtin_prefetch(bytes_[i].start, /*write=*/0, 2);
   }
 
   Warmer warmer(size_t first, size_t end) const { return {bytes_.data() + first, end - first}; }

@@ -48,8 +48,8 @@ struct Table {
       for (uint64_t left = high - low + 1; left > 1; left -= left / 2) {
         const uint64_t half = left / 2;
         // Both candidates of the next round, so that its cache miss overlaps this one's.
-        __builtin_prefetch(entries + (base + half / 2) * 8);
-        __builtin_prefetch(entries + (base + half + half / 2) * 8);
+        prefetch(entries + (base + half / 2) * 8);
+        prefetch(entries + (base + half + half / 2) * 8);
         Entry entry;
         std::memcpy(&entry, entries + (base + half - 1) * 8, 8);
         base += entry <= value ? half : 0;

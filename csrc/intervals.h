@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "warmer.h"
+
 namespace torchshards {
 
 // The index of the interval that holds `value`, given each interval's start in ascending order.
@@ -52,9 +54,10 @@ class Ascending {
   bool is_listed() const { return !listed_.empty(); }
   // Near last_up_to(value), for listed ones, and with one cache miss at most.
   size_t near(uint64_t value) const { return guide_[bucket_of(value)]; }
+  void prefetch_near(uint64_t value) const { prefetch(&guide_[bucket_of(value)]); }
   void prefetch_from(size_t i) const {
     if (listed_.empty()) return;
-    for (size_t more : {0, 8}) __builtin_prefetch(&listed_[std::min(i + more, size_ - 1)]);
+    for (size_t more : {0, 8}) prefetch(&listed_[std::min(i + more, size_ - 1)]);
   }
 
  private:

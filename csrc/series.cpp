@@ -177,7 +177,7 @@ void SeriesRow::prefetch(Reader& reader, uint64_t channel, uint64_t first) const
              : reader.pin(*block_->file, block_->buffers[SeriesBlock::kValues].first + offset, 1)
                    .bytes;
   const uint64_t size = std::min<uint64_t>(512, (length_ - first) * value_bytes());
-  for (uint64_t at = 0; values && at < size; at += 64) __builtin_prefetch(values + at);
+  for (uint64_t at = 0; values && at < size; at += 64) torchshards::prefetch(values + at);
 }
 
 bool SeriesRow::copy_item(Reader& reader, size_t column, void* out) const {

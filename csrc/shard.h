@@ -37,9 +37,11 @@ class Shard {
   }
 
   // Whether finding a token takes tables, and so cache misses, which prefetch_runs() starts on.
+  // There are two in a row, so each takes a round over all of a step's rows.
   bool has_listed_runs() const { return runs_ && runs_->starts.is_listed(); }
-  void prefetch_runs(uint64_t position) const {
+  void prefetch_runs(uint64_t position, bool first_round) const {
     if (!has_listed_runs()) return;
+    if (first_round) return runs_->starts.prefetch_near(position);
     const size_t run = runs_->starts.near(position);
     runs_->starts.prefetch_from(run);
     runs_->offsets.prefetch_from(run);

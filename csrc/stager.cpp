@@ -7,7 +7,6 @@ namespace {
 
 // Rows are copied and expanded in groups that stay in the nearest cache.
 constexpr size_t kGroupTokens = 2048;
-constexpr size_t kTouchedRows = 31;  // whose TLB misses are started together
 
 constexpr size_t round_up(size_t value, size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -36,6 +35,7 @@ Sources::Sources(std::vector<std::shared_ptr<const Rows>> all) : rows(std::move(
     trim_to_multiple =
         std::max(trim_to_multiple, shape.trim_to_multiple ? shape.trim_to_multiple : length);
     has_windows = has_windows || source->pieces_span_documents();
+    has_listed_runs = has_listed_runs || source->corpus().has_listed_runs();
     max_pieces = std::max(max_pieces, source->max_pieces());
     token_starts.push_back(tokens);
     tokens += source->corpus().num_tokens();
@@ -105,13 +105,9 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   // Whole rows of input_ids alone, the plainest request, need no tables and no narrow copy.
   const bool needs_tables = !out || !only_input_ids_ || !rows_are_full_;
   const bool needs_narrow = !out || needs_boundaries_ || out->get(kTargets) || out->get(kLabels);
-  const size_t touched = kTouchedRows / group * group + group;
   uint8_t* const bytes = static_cast<uint8_t*>(tokens);
   for (size_t first = 0; first < request_.batch_size; first += group) {
     const size_t end = std::min<size_t>(first + group, request_.batch_size);
-    if (first % touched == 0) {
-      gatherer_.touch(stretch_of(first ? end : 0), stretch_of(first + touched + group));
-    }
     if (first == 0) gatherer_.warmer(0, stretch_of(end)).finish();
     if (out) staged_tokens_ = 0;
     Warmer warmer = gatherer_.warmer(stretch_of(end), stretch_of(end + group));
@@ -178,7 +174,7 @@ int32_t Stager::locate(const Draws& draws) {
         rows.locate(reader_, draws.rows[number], pieces_) && request_.fields[kTargets];
     uint64_t length = 0;
     for (size_t i = first; i < pieces_.size(); ++i) {
-      rows.corpus().prefetch_runs(pieces_[i].tokens.start);
+      rows.corpus().prefetch_runs(pieces_[i].tokens.start, /*first_round=*/true);
       length += pieces_[i].tokens.count;
     }
     if (length > sources.length) {
@@ -197,6 +193,12 @@ int32_t Stager::locate(const Draws& draws) {
 
 void Stager::find_stretches() {
   gatherer_.clear();
+  for (size_t number = 0; request_.sources->has_listed_runs && number < located_.size(); ++number) {
+    const Located& row = located_[number];
+    for (size_t i = row.first_piece; i < row.end_piece; ++i) {
+      row.rows->corpus().prefetch_runs(pieces_[i].tokens.start, /*first_round=*/false);
+    }
+  }
   for (uint32_t number = 0; number < located_.size(); ++number) {
     Located& row = located_[number];
     uint32_t column = 0;

@@ -16,7 +16,7 @@ struct Sources {
   std::vector<uint64_t> token_starts;  // where each corpus would start if all were laid end to end
   uint32_t length = 0, token_bytes = 2, trim_to_multiple = 1;
   uint32_t max_pieces = 1;
-  bool has_windows = false;
+  bool has_windows = false, has_listed_runs = false;
 };
 
 struct Request {

@@ -7,6 +7,12 @@
 
 namespace torchshards {
 
+// Into the second-level cache. Without the asm, GCC deletes calls of functions that only prefetch.
+inline void prefetch(const void* address) {
+  __builtin_prefetch(address, /*write=*/0, /*locality=*/2);
+  asm volatile("");
+}
+
 struct Bytes {
   const uint8_t *start, *end;
 };
@@ -23,7 +29,7 @@ class Warmer {
       at_ = reinterpret_cast<uintptr_t>(next_->start) & ~uintptr_t{63};
       end_ = reinterpret_cast<uintptr_t>(next_++->end);
     }
-    __builtin_prefetch(reinterpret_cast<const void*>(at_), /*write=*/0, /*level 2*/ 2);
+    prefetch(reinterpret_cast<const void*>(at_));
     at_ += 64;
   }
 
