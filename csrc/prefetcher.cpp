@@ -37,7 +37,15 @@ bool Prefetcher::wait(std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
   require(taken_ < released_ + slots_.size(), "every slot is taken: release one first");
   // Work may have been let to pile up, and no release is going to come while the consumer waits.
-  if (!consumer_helps_ && has_work()) slot_freed_.notify_one();
+  if (!consumer_helps_ && !is_ready()) {
+    if (has_work()) slot_freed_.notify_one();
+    // A consumer that is faster than the threads would be put to sleep and woken for every step.
+    lead_ = (released_ + slots_.size() - taken_) * 3 / 4;
+    slot_filled_.wait_for(lock, std::min<Clock::duration>(patience, kShortestNap), [this] {
+      return stopping_ || slots_[(taken_ + lead_) % slots_.size()].filled;
+    });
+    lead_ = 0;
+  }
   while (consumer_helps_ && !is_ready() && has_work()) {
     fill_next(lock, 0);
     if (std::chrono::steady_clock::now() >= deadline) break;
@@ -95,7 +103,7 @@ void Prefetcher::fill_next(std::unique_lock<std::mutex>& lock, size_t worker) {
   }
   lock.lock();
   slots_[step % slots_.size()] = {true, std::move(error)};
-  if (step == taken_) slot_filled_.notify_one();
+  if (step == taken_ + lead_) slot_filled_.notify_one();
 }
 
 void Prefetcher::work(size_t worker) {

@@ -51,6 +51,7 @@ class Prefetcher {
   std::condition_variable slot_freed_, slot_filled_;
   std::vector<Slot> slots_;
   uint64_t claimed_ = 0, taken_ = 0, released_ = 0;
+  uint64_t lead_ = 0;  // how many more steps the consumer would like before it is woken
   bool stopping_ = false, napping_ = false;
   Clock::time_point last_release_ = {};
   Clock::duration step_time_ = {};  // the consumer's, of late

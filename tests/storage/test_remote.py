@@ -436,3 +436,11 @@ def test_a_url_that_cannot_hold_its_secret_is_refused_without_it(url):
             url, storage_options={"endpoint_url": "http://127.0.0.1:1"} if "s3" in url else None
         )
     assert "hush" not in str(caught.value)
+
+
+def test_a_piece_is_whole_after_short_writes_of_many_parts(tmp_path, monkeypatch):
+    parts, writev = [bytes([n % 256]) * (n % 7) for n in range(3000)], os.writev
+    monkeypatch.setattr(os, "writev", lambda file, some: writev(file, [b"".join(some)[:1001]]))
+    cache = Cache(tmp_path)
+    cache.fill(piece := Path(cache.prefix("key") + "0"), sum(map(len, parts)), lambda: parts)
+    assert piece.read_bytes() == b"".join(parts)

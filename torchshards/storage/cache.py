@@ -11,10 +11,12 @@ import re
 import shutil
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 
 from torchshards import _C, arguments
@@ -24,7 +26,7 @@ from torchshards.storage.atomic import commit_file
 from torchshards.storage.lock import exclusive, if_unused
 
 _OURS = re.compile(r"[0-9a-f]{32}-[0-9]+(\.part)?")  # nothing else is ever deleted
-_DISK_BLOCK = 4096
+_DISK_BLOCK, _MOST_PARTS = 4096, os.sysconf("SC_IOV_MAX")
 _LOCKS = 512  # lock files can never be deleted, so pieces share them
 _PATIENCE_SECONDS = 60
 _LARGEST_DEFAULT = 64 << 30
@@ -115,8 +117,8 @@ class Cache:
                 _C.unmap_idle_pieces(False)
                 time.sleep(0.002)
             writing.callback(partial.unlink, missing_ok=True)
-            with partial.open("r+b") as file:
-                file.writelines(parts)
+            with partial.open("r+b", buffering=0) as file:
+                _write_all(file.fileno(), parts)
             with exclusive(self._ledger):  # or a count in progress could miss it
                 commit_file(partial, piece, durable=False)
 
@@ -167,6 +169,17 @@ class Cache:
             f"{'Lower cache_size=, or choose' if full else 'Choose'} another folder with "
             "cache_dir= (or TORCHSHARDS_CACHE)."
         )
+
+
+def _write_all(descriptor: int, parts: list[bytes]) -> None:
+    """In few calls: each gives up the GIL, and small ones fill the page cache with small pages."""
+    left = deque(memoryview(part) for part in parts if part)
+    while left:
+        written = os.writev(descriptor, list(islice(left, _MOST_PARTS)))
+        while left and written >= len(left[0]):
+            written -= len(left.popleft())
+        if written:
+            left[0] = left[0][written:]
 
 
 def _on_disk(size: int) -> int:

@@ -86,7 +86,9 @@ class Store(ABC):
         infos = self._infos
         if key not in infos:
             self._look_ups[folder] += 1
-            if self._lists_everything and self._look_ups[folder] >= _LOOK_UPS_BEFORE_LISTING:
+            # The folder that was asked for is going to be needed whole. Any other may be huge.
+            enough = 2 if folder == self.start else _LOOK_UPS_BEFORE_LISTING
+            if self._lists_everything and self._look_ups[folder] >= enough:
                 self.listing(folder)
             listing = self._listings.get(folder)
             if self._lists_everything and listing and name not in listing:
