@@ -1,6 +1,7 @@
 """Headerless token files, as nanoGPT writes them: uint16 unless the user or the name says not."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchshards.errors import DataError
 from torchshards.formats.base import WIDTHS, WRITTEN_TYPES, Description, Details, Hints, TokenFile
@@ -20,7 +21,11 @@ _FOREIGN_HEADERS = {
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
-    if not path.is_file() or path.suffix == ".json" or not (hints.dtype or path.suffix == ".bin"):
+    if (
+        not hints.is_file(path)
+        or path.suffix == ".json"
+        or not (hints.dtype or path.suffix == ".bin")
+    ):
         return None
     if path.suffix in (".idx", ".ends", ".index", ".sha256"):
         raise DataError(f"{path}: is an index, not tokens. Name the token files alone, as *.bin.")
@@ -91,10 +96,14 @@ def likelier_dtype(head: bytes, dtype: str) -> str | None:
     quarters = np.frombuffer(head, "<u2", len(head) // 8 * 4).reshape(-1, 4)
     high = quarters[:, 1::2]
     low = quarters[:, 0]
-    if (high.max() < 16 and np.median(low) >= 32) or (np.median(low) > 0 and not high.any()):
+    if (high.max() < 16 and _mostly(low >= 32)) or (_mostly(low > 0) and not high.any()):
         likeliest = "uint32" if quarters[:, 2:].any() else "int64"
-    elif np.median(high) >= 16:
+    elif _mostly(high >= 16):
         likeliest = "uint16"
     else:
         return None
     return None if WIDTHS[likeliest] == WIDTHS[dtype] else likeliest
+
+
+def _mostly(holds: NDArray[np.bool_]) -> bool:
+    return bool(2 * np.count_nonzero(holds) >= holds.size)

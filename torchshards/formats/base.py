@@ -169,16 +169,20 @@ class Hints:
         self._left_to_check -= size * allowed
         return allowed
 
+    def is_file(self, path: AnyPath) -> bool:
+        """One format after another asks, and on a network file system each time is a request."""
+        return self.once(("is_file", path), path.is_file)
+
     def head(self, path: AnyPath) -> bytes:
         """The first 4 KiB, which one format after another looks at. Empty if it is no file."""
         if getattr(self._last_head, "path", None) != path:
-            self._last_head.data = read_bytes(path, 4096) if path.is_file() else b""
+            self._last_head.data = read_bytes(path, 4096) if self.is_file(path) else b""
             self._last_head.path = path
         return bytes(self._last_head.data)
 
     def side_json(self, path: AnyPath, name: str) -> Json | None:
         """The JSON object of that name in the folder `path`, or `path` itself if it is so named."""
-        if path.name != name and path.is_file():
+        if path.name != name and self.is_file(path):
             return None
         file = path if path.name == name else path / name
         return self.once(file, lambda: _json_object(file))

@@ -19,7 +19,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
                 f"{_SINGLE!r}. Pass the token file's own sidecar as metadata=, or pass dtype=."
             )
         return _describe_single(path, sidecar)
-    if path.is_file():
+    if hints.is_file(path):
         if itself := find_manifest(path, _SINGLE):
             return _describe_single(path.with_suffix(""), itself)
         if found := _sidecar_of(path):

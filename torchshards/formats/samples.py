@@ -30,7 +30,7 @@ def listed_in(
 
     if (index := hints.side_json(path, "index.json")) and is_ours(index):
         return index, index.children(key)
-    index = hints.side_json(path.parent, "index.json") if path.is_file() else None
+    index = hints.side_json(path.parent, "index.json") if hints.is_file(path) else None
     if not index or not is_ours(index):
         return None
     by_name = hints.once(
