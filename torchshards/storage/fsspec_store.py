@@ -103,11 +103,13 @@ class FsspecStore(Store):
             entries = self._system.ls(key, detail=True)
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
+        # Other drivers may word a version in one way here, and in another when it is checked.
+        is_trusted = self._driver or self._protocol == "hf"
         found: Listing = {}
         for entry in entries:
             folder, _, name = entry["name"].rstrip("/").rpartition("/")
             if folder.strip("/") == key.strip("/") and name not in ("", ".", ".."):
-                found[name] = _info_of(entry)
+                found[name] = _info_of(entry) if is_trusted else None
         return found
 
     def _read(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:

@@ -28,7 +28,7 @@ class Info(NamedTuple):
 
 
 FOLDER = Info(0, "", True)
-Listing = dict[str, Info | None]  # by name; None where a listing gives names only
+Listing = dict[str, Info | None]  # by name; None where only the name is known
 
 
 class Changed(Exception):
