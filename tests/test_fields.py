@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import torchshards as ts
 from torchshards import _C
 from torchshards.formats.base import Description, TokenFile
-from torchshards.storage.cache import Cache
 
 from support import no_warnings_shown, plain, reference, write_tokens
 from support.doubles import LateLink, host_kernels, loader_through
@@ -74,7 +73,7 @@ def draw_corpus(draw, folder):
             TokenFile(paths[i], files[i][1], [len(flat[i])], ends=ends[i])
             for i in range(len(files))
         ]
-        corpus = ts.Corpus("test", [Description("test", described)], None, Cache.of(), EOS)
+        corpus = ts.Corpus("test", [Description("test", described)], EOS, False, None)
     else:
         documents = [reference.split_at(tokens, EOS, boundaries == "eos first") for tokens in flat]
         corpus = ts.open(paths, eos_id=EOS, eos_first=boundaries == "eos first")

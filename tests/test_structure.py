@@ -3,12 +3,13 @@
 import ast
 import inspect
 from graphlib import TopologicalSorter
+from itertools import takewhile
 
 import pytest
 
 import torchshards as ts
 
-from support import ROOT, run_python
+from support import DATA, ROOT, run_python
 
 PACKAGE = ROOT / "torchshards"
 # As in docs/architecture.md. A layer imports only from itself and those before it.
@@ -123,3 +124,30 @@ def test_nothing_is_public_by_accident(name):
         ours = [base for base in found.__mro__ if base.__module__.startswith("torchshards")]
         members = {member for base in ours for member in vars(base) if not member.startswith("_")}
         assert " ".join(sorted(members)) == PUBLIC[name]
+
+
+def signatures():
+    """Each public callable's parameters, written as in a `def` but without annotations."""
+    found = {}
+    for name, members in PUBLIC.items():
+        owner = getattr(ts, name)
+        named = {f"{name}.{m}": getattr(owner, m) for m in (members or "").split()} | {name: owner}
+        for label, function in named.items():
+            if callable(function) and function is not ts.DataError:
+                signature = inspect.signature(function)
+                bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+                found[label] = str(inspect.Signature(bare))[1:-1]
+    return found
+
+
+def test_released_calls_keep_their_meaning():
+    """Parameters may be added. Append what is newly public to the file, and change no line."""
+    now = signatures()
+    lines = (DATA / "frozen/signatures.txt").read_text().splitlines()
+    released = dict(line.removesuffix(")").split("(", 1) for line in lines)
+    assert released.keys() == now.keys()
+    for label, parameters in released.items():
+        old, new = (text.split(", ") if text else [] for text in (parameters, now[label]))
+        positional = list(takewhile(lambda parameter: parameter[0] != "*", old))
+        assert new[: len(positional)] == positional and set(old) <= set(new), label
+        assert all("=" in added or added[0] == "*" for added in set(new) - set(old)), label

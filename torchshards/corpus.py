@@ -37,10 +37,10 @@ class Corpus:
         self,
         name: str,
         descriptions: list[Description],
+        eos_id: int | None,
+        eos_first: bool,
         reopen: Callable[..., Corpus],
-        cache: Cache,
-        eos_id: int | None = None,
-        eos_first: bool = False,
+        cache: Cache | None = None,
         vocab_size: int | None = None,
     ) -> None:
         self.eos_id: int | None = _agreed(name, "eos_id", descriptions, eos_id)
@@ -50,7 +50,8 @@ class Corpus:
         if len({description.tokenizer for description in descriptions} - {None}) > 1:
             warn(f"{name}: these corpora name different tokenizers. Check that their ids agree.")
         self._name = name
-        self._shards = Shards([file for found in descriptions for file in found.files], cache)
+        files = [file for found in descriptions for file in found.files]
+        self._shards = Shards(files, cache or Cache.of())
         self._descriptions = [replace(description, files=[]) for description in descriptions]
         self._eos_first = eos_first
         self._reopen = reopen
@@ -270,7 +271,7 @@ def in_memory(tokens: NDArray[Any], ends: NDArray[np.uint64], **known: Any) -> C
     """`known` holds fields of Description."""
     file = TokenFile(tokens, tokens.dtype.name, [len(tokens)], ends=ends)
     reopen = partial(in_memory, tokens, ends, **known)
-    return Corpus("tokens in memory", [Description("memory", [file], **known)], reopen, Cache.of())
+    return Corpus("tokens in memory", [Description("memory", [file], **known)], None, False, reopen)
 
 
 def as_ids(values: Any, what: str) -> NDArray[np.uint32]:

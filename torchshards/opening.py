@@ -106,7 +106,7 @@ def open(
         cache_dir=cache_dir and cache.root,
         cache_size=cache_size,
     )
-    corpus = Corpus(name, descriptions, reopen, cache, eos_id, bool(eos_first), hints.vocab_size)
+    corpus = Corpus(name, descriptions, eos_id, bool(eos_first), reopen, cache, hints.vocab_size)
     if hints.vocab_size:
         _check_first_ids(corpus, hints.vocab_size)
     for suspicion in hints.suspicions.values():
