@@ -141,7 +141,7 @@ def signatures():
 
 
 def test_released_calls_keep_their_meaning():
-    """Parameters may be added. Append what is newly public to the file, and change no line."""
+    """Parameters may be added. Add what is newly public to the file, and take nothing away."""
     now = signatures()
     lines = (DATA / "frozen/signatures.txt").read_text().splitlines()
     released = dict(line.removesuffix(")").split("(", 1) for line in lines)
