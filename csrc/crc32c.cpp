@@ -43,8 +43,38 @@ uint32_t add_words(uint32_t crc, const uint8_t* data, size_t words) {
 }
 
 #ifdef __x86_64__
+constexpr size_t kLaneWords = 64;
+
+// Table k gives what byte k of a checksum turns into over a lane of zeros.
+const auto kSkipLane = [] {
+  const uint8_t zeros[8 * kLaneWords] = {};
+  std::array<std::array<uint32_t, 256>, 4> tables = {};
+  for (int k = 0; k < 4; ++k) {
+    for (uint32_t byte = 0; byte < 256; ++byte) {
+      tables[k][byte] = add_words(byte << 8 * k, zeros, kLaneWords);
+    }
+  }
+  return tables;
+}();
+
+uint32_t skip_lane(uint64_t crc) {
+  uint32_t skipped = 0;
+  for (int k = 0; k < 4; ++k) skipped ^= kSkipLane[k][crc >> 8 * k & 255];
+  return skipped;
+}
+
+// In three lanes, since the instruction takes three cycles but can start in every one.
 __attribute__((target("avx2"))) uint32_t add_words_avx2(uint64_t crc, const uint8_t* data,
                                                         size_t words) {
+  for (; words >= 3 * kLaneWords; words -= 3 * kLaneWords, data += 24 * kLaneWords) {
+    uint64_t second = 0, third = 0;
+    for (size_t i = 0; i < kLaneWords; ++i) {
+      crc = _mm_crc32_u64(crc, word_at(data + 8 * i));
+      second = _mm_crc32_u64(second, word_at(data + 8 * (kLaneWords + i)));
+      third = _mm_crc32_u64(third, word_at(data + 8 * (2 * kLaneWords + i)));
+    }
+    crc = skip_lane(skip_lane(crc) ^ second) ^ third;
+  }
   for (size_t i = 0; i < words; ++i) crc = _mm_crc32_u64(crc, word_at(data + 8 * i));
   return static_cast<uint32_t>(crc);
 }

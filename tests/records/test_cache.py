@@ -402,6 +402,12 @@ def test_the_checksum_is_crc32c(level):
             _C.crc32c(b"123456789", 0) == _C.crc32c(b"456789", _C.crc32c(b"123", 0)) == 0xE3069283
         )
         assert _C.crc32c(bytes(range(32)), 0) == 0x46DD794E  # RFC 3720
+        data, bit_by_bit = random.Random(0).randbytes(5000), 2**32 - 1
+        for size, byte in enumerate(data, 1):
+            bit_by_bit ^= byte
+            for _ in range(8):
+                bit_by_bit = bit_by_bit >> 1 ^ (bit_by_bit & 1) * 0x82F63B78
+            assert _C.crc32c(data[:size], 0) == bit_by_bit ^ 2**32 - 1
     finally:
         _C.set_simd_level(before)
 
