@@ -12,7 +12,8 @@ demo: .venv/built
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not torchrun"
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder \
+	  -m "not torchrun"
 	$(BIN)/python -m pytest -m torchrun
 	PYTHONPATH=.venv/tokenizers-1 $(BIN)/python -m pytest tests/tokenizers
 
@@ -42,7 +43,7 @@ clean:
 
 # tokenizers 1.x needs Python 3.11, and goes beside the 0.x that transformers pins.
 .venv/dev: .venv/base requirements-dev.txt
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 11))' || \
 	  $(BIN)/pip install --quiet --no-deps --upgrade --target .venv/tokenizers-1 'tokenizers==1.*'
 	touch $@

@@ -30,6 +30,11 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that compile for minutes go first, or one worker would be left alone with them."""
+    items.sort(key=lambda item: item.path.name not in ("test_packaging.py", "test_sanitizers.py"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
