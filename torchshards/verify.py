@@ -1,7 +1,7 @@
 """Reading a whole corpus to check it."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -28,10 +28,10 @@ def find_faults(
             description._details.manifest
         ):
             jobs += [
-                _checker(entry, manifest, vocab_size, on_bytes)
+                partial(_check_own, entry, manifest, vocab_size, on_bytes)
                 for entry in prepared.file_entries(manifest)
             ]
-        jobs += [partial(_check_foreign, *known) for known in description._details.checksums or ()]
+        jobs += [partial(_check_file, *known) for known in description._details.checksums or ()]
     with ThreadPoolExecutor(machine.usable_cpus()) as pool:
         faults = [fault for found in pool.map(lambda job: list(job()), jobs) for fault in found]
     try:
@@ -43,44 +43,42 @@ def find_faults(
     return faults
 
 
-def _checker(
+def _check_own(
     entry: Json, manifest: Json, vocab_size: int | None, on_bytes: Callable[[int], object]
-) -> Callable[[], Iterator[str]]:
-    def check() -> Iterator[str]:
-        path, digest, position, found = prepared.file_of(entry), hashlib.sha256(), 0, False
-        try:
-            with path.open("rb") as file:
-                while block := file.read(_BLOCK):
-                    digest.update(block)
-                    if path.suffix == ".bin":
-                        tokens = np.frombuffer(block, manifest.dtype("dtype"))
-                        if not found and (
-                            fault := _first_too_high(path, tokens, position, vocab_size)
-                        ):
-                            found = True
-                            yield fault
-                        position += len(tokens)
-                        on_bytes(len(block))
-        except OSError as error:
-            yield str(unreadable(path, error))
-            return
-        if digest.hexdigest() != entry.text("sha256"):
-            yield f"{path}: its checksum is not the manifest's. Restore it, or prepare --force."
+) -> Iterator[str]:
+    path, position, fault = prepared.file_of(entry), 0, None
 
-    return check
+    def check_ids(block: bytes) -> Iterator[str]:
+        nonlocal position, fault
+        if path.suffix == ".bin":
+            tokens = np.frombuffer(block, manifest.dtype("dtype"))
+            if not fault and (fault := _first_too_high(path, tokens, position, vocab_size)):
+                yield fault
+            position += len(tokens)
+            on_bytes(len(block))
+
+    mismatch = "is not the manifest's. Restore it, or prepare --force"
+    return _check_file(path, "sha256", entry.text("sha256"), mismatch, check_ids)
 
 
-def _check_foreign(path: AnyPath, algorithm: str, expected: str) -> Iterator[str]:
+def _check_file(
+    path: AnyPath,
+    algorithm: str,
+    expected: str,
+    mismatch: str = "is not the one in its index. Restore it",
+    check_block: Callable[[bytes], Iterable[str]] = lambda block: (),
+) -> Iterator[str]:
     digest = hashlib.new(algorithm, usedforsecurity=False)
     try:
         with path.open("rb") as file:
             while block := file.read(_BLOCK):
                 digest.update(block)
+                yield from check_block(block)
     except OSError as error:
         yield str(unreadable(path, error))
         return
     if digest.hexdigest() != expected:
-        yield f"{path}: its checksum is not the one in its index. Restore it."
+        yield f"{path}: its checksum {mismatch}."
 
 
 def _check_index(corpus: Corpus) -> None:

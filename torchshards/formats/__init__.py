@@ -35,7 +35,7 @@ BUILT_IN: list[Format] = [
     )
 ]
 _ENDINGS = (".bin", ".ds", ".npy", ".arrow")  # of the token files in a folder with no manifest
-_INDEXES = {".idx": ".bin", ".ds.index": ".ds", ".csv.gz": ".npy"}
+_INDEXES = {".bin": ".idx", ".ds": ".ds.index", ".npy": ".csv.gz"}
 _SUBFOLDERS_TO_LOOK_IN = 4
 
 
@@ -115,7 +115,7 @@ class _Finder:
 
     def _suspect_left_out(self, folder: AnyPath, paths: list[AnyPath], ending: str) -> None:
         names = {path.name for path in paths}
-        for index in (index for index, tokens in _INDEXES.items() if tokens == ending):
+        if index := _INDEXES.get(ending):
             wanted = {name.removesuffix(index) + ending for name in names if name.endswith(index)}
             if missing := wanted - names:
                 self._hints.suspect(
