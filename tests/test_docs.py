@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import torchshards as ts
-from torchshards.storage.compressed import zstd
+from torchshards.storage.codecs import zstd
 
 from support import ROOT, no_warnings_shown, sample_texts, write_jsonl, write_tokens
 from support.foreign import FIXTURES
@@ -33,7 +33,7 @@ def workspace(tmp_path_factory, gpt2):
     folder = tmp_path_factory.mktemp("manual")
     (folder / "web").mkdir()
     text = write_jsonl(folder / "text.jsonl", sample_texts(4000, words=80)).read_bytes()
-    (folder / "web/0.jsonl.zst").write_bytes(zstd.compress(text))
+    (folder / "web/0.jsonl.zst").write_bytes(zstd().compress(text))
     tokens = np.random.default_rng(0).integers(49_900, 50_257, 2**18)
     write_tokens(folder / "train.bin", tokens)
     for name in ("web", "code"):

@@ -21,6 +21,8 @@ def require(module: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != package:
             raise
+        if package not in EXTRAS:  # a requirement, missing where the package was not installed
+            raise ImportError(f"{purpose} needs {module}: pip install {module}") from None
         raise ImportError(
             f"{purpose} needs the extra torchshards[{EXTRAS[package]}]: pip install {package}"
         ) from None

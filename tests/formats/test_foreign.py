@@ -13,7 +13,7 @@ import torch
 import torchshards as ts
 from torchshards.cli import main
 from torchshards.formats import base
-from torchshards.storage.compressed import zstd
+from torchshards.storage.codecs import zstd
 
 from support import documents_of, no_warnings_shown, run_python, snapshot, write_tokens
 from support.foreign import (
@@ -286,7 +286,7 @@ def test_litdata_items_that_are_dicts_in_compressed_chunks(tmp_path):
     items = [(b"seven..", np.arange(n, dtype="u2").tobytes()) for n in (3, 9)]
     chunk = tmp_path / "chunk-0-0.zstd.bin"
     write_samples(chunk, [struct.pack("<II", *map(len, item)) + b"".join(item) for item in items])
-    chunk.write_bytes(zstd.compress(chunk.read_bytes()))
+    chunk.write_bytes(zstd().compress(chunk.read_bytes()))
     config = {"compression": "zstd", "data_format": ["str", "no_header_numpy:5"]}
     config["data_spec"] = json.dumps([1, {"context": json.dumps(["name", "ids"])}])
     chunks = [{"filename": chunk.name, "chunk_size": 2, "dim": None}]
@@ -428,7 +428,7 @@ def test_a_compressed_shard_is_checked_against_its_hash(tmp_path):
     folder = shutil.copytree(FIXTURES / "mds_zstd_int32/data", tmp_path / "data")
     index = json.loads((folder / "index.json").read_text())
     for shard in index["shards"]:
-        unpacked = zstd.decompress((folder / "shard.00000.mds.zstd").read_bytes())
+        unpacked = zstd().decompress((folder / "shard.00000.mds.zstd").read_bytes())
         shard["raw_data"]["hashes"] = {"sha1": hashlib.sha1(unpacked).hexdigest()}
     (folder / "index.json").write_text(json.dumps(index))
     corpus = ts.open(folder)

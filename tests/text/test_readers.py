@@ -16,15 +16,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchshards as ts
+from torchshards.storage.codecs import zstd
 from torchshards.text import decoding
-from torchshards.text.decoding import zstd
 from torchshards.text.options import MAX_DOCUMENT_BYTES
 
 from support import documents_of, sample_texts, texts_of
 
 TEXTS = ["First, café.", 'Second "one"; with\ttabs', "Third \u2028 \u2029 \x85 \x0c kept 🙂"]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
-COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "zst": zstd().compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+}
 
 
 @pytest.fixture

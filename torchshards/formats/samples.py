@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torchshards.errors import DataError
 from torchshards.formats.base import WIDTHS, Hints, TokenFile, file_of_documents
 from torchshards.formats.reading import AnyPath, Json, Source, read_array, size_of
-from torchshards.storage.compressed import CODECS, Compressed
+from torchshards.storage import codecs
+from torchshards.storage.compressed import Compressed
 
 Numbers = NDArray[np.int64]
 Peek = Callable[[Numbers, int], Numbers]  # the unsigned integers of this width at these places
@@ -40,9 +41,9 @@ def listed_in(
 
 
 def compressed(path: AnyPath, codec: str, size: int, hints: Hints) -> Compressed:
-    if (name := codec.partition(":")[0]) not in CODECS:
+    if (name := codec.partition(":")[0]) not in codecs.NAMES:
         raise DataError(
-            f"{path}: is compressed with {codec:.30}, but only {', '.join(CODECS)} can be "
+            f"{path}: is compressed with {codec:.30}, but only {', '.join(codecs.NAMES)} can be "
             "unpacked. Write it again with one of those, or with none."
         )
     size_of(path)  # it must be there

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from torchshards import _C
 from torchshards.formats.base import WIDTHS
-from torchshards.storage.compressed import zstd
+from torchshards.storage.codecs import zstd
 
 Record = dict[str, Any]
 Fields = list[tuple[str, int, str, tuple[int, ...] | None, NDArray[Any]]]
@@ -133,7 +133,7 @@ def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> byt
             fields.append((label, *field_of(name, value)))
     data = _C.encode_record(key, fields)
     if level is not None:
-        packed = zstd.compress(memoryview(data)[HEADER_BYTES:], level)
+        packed = zstd().compress(memoryview(data)[HEADER_BYTES:], level)
         if HEADER_BYTES + len(packed) < len(data):
             return _C.seal_compressed(key, len(data) - HEADER_BYTES, packed)
     return data
@@ -154,7 +154,7 @@ def _lies_plainly(tensor: torch.Tensor) -> bool:
 def unpack(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """A compressed record as it would be stored without compression."""
     size = int.from_bytes(packed[16:24].tobytes(), "little")
-    body = zstd.ZstdDecompressor().decompress(packed[HEADER_BYTES:].data, min(size + 1, 2**62))
+    body = zstd().ZstdDecompressor().decompress(packed[HEADER_BYTES:].data, min(size + 1, 2**62))
     if len(body) != size:
         raise ValueError("it has another size once unpacked")
     room = np.empty(HEADER_BYTES + size + ALIGNMENT, np.uint8)

@@ -19,7 +19,7 @@ from torchshards.formats.reading import Json, unreadable
 from torchshards.records import codec
 from torchshards.records.layout import Entry, KeyIndex, Layout
 from torchshards.storage.atomic import write_atomically
-from torchshards.storage.compressed import zstd
+from torchshards.storage.codecs import zstd
 from torchshards.storage.lock import KeptFile
 
 META, FORMAT, VERSION = "records.json", "torchshards-records", 1
@@ -134,7 +134,7 @@ class OwnLayout(Layout):
             return data, fields
         try:
             data = codec.unpack(data)
-        except (ValueError, zstd.ZstdError) as error:
+        except (ValueError, zstd().ZstdError) as error:
             raise self.damaged(entry, error) from None
         return data, _C.record_fields(path, key, offset, data, codec.SHARED_TYPES)
 

@@ -1,26 +1,12 @@
 """A shard that is compressed as a whole. It is unpacked into the cache when it is needed."""
 
-import bz2
-import gzip
 import hashlib
-import sys
-import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torchshards.errors import DataError
 from torchshards.storage.cache import Cache
+from torchshards.storage.codecs import damage_errors, open_compressed
 from torchshards.storage.remote import AnyPath, RemotePath
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-__all__ = ["CODECS", "Compressed", "zstd"]
-
-CODECS: dict[str, Callable[[Any], Any]] = {"zstd": zstd.open, "gz": gzip.open, "bz2": bz2.open}
 
 
 @dataclass(frozen=True)
@@ -46,7 +32,7 @@ class Compressed:
 
     def fetch_parts(self, start: int, stop: int) -> list[bytes]:
         try:
-            with self.path.open("rb") as file, CODECS[self.codec](file) as unpacked:
+            with self.path.open("rb") as file, open_compressed(self.codec, file) as unpacked:
                 unpacked.seek(start)
                 # In steps, since `stop` comes from a manifest. One byte more shows a longer file.
                 parts, left = [], stop - start + (stop == self.size)
@@ -63,7 +49,7 @@ class Compressed:
                 cause = cause if digest.hexdigest() == self.checksum[1] else "it fails its checksum"
             if self._key_now() != self.cache_key:
                 cause = "it changed after it was opened"
-        except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
+        except damage_errors(self.codec) as error:
             cause = str(error)
         if cause:
             raise DataError(f"{self.path}: cannot be unpacked ({cause}). Restore the file.")

@@ -9,13 +9,12 @@ import gzip
 import io
 import lzma
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO
 
 from torchshards.errors import DataError
-from torchshards.storage.compressed import zstd
+from torchshards.storage.codecs import damage_errors, zstd
 
 BLOCK_BYTES = 1 << 20
 
@@ -53,7 +52,7 @@ def decompressed(name: str, file: io.BufferedReader) -> Iterator[bytes]:
         stream = _open(compression, file) if compression else file
         while block := stream.read(BLOCK_BYTES):
             yield block
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except (lzma.LZMAError, *damage_errors(compression)) as error:
         if compression is None:
             raise DataError(f"{name}: cannot be read ({error}). Check the disk.") from None
         raise _damaged(name, compression, error) from None
@@ -71,7 +70,7 @@ def _open(compression: str, file: BinaryIO) -> Any:
         return gzip.GzipFile(fileobj=file)
     if compression == "zstd":
         # Large dumps are often written with --long=31, which decoders refuse by default.
-        return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+        return zstd().ZstdFile(file, options={zstd().DecompressionParameter.window_log_max: 31})
     decompressor = bz2.BZ2Decompressor if compression == "bzip2" else lzma.LZMADecompressor
     return io.BufferedReader(_Streams(file, decompressor))
 
