@@ -42,6 +42,8 @@ class BatchSpec:
     fields: tuple[str, ...]
     mask_boundaries: bool = False
     resident: bool = False
+    max_segments: int | None = None
+    check_ids: bool = True
 
     def __post_init__(self) -> None:
         if self.batch_size * self.length >= 2**31 - 1:

@@ -49,6 +49,10 @@ class Loader:
         resident: keep the whole corpus on the GPU, narrow, and send no tokens after that.
         out: tensors, by field, to write every batch to, as CUDA graphs need. Each batch then
             overwrites the one before.
+        max_segments: give cu_seqlens max_segments + 1 entries in every batch, with its last value
+            repeated, and make max_seqlen the row length. A batch with more segments is an error.
+        check_ids: refuse a batch that holds an id outside the corpus's vocabulary, if its size is
+            known.
     """
 
     _assumed_alone = False  # for pickles that lack it
@@ -71,6 +75,8 @@ class Loader:
         threads: int | None = None,
         resident: bool = False,
         out: Mapping[str, torch.Tensor] | None = None,
+        max_segments: int | None = None,
+        check_ids: bool = True,
     ) -> None:
         if isinstance(rows, RecordCache):
             rows = rows.rows()
@@ -96,18 +102,29 @@ class Loader:
         self._drop_last = bool(drop_last)
         self._paces = self._check_paces(batch_size)
         self._out = dict(out or {})
-        self._spec = self._make_spec(fields, bool(mask_boundaries), bool(resident))
+        if max_segments is not None:
+            max_segments = arguments.integer("max_segments", max_segments, 1, 2**31 - 2)
+        self._spec = self._make_spec(
+            fields, bool(mask_boundaries), bool(resident), max_segments, bool(check_ids)
+        )
         self._closed, self._loops_ended = False, 0
         self._check_cache()
         self._set_up()
 
     def _make_spec(
-        self, fields: Iterable[str] | None, mask_boundaries: bool, resident: bool
+        self,
+        fields: Iterable[str] | None,
+        mask_boundaries: bool,
+        resident: bool,
+        max_segments: int | None,
+        check_ids: bool,
     ) -> BatchSpec | ArraySpec:
         sizes = [pace.step_rows // self._world_size for pace in self._paces.values()]
         if arrays := tuple(cut for cut in self._cuts.values() if isinstance(cut, ArrayCut)):
-            if mask_boundaries or resident or self._out:
-                raise ValueError("mask_boundaries, resident and out are only for tokens")
+            if mask_boundaries or resident or self._out or max_segments:
+                raise ValueError(
+                    "mask_boundaries, max_segments, resident and out are only for tokens"
+                )
             array_spec = ArraySpec(arrays, max(sizes), field_names(fields))
             array_spec.collation()  # refuses unknown fields now, and not at the first batch
             order_of(arrays[0], self._shuffle, self._seed)
@@ -118,6 +135,8 @@ class Loader:
             check_fields(("input_ids", "targets") if fields is None else fields),
             mask_boundaries,
             resident=resident and self._device.type != "cpu",
+            max_segments=max_segments,
+            check_ids=check_ids,
         )
         for size in sizes:
             replace(spec, batch_size=size).check_out(self._out, self._device)
@@ -219,6 +238,7 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """Continues an unfinished pass, or else starts one of fresh epochs."""
         self._check_open()
+        self._destination.note_current_device()
         self._loops_ended += self._passes.enter_loop()
         return self._batches(self._loops_ended)
 

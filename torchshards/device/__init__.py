@@ -32,6 +32,13 @@ class Destination:
     def __init__(self, device: torch.device, threads: int, out: Batch) -> None:
         self._device, self._threads, self._out = device, threads, out
         self._resident: torch.Tensor | None = None
+        self._callers_index = 0
+        self.note_current_device()
+
+    def note_current_device(self) -> None:
+        """The current device belongs to a thread, and another thread may take the batches."""
+        if self._device.type == "cuda" and torch.cuda.is_initialized():
+            self._callers_index = torch.cuda.current_device() or self._callers_index
 
     def make_feed(self, spec: BatchSpec | ArraySpec) -> Feed:
         if self._device.type == "cpu":
@@ -39,7 +46,10 @@ class Destination:
                 return ArrayFeed(spec, self._threads, None)
             spec.check_out(self._out, self._device)
             return HostFeed(spec, self._threads, self._out)
-        link = CudaLink(self._device)
+        index = self._device.index
+        if index is None:
+            index = torch.cuda.current_device() or self._callers_index
+        link = CudaLink(torch.device("cuda", index))
         self._device = link.device  # a plain "cuda" now has an index
         kernels = checked_kernels(link.device) if isinstance(spec, BatchSpec) else None
         return self.make_device_feed(spec, link, kernels)
