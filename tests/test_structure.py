@@ -14,7 +14,7 @@ from support import DATA, ROOT, run_python
 PACKAGE = ROOT / "torchshards"
 # As in docs/architecture.md. A layer imports only from itself and those before it.
 LAYERS = [
-    "_C _cuda errors arguments extras machine fingerprint headers __version__",
+    "_C _cuda errors arguments extras machine fingerprint state_checksum headers __version__",
     "storage",
     "formats",
     "shards cuts corpus opening verify",

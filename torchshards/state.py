@@ -8,12 +8,14 @@ from typing import Any
 
 from torchshards import _C, arguments
 from torchshards.cuts import AnyCut
-from torchshards.errors import DataError
 from torchshards.mixing.plan import Plan
 from torchshards.order import ORDER_VERSION, check_shuffle_name, order_of
+from torchshards.state_checksum import StateFormat
 from torchshards.timeline import NEVER, Cursor, Pace, Timeline, first_step
 
-_FORMAT, _VERSION = "torchshards-loader-state", 1
+_FORMAT = StateFormat(
+    "torchshards-loader-state", "loader state", ("step", "epoch", "offset", "position", "run")
+)
 ONLY_SOURCE = "rows"  # the name of plain rows, which have no plan
 
 
@@ -131,8 +133,8 @@ class Run:
     def save(self, step: int, cursor: Cursor) -> dict[str, Any]:
         # The history is one string, so that the keys never vary: torch.distributed.checkpoint
         # loads only the keys that a fresh loader's state has, and would drop the rest in silence.
-        place = {"step": step, **cursor._asdict()}
-        return {"format": _FORMAT, "version": _VERSION, **place, "run": self._as_text}
+        place = {"epoch": cursor.epoch, "offset": cursor.offset, "position": cursor.position}
+        return _FORMAT.seal({"step": step, **place, "run": self._as_text})
 
     @cached_property
     def _as_text(self) -> str:
@@ -150,15 +152,11 @@ class Run:
 
 
 def load(state: Any) -> tuple[Run, int, Cursor]:
-    if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
-        raise DataError(f"{state!r:.80} is not a loader state. Pass what state_dict() returned.")
-    try:
-        saved = json.loads(state["run"]) if state["version"] == _VERSION else {}
-        if saved.get("order_version") == ORDER_VERSION:
-            return _load(state, saved)
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise DataError(f"the loader state is damaged ({error!r}). Load an earlier one.") from None
-    raise DataError("the loader state is from a newer torchshards. Upgrade it.")
+    with _FORMAT.opened(state) as contents:
+        saved = json.loads(contents["run"])
+        if saved["order_version"] > ORDER_VERSION:
+            raise _FORMAT.from_newer_release()
+        return _load(contents, saved)
 
 
 def _load(state: Mapping[str, Any], saved: dict[str, Any]) -> tuple[Run, int, Cursor]:
