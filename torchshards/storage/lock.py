@@ -1,18 +1,32 @@
-"""The one lock: flock, which the kernel frees when its holder dies."""
+"""The one lock, which the kernel frees when its holder dies.
+
+It is two kernel locks on the same open file. An fcntl lock of the "open file description" (OFD)
+kind reaches other machines on GPFS, where flock does not. The flock keeps out release 0.1, which
+takes no other. A file system that has only one of the two makes do with that one.
+"""
 
 import errno
 import fcntl
 import os
 import struct
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from torchshards import _C
 
 _CREATE = os.O_RDWR | os.O_CREAT
+_NOT_SUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_BUSY = (errno.EAGAIN, errno.EACCES)
+_FCNTL_TYPES = {
+    fcntl.LOCK_EX: fcntl.F_WRLCK,
+    fcntl.LOCK_SH: fcntl.F_RDLCK,
+    fcntl.LOCK_UN: fcntl.F_UNLCK,
+}
 _held: set[int] = set()
 _no_fork = threading.RLock()  # while a descriptor is open but not in `_held`
 
@@ -38,12 +52,24 @@ def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator
 
     The file must not be deleted while another process could be about to lock it.
     """
+    with lock_file(path) as descriptor:
+        _lock(path, descriptor, on_wait)
+        yield descriptor
+
+
+@contextmanager
+def lock_file(path: Path) -> Iterator[int]:
+    """A descriptor for `try_lock`. Its lock ends with the block, and no forked child has it."""
     descriptor = _open(path, _CREATE)
     try:
-        _lock(path, descriptor, on_wait)
         yield descriptor
     finally:
         _close(descriptor)
+
+
+def try_lock(path: Path | str, descriptor: int) -> bool:
+    """Takes the exclusive lock if it is free. Otherwise it holds nothing, and returns False."""
+    return _take_both(path, descriptor, fcntl.LOCK_EX, wait=False)
 
 
 class KeptFile:
@@ -71,7 +97,7 @@ class KeptFile:
 
     def __exit__(self, *error: object) -> None:
         try:
-            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+            _unlock(self.descriptor)
         finally:
             self._threads.release()
 
@@ -83,33 +109,94 @@ class KeptFile:
 
 
 def _lock(path: Path | str, descriptor: int, on_wait: Callable[[], None] | None) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not try_lock(path, descriptor):
         if on_wait:
             on_wait()
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _take_both(path, descriptor, fcntl.LOCK_EX, wait=True)
+
+
+def _take_both(path: Path | str, descriptor: int, mode: int, wait: bool) -> bool:
+    """Always flock first, so that no two processes each hold the lock that the other waits for."""
+    has_flock = True
+    try:
+        fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno in _BUSY and not wait:
+            return False
+        if error.errno not in _NOT_SUPPORTED:
             raise
-        raise OSError(
-            error.errno,
-            f"{path}: this file system has no flock, so writers cannot be kept apart. "
-            "Write to a local disk and copy the result, or mount it with locking on.",
-        ) from None
+        has_flock = False
+    try:
+        _fcntl_lock(descriptor, mode, wait=False)
+    except OSError as error:
+        if error.errno in _NOT_SUPPORTED:
+            if has_flock:
+                return True
+            raise _no_locks(path, error) from None
+        if error.errno not in _BUSY:
+            raise
+        if has_flock and _flock_blocks_fcntl(os.path.dirname(path)):
+            return True
+        if not wait:
+            _unlock(descriptor)
+            return False
+        _fcntl_lock(descriptor, mode, wait=True)
+    return True
+
+
+def _fcntl_lock(descriptor: int, mode: int, wait: bool, start: int = 0, length: int = 0) -> None:
+    """A length of 0 covers the whole file, however it grows."""
+    request = struct.pack("hhqqi4x", _FCNTL_TYPES[mode], os.SEEK_SET, start, length, 0)
+    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, request)
+
+
+def _unlock(descriptor: int) -> None:
+    for release in (
+        lambda: _fcntl_lock(descriptor, fcntl.LOCK_UN, wait=False),
+        lambda: fcntl.flock(descriptor, fcntl.LOCK_UN),
+    ):
+        try:
+            release()
+        except OSError as error:
+            if error.errno not in _NOT_SUPPORTED:
+                raise
+
+
+@cache
+def _flock_blocks_fcntl(folder: str) -> bool:
+    """Whether our own flock is what refuses our fcntl lock, so that waiting would never end.
+
+    That happens where flock is carried out as a byte-range lock with another owner, as on SMB.
+    There, flock does the work of both. It is tried on a file that nobody else can have locked.
+    """
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder or ".", prefix=".") as file:
+        fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            _fcntl_lock(file.fileno(), fcntl.LOCK_EX, wait=False)
+        except OSError as error:
+            return error.errno in _BUSY
+    return False
+
+
+def _no_locks(path: Path | str, error: OSError) -> OSError:
+    return OSError(
+        error.errno,
+        f"{path}: this file system has no flock or fcntl locks, so writers cannot be kept apart. "
+        "Write to a local disk and copy the result, or mount it with locking on.",
+    )
 
 
 @contextmanager
 def exclusive_byte(path: Path, place: int) -> Iterator[None]:
-    """The same for one byte, so that a single empty file holds a lock for every key."""
-    descriptor = _open(path, _CREATE)
-    try:
-        fcntl.fcntl(
-            descriptor, fcntl.F_OFD_SETLKW, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, place, 1, 0)
-        )
+    """An fcntl lock on one byte, so that a single empty file holds a lock for every key."""
+    with lock_file(path) as descriptor:
+        try:
+            _fcntl_lock(descriptor, fcntl.LOCK_EX, wait=True, start=place, length=1)
+        except OSError as error:
+            if error.errno not in _NOT_SUPPORTED:
+                raise
+            raise _no_locks(path, error) from None
         yield
-    finally:
-        _close(descriptor)
 
 
 def _open(path: Path | str, flags: int) -> int:
@@ -133,7 +220,7 @@ def mark_in_use(path: Path) -> object | None:
     """
     try:
         with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
+            _take_both(path, file.fileno(), fcntl.LOCK_SH, wait=True)
             return _C.hold_open(file.fileno()) if path.exists() else None
     except OSError:
         return None
@@ -143,16 +230,15 @@ def mark_in_use(path: Path) -> object | None:
 def if_unused(path: Path) -> Iterator[bool]:
     """Whether nobody has marked `path` as in use. If so, nobody can until the block ends."""
     try:
-        descriptor = os.open(path, os.O_RDWR)
+        descriptor = _open(path, os.O_RDWR)
     except OSError:
         yield False
         return
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            unused = True
+            unused = try_lock(path, descriptor)
         except OSError:
             unused = False
         yield unused
     finally:
-        os.close(descriptor)
+        _close(descriptor)
