@@ -13,8 +13,9 @@ from numpy.typing import DTypeLike
 from torchshards import arguments, formats
 from torchshards.corpus import Corpus
 from torchshards.errors import DataError, warn
+from torchshards.formats import duplicates, selection
 from torchshards.formats.base import WIDTHS, Description, Format, Hints, SideIndex, TokenFile
-from torchshards.formats.reading import AnyPath
+from torchshards.formats.reading import AnyPath, is_file
 from torchshards.storage import paths
 from torchshards.storage.cache import Cache
 from torchshards.storage.remote import RemotePath, is_remote, locate
@@ -74,17 +75,19 @@ def open(
     first_named: dict[tuple[str, ...], AnyPath] = {}
     for source in sources:
         place = source if isinstance(source, RemotePath) else locate(source, storage_options, cache)
-        glob = _glob_of(source, place)
+        glob = selection.pattern_of(source, place)
         found = formats.describe(place, glob, hints, format)
         if not any(description.files for description in found):
             raise DataError(f"{place}: lists no token files. Check that it was written in full.")
         files = tuple(str(file.source) for description in found for file in description.files)
         earlier = first_named.setdefault(files, place)
-        if earlier.name != place.name and earlier.is_file() and place.is_file():
+        if earlier.name != place.name and is_file(earlier) and is_file(place):
             continue  # a file and its index, as a shell's `prefix*` gives them
         descriptions += [_as_told(description, hints, eos_id, use_index) for description in found]
         pinned += _pin(place, glob, found)
         names.append(str(place) if isinstance(place, RemotePath) else str(source))
+    if len(sources) > 1:  # each folder or glob has been looked at, but not a shell's list of files
+        _suspect_duplicates(descriptions, hints)
     name = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
     if eos_first and any(description.eos_id is not None for description in descriptions):
         raise DataError(f"{name}: says itself where its documents end. Drop eos_first=.")
@@ -123,6 +126,12 @@ def dtype_name(dtype: Any, allowed: tuple[str, ...]) -> str:
     return arguments.choice("dtype", name, allowed)
 
 
+def _suspect_duplicates(descriptions: list[Description], hints: Hints) -> None:
+    sources = [file.source for description in descriptions for file in description.files]
+    for duplicate in duplicates.among([path for path in sources if isinstance(path, AnyPath)]):
+        hints.suspect(duplicate.kind, duplicate.message)
+
+
 def _comes_first(name: str, descriptions: list[Description], eos_id: int | None) -> bool:
     sides = {d.eos_first for d in descriptions if any(file.ends is None for file in d.files)}
     if len(sides) > 1 and {eos_id, *(d.eos_id for d in descriptions)} != {None}:
@@ -131,13 +140,6 @@ def _comes_first(name: str, descriptions: list[Description], eos_id: int | None)
             "it. Open them apart and make a Mix, or pass eos_first=."
         )
     return sides == {True}
-
-
-def _glob_of(source: str | RemotePath, place: AnyPath) -> str | None:
-    if isinstance(place, RemotePath):
-        return place.key if paths.is_pattern(place.key) and not place.is_file() else None
-    typed = str(place) if str(source).startswith("file://") else str(source)
-    return paths.absolute_pattern(typed) if paths.is_pattern(typed) and not place.exists() else None
 
 
 def _as_told(

@@ -1,7 +1,6 @@
 """Finds out what a path holds. Each format is one module with a `describe` function."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -19,9 +18,10 @@ from torchshards.formats import (
     packed_tokens,
     padded_rows,
     prepared,
+    selection,
 )
 from torchshards.formats.base import Description, Format, Hints
-from torchshards.formats.reading import AnyPath, beside, in_parallel
+from torchshards.formats.reading import AnyPath, beside, exists, in_parallel, is_file, is_folder
 from torchshards.formats.splits import two_splits
 from torchshards.storage import paths
 from torchshards.storage.remote import RemotePath
@@ -36,7 +36,7 @@ BUILT_IN: list[Format] = [
 ]
 _ENDINGS = (".bin", ".ds", ".npy", ".arrow")  # of the token files in a folder with no manifest
 _INDEXES = {".bin": ".idx", ".ds": ".ds.index", ".npy": ".csv.gz"}
-_SUBFOLDERS_TO_LOOK_IN = 4
+_SUBFOLDERS_TO_LOOK_IN = 8
 
 
 def describe(
@@ -46,14 +46,10 @@ def describe(
     finder = _Finder(hints, [own, *BUILT_IN] if own else BUILT_IN)
     if glob is None:
         return finder.describe_path(path)
-    found: Sequence[AnyPath] = (
-        path.matches() if isinstance(path, RemotePath) else paths.matches(glob)
-    )
-    if not found:
+    if not (found := selection.matches(path, glob)):
         raise DataError(f"{path}: no file matches this pattern. Check it{_where(path)}")
-    if clash := two_splits(found):
-        hints.suspect("splits", f"{path}: matches both training and held-out data ({clash}).")
-    return finder.describe_all(found)
+    screened = selection.screen(path, found, in_folder=False, suspect=hints.suspect)
+    return finder.describe_all(screened.files)
 
 
 class _Finder:
@@ -64,26 +60,23 @@ class _Finder:
         for describe_format in self._formats:
             if description := describe_format(path, self._hints):
                 return [description]
-        if path.is_dir():
+        if is_folder(path):
             return self._describe_folder(path)
-        if path.exists():
+        if exists(path):
             raise DataError(
                 f"{path}: is not in a known token format. If it is text, run `torchshards prepare` "
                 'on it; if it is bare token ids, pass dtype="uint16" or dtype="uint32".'
             )
-        if (with_suffix := beside(path, ".bin")).is_file():
+        if is_file(with_suffix := beside(path, ".bin")):
             return self.describe_path(with_suffix)
         raise DataError(f"{path}: no such file or folder. Check the path{_where(path)}")
 
     def _describe_folder(self, folder: AnyPath) -> list[Description]:
-        try:
-            names: list[AnyPath] = [p for p in folder.iterdir() if not p.name.startswith(".")]
-        except OSError as error:
-            raise DataError(f"{folder}: cannot be listed ({error.strerror}). Check it.") from None
+        names = selection.children(folder)
         ours = [
             path for path in names if prepared.is_own_name(path) and path.name != prepared.MANIFEST
         ]
-        if ours or (folder / prepared.WORK_FOLDER).exists():
+        if ours or exists(folder / prepared.WORK_FOLDER):
             raise DataError(
                 f"{folder}: has no {prepared.MANIFEST}, so preparing it has not finished. "
                 "Run the same prepare again: it keeps the finished shards."
@@ -92,7 +85,8 @@ class _Finder:
             raise DataError(
                 f"{folder}: is a record cache, not tokens. Open it with ts.RecordCache."
             )
-        endings = [ending for ending in _ENDINGS if any(path.suffix == ending for path in names)]
+        suffixes = {path.suffix for path in names if not selection.is_side_file(path.name)}
+        endings = [ending for ending in _ENDINGS if ending in suffixes]
         if not endings:
             raise DataError(
                 f"{folder}: holds no manifest and no {', '.join(_ENDINGS)} files. If it holds "
@@ -105,13 +99,16 @@ class _Finder:
                 "Choose with a glob.",
             )
         files = paths.in_natural_order(path for path in names if path.suffix == endings[0])
+        # Token files are few and named by tools, so even one held-out name among them is refused.
         if clash := two_splits(files):
             raise DataError(
                 f"{folder}: holds both training and held-out data ({clash}). "
                 f"Open one split, by its file or with a glob such as '*train*{endings[0]}'."
             )
+        selection.check_finished(names, self._hints.suspect)
         self._suspect_left_out(folder, names, endings[0])
-        return self.describe_all(files)
+        screened = selection.screen(folder, files, in_folder=True, suspect=self._hints.suspect)
+        return self.describe_all(screened.files)
 
     def _suspect_left_out(self, folder: AnyPath, paths: list[AnyPath], ending: str) -> None:
         names = {path.name for path in paths}
@@ -122,15 +119,20 @@ class _Finder:
                     "missing",
                     f"{folder}: has an index for {min(missing)}, but not that file. Restore it.",
                 )
-        subfolders = (path for path in paths if not path.suffix and path.is_dir())
-        for subfolder in islice(subfolders, _SUBFOLDERS_TO_LOOK_IN):
-            with suppress(OSError):
-                if any(path.suffix == ending for path in subfolder.iterdir()):
-                    self._hints.suspect(
-                        "subfolders",
-                        f"{folder}: the {ending} files in its subfolder {subfolder.name} are not "
-                        f"read. Choose with a glob, such as '*{ending}' or '**/*{ending}'.",
-                    )
+        for subfolder in islice(
+            (path for path in paths if not path.suffix), _SUBFOLDERS_TO_LOOK_IN
+        ):
+            try:
+                below = selection.children(subfolder) if is_folder(subfolder) else []
+            except DataError as error:  # its files would not have been read in any case
+                self._hints.suspect("subfolders", str(error))
+                continue
+            if any(path.suffix == ending for path in below):
+                self._hints.suspect(
+                    "subfolders",
+                    f"{folder}: the {ending} files in its subfolder {subfolder.name} are not "
+                    f"read. Choose with a glob, such as '*{ending}' or '**/*{ending}'.",
+                )
 
     def describe_all(self, found: Sequence[AnyPath]) -> list[Description]:
         """Several paths can lead to the same tokens, as a file and its sidecar do."""

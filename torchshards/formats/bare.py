@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from torchshards.errors import DataError
 from torchshards.formats.base import WIDTHS, WRITTEN_TYPES, Description, Details, Hints, TokenFile
-from torchshards.formats.reading import AnyPath, Source, size_of
+from torchshards.formats.reading import AnyPath, Source, exists, size_of
 from torchshards.storage.remote import RemotePath
 
 NAME = "bare tokens"
@@ -29,7 +29,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         return None
     if path.suffix in (".idx", ".ends", ".index", ".sha256"):
         raise DataError(f"{path}: is an index, not tokens. Name the token files alone, as *.bin.")
-    if not hints.dtype and path.with_suffix(".idx").exists():
+    if not hints.dtype and exists(path.with_suffix(".idx")):
         raise DataError(
             f"{path}: its token type may be in {path.with_suffix('.idx').name}, which is not a "
             'known index. Restore that, or pass dtype="uint16" or dtype="uint32" to do without it.'

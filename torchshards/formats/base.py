@@ -1,6 +1,5 @@
 """What a format says about its files. Nothing downstream knows which format it was."""
 
-import json
 import re
 import threading
 from collections.abc import Callable, Hashable
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torchshards.errors import DataError
-from torchshards.formats.reading import AnyPath, Json, Source, read_bytes, size_of
+from torchshards.formats.reading import AnyPath, Json, Source, is_file, read_bytes, size_of
 from torchshards.storage.cache import Cache
 
 WIDTHS = {f"{sign}int{8 * width}": width for width in (1, 2, 4, 8) for sign in ("u", "")}
@@ -171,7 +170,7 @@ class Hints:
 
     def is_file(self, path: AnyPath) -> bool:
         """One format after another asks, and on a network file system each time is a request."""
-        return self.once(("is_file", path), path.is_file)
+        return self.once(("is_file", path), lambda: is_file(path))
 
     def head(self, path: AnyPath) -> bytes:
         """The first 4 KiB, which one format after another looks at. Empty if it is no file."""
@@ -185,16 +184,7 @@ class Hints:
         if path.name != name and self.is_file(path):
             return None
         file = path if path.name == name else path / name
-        return self.once(file, lambda: _json_object(file))
-
-
-def _json_object(file: AnyPath) -> Json | None:
-    """None if it is missing or something else: such names are common, so it may be anyone's."""
-    data = read_bytes(file) if file.is_file() else b""
-    try:
-        return Json(file, json.loads(data))
-    except (ValueError, RecursionError):
-        return None
+        return self.once(file, lambda: Json.load_if_any(file))
 
 
 # Describes the path, or gives None if it is not in this format.

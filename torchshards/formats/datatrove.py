@@ -5,21 +5,29 @@ from dataclasses import replace
 from torchshards.errors import DataError
 from torchshards.formats import bare
 from torchshards.formats.base import Description, Hints, SideIndex, TokenFile, width_from_index
-from torchshards.formats.reading import AnyPath, beside, read_array, read_bytes, size_of
+from torchshards.formats.reading import (
+    AnyPath,
+    beside,
+    exists,
+    is_file,
+    read_array,
+    read_bytes,
+    size_of,
+)
 
 _SIDE_FILES = (".ds.index", ".ds.metadata", ".ds.loss")
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
-    if path.name.endswith(_SIDE_FILES) and path.is_file():
+    if path.name.endswith(_SIDE_FILES) and is_file(path):
         path = path.with_suffix("")
-        if not path.exists():  # merging leaves a grand total that has no tokens of its own
+        if not exists(path):  # merging leaves a grand total that has no tokens of its own
             return Description("datatrove", [])
-    if path.suffix != ".ds" or not path.is_file():
+    if path.suffix != ".ds" or not is_file(path):
         return None
     index, metadata = beside(path, ".index"), beside(path, ".metadata")
-    width, tokenizer = _read_metadata(path, metadata) if metadata.is_file() else (None, None)
-    if index.is_file():
+    width, tokenizer = _read_metadata(path, metadata) if is_file(metadata) else (None, None)
+    if is_file(index):
         indexed_width = width_from_index(path, index, _last_end(index, hints))
         if size_of(path) and width not in (None, indexed_width):
             raise DataError(
@@ -30,10 +38,10 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     if width is None:
         found = bare.describe_headerless(path, hints)
     else:
-        ends = SideIndex(index) if index.is_file() else None
+        ends = SideIndex(index) if is_file(index) else None
         file = TokenFile(path, f"uint{8 * width}", [size_of(path) // width], ends=ends)
         found = Description("datatrove", [file], tokenizer=tokenizer)
-    if beside(path, ".loss").is_file():
+    if is_file(beside(path, ".loss")):
         hints.suspect("loss", f"{path}.loss: this mask is not applied to the targets.")
     return replace(found, format="datatrove")
 

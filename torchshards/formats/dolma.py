@@ -21,7 +21,7 @@ from torchshards.formats.base import (
     TokenFile,
     width_from_index,
 )
-from torchshards.formats.reading import AnyPath, read_bytes, size_of
+from torchshards.formats.reading import AnyPath, is_file, read_bytes, size_of
 
 _PARSING_COST = 8  # against checking a binary index of the same size
 
@@ -29,10 +29,10 @@ _PARSING_COST = 8  # against checking a binary index of the same size
 def describe(path: AnyPath, hints: Hints) -> Description | None:
     if path.name.endswith(".csv.gz"):
         path = path.with_name(path.name.removesuffix(".csv.gz") + ".npy")
-    if path.suffix != ".npy" or not path.is_file():
+    if path.suffix != ".npy" or not is_file(path):
         return None
     index = path.with_suffix(".csv.gz")
-    if not index.is_file():
+    if not is_file(index):
         return replace(bare.describe_headerless(path, hints), format="Dolma")
 
     # The width is known only from the index's last line, and parsing terabytes' worth would take

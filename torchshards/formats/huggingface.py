@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.errors import DataError
-from torchshards.formats import arrow_ipc
+from torchshards.formats import arrow_ipc, selection
 from torchshards.formats.arrow_ipc import Array, Field
 from torchshards.formats.base import (
     WIDTHS,
@@ -23,13 +23,8 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
             f"{splits.path.parent}: holds the splits {splits.raw.get('splits')}. Open one of its "
             f"folders, such as {splits.path.parent / 'train'}."
         )
-    if (state := hints.side_json(path, "state.json")) and "_data_files" in state.raw:
-        if state.raw.get("_indices_data_files"):
-            raise DataError(
-                f"{state.path}: selects rows through an index. Call flatten_indices(), and "
-                "save again."
-            )
-        files = [entry.file("filename") for entry in state.children("_data_files")]
+    if (saved := selection.saved_files(hints.side_json(path, "state.json"))) is not None:
+        files = saved
     elif _is_arrow(path, hints.head(path)):
         files = [path]
     else:

@@ -16,7 +16,15 @@ from torchshards.formats.base import (
     choose_column,
     integer_type,
 )
-from torchshards.formats.reading import AnyPath, Json, Source, in_parallel, read_array, read_bytes
+from torchshards.formats.reading import (
+    AnyPath,
+    Json,
+    Source,
+    exists,
+    in_parallel,
+    read_array,
+    read_bytes,
+)
 from torchshards.formats.samples import Numbers, Peek
 from torchshards.formats.splits import two_splits
 
@@ -59,9 +67,8 @@ def _file_names(shard: Json) -> list[str]:
 
 def _source(shard: Json, hints: Hints) -> Source:
     raw = shard.child("raw_data")
-    if (
-        not shard.raw.get("compression")
-        or not (packed := shard.child("zip_data").file("basename")).exists()
+    if not shard.raw.get("compression") or not exists(
+        packed := shard.child("zip_data").file("basename")
     ):
         return raw.file("basename")
     source = samples.compressed(packed, shard.text("compression"), raw.count("bytes"), hints)

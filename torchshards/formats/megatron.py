@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 from torchshards.errors import DataError
 from torchshards.formats import bare
 from torchshards.formats.base import WIDTHS, Description, Hints, Sequences, SideIndex, TokenFile
-from torchshards.formats.reading import AnyPath, beside, read_array, read_bytes, size_of
+from torchshards.formats.reading import (
+    AnyPath,
+    beside,
+    exists,
+    is_file,
+    read_array,
+    read_bytes,
+    size_of,
+)
 
 _TYPES = {
     1: "uint8",
@@ -27,7 +35,7 @@ _WAY_OUT = "Restore both files, or do without the index by passing dtype= and eo
 def describe(path: AnyPath, hints: Hints) -> Description | None:
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
     data, index = beside(prefix, ".bin"), beside(prefix, ".idx")
-    if not index.is_file() or (path not in (data, index) and path.exists()):
+    if not is_file(index) or (path not in (data, index) and exists(path)):
         return None
     head = read_bytes(index, 34)
     if head.startswith(b"TNTIDX") and not hints.dtype:

@@ -2,7 +2,7 @@
 
 from torchshards.errors import DataError
 from torchshards.formats.base import WIDTHS, Description, Details, Hints, TokenFile
-from torchshards.formats.reading import AnyPath, Json, beside, check_size, find_manifest
+from torchshards.formats.reading import AnyPath, Json, beside, check_size, find_manifest, is_file
 
 _SINGLE = "mini-diffusion-lm-packed-tokens-v1"
 _MANIFEST = "mini-diffusion-lm-packed-manifest-v1"
@@ -29,7 +29,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
 
 def _sidecar_of(path: AnyPath) -> Json | None:
     candidate = beside(path, ".json")
-    if not candidate.is_file():
+    if not is_file(candidate):
         return None
     sidecar = Json.load(candidate)
     stated = sidecar.raw.get("format")

@@ -4,7 +4,7 @@ import numpy as np
 
 from torchshards.errors import DataError
 from torchshards.formats.base import Description, Hints, TokenFile
-from torchshards.formats.reading import AnyPath, Json, beside, check_size, read_bytes
+from torchshards.formats.reading import AnyPath, Json, beside, check_size, exists, read_bytes
 
 _SUFFIXES = (".meta.json", ".tokens.bin", ".lens.bin")
 _PAD_ID, _EOS_ID = 0, 2
@@ -14,7 +14,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     stem = next((path.name.removesuffix(s) for s in _SUFFIXES if path.name.endswith(s)), None)
     prefix = path.with_name(stem) if stem else path
     meta_path, tokens_path, lengths_path = (beside(prefix, suffix) for suffix in _SUFFIXES)
-    if not lengths_path.exists() and not (meta_path.exists() and tokens_path.exists()):
+    if not exists(lengths_path) and not (exists(meta_path) and exists(tokens_path)):
         return None
     meta = Json.load(meta_path)
     num_rows, row_length = meta.count("num_rows"), meta.count("seq_len", 2**32)

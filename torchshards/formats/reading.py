@@ -2,6 +2,7 @@
 
 import json
 import re
+import stat
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from torchshards.arguments import MAX_TOKEN_ID
 from torchshards.errors import DataError
-from torchshards.storage import paths
+from torchshards.storage import paths, signatures
 from torchshards.storage.compressed import Compressed
 from torchshards.storage.remote import AnyPath as AnyPath
 from torchshards.storage.remote import RemotePath
@@ -26,6 +27,21 @@ _THREADS, _PATIENCE_SECONDS = 16, 0.002
 
 def beside(path: AnyPath, ending: str) -> AnyPath:
     return path.with_name(path.name + ending) if path.name else path / ending
+
+
+def exists(path: AnyPath) -> bool:
+    """Unlike Path.exists, this and the next two raise for what is there but cannot be read."""
+    return paths.status(path) is not None if isinstance(path, Path) else path.exists()
+
+
+def is_file(path: AnyPath) -> bool:
+    if isinstance(path, RemotePath):
+        return path.is_file()
+    return (status := paths.status(path)) is not None and stat.S_ISREG(status.st_mode)
+
+
+def is_folder(path: AnyPath) -> bool:
+    return paths.is_folder(path) if isinstance(path, Path) else path.is_dir()
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -105,11 +121,24 @@ def check_size(path: AnyPath, count: int, width: int, stated_by: AnyPath) -> Non
 
 def find_manifest(path: AnyPath, format_name: str) -> "Json | None":
     """`path`, or the manifest.json in it, if that is JSON whose "format" is `format_name`."""
-    candidate = path if path.is_file() else path / "manifest.json"
-    if candidate.suffix != ".json" or not candidate.is_file():
+    candidate = path if is_file(path) else path / "manifest.json"
+    if candidate.suffix != ".json" or not is_file(candidate):
         return None
     manifest = Json.load(candidate)
     return manifest if manifest.raw.get("format") == format_name else None
+
+
+class NotJsonError(DataError):
+    """The file can be read, but does not hold one JSON value."""
+
+
+def read_json(path: AnyPath) -> Any:
+    data = read_bytes(path)
+    signatures.refuse_lfs_pointer(path, data)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise NotJsonError(f"{path}: is not valid JSON ({error}). Restore it.") from None
 
 
 class Json:
@@ -123,12 +152,16 @@ class Json:
 
     @classmethod
     def load(cls, path: AnyPath) -> "Json":
-        data = read_bytes(path)
+        return cls(path, read_json(path))
+
+    @classmethod
+    def load_if_any(cls, path: AnyPath) -> "Json | None":
+        """None if it is missing or something else: such names are common, so it may be anyone's."""
         try:
-            value = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{path}: is not valid JSON ({error}). Restore it.") from None
-        return cls(path, value)
+            value = read_json(path) if is_file(path) else None
+        except NotJsonError:
+            return None
+        return cls(path, value) if isinstance(value, dict) else None
 
     def _get(self, key: str, expected: str, accept: Callable[[Any], bool]) -> Any:
         if key not in self.raw or not accept(self.raw[key]):

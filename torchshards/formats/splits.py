@@ -10,18 +10,30 @@ _SPLIT = re.compile(
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
+def _below_common_folder(files: Sequence[object]) -> list[str]:
+    paths = [str(file) for file in files]
+    common = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (they may be URLs)
+    return [path[common:] for path in paths]
+
+
+def stated_splits(files: Sequence[object]) -> list[str | None]:
+    """The split that each file's name or folder states, if it states one."""
+    return [[None, *_SPLIT.findall(name.lower())][-1] for name in _below_common_folder(files)]
+
+
 def two_splits(files: Sequence[object]) -> str:
     """Names two files of different splits, if there are such.
 
     It goes by the last such word below their common folder, as in train_data/val.bin.
     """
-    paths = [str(file) for file in files]
-    common = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (they may be URLs)
-    names = [path[common:] for path in reversed(paths)]
+    names = _below_common_folder(files)[::-1]
     splits = {["train", *_SPLIT.findall(name.lower())][-1]: name for name in names}
     if len(splits) == 1:
         # Random names can spell a word in camel case, so there both sides must have one.
         parted = {name: _SPLIT.findall(_HUMP.sub("_", name).lower()) for name in names}
         splits = {words[-1]: name for name, words in parted.items() if words}
         splits = splits if "train" in splits else {}
-    return ", ".join(sorted(splits.values())[:2]) if len(splits) > 1 else ""
+    if len(splits) < 2:
+        return ""
+    train_first = sorted(splits, key=lambda split: (split != "train", splits[split]))
+    return ", ".join(sorted(splits[split] for split in train_first[:2]))

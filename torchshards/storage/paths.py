@@ -1,14 +1,25 @@
-"""Turning what the user typed into files, in an order that never changes."""
+"""Turning what the user typed into files, in an order that never changes.
 
+glob, os.walk and Path.is_file take an error for absence, and a corpus would then lose files in
+silence. The functions here raise DataError for anything that is there but cannot be read.
+"""
+
+import errno
 import glob
 import os
 import re
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
+from torchshards.errors import DataError, warn
+
 PathLike = str | os.PathLike[str]
 Named = TypeVar("Named")
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+_FILE_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]*\Z")
 
 
 def absolute(path: PathLike) -> Path:
@@ -43,5 +54,78 @@ def absolute_pattern(pattern: PathLike) -> str:
     return os.path.join(glob.escape(os.getcwd()), os.path.expanduser(pattern))
 
 
+def status(path: PathLike) -> os.stat_result | None:
+    """Follows links. None only if nothing has that name."""
+    try:
+        return os.stat(path)
+    except ValueError:  # no file name holds a NUL
+        return None
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise DataError(
+                f"{path}: cannot be read ({error.strerror}). Check it and the folders above it."
+            ) from None
+    if os.path.islink(path):
+        raise DataError(f"{_dangling(path)}. Restore its target, or remove the link.")
+    return None
+
+
+def _dangling(link: PathLike) -> str:
+    return f"{link}: cannot be read: it is a link to {os.readlink(link)}, which does not exist"
+
+
+def is_folder(path: PathLike) -> bool:
+    return (found := status(path)) is not None and stat.S_ISDIR(found.st_mode)
+
+
+def entries(folder: PathLike) -> list[os.DirEntry[str]]:
+    """In name order. lost+found is left out: only root can list it, and every volume has one."""
+    try:
+        with os.scandir(folder) as listing:
+            return sorted((e for e in listing if e.name != "lost+found"), key=lambda e: e.name)
+    except OSError as error:
+        raise DataError(f"{folder}: cannot be listed ({error.strerror}). Check it.") from None
+
+
+def leads_to_folder(entry: os.DirEntry[str]) -> bool:
+    """A link to nowhere may stand for a folder of data, unless it is named as files are."""
+    if not entry.is_symlink():
+        return entry.is_dir()
+    if _FILE_ENDING.search(entry.name) and not os.path.exists(entry.path):
+        warn(f"{_dangling(entry.path)}. Restore its target, or remove the link.")
+        return False
+    return is_folder(entry.path)
+
+
 def matches(pattern: PathLike) -> list[Path]:
-    return in_natural_order(map(Path, set(glob.glob(absolute_pattern(pattern), recursive=True))))
+    """What glob.glob finds with recursive=True, but `**` never goes round a loop of links."""
+    parts = absolute_pattern(pattern).split("/")
+    found = set(_matches("/", [part for part in parts if part], ()))
+    wants_folders = not parts[-1]
+    return in_natural_order(Path(path) for path in found if not wants_folders or is_folder(path))
+
+
+def _matches(folder: str, parts: list[str], above: tuple[str, ...]) -> Iterator[str]:
+    """`above` holds the real paths of the folders that `**` has come down through."""
+    if not parts:
+        yield folder
+        return
+    first, *rest = parts
+    if not is_pattern(first):
+        path = os.path.join(folder, first)
+        if is_folder(path) if rest else status(path):
+            yield from _matches(path, rest, above)
+        return
+    if first == "**":
+        if (real := os.path.realpath(folder)) in above:
+            return
+        above = (*above, real)
+        yield from _matches(folder, rest, above)
+    for entry in entries(folder):
+        is_hidden = entry.name.startswith(".") and not first.startswith(".")
+        if is_hidden or not fnmatchcase(entry.name, first):
+            continue
+        if (rest or first == "**") and leads_to_folder(entry):
+            yield from _matches(entry.path, parts if first == "**" else rest, above)
+        elif not rest:
+            yield entry.path

@@ -1,10 +1,9 @@
 """What the user gave as inputs -> files, and feeds that can only be read from their start."""
 
 import os
-import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,21 +11,18 @@ from typing import Any
 
 from torchshards import extras
 from torchshards.errors import DataError, warn
-from torchshards.formats import prepared
-from torchshards.formats.reading import size_of
+from torchshards.formats import duplicates, prepared, selection
+from torchshards.formats.reading import exists, is_file, is_folder, size_of
 from torchshards.storage import paths
 from torchshards.storage.cache import Cache
 from torchshards.storage.download import download, is_url
-from torchshards.storage.remote import AnyPath, RemotePath, is_remote, locate
+from torchshards.storage.remote import AnyPath, RemotePath, locate
 from torchshards.text import progress
 from torchshards.text.chunks import Chunk, Place, field_of, find_field, in_chunks, no_such_field
 from torchshards.text.options import TextOptions
 from torchshards.text.readers import Part, format_by_name, read_part, read_stream
 
 _DATASET_PREFIX = "dataset:"
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying)(\..*)?|(state|dataset_infos?|dataset_dict)\.json", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -115,7 +111,8 @@ def resolve(
 ) -> Inputs:
     """A string is always a path, glob or URL, and so is a string in a list. Any other iterable
     holds the documents themselves, unless it yields Path objects."""
-    inputs = Inputs()
+    inputs, is_output = Inputs(), _belongs_to(output)
+    named: list[AnyPath] = []  # files given one by one, as a shell's glob gives them
     for entry in _entries(given):
         if not isinstance(entry, str | os.PathLike):
             inputs.sources.append(Feed(f"the {type(entry).__name__}", entry))
@@ -127,12 +124,17 @@ def resolve(
             waiting = partial(progress.notice, "waiting for another process that is downloading")
             with progress.bar("Downloading", None, show_progress) as advance:
                 inputs.sources.append(download(entry, advance, waiting))
-        elif is_remote(entry):
-            place = locate(entry, storage_options, Cache.of())
-            assert isinstance(place, RemotePath)
-            _add_remote(inputs, place, options, _belongs_to(output))
         else:
-            _add_path(inputs, entry, options, _belongs_to(output))
+            place = locate(entry, storage_options, Cache.of())
+            if not exists(place) or is_folder(place):
+                _add_selected(inputs, entry, place, options, is_output)
+            elif is_file(place):
+                named.append(place)
+                inputs.sources.append(place)
+            else:
+                inputs.sources.append(Feed(str(place), place))
+    for duplicate in duplicates.among(named):
+        warn(duplicate.message)
     files = Counter(source for source in inputs.sources if isinstance(source, AnyPath))
     if repeated := [path for path, count in files.items() if count > 1]:
         warn(f"{repeated[0]}: is among the inputs more than once, so its documents will be too.")
@@ -156,7 +158,9 @@ def _entries(given: Any) -> list[Any]:
     if isinstance(given, Iterator):  # such as Path.glob gives, in no fixed order
         for first in given:
             if isinstance(first, os.PathLike):
-                return paths.in_natural_order(map(Path, [first, *given]))
+                files = paths.in_natural_order(map(Path, [first, *given]))
+                selection.check_splits("the inputs", files, in_folder=False)
+                return list(files)
             return [_prepend(first, given)]
     return [given]
 
@@ -187,82 +191,38 @@ def _belongs_to(output: AnyPath | None) -> Callable[[AnyPath], bool]:
     return lambda path: prepared.is_own_name(path) and resolved(path.parent) == folder
 
 
-def _add_remote(
-    inputs: Inputs, place: RemotePath, options: TextOptions, is_output: Callable[[AnyPath], bool]
+def _add_selected(
+    inputs: Inputs,
+    entry: paths.PathLike,
+    place: AnyPath,
+    options: TextOptions,
+    is_output: Callable[[AnyPath], bool],
 ) -> None:
-    """They are streamed, so they need no room on disk."""
-    found = [place] if place.exists() else place.matches() if paths.is_pattern(place.key) else []
-    if not found:
+    """A folder or a glob. Remote files are streamed, so they need no room on disk."""
+    is_data = partial(_is_data, wanted=options.format)
+    source = place if isinstance(place, RemotePath) else entry
+    found = selection.find(source, is_data, recursive=True, exclude=is_output)
+    if found is None and isinstance(place, RemotePath):
         raise DataError(f"{place}: no such object, folder or match. Check it.{place.store.remark}")
-    files = []
-    for match in (match for match in found if not is_output(match)):
-        if not match.is_dir():
-            files.append(match)
-            continue
-        for path in (path for path in (match / "**/*").matches() if path.is_file()):
-            if not is_output(path):
-                (files if _is_data(path.name, options.format) else inputs.ignored).append(path)
-    _add_files(inputs, place, files)
-
-
-def _add_files(inputs: Inputs, entry: object, files: Sequence[AnyPath]) -> None:
-    if not files:
-        raise DataError(
-            f"{entry}: holds no JSONL, JSON, text, CSV, Parquet or Arrow files. For other names, "
-            "use a glob, or pass format= (--format)."
-        )
-    inputs.sources += dict.fromkeys(files)  # ** matches a folder and also the files in it
-
-
-def _add_path(
-    inputs: Inputs, entry: paths.PathLike, options: TextOptions, is_output: Callable[[Path], bool]
-) -> None:
-    path = paths.absolute(entry)
-    if os.path.exists(path):
-        found = [path]
-    elif found := paths.matches(entry) if paths.is_pattern(entry) else []:
-        found = [match for match in found if not is_output(match)]
-    else:
+    if found is None:
         raise DataError(
             f"{os.fspath(entry)[:300]}: no such file, folder or match (in {Path.cwd()}). Check the "
             "path. To pass documents themselves, give an iterator, such as iter(texts)."
         )
-    files = []
-    for match in found:
-        if match.is_dir():
-            files += _data_in(match, options, is_output, inputs.ignored)
-        elif match.is_file() or not match.exists():
-            files.append(match)
-        else:
-            inputs.sources.append(Feed(str(match), match))
-            return
-    _add_files(inputs, entry, files)
-
-
-def _data_in(
-    folder: Path, options: TextOptions, is_output: Callable[[Path], bool], ignored: list[AnyPath]
-) -> list[Path]:
-    def fail(error: OSError) -> None:
-        raise DataError(f"{error.filename}: cannot be listed ({error.strerror}). Check it.")
-
-    files: list[Path] = []
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        is_new = os.path.realpath(parent) not in visited
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
-        for path in (Path(parent, name) for name in names if is_new and not name.startswith(".")):
-            if is_output(path):
-                continue
-            (files if _is_data(path.name, options.format) else ignored).append(path)
-    return paths.in_natural_order(files)
+    if not found.files:
+        raise DataError(
+            f"{source}: holds no JSONL, JSON, text, CSV, Parquet or Arrow files. For other names, "
+            "use a glob, or pass format= (--format)."
+        )
+    inputs.ignored += found.ignored
+    for path in found.files:
+        is_pipe = isinstance(path, Path) and exists(path) and not is_file(path)
+        inputs.sources.append(Feed(str(path), path) if is_pipe else path)
 
 
 def _is_data(name: str, wanted: str | None) -> bool:
     """A stated format takes in files with unknown endings, and leaves out other known kinds."""
     kind = format_by_name(name)
-    if _NOT_DATA.fullmatch(name):
-        return False
     if wanted is None:
         return kind is not None
     return kind in (None, wanted) or {kind, wanted} in ({"json", "jsonl"}, {"csv", "tsv"})
