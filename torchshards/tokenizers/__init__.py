@@ -4,7 +4,6 @@ import copy
 import hashlib
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,16 @@ from torchshards import arguments
 from torchshards.errors import DataError, warn
 from torchshards.formats import prepared
 from torchshards.formats.reading import Json, read_bytes
-from torchshards.storage import paths
-from torchshards.tokenizers import hub
+from torchshards.storage import paths, signatures
+from torchshards.tokenizers import config, files, hub
 from torchshards.tokenizers.base import Tokenizer
 from torchshards.tokenizers.compact import CompactVocabulary
+from torchshards.tokenizers.definition import Definition
 from torchshards.tokenizers.huggingface import HuggingFaceTokenizer
 from torchshards.tokenizers.ranks import TiktokenTokenizer
 from torchshards.tokenizers.simple import ByteTokenizer, UserTokenizer
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+-]*(/\w[\w.+-]*)*)?")
 _FILE_SUFFIXES = (".json", ".tiktoken", ".model", ".txt")
 
 
@@ -34,10 +34,10 @@ def load_tokenizer(
     """A tokenizer from a name, a path or an object.
 
     Args:
-        tokenizer: "bytes", "gpt2", a Hugging Face hub name or "tiktoken:NAME"; the path of a
-            tokenizer.json or its folder, a tiktoken rank file, a compact vocabulary or a prepared
-            corpus; a tokenizers, transformers or tiktoken object; or any object with
-            `encode(text)` and `vocab_size`.
+        tokenizer: "bytes", "gpt2", a Hugging Face hub name (or "NAME@REVISION") or
+            "tiktoken:NAME"; the path of a tokenizer.json or its folder, a tiktoken rank file, a
+            compact vocabulary or a prepared corpus; a tokenizers, transformers or tiktoken object;
+            or any object with `encode(text)` and `vocab_size`.
         bos_id, eos_id: for tokenizers that do not name these, or to use other ones.
         pattern: how a rank file splits text: a published encoding's name, or a regular expression.
     """
@@ -46,9 +46,7 @@ def load_tokenizer(
     else:
         loaded = _from_object(tokenizer)
     if bos_id is not None or eos_id is not None:
-        loaded = copy.copy(loaded)
-        loaded.bos_id = loaded.bos_id if bos_id is None else arguments.token_id("bos_id", bos_id)
-        loaded.eos_id = loaded.eos_id if eos_id is None else arguments.token_id("eos_id", eos_id)
+        loaded = _with_ids(loaded, bos_id, eos_id)
     special = [i + 1 for i in (loaded.bos_id, loaded.eos_id, loaded.pad_id) if i is not None]
     if max(special, default=0) > loaded.vocab_size + 256:
         warn(
@@ -58,8 +56,20 @@ def load_tokenizer(
     return loaded
 
 
+def _with_ids(found: Tokenizer, bos_id: int | None, eos_id: int | None) -> Tokenizer:
+    """A copy with the user's own ids, about which there is then no doubt."""
+    chosen = copy.copy(found)
+    chosen.bos_id = found.bos_id if bos_id is None else arguments.token_id("bos_id", bos_id)
+    chosen.eos_id = found.eos_id if eos_id is None else arguments.token_id("eos_id", eos_id)
+    given = {"bos": bos_id, "eos": eos_id}
+    if found._doubts:
+        chosen._doubts = tuple(doubt for doubt in found._doubts if given[doubt.role] is None)
+    return chosen
+
+
 def load_gpt2() -> HuggingFaceTokenizer:
-    return HuggingFaceTokenizer("gpt2", read_bytes(hub.require(hub.GPT2, "tokenizer.json")), {})
+    data = files.read(hub.require(hub.GPT2, "tokenizer.json"))
+    return HuggingFaceTokenizer.from_bytes("gpt2", data, {})
 
 
 def _from_name(given: paths.PathLike, pattern: str | None) -> Tokenizer:
@@ -71,33 +81,38 @@ def _from_name(given: paths.PathLike, pattern: str | None) -> Tokenizer:
     if name.startswith("tiktoken:"):
         name = name.removeprefix("tiktoken:")
         if "/" in name or "." in name:
-            return TiktokenTokenizer.from_rank_file(paths.absolute(name), pattern)
+            path = paths.absolute(name)
+            return TiktokenTokenizer.from_rank_file(path, files.read(path), pattern)
         return TiktokenTokenizer.from_name(name)
     path = paths.absolute(name)
-    if name and path.exists():
+    if name and files.if_present(path):
         return _from_path(path, pattern)
     if not isinstance(given, str) or name.endswith(_FILE_SUFFIXES) or not _HUB_NAME.fullmatch(name):
         raise DataError(f"{path}: no such tokenizer file or folder. Check the path.")
-    definition = hub.require(name, "tokenizer.json")
-    return _from_definition(name, definition, lambda file: hub.fetch(name, file))
+    way_out = f"Check the name. {files.HOW_TO_CONVERT}"
+    data = files.read(hub.require(name, "tokenizer.json", way_out))
+    parsed = Definition(name, data)
+    settings = config.read(parsed, lambda file: hub.fetch(name, file), is_on_hub=True)
+    return HuggingFaceTokenizer(name, data, parsed, settings)
 
 
 def _from_path(path: Path, pattern: str | None) -> Tokenizer:
     if path.is_dir() or path.name == prepared.MANIFEST:
         if manifest := prepared.load_manifest(path):
             return stored_tokenizer(manifest)
+        if not files.if_present(path / "tokenizer.json"):
+            raise DataError(f"{path}: holds no tokenizer.json. {files.HOW_TO_CONVERT}.")
         path = path / "tokenizer.json"
-    if not read_bytes(path, 64).lstrip().startswith(b"{"):
-        return TiktokenTokenizer.from_rank_file(path, pattern)
-    if "compact_to_gpt2" in (saved := Json.load(path)).raw:
+    data = files.read(path)
+    if not data[:64].lstrip().startswith(b"{"):
+        return TiktokenTokenizer.from_rank_file(path, data, pattern)
+    if b'"compact_to_gpt2"' in data and "compact_to_gpt2" in (saved := files.parse(path, data)).raw:
         return CompactVocabulary._from_json(saved, load_gpt2)
-    return _from_definition(path.name, path, path.with_name)
-
-
-def _from_definition(name: str, path: Path, beside: Callable[[str], Path | None]) -> Tokenizer:
-    config = beside("tokenizer_config.json")
-    settings = Json.load(config).raw if config and config.is_file() else {}
-    return HuggingFaceTokenizer(name, read_bytes(path), settings)
+    parsed = Definition(str(path), data)
+    settings = config.read(parsed, lambda file: files.if_present(path.with_name(file)), False)
+    if path.name != "tokenizer.json":
+        settings = config.without_unknown_tokens(settings, parsed)
+    return HuggingFaceTokenizer(path.name, data, parsed, settings)
 
 
 def _from_object(given: Any) -> Tokenizer:
@@ -107,9 +122,10 @@ def _from_object(given: Any) -> Tokenizer:
         return TiktokenTokenizer.from_encoding(given)
     backend = getattr(given, "backend_tokenizer", given)
     if type(backend).__module__.startswith("tokenizers") and hasattr(backend, "to_str"):
-        config = {key: getattr(given, key, None) for key in ("bos_token", "eos_token", "pad_token")}
+        roles = ("bos", "eos", "pad", "cls", "sep")
+        settings = {f"{role}_token": getattr(given, f"{role}_token", None) for role in roles}
         name = Path(getattr(given, "name_or_path", "") or "tokenizer").name
-        return HuggingFaceTokenizer(name, backend.to_str().encode(), config)
+        return HuggingFaceTokenizer.from_bytes(name, backend.to_str().encode(), settings)
     if hasattr(given, "special_tokens_map"):
         raise TypeError(
             "this transformers tokenizer adds special tokens by itself and has no tokenizer.json. "
@@ -132,9 +148,10 @@ def stored_tokenizer(manifest: Json) -> Tokenizer:
         path = prepared.file_of(entry.child("file"))
         data = read_bytes(path)
         if hashlib.sha256(data).hexdigest() != entry.child("file").text("sha256"):
+            signatures.refuse_lfs_pointer(path, data)
             raise DataError(f"{path}: its checksum is not the manifest's. Restore the file.")
         if kind == HuggingFaceTokenizer._kind:
-            tokenizer = HuggingFaceTokenizer(name, data, {})
+            tokenizer = HuggingFaceTokenizer.from_bytes(name, data, None)
         elif kind == TiktokenTokenizer._kind:
             tokenizer = TiktokenTokenizer.from_stored(name, Json.load(path))
         elif kind == CompactVocabulary._kind:

@@ -34,6 +34,14 @@ class Encoded(NamedTuple):
         return Encoded(self.tokens[self.lengths[:first].sum() :][: lengths.sum()], lengths)
 
 
+class Doubt(NamedTuple):
+    """Why the BOS or EOS that was found may not be the one to use."""
+
+    role: str  # "bos" or "eos"
+    if_added: bool | None  # it matters if the id is added, or is not; None says why there is no id
+    message: str
+
+
 class Tokenizer(ABC):
     """Text to ids and back. Get one from `load_tokenizer`.
 
@@ -50,6 +58,7 @@ class Tokenizer(ABC):
     eos_id: int | None = None
     pad_id: int | None = None
     _kind: str  # says how to read what `_stored` gives
+    _doubts: tuple[Doubt, ...] = ()
 
     def encode(self, text: str, bos: bool = False, eos: bool = False) -> list[int]:
         if not isinstance(text, str):
@@ -68,8 +77,9 @@ class Tokenizer(ABC):
     def _markers(self, bos: bool, eos: bool) -> tuple[int | None, int | None]:
         for wanted, marker, which in ((bos, self.bos_id, "bos"), (eos, self.eos_id, "eos")):
             if wanted and marker is None:
+                why = "".join(f": {d.message}" for d in self._doubts if d[:2] == (which, None))
                 raise ValueError(
-                    f"the tokenizer {self.name} has no known {which.upper()} id. "
+                    f"the tokenizer {self.name} has no known {which.upper()} id{why}. "
                     f"Pass {which}_id= with it, or {which}=False."
                 )
         return self.bos_id if bos else None, self.eos_id if eos else None
@@ -91,6 +101,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def _fingerprint(self) -> str:
         """Changes whenever the ids could."""
+
+    def _earlier_fingerprint(self) -> tuple[str, set[int]] | None:
+        """For a tokenizer whose ids were corrected: the fingerprint that it had before, and the
+        only ids that it could wrongly give for text."""
+        return None
 
     def _stored(self) -> bytes | None:
         """The file that lets a corpus be decoded offline."""

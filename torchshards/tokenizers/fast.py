@@ -2,7 +2,8 @@
 
 The engines' Unicode tables differ in age, so they split text around the newest letters differently.
 Each character is therefore tried on both when first met, and a document with one on which they
-might disagree goes to the tokenizer's own engine.
+might disagree goes to the tokenizer's own engine. So does a document that NFC would change, since
+the engines order and compose the newest combining marks differently.
 """
 
 import os
@@ -35,6 +36,9 @@ class AcceleratedTokenizer(Tokenizer):
     """One that a library's engine runs, and in bulk perhaps a faster one."""
 
     _bulk: Encode | None = None
+    # What is pickled, in this order. A filter that names a tokenizer is hashed through its pickle,
+    # so these names and the class's own are part of such a corpus's key.
+    _state_names: tuple[str, ...]
 
     @abstractmethod
     def _encode_exactly(self, texts: Sequence[str]) -> Encoded: ...
@@ -51,21 +55,38 @@ class AcceleratedTokenizer(Tokenizer):
         return (self._bulk or self._encode_exactly)(texts)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_engine", "_decoder", "_bulk")}
+        return {name: vars(self)[name] for name in self._state_names if name in vars(self)}
+
+    def __copy__(self) -> "AcceleratedTokenizer":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
 
-def accelerate(make_engine: Callable[[Any], Any], exact: Encode, specials: Sequence[str]) -> Encode:
+def accelerate(
+    make_engine: Callable[[Any], Any],
+    exact: Encode,
+    specials: Sequence[str],
+    normalises: bool = False,
+) -> Encode:
     """`exact`, or something faster with the same results. `make_engine` is given the module."""
     if os.environ.get("TORCHSHARDS_FAST_TOKENIZER") == "0":
         return exact
     probes = _PROBES + [f"a{special}b {special} " for special in specials[:300]]
     try:
         gigatoken = import_module("gigatoken")
-        fast = _Fast(lambda: make_engine(gigatoken), exact)
+        fast = _Fast(lambda: make_engine(gigatoken), exact, normalises)
         agrees = fast.agrees_on([*probes, *(_around(chr(code)) for code in range(128))])
-    except (ImportError, ValueError, RuntimeError):  # absent, or not a kind that it supports
+    except BaseException as error:  # absent, or not a kind that it supports
+        if not _is_failure(error):
+            raise
         return exact
     return fast.encode if all(agrees) else exact
+
+
+def _is_failure(error: BaseException) -> bool:
+    """A Rust panic is no Exception, and each extension has a class of its own for it."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 
 def _around(character: str) -> str:
@@ -77,12 +98,23 @@ def _code_points(text: str) -> NDArray[np.uint32]:
 
 
 class _Fast:
-    def __init__(self, make_engine: Callable[[], Any], exact: Encode) -> None:
-        self._make_engine, self._exact = make_engine, exact
+    def __init__(self, make_engine: Callable[[], Any], exact: Encode, normalises: bool) -> None:
+        self._make_engine, self._exact, self._normalises = make_engine, exact, normalises
         self._engine, self._tokens_left = make_engine(), _TOKENS_PER_ENGINE
         self._verdicts = np.zeros(0x110000, np.uint8)
+        self._has_failed = False
 
     def encode(self, texts: Sequence[str]) -> Encoded:
+        if not self._has_failed:
+            try:
+                return self._encode_checked(texts)
+            except BaseException as error:
+                if not _is_failure(error):
+                    raise
+                self._has_failed, self._engine = True, None
+        return self._exact(texts)
+
+    def _encode_checked(self, texts: Sequence[str]) -> Encoded:
         encoded = self._encode_unchecked(texts)
         doubtful = [
             i for i, text in enumerate(texts) if not (text.isascii() or self._is_safe(text))
@@ -108,6 +140,8 @@ class _Fast:
         return encoded
 
     def _is_safe(self, text: str) -> bool:
+        if self._normalises and not unicodedata.is_normalized("NFC", text):
+            return False
         codes = _code_points(text)
         codes = codes[codes >= 128]
         verdicts = self._verdicts[codes]

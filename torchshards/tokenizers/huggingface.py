@@ -3,76 +3,95 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
+from torchshards import fingerprint
 from torchshards.errors import DataError
+from torchshards.tokenizers import config as configs
+from torchshards.tokenizers import special
 from torchshards.tokenizers.base import Encoded
+from torchshards.tokenizers.definition import Definition
 from torchshards.tokenizers.fast import AcceleratedTokenizer, Encode, accelerate
-
-# Tried in order where no tokenizer_config.json names the token.
-_USUAL_NAMES = {
-    "eos": ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[SEP]"),
-    "bos": ("<|begin_of_text|>", "<s>", "<bos>", "[BOS]", "[CLS]", "<|endoftext|>"),
-    "pad": ("<pad>", "[PAD]"),
-}
 
 
 class HuggingFaceTokenizer(AcceleratedTokenizer):
+    """With a `config`, it finds its special tokens. A corpus's stored one is told them instead."""
+
     _kind = "huggingface"
+    _state_names = ("name", "_definition", "_ids", "vocab_size", "bos_id", "eos_id", "pad_id")
+    # Where the config changed the definition: the file's checksum, and the ids now kept from text.
+    _unchanged: tuple[str, set[int]] | None = None
 
-    def __init__(self, name: str, definition: bytes, config: dict[str, Any]) -> None:
-        self.name, self._definition = name, definition
-        try:
-            parsed = orjson.loads(definition)
-            vocabulary = parsed["model"]["vocab"]
-            if isinstance(vocabulary, list):  # Unigram
-                vocabulary = {entry[0]: number for number, entry in enumerate(vocabulary)}
-            added = {token["content"]: token["id"] for token in parsed.get("added_tokens") or []}
-            self._ids: dict[str, int] = vocabulary | added
-            self.vocab_size = max([*vocabulary.values(), *added.values()]) + 1
-        except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
-            raise DataError(
-                f"{name}: is not a tokenizer.json ({error!r}). Check the path."
-            ) from None
-        self.bos_id, self.eos_id, self.pad_id = (
-            self._find_special(which, config, added) for which in ("bos", "eos", "pad")
-        )
+    def __init__(
+        self, name: str, data: bytes, parsed: Definition, config: configs.Config | None
+    ) -> None:
+        self.name, self._definition = name, data
+        if config is not None:
+            self._apply(parsed, config)
+        self._ids, self.vocab_size = parsed.ids, parsed.vocab_size
 
-    def _find_special(
-        self, which: str, config: dict[str, Any], added: dict[str, int]
-    ) -> int | None:
-        stated = config.get(f"{which}_token")
-        stated = stated.get("content") if isinstance(stated, dict) else stated
-        if stated in self._ids:
-            return self._ids[stated]
-        return next((added[name] for name in _USUAL_NAMES[which] if name in added), None)
+    @classmethod
+    def from_bytes(
+        cls, name: str, data: bytes, config: configs.Config | None
+    ) -> "HuggingFaceTokenizer":
+        return cls(name, data, Definition(name, data), config)
 
-    def _settings(self) -> dict[str, Any]:
+    def _apply(self, parsed: Definition, config: configs.Config) -> None:
+        added = configs.add_tokens(parsed, config)
+        chosen = special.of_definition(parsed, config)
+        chosen.give_to(self)
+        marked = configs.mark_specials(parsed, config, chosen)
+        if not added and not marked:
+            return
+        if set(added) <= set(parsed.specials):  # ordinary text is split as it was
+            kept_from_text = {parsed.ids[token] for token in marked}
+            kept_from_text |= {parsed.pieces[token] for token in added if token in parsed.pieces}
+            self._unchanged = hashlib.sha256(self._definition).hexdigest(), kept_from_text
+        self._definition = orjson.dumps(parsed.settings)
+
+    def _plain(self) -> Definition:
         """Without what a saved tokenizer may carry that would cut, pad or randomise documents."""
-        settings: dict[str, Any] = orjson.loads(self._definition)
-        settings |= {"truncation": None, "padding": None}
-        if settings["model"].get("dropout"):
-            settings["model"]["dropout"] = None
-        return settings
+        parsed = Definition(self.name, self._definition)
+        parsed.settings |= {"truncation": None, "padding": None}
+        if parsed.settings["model"].get("dropout"):
+            parsed.settings["model"]["dropout"] = None
+        return parsed
+
+    def _for_text(self) -> Definition:
+        """One whose model cannot make a special token out of text that spells it."""
+        parsed = self._plain()
+        if self._spellable.tokens:
+            parsed.hide(self._spellable.tokens)
+            parsed.settings["post_processor"] = None
+        return parsed
+
+    @cached_property
+    def _spellable(self) -> "_Spellable":
+        parsed = self._plain()
+        tokens = parsed.reachable_specials()
+        if tokens and not parsed.is_unigram:  # most pre-tokenizers break them up
+            tokens = list(filter(self._can_be_spelled, tokens))
+        return _Spellable(tokens, parsed.settings["model"].get("type") == "Unigram")
+
+    def _can_be_spelled(self, token: str) -> bool:
+        texts = [token, f"a {token} b", f"a{token}b", f"1\n{token}\n1"]
+        try:
+            return self._ids[token] in _encode(self._decoder, texts).tokens
+        except DataError:
+            raise
+        except Exception:  # a vocabulary with no UNK, which lacks a word of those texts
+            return False
 
     @cached_property
     def _engine(self) -> Any:
-        settings = self._settings()
-        if settings["model"].get("type") == "Unigram":
-            # Its model holds "</s>" as an ordinary piece, so that is renamed to what no text has.
-            for token in settings.get("added_tokens") or []:
-                if token.get("special") and token["id"] < len(settings["model"]["vocab"]):
-                    token["content"] = f"\U0010fffe{token['id']}\U0010ffff"
-                    settings["model"]["vocab"][token["id"]][0] = token["content"]
-            settings["post_processor"] = None
-        return self._load(settings)
+        return self._load(self._for_text().settings)
 
     @cached_property
     def _decoder(self) -> Any:
-        return self._load(self._settings())
+        return self._load(self._plain().settings)
 
     def _load(self, settings: dict[str, Any]) -> Any:
         import tokenizers
@@ -90,19 +109,10 @@ class HuggingFaceTokenizer(AcceleratedTokenizer):
         return engine
 
     def _encode_exactly(self, texts: Sequence[str]) -> Encoded:
-        # A text at a time: encode_batch would start a thread pool in every worker.
-        encode = self._engine.encode
-        if hasattr(self._engine, "encode_special_tokens"):
-            return Encoded.join(encode(text, add_special_tokens=False).ids for text in texts)
-        return Encoded.join(
-            np.from_dlpack(
-                encode(text, add_special_tokens=False, encode_special_tokens=True).ids_dlpack
-            )
-            for text in texts
-        )
+        return _encode(self._engine, texts)
 
     def _fastest(self) -> Encode:
-        settings = self._settings()
+        settings = self._for_text().settings
         added = settings.get("added_tokens") or []
         is_byte_level = b'"ByteLevel"' in orjson.dumps(settings.get("pre_tokenizer"))
         if not is_byte_level or settings.get("normalizer") not in (None, {"type": "NFC"}):
@@ -114,6 +124,7 @@ class HuggingFaceTokenizer(AcceleratedTokenizer):
             lambda gigatoken: gigatoken.Tokenizer.from_json(plain),
             self._encode_exactly,
             [token["content"] for token in added],
+            normalises=settings.get("normalizer") is not None,
         )
 
     def _decode(self, ids: list[int]) -> str:
@@ -121,7 +132,42 @@ class HuggingFaceTokenizer(AcceleratedTokenizer):
         return str(self._decoder.decode(ids, skip_special_tokens=False))
 
     def _fingerprint(self) -> str:
-        return hashlib.sha256(self._definition).hexdigest()
+        checksum = hashlib.sha256(self._definition).hexdigest()
+        if self._ids_once_in_text():
+            return fingerprint.of_json([checksum, "special pieces hidden"])
+        return checksum
+
+    def _ids_once_in_text(self) -> set[int]:
+        """The special ids that the first release let the model make out of text."""
+        tokens, was_always_hidden = self._spellable
+        return set() if was_always_hidden else {self._ids[token] for token in tokens}
+
+    def _earlier_fingerprint(self) -> tuple[str, set[int]] | None:
+        if self._unchanged:
+            return self._unchanged[0], self._unchanged[1] | self._ids_once_in_text()
+        if ids := self._ids_once_in_text():
+            return hashlib.sha256(self._definition).hexdigest(), ids
+        return None
 
     def _stored(self) -> bytes:
         return self._definition
+
+
+class _Spellable(NamedTuple):
+    """The special tokens that the model itself makes out of text that spells them."""
+
+    tokens: list[str]
+    was_always_hidden: bool  # so in every release, for a file that says its model is Unigram
+
+
+def _encode(engine: Any, texts: Sequence[str]) -> Encoded:
+    # A text at a time: encode_batch would start a thread pool in every worker.
+    encode = engine.encode
+    if hasattr(engine, "encode_special_tokens"):
+        return Encoded.join(encode(text, add_special_tokens=False).ids for text in texts)
+    return Encoded.join(
+        np.from_dlpack(
+            encode(text, add_special_tokens=False, encode_special_tokens=True).ids_dlpack
+        )
+        for text in texts
+    )

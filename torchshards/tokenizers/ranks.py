@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,13 +12,14 @@ from typing import Any, NamedTuple
 import orjson
 
 from torchshards import extras
-from torchshards.errors import DataError
-from torchshards.formats.reading import AnyPath, Json, read_bytes
-from torchshards.tokenizers import hub
+from torchshards.arguments import MAX_TOKEN_ID
+from torchshards.errors import DataError, warn
+from torchshards.formats.reading import AnyPath, Json
+from torchshards.tokenizers import hub, special
 from torchshards.tokenizers.base import Encoded
 from torchshards.tokenizers.fast import AcceleratedTokenizer, Encode, accelerate
+from torchshards.tokenizers.special import END_OF_TEXT
 
-_END_OF_TEXT = "<|endoftext|>"
 _FORMAT, _VERSION = "torchshards-tiktoken", 1
 
 
@@ -27,25 +29,28 @@ class Scheme(NamedTuple):
     pattern: str
     eos_id: int
     gigatoken_name: str
+    num_ranks: int
 
 
 _GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 SCHEMES = {
-    "r50k_base": Scheme(_GPT2_PATTERN, 50256, "gpt2"),
-    "p50k_base": Scheme(_GPT2_PATTERN, 50256, "gpt2"),
+    "r50k_base": Scheme(_GPT2_PATTERN, 50256, "gpt2", 50256),
+    "p50k_base": Scheme(_GPT2_PATTERN, 50256, "gpt2", 50280),
     "cl100k_base": Scheme(
         r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+"
         r"| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s",
         100257,
         "gpt4",
+        100256,
     ),
     "o200k_base": Scheme(
         f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
         r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
         199999,
         "o200k",
+        199998,
     ),
 }
 _GPT2_HASHES = (  # tiktoken's own, of merges.txt and vocab.json
@@ -56,6 +61,10 @@ _GPT2_HASHES = (  # tiktoken's own, of merges.txt and vocab.json
 
 class TiktokenTokenizer(AcceleratedTokenizer):
     _kind = "tiktoken"
+    _state_names = (
+        *("name", "_ranks", "_pattern", "_specials", "vocab_size"),
+        *("bos_id", "eos_id", "pad_id"),
+    )
 
     def __init__(
         self, name: str, ranks: dict[bytes, int], pattern: str, specials: dict[str, int]
@@ -64,7 +73,7 @@ class TiktokenTokenizer(AcceleratedTokenizer):
             raise DataError(f"{name}: has no token for the byte {missing[0]}. Restore the file.")
         self.name, self._ranks, self._pattern, self._specials = name, ranks, pattern, specials
         self.vocab_size = max([*ranks.values(), *specials.values()]) + 1
-        self.bos_id = self.eos_id = specials.get(_END_OF_TEXT)
+        special.of_encoding(specials).give_to(self)
 
     @classmethod
     def from_name(cls, name: str) -> "TiktokenTokenizer":
@@ -73,7 +82,7 @@ class TiktokenTokenizer(AcceleratedTokenizer):
             files = [str(hub.require(hub.GPT2, file)) for file in ("merges.txt", "vocab.json")]
             load = extras.require("tiktoken.load", name).data_gym_to_mergeable_bpe_ranks
             ranks = load(*files, *_GPT2_HASHES)
-            return cls(f"tiktoken:{name}", ranks, _GPT2_PATTERN, {_END_OF_TEXT: 50256})
+            return cls(f"tiktoken:{name}", ranks, _GPT2_PATTERN, {END_OF_TEXT: 50256})
         if name not in (known := tiktoken.list_encoding_names()):
             raise DataError(f"tiktoken:{name}: no such encoding. There are {', '.join(known)}.")
         try:
@@ -90,22 +99,32 @@ class TiktokenTokenizer(AcceleratedTokenizer):
         return cls(f"tiktoken:{encoding.name}", *parts)
 
     @classmethod
-    def from_rank_file(cls, path: Path, pattern: str | None) -> "TiktokenTokenizer":
-        ranks = _parse_ranks(path, read_bytes(path))
+    def from_rank_file(cls, path: Path, data: bytes, pattern: str | None) -> "TiktokenTokenizer":
+        ranks = _parse_ranks(path, data)
         stem = path.name.partition(".")[0]
-        published = SCHEMES.get("r50k_base" if stem == "gpt2" else stem)
+        published = _scheme_named(stem)
         if pattern is None and published is None:
             raise DataError(
                 f"{path}: a rank file does not say how text is split, and its name is not one of "
                 f"{', '.join(SCHEMES)}. Pass pattern= (one of those names, or a regular "
                 "expression) to ts.load_tokenizer, or --pattern."
             )
-        scheme = published if pattern is None else SCHEMES.get(pattern)
-        eos_id = published.eos_id if published else max(ranks.values(), default=-1) + 1
-        if eos_id in ranks.values():
+        scheme = published if pattern is None else _scheme_named(pattern)
+        special_id = published.eos_id if published else max(ranks.values(), default=-1) + 1
+        if special_id in ranks.values():
             raise DataError(f"{path}: is not the published {stem}. Rename it and pass pattern=.")
-        regex = scheme.pattern if scheme else str(pattern)
-        return cls(path.name, ranks, regex, {_END_OF_TEXT: eos_id})
+        regex = scheme.pattern if scheme else _checked_pattern(path, str(pattern))
+        loaded = cls(path.name, ranks, regex, {END_OF_TEXT: special_id})
+        if published and len(ranks) != published.num_ranks:
+            warn(
+                f"{path}: has {len(ranks):,} ranks, but the published {stem} has "
+                f"{published.num_ranks:,}. If it was cut short, download it again. If it is "
+                "another encoding, rename it and pass pattern=."
+            )
+        is_gpt2 = scheme == SCHEMES["r50k_base"] and special_id == SCHEMES["r50k_base"].eos_id
+        if not published and not is_gpt2:
+            special.of_unnamed_rank_file(special_id).give_to(loaded)
+        return loaded
 
     @classmethod
     def from_stored(cls, name: str, stored: Json) -> "TiktokenTokenizer":
@@ -146,7 +165,17 @@ class TiktokenTokenizer(AcceleratedTokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         self._check_ids(ids)
-        return str(self._engine.decode(ids))
+        try:
+            return str(self._engine.decode(ids))
+        except KeyError:
+            return b"".join(map(self._bytes_of, ids)).decode(errors="replace")
+
+    def _bytes_of(self, token_id: int) -> bytes:
+        """An id that the user gave for BOS or EOS has no text in the rank file."""
+        try:
+            return bytes(self._engine.decode_single_token_bytes(token_id))
+        except KeyError:
+            return (END_OF_TEXT if token_id == self.eos_id else f"<|{token_id}|>").encode()
 
     def _fingerprint(self) -> str:
         return hashlib.sha256(self._stored()).hexdigest()
@@ -156,6 +185,32 @@ class TiktokenTokenizer(AcceleratedTokenizer):
         return orjson.dumps(
             {"format": _FORMAT, "version": _VERSION, **content, "ranks": self._rank_lines.decode()}
         )
+
+
+def _scheme_named(name: str) -> Scheme | None:
+    return SCHEMES.get("r50k_base" if name == "gpt2" else name)
+
+
+def _checked_pattern(path: Path, pattern: str) -> str:
+    """tiktoken drops whatever text the pattern does not match."""
+    if re.fullmatch(r"[\w-]*", pattern):
+        raise DataError(
+            f"{path}: pattern={pattern!r} is neither one of {', '.join(SCHEMES)} nor a regular "
+            "expression that splits text. Correct it."
+        )
+    single_bytes = {bytes([byte]): byte for byte in range(256)}
+    encoding = extras.require("tiktoken", path.name).Encoding
+    try:
+        splitter = encoding("", pat_str=pattern, mergeable_ranks=single_bytes, special_tokens={})
+    except ValueError as error:
+        raise DataError(f"{path}: pattern= is not a regular expression ({error}).") from None
+    sample = "It's 1234.5 o'clock,\r\n\n  na\xefve\t(\u4f60\u597d) "
+    if (kept := splitter.decode(splitter.encode_ordinary(sample))) != sample:
+        warn(
+            f"{path}: text that pattern= does not match is dropped, so {sample!r} becomes "
+            f"{kept!r}. Check the pattern, and that the shell left its backslashes alone."
+        )
+    return pattern
 
 
 def _parse_ranks(path: AnyPath, data: bytes) -> dict[bytes, int]:
@@ -170,4 +225,10 @@ def _parse_ranks(path: AnyPath, data: bytes) -> dict[bytes, int]:
                 f"{path}, line {number}: is not a base64 token and its rank. A tokenizer file is "
                 "a tokenizer.json, a tiktoken rank file or a compact vocabulary."
             ) from None
+    numbers = set(ranks.values())
+    if len(numbers) < len(ranks) or not all(0 <= rank < MAX_TOKEN_ID for rank in numbers):
+        raise DataError(
+            f"{path}: its ranks must be distinct, and from 0 to {MAX_TOKEN_ID - 1}. The file may "
+            "be cut short: restore it."
+        )
     return ranks
