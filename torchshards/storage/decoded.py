@@ -1,16 +1,20 @@
 """Pieces that Python threads decode into memory for native readers, within a budget."""
 
+import atexit
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torchshards import _C, machine
+from torchshards.errors import DataError
 from torchshards.storage import fetching
+
+# Data that grows beyond both of these as it is decoded is taken for a decompression bomb.
+USUAL_DECODED_BYTES, MOST_RATIO = 256 << 20, 100
 
 _Held = dict[int, tuple[int, Sequence[Any]]]  # by piece, oldest first: its size and its buffers
 _still_being_read: deque[tuple[int, int, object]] = deque()
@@ -28,7 +32,7 @@ class DecodedPieces:
         weakref.finalize(self, _withdraw_all, self.handle, self._held).atexit = False
 
     def fetch(self, number: int) -> None:
-        with _turns(os.getpid()):
+        with _turns.take(self.source):
             _, buffers = self._held.get(number) or (0, self._decode(number))
         size = sum(memoryview(buffer).nbytes for buffer in buffers)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
@@ -50,10 +54,47 @@ class DecodedPieces:
             del self._held[number]
 
 
-@cache
-def _turns(process: int) -> threading.Semaphore:
-    """Decoding more at once than there are CPUs would only delay the piece that is needed first."""
-    return threading.Semaphore(max(1, machine.usable_cpus() // machine.local_ranks()))
+class _Turns:
+    """Which threads may decode.
+
+    Decoding more at once than there are CPUs would only delay the piece that is needed first. And
+    none may decode as Python exits: a daemon thread that is then inside pyarrow or torch crashes
+    the process.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._changed = threading.Condition()
+        self._running, self._most, self._is_exiting = 0, 0, False
+
+    @contextmanager
+    def take(self, source: object) -> Iterator[None]:
+        with self._changed:
+            self._most = self._most or max(1, machine.usable_cpus() // machine.local_ranks())
+            self._changed.wait_for(lambda: self._is_exiting or self._running < self._most)
+            if self._is_exiting:
+                raise DataError(f"{source}: is not decoded once Python has begun to exit.")
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def end(self) -> None:
+        """Gives no more turns, and waits for those that are running."""
+        with self._changed:
+            self._is_exiting = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._running)
+
+
+_turns = _Turns()
+atexit.register(_turns.end)
+os.register_at_fork(after_in_child=_turns.reset)
 
 
 def _withdraw_all(handle: int, held: _Held) -> None:
