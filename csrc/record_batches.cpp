@@ -99,6 +99,7 @@ class RecordCollator final : public Collator {
   struct Record {
     std::vector<uint8_t> room;
     std::shared_ptr<const Mapping> piece;
+    const std::string* path;
     const uint8_t* data;
     std::vector<RecordField> fields;
     std::vector<const RecordField*> wanted;
@@ -116,8 +117,17 @@ class RecordCollator final : public Collator {
       if (record.room.size() < entry.size) record.room.resize(entry.size);
       return record.room.data();
     };
+    record.path = &place.path;
     size_t size = entry.size;
-    if (source.all_packed || read_record(place, make_room).codec) {
+    bool is_packed = source.all_packed;
+    if (!is_packed) {
+      const RecordHeader header = read_record(place, make_room);
+      if (header.checksum != entry.checksum) {
+        place.throw_damaged("is not the one that the index lists");
+      }
+      is_packed = header.codec;
+    }
+    if (is_packed) {
       const Bytes bytes = buffers_of(record.piece = pieces::wait_for(source.unpacked, row)).at(0);
       record.data = bytes.start;
       size = bytes.end - bytes.start;
@@ -176,11 +186,31 @@ class RecordCollator final : public Collator {
       }
       if (!shape.empty()) column.lengths.push_back(shape[0]);
     }
+    check_padding(number);
     if (wanted.pad_length) column.shape[0] = wanted.pad_length;
     std::vector<uint64_t> shape{batch_size_};
     shape.insert(shape.end(), column.shape.begin(), column.shape.end());
     column.at = layout.add(wanted.name, wanted.dtype, wanted.item_bytes, std::move(shape));
     column.lengths_at = layout.add(wanted.name + '\0' + "lengths", "int64", 8, {batch_size_});
+  }
+
+  // Small arrays of shapes such as [1, n] and [n, 1], or [0, n], would pad to fill the memory.
+  void check_padding(size_t number) const {
+    constexpr double kUsualBytes = 1 << 28, kMostGrowth = 100;
+    const std::vector<uint64_t>& shape = columns_[number].shape;
+    double padded = wanted_[number].item_bytes;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      const bool is_padded_to_fixed_length = axis == 0 && wanted_[number].pad_length;
+      padded *= std::max<uint64_t>(shape[axis], is_padded_to_fixed_length);
+    }
+    size_t largest = 0;
+    for (const Record& record : records_) largest = std::max(largest, record.wanted[number]->bytes);
+    if (padded * batch_size_ > kUsualBytes && padded > kMostGrowth * largest) {
+      throw DataError(*records_[0].path + ": in the batch with key " + std::to_string(keys_[0]) +
+                      ", the shapes of '" + wanted_[number].name +
+                      "' differ so much that it would be over 256 MiB of padding. Check them, or "
+                      "leave that field out with fields=.");
+    }
   }
 
   const std::vector<std::shared_ptr<const RecordSource>> sources_;

@@ -8,7 +8,9 @@ namespace torchshards {
 struct RecordSource {
   struct Entry {
     int64_t key;
-    uint64_t shard, offset, size;
+    uint32_t shard;
+    uint32_t checksum;  // that the index has for the record; unused if all are packed
+    uint64_t offset, size;
   };
   std::vector<std::string> paths;  // by shard
   std::vector<Entry> rows;

@@ -159,3 +159,11 @@ def test_a_teacher_stays_in_step_with_its_tokens_from_every_checkpoint(tmp_path)
             one.load_state_dict(state)
         steps = [step for _ in range(3) for step in zip(*loaders, strict=True)]
         assert len(steps) >= 10 and all(a["input_ids"].equal(b["x"]) for a, b in steps)
+
+
+def test_a_field_that_torch_cannot_hold_is_not_dropped_in_silence(tmp_path):
+    cache = ts.RecordCache(tmp_path)
+    cache.put(0, {"x": 1, "days": np.array([3], "datetime64[D]")})
+    with pytest.warns(UserWarning, match="leave out days"):
+        (batch,) = ts.Loader(cache, 1)
+    assert batch["x"].tolist() == [1] and "days" not in batch

@@ -327,6 +327,7 @@ def test_zeros_that_a_power_cut_left_in_an_index_are_no_records(tmp_path):
     assert list(cache) == list(ts.RecordCache(tmp_path)) == [{"x": 1}, {"x": 2}]
 
 
+@pytest.mark.filterwarnings("ignore:.*that its index does not list")
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_damage_gives_an_error_and_never_wrong_values(folder, compression):
     writer, generator, errors = (

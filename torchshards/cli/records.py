@@ -2,16 +2,22 @@
 
 import argparse
 import os
-from pathlib import Path
 from typing import Any
 
 from torchshards.errors import DataError
+from torchshards.formats.reading import exists
+from torchshards.storage import paths
+from torchshards.storage.local import local_name
+from torchshards.storage.remote import is_remote
 
 
 def is_cache(options: argparse.Namespace) -> bool:
     """Without importing torch, which a corpus does not need."""
     names = ("records.json", "shards.meta.json")
-    return len(options.paths) == 1 and any(Path(options.paths[0], n).is_file() for n in names)
+    if len(options.paths) != 1 or not options.paths[0] or is_remote(options.paths[0]):
+        return False
+    folder = paths.absolute(local_name(options.paths[0], "torchshards"))
+    return any(exists(folder / name) for name in names)
 
 
 def describe(path: str) -> dict[str, Any]:

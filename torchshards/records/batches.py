@@ -12,6 +12,7 @@ import torch
 
 from torchshards import _C, arguments
 from torchshards.arrays import ORIGIN_FIELDS, ArrayCut, Collation, choose_fields
+from torchshards.errors import warn
 from torchshards.fields import Batch
 from torchshards.records import codec
 from torchshards.records.layout import Entries, Entry, Layout
@@ -56,10 +57,12 @@ class RecordCut(ArrayCut):
 
     @cached_property
     def native(self) -> tuple[_C.RecordSource, DecodedPieces]:
-        layout, (keys, offsets, sizes, _) = self.layout, self.entries.T
+        layout, (keys, offsets, sizes, marks) = self.layout, self.entries.T
         pieces = DecodedPieces(self.name, partial(_unpack, layout, self.entries), _UNPACKED_BYTES)
         paths = [os.fsencode(layout.data_path(shard)) for shard in range(layout.num_shards)]
-        rows = np.column_stack([keys, keys % layout.num_shards, offsets, sizes]).view(np.uint64)
+        # As RecordSource::Entry in csrc/record_batches.h, where two of them share eight bytes.
+        shards_and_marks = keys % layout.num_shards | marks << 32
+        rows = np.column_stack([keys, shards_and_marks, offsets, sizes]).view(np.uint64)
         typical = len(_unpack(layout, self.entries, 0)[0])
         return _C.RecordSource(paths, rows, pieces.handle, typical, self.is_packed), pieces
 
@@ -91,6 +94,11 @@ class _RecordCollation(Collation):
             for name, field in stored.items()
             if isinstance(getattr(torch, field.dtype, None), torch.dtype)
         }
+        if wanted is None and (lost := [name for name in stored if name not in fields]):
+            warn(
+                f"{first.name}: batches leave out {', '.join(lost)}, whose types torch lacks. "
+                "Cast them, or choose with fields=."
+            )
         tensors = [name for name, field in fields.items() if field.kind != codec.Kind.TEXT]
         sized = [name for name in tensors if fields[name].shape]
         for option, names in (("pad_values", tensors), ("pad_lengths", sized)):

@@ -3,6 +3,7 @@
 import errno
 import operator
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,16 +16,18 @@ from torch.utils.data import Dataset
 from torchshards import arguments
 from torchshards.arrays import ArrayRows
 from torchshards.errors import DataError
+from torchshards.formats.reading import exists
 from torchshards.records import npz, own
 from torchshards.records.batches import RecordCut
 from torchshards.records.codec import Record, encode
 from torchshards.records.layout import Entries, Entry, Layout
 from torchshards.storage import paths
+from torchshards.storage.local import local_name
 from torchshards.storage.lock import exclusive, exclusive_byte
-from torchshards.storage.remote import is_remote
 
 _DEFAULT_SHARDS = 16
 _ZSTD_LEVEL = 3
+_DATA_FILES = {own.META: r"records-([0-9]+)\.data", npz.META: r"data-([0-9]+)\.bin"}
 
 
 class RecordCache(Dataset[Record]):
@@ -34,11 +37,13 @@ class RecordCache(Dataset[Record]):
     the record with the i-th smallest key; look-ups by key are `get` and `in`.
 
     Args:
-        path: a folder. A cache is created in it if there is none.
+        path: a folder, or its file:// URL. A cache is created in it if there is none.
         num_shards: of a new cache (16). Writers of different shards never wait for each other.
         compression: "zstd" compresses the records that this object writes.
         durable: a finished `put` always survives its process. With this, it survives a power cut.
         readonly: create nothing, and refuse to write.
+        max_unpacked_bytes: a compressed record is refused if it would unpack to more than this,
+            and to more than 100 times its size.
     """
 
     def __init__(
@@ -49,17 +54,24 @@ class RecordCache(Dataset[Record]):
         compression: Literal["zstd"] | None = None,
         durable: bool = False,
         readonly: bool = False,
+        max_unpacked_bytes: int | str = "256MiB",
     ) -> None:
-        if is_remote(path):
-            raise ValueError("a RecordCache needs a folder on a file system, not a URL")
+        path = local_name(path, "RecordCache")
+        most_bytes = arguments.byte_count("max_unpacked_bytes", max_unpacked_bytes)
         if num_shards is not None:
             num_shards = arguments.integer("num_shards", num_shards, 1, own.MOST_SHARDS)
         if compression is not None:
             arguments.choice("compression", compression, ("zstd",))
         self.path = paths.absolute(path)
-        self._options = {"compression": compression, "durable": durable, "readonly": readonly}
+        self._options = {
+            "compression": compression,
+            "durable": durable,
+            "readonly": readonly,
+            "max_unpacked_bytes": most_bytes,
+        }
         self._level = _ZSTD_LEVEL if compression else None
         self._layout = _open_layout(self.path, num_shards, readonly)
+        self._layout.max_unpacked_bytes = most_bytes
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may find one taken
         self._counted: list[Entries] = []
         self._listed: Entries | None = None
@@ -211,23 +223,21 @@ def _reopen(path: Path, options: dict[str, Any]) -> RecordCache:
 
 
 def _open_layout(folder: Path, num_shards: int | None, readonly: bool) -> Layout:
-    if (folder / own.META).exists():
-        return own.OwnLayout.load(folder)
-    if (folder / npz.META).exists():
-        return npz.NpzLayout(folder)
-    if folder.exists() and not folder.is_dir():
+    if exists(folder) and not folder.is_dir():
         raise DataError(f"{folder}: is a file. Give the cache's folder.")
-    for pattern, meta in (("records-*.data", own.META), ("data-[0-9]*.bin", npz.META)):
-        if (
-            any(path.stat().st_size for path in folder.glob(pattern))
-            and not (folder / meta).exists()
-        ):
+    if exists(folder / own.META):
+        return _with_all_shards(own.OwnLayout.load(folder), own.META)
+    if exists(folder / npz.META):
+        return _with_all_shards(npz.NpzLayout(folder), npz.META)
+    for meta in _DATA_FILES if exists(folder) else ():
+        # The second look is for a cache that another process has made and written to meanwhile.
+        if _data_file_with_records(folder, meta, 0) and not exists(folder / meta):
             raise DataError(f"{folder}: has records but no {meta}. Restore that file.")
     try:
         if not readonly:
             folder.mkdir(parents=True, exist_ok=True)
             with exclusive(folder / ".create.lock"):
-                if not (folder / own.META).exists():
+                if not exists(folder / own.META):
                     own.OwnLayout(folder, num_shards or _DEFAULT_SHARDS).create()
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
@@ -235,9 +245,30 @@ def _open_layout(folder: Path, num_shards: int | None, readonly: bool) -> Layout
         raise DataError(
             f"{folder}: holds no record cache, and cannot be written to. Check the path."
         ) from None
-    if not (folder / own.META).exists():
+    if not exists(folder / own.META):
         raise DataError(f"{folder}: holds no record cache. Check the path.")
     return own.OwnLayout.load(folder)
+
+
+def _with_all_shards(layout: Layout, meta: str) -> Layout:
+    """With too low a count of shards, the keys in the others would read as missing."""
+    if os.access(layout.folder, os.R_OK) and (
+        name := _data_file_with_records(layout.folder, meta, layout.num_shards)
+    ):
+        raise DataError(
+            f"{layout.folder / meta}: says that there are {layout.num_shards} shards, but {name} "
+            "holds records too. Restore it, or move that file away if it is another cache's."
+        )
+    return layout
+
+
+def _data_file_with_records(folder: Path, meta: str, first_shard: int) -> str | None:
+    for name in (entry.name for entry in paths.entries(folder)):
+        if (found := re.fullmatch(_DATA_FILES[meta], name)) and int(found[1]) >= first_shard:
+            status = paths.status(folder / name)
+            if status is not None and status.st_size:
+                return name
+    return None
 
 
 def _key(key: Any) -> int:

@@ -12,11 +12,15 @@ from numpy.typing import NDArray
 from torchshards import _C
 from torchshards.formats.base import WIDTHS
 from torchshards.storage.codecs import zstd
+from torchshards.storage.decoded import MOST_RATIO, USUAL_DECODED_BYTES
 
 Record = dict[str, Any]
 Fields = list[tuple[str, int, str, tuple[int, ...] | None, NDArray[Any]]]
 
 ALIGNMENT, HEADER_BYTES = 64, 32
+MOST_DIMENSIONS = 64  # NumPy's limit, and fields are read through NumPy
+_UNPACK_STEP = 4 << 20
+# Records hold these names. A frozen cache in the tests notices if torch changes one.
 _TORCH_TYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
@@ -33,7 +37,29 @@ _SCALAR_TYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex
 
 
 class Kind(IntEnum):
-    TENSOR, ARRAY, SCALAR, TEXT, BYTES, NUMPY_SCALAR = range(6)
+    """Records hold these numbers."""
+
+    TENSOR = 0
+    ARRAY = 1
+    SCALAR = 2
+    TEXT = 3
+    BYTES = 4
+    NUMPY_SCALAR = 5
+
+
+class TooLargeError(ValueError):
+    """A compressed record would unpack to more than is allowed."""
+
+    def __init__(self, stored: int, size: int) -> None:
+        super().__init__(
+            f"would unpack from {stored:,} bytes to {size:,}. If that is right, open the cache "
+            f"with max_unpacked_bytes={size}"
+        )
+
+
+def is_too_large(stored: int, size: int, allowed: int = USUAL_DECODED_BYTES) -> bool:
+    """Whether `stored` bytes that unpack to `size` are taken for a decompression bomb."""
+    return size > max(allowed, MOST_RATIO * stored)
 
 
 _TENSOR, _ARRAY, _SCALAR, _TEXT, _BYTES, _ = map(int, Kind)  # quicker to look up
@@ -64,6 +90,8 @@ def field_of(name: str, value: Any) -> Field:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
             raise TypeError(f"field {name!r}: only plain, dense tensors can be stored")
+        if value.dim() > MOST_DIMENSIONS:
+            raise ValueError(f"field {name!r}: has over {MOST_DIMENSIONS} dimensions. Reshape it.")
         if value.numel() and not value.untyped_storage().nbytes():
             raise TypeError(f"field {name!r}: this tensor's memory has been freed")
         flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
@@ -134,7 +162,9 @@ def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> byt
     data = _C.encode_record(key, fields)
     if level is not None:
         packed = zstd().compress(memoryview(data)[HEADER_BYTES:], level)
-        if HEADER_BYTES + len(packed) < len(data):
+        size = HEADER_BYTES + len(packed)
+        # What a reader would take for a decompression bomb is stored as it is.
+        if size < len(data) and not is_too_large(size, len(data)):
             return _C.seal_compressed(key, len(data) - HEADER_BYTES, packed)
     return data
 
@@ -146,24 +176,37 @@ def _lies_plainly(tensor: torch.Tensor) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and tensor.is_contiguous()
+        and tensor.dim() <= MOST_DIMENSIONS
         and tensor.untyped_storage().nbytes()
         >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
     )
 
 
-def unpack(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def unpack(packed: NDArray[np.uint8], allowed: int) -> NDArray[np.uint8]:
     """A compressed record as it would be stored without compression."""
-    size = int.from_bytes(packed[16:24].tobytes(), "little")
-    body = zstd().ZstdDecompressor().decompress(packed[HEADER_BYTES:].data, min(size + 1, 2**62))
-    if len(body) != size:
-        raise ValueError("it has another size once unpacked")
-    room = np.empty(HEADER_BYTES + size + ALIGNMENT, np.uint8)
-    record = room[-room.ctypes.data % ALIGNMENT :][: HEADER_BYTES + size]
-    record[:HEADER_BYTES], record[HEADER_BYTES:] = (
-        packed[:HEADER_BYTES],
-        np.frombuffer(body, np.uint8),
-    )
+    size = HEADER_BYTES + int.from_bytes(packed[16:24].tobytes(), "little")
+    if is_too_large(len(packed), size, allowed):
+        raise TooLargeError(len(packed), size)
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    record = room[-room.ctypes.data % ALIGNMENT :][:size]
+    record[:HEADER_BYTES] = packed[:HEADER_BYTES]
+    try:
+        _decompress_into(record[HEADER_BYTES:], packed[HEADER_BYTES:].data)
+    except zstd().ZstdError as error:
+        raise ValueError(error) from None
     return record
+
+
+def _decompress_into(body: NDArray[np.uint8], unread: memoryview) -> None:
+    """In steps, so that the record is in memory only once."""
+    decompressor, filled = zstd().ZstdDecompressor(), 0
+    while not decompressor.eof and (part := decompressor.decompress(unread, _UNPACK_STEP)):
+        if len(part) > len(body) - filled:
+            raise ValueError("it is larger than it says once unpacked")
+        body[filled : filled + len(part)] = np.frombuffer(part, np.uint8)
+        filled, unread = filled + len(part), memoryview(b"")
+    if filled != len(body):
+        raise ValueError("it is smaller than it says once unpacked")
 
 
 def decode(fields: Fields) -> Record:

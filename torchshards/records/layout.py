@@ -1,15 +1,21 @@
 """What the two layouts of a cache have in common."""
 
+import mmap
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchshards.errors import DataError
-from torchshards.records.codec import Record
+from torchshards.errors import DataError, warn
+from torchshards.formats.reading import read_bytes
+from torchshards.records.codec import Record, TooLargeError
+from torchshards.storage import signatures
+from torchshards.storage.decoded import USUAL_DECODED_BYTES
 
 Entries = NDArray[np.int64]  # [records, 4]: key, offset, size, and a mark of the content
 _MOST_RECENT = 4096
@@ -67,6 +73,8 @@ class Layout(ABC):
 
     name: str
     all_packed: bool  # whether the Loader needs Python for every record
+    record_marker: bytes  # what each record has once, at its start or its end
+    max_unpacked_bytes = USUAL_DECODED_BYTES
 
     def __init__(self, folder: Path, num_shards: int) -> None:
         self.folder, self.num_shards = folder, num_shards
@@ -98,8 +106,43 @@ class Layout(ABC):
             name: {} for name in ("_known", "_kept")
         }  # they are read and opened again
 
+    def data_size(self, shard: int) -> int:
+        """0 if there is no telling. Reading a record then says what is wrong with the file."""
+        with suppress(OSError):
+            return os.path.getsize(self.data_path(shard))
+        return 0
+
+    def warn_of_unlisted_records(self, shard: int, entries: Entries, data_size: int) -> None:
+        """An index that has lost its end looks whole, but the records are still in the data file.
+
+        A writer that is at work, or was killed, leaves one such record and no more. `data_size`
+        must be from before the index was read.
+        """
+        end = int((entries[:, 1] + entries[:, 2]).max(initial=0))
+        if not 0 <= end < data_size:
+            return
+        with (
+            suppress(OSError, ValueError),
+            open(self.data_path(shard), "rb") as file,
+            mmap.mmap(file.fileno(), data_size, prot=mmap.PROT_READ) as data,
+        ):
+            first = data.find(self.record_marker, end)
+            if first >= 0 and data.find(self.record_marker, first + 1) >= 0:
+                warn(
+                    f"{self.data_path(shard)}: has records after byte {end:,} that its index does "
+                    "not list, so their keys read as missing. Restore the index, or put them again."
+                )
+
     def damaged(self, entry: Entry, cause: object) -> DataError:
-        return DataError(
-            f"{self.data_path(entry.key % self.num_shards)}: the record of key {entry.key}, at "
-            f"byte {entry.offset:,}, cannot be read ({cause}). Restore the file, or put it again."
-        )
+        path = self.data_path(entry.key % self.num_shards)
+        record = f"{path}: the record of key {entry.key}, at byte {entry.offset:,},"
+        if isinstance(cause, TooLargeError):
+            return DataError(f"{record} {cause}.")
+        if isinstance(cause, MemoryError):
+            return DataError(f"{record} does not fit in memory. Free some, or put a smaller one.")
+        return DataError(f"{record} cannot be read ({cause}). Restore the file, or put it again.")
+
+
+def refuse_pointer(path: str | Path) -> None:
+    """Call it for a file that seems damaged: if it was never downloaded, this says so."""
+    signatures.refuse_lfs_pointer(path, read_bytes(Path(path), signatures.HEAD_BYTES))

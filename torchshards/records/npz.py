@@ -18,9 +18,10 @@ import torch
 from numpy.typing import NDArray
 
 from torchshards.errors import DataError
-from torchshards.formats.reading import Json, read_array, read_bytes, size_of
+from torchshards.formats.reading import Json, exists, read_array, read_bytes, size_of, unreadable
 from torchshards.records import codec
-from torchshards.records.layout import Entry, KeyIndex, Layout
+from torchshards.records.layout import Entry, KeyIndex, Layout, refuse_pointer
+from torchshards.storage import paths
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.lock import exclusive
 
@@ -37,6 +38,7 @@ _UNREADABLE = (
 
 class NpzLayout(Layout):
     name, all_packed = "npz", True
+    record_marker = _ZIP_END
 
     def __init__(self, folder: Path) -> None:
         meta = Json.load(folder / META)
@@ -59,30 +61,35 @@ class NpzLayout(Layout):
             rows, index = self._rows(shard), KeyIndex()
             if stamp[2] and stamp[2][0] and not any(stamp[:2]) and self._has_lost_index(shard):
                 raise DataError(f"{self.data_path(shard)}: has no index beside it. Restore that.")
-            index.add(np.column_stack([rows, rows[:, 2]]))
+            entries = np.column_stack([rows, rows[:, 2]])
+            if shard not in self._known and stamp[2]:
+                self.warn_of_unlisted_records(shard, entries, stamp[2][0])
+            index.add(entries)
             self._known[shard] = index, stamp
         return self._known[shard][0]
 
     def _has_lost_index(self, shard: int) -> bool:
         """Other writers make the index after a shard's first record, which may be unfinished."""
-        with (
-            self._path(shard, ".bin").open("rb") as file,
-            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
-        ):
-            has_two = data.find(_ZIP_END, data.find(_ZIP_END) + 1) > 0
-        has_writer = self._path(shard, ".idx.lock").exists()
-        return (has_two or not has_writer) and not self._path(shard, ".idx").exists()
+        path = self._path(shard, ".bin")
+        try:
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                has_two = data.find(_ZIP_END, data.find(_ZIP_END) + 1) > 0
+        except OSError as error:
+            raise unreadable(path, error) from None
+        has_writer = exists(self._path(shard, ".idx.lock"))
+        return (has_two or not has_writer) and not exists(self._path(shard, ".idx"))
 
     def _rows(self, shard: int) -> NDArray[np.int64]:
         path = self._path(shard, ".idx.bin")
         # Some readers leave a binary index of one byte behind, which says nothing.
-        data = read_bytes(path) if path.exists() else b""
+        data = read_bytes(path) if exists(path) else b""
         rows = np.frombuffer(data, "<i8", len(data) // _ROW_BYTES * 3).reshape(-1, 3)
         # A record does not hold its key, so only the rows themselves can show a damaged one.
         ascends = (rows[1:, 0] > rows[:-1, 0]).all()
-        if not len(rows) and (path := self._path(shard, ".idx")).exists():
+        if not len(rows) and exists(path := self._path(shard, ".idx")):
             rows = _parse(path)
         if not ascends or (rows[:, 0] % self.num_shards != shard).any() or _overlap(rows):
+            refuse_pointer(path)
             raise DataError(
                 f"{path}: has rows of another shard, or is damaged. Restore it, and {META}."
             )
@@ -90,23 +97,25 @@ class NpzLayout(Layout):
 
     def read(self, entry: Entry) -> codec.Record:
         path = self._path(entry.key % self.num_shards, ".bin")
-        data, record = read_array(path, "u1", entry.size, entry.offset), {}
         try:
-            with zipfile.ZipFile(io.BytesIO(data.data)) as archive:
-                members = archive.infolist()
-                # Else the index takes in more than one record, of which ZIP would read the last.
-                starts = [member.header_offset for member in members]
-                if min([*starts, len(data) - _ZIP_END_BYTES]):
-                    raise ValueError("it does not start where the index says")
-                if len(members) != struct.unpack_from("<H", data.data, len(data) - 12)[0]:
-                    raise ValueError("its list of fields is damaged")
-                for member in members:
-                    stream = io.BytesIO(archive.read(member))  # whole, so that its CRC is checked
-                    array = np.lib.format.read_array(stream, allow_pickle=False)
-                    record[member.filename.removesuffix(".npy")] = _from_numpy(array)
+            return self._parse_record(read_array(path, "u1", entry.size, entry.offset))
         except _UNREADABLE as error:
-            raise self.damaged(entry, error) from None
-        return record
+            refuse_pointer(path)
+            raise (error if isinstance(error, DataError) else self.damaged(entry, error)) from None
+
+    def _parse_record(self, data: NDArray[np.uint8]) -> codec.Record:
+        with zipfile.ZipFile(io.BytesIO(data.data)) as archive:
+            members = archive.infolist()
+            # Else the index takes in more than one record, of which ZIP would read the last.
+            starts = [member.header_offset for member in members]
+            if min([*starts, len(data) - _ZIP_END_BYTES]):
+                raise ValueError("it does not start where the index says")
+            if len(members) != struct.unpack_from("<H", data.data, len(data) - 12)[0]:
+                raise ValueError("its list of fields is damaged")
+            size = sum(member.file_size for member in members)
+            if codec.is_too_large(len(data), size, self.max_unpacked_bytes):
+                raise codec.TooLargeError(len(data), size)
+            return {m.filename.removesuffix(".npy"): _read_member(archive, m) for m in members}
 
     def read_unpacked(self, entry: Entry) -> Any:
         return codec.encode(entry.key, self.read(entry))
@@ -115,7 +124,7 @@ class NpzLayout(Layout):
         data, shard = _as_npz(record, compressed=level is not None), key % self.num_shards
         with exclusive(self._path(shard, ".idx.lock")):
             binary, rows = self._path(shard, ".idx.bin"), self._rows(shard)
-            count = size_of(binary) // _ROW_BYTES if binary.exists() else 0
+            count = size_of(binary) // _ROW_BYTES if exists(binary) else 0
             if not len(rows):
                 self.index(shard)  # refuses records that have lost their index
                 self._path(shard, ".idx").touch()
@@ -146,12 +155,18 @@ def _overlap(rows: NDArray[np.int64]) -> bool:
     return bool(shared.any() or (rows[:, 1:] < 0).any())
 
 
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    # For any other method, and for a read with no size, zipfile unpacks without a limit.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("it is neither stored nor deflated")
+    with archive.open(member) as stream:
+        data = stream.read(member.file_size + 1)  # to its end, so that its CRC is checked
+    return _from_numpy(np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))
+
+
 def _stamp(path: Path) -> tuple[int, int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_ino, status.st_mtime_ns
+    status = paths.status(path)
+    return None if status is None else (status.st_size, status.st_ino, status.st_mtime_ns)
 
 
 def _parse(path: Path) -> NDArray[np.int64]:
@@ -160,6 +175,7 @@ def _parse(path: Path) -> NDArray[np.int64]:
     for number, line in enumerate(lines):
         found = _LINE.fullmatch(line)
         if not found or not -(2**63) <= int(found[1]) < 2**63:
+            refuse_pointer(path)
             raise DataError(
                 f"{path}: line {number + 1:,} is not a key, an offset and a size. Restore it."
             )
@@ -181,7 +197,7 @@ def _from_numpy(array: NDArray[Any]) -> Any:
         return array.item()
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
         return array
-    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    return torch.from_numpy(np.asarray(array, array.dtype.newbyteorder("="), order="C"))
 
 
 def _as_npz(record: Mapping[str, Any], compressed: bool) -> bytes:
@@ -205,6 +221,9 @@ def _as_npz(record: Mapping[str, Any], compressed: bool) -> bytes:
                 )
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+        size = sum(member.file_size for member in archive.infolist())
+    if codec.is_too_large(output.tell(), size):  # a reader would take it for a decompression bomb
+        return _as_npz(record, compressed=False)
     return output.getvalue()
 
 

@@ -6,6 +6,7 @@ A record exists once its index entry does. Whatever a killed writer left before 
 import errno
 import json
 import os
+import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,19 +18,20 @@ from torchshards import _C
 from torchshards.errors import DataError
 from torchshards.formats.reading import Json, unreadable
 from torchshards.records import codec
-from torchshards.records.layout import Entry, KeyIndex, Layout
+from torchshards.records.layout import Entry, KeyIndex, Layout, refuse_pointer
 from torchshards.storage.atomic import write_atomically
-from torchshards.storage.codecs import zstd
 from torchshards.storage.lock import KeptFile
 
 META, FORMAT, VERSION = "records.json", "torchshards-records", 1
 MOST_SHARDS = 2**16
 _ENTRY_BYTES = 32
+_CHECKSUM = struct.Struct("<4xI")  # in a record's header
 _MOST_KEPT = 128  # open files, in all caches together
 
 
 class OwnLayout(Layout):
     name, all_packed = "torchshards", False
+    record_marker = b"TSR1"
 
     def __init__(self, folder: Path, num_shards: int) -> None:
         super().__init__(folder, num_shards)
@@ -79,6 +81,15 @@ class OwnLayout(Layout):
         return self._index(shard, afresh=True)
 
     def _index(self, shard: int, afresh: bool) -> KeyIndex:
+        if shard in self._known:
+            return self._read_new_entries(shard, afresh)
+        data_size = self.data_size(shard)
+        index = self._read_new_entries(shard, afresh)
+        self._known.setdefault(shard, (index, 0, b""))
+        self.warn_of_unlisted_records(shard, index.entries(), data_size)
+        return index
+
+    def _read_new_entries(self, shard: int, afresh: bool) -> KeyIndex:
         index, size, last = self._known.get(shard) or (KeyIndex(), 0, b"")
         try:
             file = self._file(shard, ".index", False, afresh)
@@ -100,6 +111,7 @@ class OwnLayout(Layout):
         count = _C.count_intact(new)
         # Part of an entry is an unfinished write, and so are zeros, which a power cut can leave.
         if new[count * _ENTRY_BYTES : len(new) - len(new) % _ENTRY_BYTES].strip(b"\0"):
+            refuse_pointer(path)
             raise DataError(
                 f"{path}: entry {size // _ENTRY_BYTES + count:,} fails its checksum. Restore the "
                 f"file, or cut it to {size + count * _ENTRY_BYTES:,} bytes to keep what is before."
@@ -127,16 +139,22 @@ class OwnLayout(Layout):
         return self._read(entry)[0]
 
     def _read(self, entry: Entry) -> tuple[NDArray[np.uint8], codec.Fields]:
-        key, offset, size, _ = entry
+        key, offset, size, checksum = entry
         path = self._data_paths[key % self.num_shards]
-        data, fields = _C.read_record(path, key, offset, size, codec.SHARED_TYPES)
-        if fields is not None:
-            return data, fields
         try:
-            data = codec.unpack(data)
-        except (ValueError, zstd().ZstdError) as error:
+            data, fields = _C.read_record(path, key, offset, size, codec.SHARED_TYPES)
+            # Another cache's data file can have a whole record of this key in the same place.
+            if _CHECKSUM.unpack_from(data.data)[0] != checksum:
+                raise ValueError("it is not the one that the index lists")
+            if fields is None:
+                data = codec.unpack(data, self.max_unpacked_bytes)
+                fields = _C.record_fields(path, key, offset, data, codec.SHARED_TYPES)
+        except DataError:
+            refuse_pointer(os.fsdecode(path))
+            raise
+        except (ValueError, MemoryError) as error:
             raise self.damaged(entry, error) from None
-        return data, _C.record_fields(path, key, offset, data, codec.SHARED_TYPES)
+        return data, fields
 
     def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
         encoded, shard = codec.encode(key, record, level), key % self.num_shards
@@ -152,5 +170,6 @@ class OwnLayout(Layout):
             if failure not in (errno.ENOENT, errno.ESTALE):
                 break
         if failure == errno.EBADMSG:
+            refuse_pointer(self._stems[shard] + ".index")
             raise DataError(f"{self._stems[shard]}.index: its last entry is damaged. Restore it.")
         raise OSError(failure, os.strerror(failure), self.data_path(shard))

@@ -1,0 +1,39 @@
+"""Paths for record caches and series, which live on a file system only."""
+
+import os
+import re
+from urllib.parse import unquote
+
+from torchshards.errors import warn
+from torchshards.storage import paths
+from torchshards.storage.remote import is_remote
+
+# pathlib turns "s3://bucket" into "s3:/bucket", so one slash counts too.
+_URL = re.compile(r"(?:[a-z]+::)*[a-z][a-z0-9+]+:/", re.IGNORECASE)
+_FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))(.*)", re.IGNORECASE | re.DOTALL)
+
+
+def local_name(given: paths.PathLike, caller: str) -> str:
+    """The path or pattern that `given` stands for. A file: URL is understood, and no other."""
+    name = os.fsdecode(given)
+    if url := _FILE_URL.fullmatch(name):
+        name = _prefer_stored_data(name, unquote(url[1]))
+    elif is_remote(name) or (_URL.match(name) and not os.path.exists(name)):
+        raise ValueError(f"{caller} needs a path on a file system, not a URL")
+    if not name:
+        raise ValueError(f'{caller} needs a path, not an empty one. The working folder is ".".')
+    return name
+
+
+def _prefer_stored_data(url: str, meant: str) -> str:
+    """Earlier versions took such a URL for a relative path, and wrote below a folder "file:"."""
+    if not meant or not os.path.isdir(url):
+        return meant
+    has_both = paths.status(meant) and (not paths.is_folder(meant) or paths.entries(meant))
+    stray = paths.absolute(url)
+    used = meant if has_both else str(stray)
+    warn(
+        f"{url} means {meant}, but an earlier torchshards made the folder {stray} for it. "
+        f"{used} is used. Move what you need to {meant}, and delete the other folder."
+    )
+    return used
