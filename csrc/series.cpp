@@ -8,9 +8,54 @@ namespace torchshards {
 namespace {
 
 constexpr uint64_t kMostChannels = 1 << 24;
+// Null and empty channels take little or no room in a file, so a small one could claim gigabytes.
+constexpr uint64_t kMostEmptyChannels = 1 << 16, kMostValuesOfNullChannels = 1 << 24;
+
+struct Float16 {
+  uint16_t bits;
+
+  operator float() const {
+    // A float's exponent is biased by 112 more. The highest one stands for infinity and NaN.
+    const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const uint32_t moved = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
+    float normal;
+    std::memcpy(&normal, &moved, sizeof normal);
+    const float size = exponent ? normal : static_cast<float>(fraction) * 0x1p-24f;
+    return bits >> 15 ? -size : size;
+  }
+};
+
+// Calls `use` with a value of that type.
+template <class Use>
+auto with_value_type(uint32_t type, Use&& use) {
+  switch (type) {
+    case SeriesBlock::kFloat16:
+      return use(Float16{});
+    case SeriesBlock::kFloat32:
+      return use(float{});
+    case SeriesBlock::kFloat64:
+      return use(double{});
+    case SeriesBlock::kInt8:
+      return use(int8_t{});
+    case SeriesBlock::kInt16:
+      return use(int16_t{});
+    case SeriesBlock::kInt32:
+      return use(int32_t{});
+    case SeriesBlock::kInt64:
+      return use(int64_t{});
+    case SeriesBlock::kUint8:
+      return use(uint8_t{});
+    case SeriesBlock::kUint16:
+      return use(uint16_t{});
+    case SeriesBlock::kUint32:
+      return use(uint32_t{});
+    default:
+      return use(uint64_t{});
+  }
+}
 
 template <class Stored, class Out>
-void convert_floats(const uint8_t* __restrict from, uint64_t count, Out* __restrict out) {
+void convert_values(const uint8_t* __restrict from, uint64_t count, Out* __restrict out) {
   for (uint64_t i = 0; i < count; ++i) {
     Stored value;
     std::memcpy(&value, from + i * sizeof value, sizeof value);
@@ -27,7 +72,7 @@ SeriesSource::SeriesSource(std::vector<SeriesBlock> all, std::vector<SeriesColum
   for (const SeriesBlock& block : blocks) {
     require(block.rows > 0 && block.rows <= INT64_MAX - first_rows.back(), "rows out of range");
     require(block.buffers.size() == SeriesBlock::kColumns + 3 * columns.size(), "wrong buffers");
-    require(is_offset_size(block.value_bytes), "values are float32 or float64");
+    require(block.value_type < SeriesBlock::kValueTypes, "no such type of values");
     for (const ListLevel level : {block.channels, block.steps}) {
       require(!level.offset_bytes || is_offset_size(level.offset_bytes),
               "offsets are 4 or 8 bytes");
@@ -103,29 +148,72 @@ void SeriesRow::locate(Reader& reader, const SeriesSource& source, uint64_t row)
   row_ = row - source.first_rows[number];
   starts_.clear();
   length_ = 0;
-  if (!is_valid(reader, SeriesBlock::kRowsValid, row_)) return;
+  stored_bytes_ = with_value_type(block_->value_type, [](auto value) { return sizeof value; });
+  if (!(block_->is_flattened() ? find_flattened_channels(reader) : find_nested_channels(reader))) {
+    return;
+  }
+  check_shape(reader, source.length_column, length_);
+  check_shape(reader, source.channels_column, channels());
+}
 
+bool SeriesRow::find_nested_channels(Reader& reader) {
+  if (!is_valid(reader, SeriesBlock::kRowsValid, row_)) return false;
   find_bounds(reader, SeriesBlock::kRows, block_->channels, row_, 1);
   const uint64_t first = bounds_[0], count = bounds_[1] - first;
-  if (count > kMostChannels) refuse("has too many channels. Restore the file");
+  const uint64_t stored = size_of(SeriesBlock::kValues) / stored_bytes_;
+  check_channel_count(count, stored);
   if (count) find_bounds(reader, SeriesBlock::kChannels, block_->steps, first, count);
-  bool has_length = false;
+  uint64_t filled = 0;
   for (uint64_t i = 0; i < count; ++i) {
     starts_.push_back(is_valid(reader, SeriesBlock::kChannelsValid, first + i) ? bounds_[i]
                                                                                : kNull);
     if (starts_.back() == kNull) continue;
-    if (has_length && bounds_[i + 1] - bounds_[i] != length_) {
+    if (filled++ && bounds_[i + 1] - bounds_[i] != length_) {
       refuse("has channels of different lengths. Fill them up with nulls");
     }
-    has_length = true;
     length_ = bounds_[i + 1] - bounds_[i];
   }
-  if (!has_length) return;
-  if (bounds_.back() > size_of(SeriesBlock::kValues) / block_->value_bytes) {
+  if (filled && bounds_.back() > stored) refuse("runs past its values. Restore the file");
+  check_channel_count(count, filled * length_);
+  if (count > 100 * filled && uint128{count - filled} * length_ > kMostValuesOfNullChannels) {
+    refuse("has " + std::to_string(count - filled) + " null channels of " +
+           std::to_string(length_) + " steps, which is too many to fill with NaN. Leave them out");
+  }
+  return filled;
+}
+
+bool SeriesRow::find_flattened_channels(Reader& reader) {
+  if (!is_valid(reader, SeriesBlock::kChannelsValid, row_)) return false;
+  find_bounds(reader, SeriesBlock::kChannels, block_->steps, row_, 1);
+  const uint64_t first = bounds_[0], values = bounds_[1] - first;
+  if (bounds_[1] > size_of(SeriesBlock::kValues) / stored_bytes_) {
     refuse("runs past its values. Restore the file");
   }
-  check_shape(reader, source.length_column, length_);
-  check_shape(reader, source.channels_column, count);
+  uint64_t shape[2] = {1, values};  // of a row that states none
+  if (is_valid(reader, SeriesBlock::kRowsValid, row_)) {
+    find_bounds(reader, SeriesBlock::kRows, block_->channels, row_, 1);
+    const uint64_t dimensions = bounds_[1] - bounds_[0];
+    if (dimensions != 1 && dimensions != 2) {
+      refuse("has " + std::to_string(dimensions) +
+             " dimensions in its _np_shape. Write it as [length] or [channels, length]");
+    }
+    read(reader, SeriesBlock::kExtents, bounds_[0], dimensions, 8,
+         [&](const uint8_t* at) { std::memcpy(shape + 2 - dimensions, at, 8 * dimensions); });
+  }
+  if (shape[1] > INT64_MAX || uint128{shape[0]} * shape[1] != values) {
+    refuse("has " + std::to_string(values) + " values, which do not fit its _np_shape. Correct it");
+  }
+  check_channel_count(shape[0], values);
+  length_ = shape[0] ? shape[1] : 0;
+  for (uint64_t i = 0; i < shape[0]; ++i) starts_.push_back(first + i * length_);
+  return shape[0];
+}
+
+void SeriesRow::check_channel_count(uint64_t count, uint64_t values) const {
+  if (count > kMostChannels || count > values + kMostEmptyChannels) {
+    refuse("has too many channels (" + std::to_string(count) +
+           "), or too many that are empty. Restore the file");
+  }
 }
 
 void SeriesRow::check_shape(Reader& reader, int column, uint64_t found) const {
@@ -141,10 +229,10 @@ void SeriesRow::copy(Reader& reader, uint64_t channel, uint64_t first, uint64_t 
                      Out* out) const {
   if (starts_[channel] == kNull) return void(std::fill_n(out, count, NAN));
   first += starts_[channel];
-  read(reader, SeriesBlock::kValues, first, count, value_bytes(), [&](const uint8_t* from) {
+  read(reader, SeriesBlock::kValues, first, count, stored_bytes_, [&](const uint8_t* from) {
     with_simd([&] {
-      value_bytes() == 4 ? convert_floats<float>(from, count, out)
-                         : convert_floats<double>(from, count, out);
+      with_value_type(block_->value_type,
+                      [&](auto value) { convert_values<decltype(value)>(from, count, out); });
     });
   });
   if (block_->buffers[SeriesBlock::kValuesValid].second == 0 || count == 0) return;
@@ -164,19 +252,19 @@ void SeriesRow::advise(Reader& reader, uint64_t first, uint64_t count) const {
   for (const uint64_t start : starts_) {
     if (piece_ || start == kNull) continue;
     reader.advise(*block_->file,
-                  block_->buffers[SeriesBlock::kValues].first + (start + first) * value_bytes(),
-                  count * value_bytes());
+                  block_->buffers[SeriesBlock::kValues].first + (start + first) * stored_bytes_,
+                  count * stored_bytes_);
   }
 }
 
 void SeriesRow::prefetch(Reader& reader, uint64_t channel, uint64_t first) const {
   if (starts_[channel] == kNull || first >= length_) return;
-  const uint64_t offset = (starts_[channel] + first) * value_bytes();
+  const uint64_t offset = (starts_[channel] + first) * stored_bytes_;
   const uint8_t* values =
       piece_ ? buffers_of(piece_)[SeriesBlock::kValues].start + offset
              : reader.pin(*block_->file, block_->buffers[SeriesBlock::kValues].first + offset, 1)
                    .bytes;
-  const uint64_t size = std::min<uint64_t>(512, (length_ - first) * value_bytes());
+  const uint64_t size = std::min<uint64_t>(512, (length_ - first) * stored_bytes_);
   for (uint64_t at = 0; values && at < size; at += 64) torchshards::prefetch(values + at);
 }
 

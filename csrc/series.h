@@ -1,4 +1,4 @@
-// Time series in Arrow record batches: a row is a list of channels, each a list of floats.
+// Time series in Arrow record batches: a row is a list of channels, each a list of numbers.
 // Every offset is checked as it is used.
 #pragma once
 
@@ -21,16 +21,45 @@ struct SeriesColumn {
 };
 
 // One record batch.
+//
+// Usually the outer level of lists holds each row's channels. In a flattened block, a row is one
+// list with its channels end to end, and the outer level holds each row's shape instead.
 struct SeriesBlock {
   // Its buffers, in this order. Each other column then has three: validity, items and text.
-  enum Buffer { kRowsValid, kRows, kChannelsValid, kChannels, kValuesValid, kValues, kColumns };
+  enum Buffer {
+    kRowsValid,
+    kRows,
+    kChannelsValid,
+    kChannels,
+    kValuesValid,
+    kValues,
+    kExtents,  // the int64 numbers of the shapes, in a flattened block only
+    kColumns
+  };
+  // In the order of VALUE_TYPES in torchshards/series/columns.py.
+  enum ValueType {
+    kFloat16,
+    kFloat32,
+    kFloat64,
+    kInt8,
+    kInt16,
+    kInt32,
+    kInt64,
+    kUint8,
+    kUint16,
+    kUint32,
+    kUint64,
+    kValueTypes
+  };
+
+  bool is_flattened() const { return buffers[kExtents].second != 0; }
 
   std::string name;
   std::shared_ptr<const File> file;                    // null if Python has to decode it
   std::vector<std::pair<uint64_t, uint64_t>> buffers;  // offset and size; empty ones are absent
   uint64_t rows;
   ListLevel channels, steps;  // a flat column has a fixed single channel
-  uint32_t value_bytes;
+  uint32_t value_type;
 };
 
 struct SeriesSource {
@@ -52,7 +81,8 @@ class SeriesRow {
 
   uint64_t channels() const { return starts_.size(); }
   uint64_t length() const { return length_; }
-  uint32_t value_bytes() const { return block_->value_bytes; }
+  // Of the float type that suits its values: 8 for float64 and for integers, and else 4.
+  uint32_t value_bytes() const { return block_->value_type <= SeriesBlock::kFloat32 ? 4 : 8; }
 
   // Steps [first, first + count) of a channel, with NaN for nulls. Out is float or double.
   template <class Out>
@@ -77,12 +107,17 @@ class SeriesRow {
   // Sets `bounds_` to the starts of lists [first, first + count].
   void find_bounds(Reader& reader, size_t buffer, ListLevel level, uint64_t first,
                    uint64_t count) const;
+  // Both set `starts_` and `length_`, and give whether any channel is not null.
+  bool find_nested_channels(Reader& reader);
+  bool find_flattened_channels(Reader& reader);
+  void check_channel_count(uint64_t count, uint64_t values) const;
   void check_shape(Reader& reader, int column, uint64_t found) const;
 
   const SeriesSource* source_ = nullptr;
   const SeriesBlock* block_ = nullptr;
   std::shared_ptr<const Mapping> piece_;
   uint64_t row_ = 0, length_ = 0;  // in the block
+  uint64_t stored_bytes_ = 0;      // of one value
   std::vector<uint64_t> starts_;   // of each channel, among the values
   mutable std::vector<uint64_t> bounds_;
 };

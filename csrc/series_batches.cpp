@@ -50,7 +50,7 @@ class SeriesCollator final : public Collator {
     row_sources_ = draws.sources;
     for (auto* numbers : {&lengths_, &channels_, &offsets_}) numbers->clear();
     most_channels_ = std::max<uint64_t>(1, shape_.channels);
-    uint64_t values = 0;
+    uint64_t values = 0, largest_row = 0;
     for (size_t i = 0; i < rows_.size(); ++i) {
       SeriesRow& row = rows_[i];
       row.locate(reader_, *sources_.at(draws.sources[i]).source, draws.rows[i]);
@@ -62,7 +62,9 @@ class SeriesCollator final : public Collator {
       offsets_.push_back(offset_of(draws, i, row));
       most_channels_ = std::max(most_channels_, row.channels());
       values += lengths_.back() * row.channels();
+      largest_row = std::max(largest_row, lengths_.back() * row.channels());
     }
+    if (!shape_.channels && (shape_.values || shape_.observed)) check_padding(largest_row);
     lengths_at_ = layout.add("lengths", "int64", 8, {batch_size});
     channels_at_ = layout.add("channels", "int64", 8, {batch_size});
     offsets_at_ = layout.add("offsets", "int64", 8, {batch_size});
@@ -95,6 +97,21 @@ class SeriesCollator final : public Collator {
   }
 
  private:
+  // A short row with a vast number of channels would make a small file fill the memory.
+  void check_padding(uint64_t largest_row) const {
+    constexpr uint64_t kUsualChannels = 1024, kUsualValues = 1 << 26, kMostGrowth = 100;
+    const uint64_t padded_row = most_channels_ * shape_.length;
+    if (most_channels_ <= kUsualChannels || padded_row <= kMostGrowth * largest_row ||
+        uint128{padded_row} * batch_size_ <= kUsualValues) {
+      return;
+    }
+    const auto widest = std::max_element(channels_.begin(), channels_.end()) - channels_.begin();
+    rows_[widest].refuse("has " + std::to_string(most_channels_) + " channels of " +
+                         std::to_string(rows_[widest].length()) +
+                         " steps, so its batch would be over 256 MiB of padding. Write rows as "
+                         "[channels, length], or pass channels= if this is meant");
+  }
+
   uint64_t offset_of(const Draws& draws, size_t i, const SeriesRow& row) const {
     const uint64_t spare = row.length() - std::min(row.length(), shape_.length);
     const Keep keep = sources_[draws.sources[i]].keep;

@@ -163,7 +163,7 @@ def test_null_rows_and_channels_and_fixed_channels(tmp_path):
         ({"values": [[[1.0], [1.0, 2.0]]]}, "different lengths"),
         ({"values": [[1.0, 2.0]], "num_channels": [2]}, "num_channels is 2"),
         ({"values": [[1.0, 2.0]], "length": [1]}, "length is 1"),
-        ({"values": [[1, 2]]}, "float32 or float64"),
+        ({"values": [["1", "2"]]}, "floats or integers"),
         ({"target": [[1.0]]}, "has target. Choose with column="),
     ],
 )

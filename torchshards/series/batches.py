@@ -16,6 +16,8 @@ from torchshards.series.files import SeriesFiles
 
 KEEPS = ("start", "end", "random")  # in the order of Keep in csrc/series_batches.h
 _OWN_FIELDS = ("values", "observed", "lengths", "channels", "offsets")
+# Saved states hold this key, so it cannot be reworded.
+_WINDOW_KEY = "the window that memory= allows"
 
 
 class _Series(Protocol):
@@ -53,7 +55,7 @@ class SeriesCut(ArrayCut):
             "kind": "series",
             "num_rows": len(self),
             "fingerprint": self.series._files.fingerprint,
-            **({"the window that memory= allows": self.window} if self.window else {}),
+            **({_WINDOW_KEY: self.window} if self.window else {}),
         }
 
     def item(self, row: int) -> dict[str, Any]:
@@ -68,36 +70,36 @@ class _SeriesCollation(Collation):
         self._cuts, self._first = cuts, cuts[0]
         if len({(cut.channels, cut.dtype) for cut in cuts}) > 1:
             raise ValueError("the series of a Mix need the same channels= and dtype=")
+        column_sets = [set(cut.series._files.columns) for cut in cuts]
         shared = [
             column.name
             for column in self._first.series._files.columns
             if column.name not in (*_OWN_FIELDS, *ORIGIN_FIELDS)
-            and all(column in cut.series._files.columns for cut in cuts)
+            and all(column in columns for columns in column_sets)
         ]
         self._fields = choose_fields(wanted, [*_OWN_FIELDS, *shared], [])
         stored = [
             [*f.left_out, *(c.name for c in f.columns)] for f in (c.series._files for c in cuts)
         ]
-        if wanted is None and (lost := {n for names in stored for n in names} - set(self._fields)):
+        if wanted is None and (lost := {n for names in stored for n in names} - set(shared)):
             warn(
                 f"{self._first.name}: batches leave out {', '.join(sorted(lost))}. They take plain "
-                "numbers, times and strings that have one type in all files. Choose with fields=."
+                "numbers, times and strings that have one type in all files, and not the name of "
+                "a field of the batch's own. Choose with fields=."
             )
-        self._columns = [name for name in shared if name in self._fields]
+        chosen = set(self._fields)
+        self._columns = [name for name in shared if name in chosen]
         self._compact = False
 
     def request(self, for_device: bool) -> _C.ArrayRequest:
         first, files = self._first, [cut.series._files for cut in self._cuts]
         values, observed = "values" in self._fields, "observed" in self._fields
         self._compact = for_device and (values or observed)
-        sources = [
-            _C.CutSeries(
-                found.native,
-                KEEPS.index(cut.keep),
-                [[column.name for column in found.columns].index(name) for name in self._columns],
-            )
-            for cut, found in zip(self._cuts, files, strict=True)
-        ]
+        sources = []
+        for cut, found in zip(self._cuts, files, strict=True):
+            places = {column.name: place for place, column in enumerate(found.columns)}
+            columns = [places[name] for name in self._columns]
+            sources.append(_C.CutSeries(found.native, KEEPS.index(cut.keep), columns))
         shape = _C.SeriesShape(
             first.length, first.channels, first.dtype == "bfloat16", values, observed, self._compact
         )

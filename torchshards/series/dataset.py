@@ -9,33 +9,29 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchshards import _C, arguments, extras
+from torchshards import arguments
 from torchshards.arrays import ArrayRows
 from torchshards.cuts import MAX_LENGTH
 from torchshards.errors import DataError
-from torchshards.formats.arrow_ipc import FILE_MAGIC
-from torchshards.formats.reading import read_bytes
 from torchshards.series.batches import KEEPS, SeriesCut
-from torchshards.series.files import Block, Column, SeriesFiles
+from torchshards.series.columns import Column
+from torchshards.series.files import SeriesFiles
+from torchshards.series.listing import list_files
+from torchshards.series.other_columns import OtherColumns
 from torchshards.storage import paths
-from torchshards.storage.remote import is_remote
-
-_ENDINGS = (".arrow", ".feather", ".ipc")
-_TABLES_KEPT = 64
 
 
 class Series(Dataset[dict[str, Any]]):
     """Time series, from `open_series`.
 
     `series[i]` is a dict of `values`, a [channels, length] tensor with NaN for nulls, and the row's
-    other columns. Timestamps are NumPy's.
+    other columns. Integer values come as float64, and timestamps are NumPy's.
     """
 
     def __init__(self, name: str, files: list[Path], column: str, memory: int) -> None:
         self._name, self._arguments = name, (name, files, column, memory)
-        self._column = column
         self._files = SeriesFiles(files, column, memory)
-        self._tables: dict[tuple[Path, int], Any] = {}
+        self._other_columns = OtherColumns(column, memory)
         if not len(self):
             raise DataError(
                 f"{name}: its files hold no series. Check that they were written in full."
@@ -78,32 +74,14 @@ class Series(Dataset[dict[str, Any]]):
         row = arguments.index("series", index, len(self))
         array, items = self._files.native.read(row)
         values, (block, place) = torch.from_numpy(array), self._files.place_of(row)
-        if not block.has_more_columns:
-            columns = zip(self._files.columns, items, strict=True)
-            return (
-                {"values": values} | {c.name: _item(c, i) for c, i in columns} | {"values": values}
-            )
-        table = self._other_columns(block)
-        try:
-            others = {
-                name: _plain(column[place])
-                for name, column in zip(table.schema.names, table.columns, strict=True)
-            }
-        except (ValueError, OverflowError, LookupError) as error:
-            raise DataError(
-                f"{block.path}: row {place} cannot be read ({error}). Restore the file."
-            ) from None
+        if block.layout:
+            others = self._other_columns.row(block, place)
+        else:
+            others = {c.name: _item(c, i) for c, i in zip(self._files.columns, items, strict=True)}
         return {"values": values} | others | {"values": values}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
-
-    def _other_columns(self, block: Block) -> Any:
-        if (table := self._tables.get((block.path, block.number))) is None:
-            if len(self._tables) >= _TABLES_KEPT:
-                self._tables = {}
-            table = self._tables[block.path, block.number] = _read_others(block, self._column)
-        return table
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._arguments, self.fingerprint)
@@ -121,61 +99,13 @@ def open_series(
     """Opens Arrow (Feather) files with a time series in each row: a folder, file, glob or list.
 
     Args:
-        column: the one with the values, a list of floats or a list of such channels.
+        column: the one with the values, a list of numbers or a list of such channels.
         memory: for compressed files, how much to keep decoded. If they take more, a Loader shuffles
             within a sliding window of record batches, so that each is decoded about once an epoch.
     """
     given = [os.fsdecode(p) for p in ([path] if isinstance(path, str | os.PathLike) else path)]
-    if not given or not all(given) or any(map(is_remote, given)):
-        raise ValueError("open_series needs a path on a file system")
-    sources = [
-        str(paths.absolute(p)) if paths.absolute(p).exists() else paths.absolute_pattern(p)
-        for p in given
-    ]
-    return Series(
-        given[0],
-        [file for source in sources for file in _list(source)],
-        column,
-        arguments.byte_count("memory", memory),
-    )
-
-
-def _list(source: str) -> list[Path]:
-    files = []
-    for match in [Path(source)] if os.path.exists(source) else paths.matches(source):
-        found = (
-            (p for p in match.glob("[!.]*") if p.suffix in _ENDINGS) if match.is_dir() else [match]
-        )
-        files += paths.in_natural_order(found)
-    if not files:
-        raise DataError(f"{source}: has no .arrow or .feather files. Check the path.")
-    return files
-
-
-def _read_others(block: Block, column: str) -> Any:
-    pyarrow = extras.require("pyarrow", "Reading the other columns of series")
-    ipc = extras.require("pyarrow.ipc", "Reading the other columns of series")
-    _C.check_unchanged(os.fsencode(block.path), block.identity)
-    is_file = read_bytes(block.path, 6) == FILE_MAGIC
-    open_reader = ipc.open_file if is_file else ipc.open_stream
-    try:
-        with pyarrow.OSFile(str(block.path)) as file:
-            others = [n for n, name in enumerate(open_reader(file).schema.names) if name != column]
-            if not others:
-                return pyarrow.record_batch({})
-            file.seek(0)
-            reader = open_reader(
-                file, options=ipc.IpcReadOptions(included_fields=others, use_threads=False)
-            )
-            table = (
-                reader.get_batch(block.number)
-                if is_file
-                else [reader.read_next_batch() for _ in range(block.number + 1)][-1]
-            )
-            table.validate(full=True)
-            return table
-    except (OSError, ValueError, StopIteration, pyarrow.ArrowException) as error:
-        raise DataError(f"{block.path}: cannot be read ({error}). Restore the file.") from None
+    files = list_files(given)
+    return Series(given[0], files, column, arguments.byte_count("memory", memory))
 
 
 def _item(column: Column, item: bytes | str | None) -> Any:
@@ -183,14 +113,6 @@ def _item(column: Column, item: bytes | str | None) -> Any:
         return item
     number = np.frombuffer(item, column.dtype, 1)
     return number.astype(column.time_type)[0] if column.time_type else number.item()
-
-
-def _plain(scalar: Any) -> Any:
-    kind, _, unit = str(scalar.type).rstrip("]").partition(",")[0].partition("[")
-    if scalar.is_valid and kind in ("timestamp", "date32", "date64", "duration"):
-        make: Any = np.timedelta64 if kind == "duration" else np.datetime64  # with nanoseconds
-        return make(scalar.value, "D" if unit == "day" else unit)
-    return scalar.as_py()
 
 
 def _restore(given: tuple[str, list[Path], str, int], fingerprint: str) -> Series:

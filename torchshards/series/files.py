@@ -1,7 +1,6 @@
-"""Arrow files -> the native source of series. Only their headers are read here."""
+"""Arrow files -> the native source of series. Only their headers are read at open."""
 
 import hashlib
-import mmap
 import os
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -13,25 +12,18 @@ from typing import Any, NamedTuple
 from torchshards import _C, extras
 from torchshards.errors import DataError
 from torchshards.formats import arrow_ipc
-from torchshards.formats.arrow_ipc import Array, Field
-from torchshards.formats.base import WIDTHS
 from torchshards.formats.reading import in_parallel, unreadable
-from torchshards.storage.decoded import DecodedPieces
+from torchshards.series.columns import (
+    SHAPE_ENDING,
+    Buffers,
+    Column,
+    column_buffers,
+    column_of,
+    find_values,
+)
+from torchshards.storage.decoded import MOST_RATIO, USUAL_DECODED_BYTES, DecodedPieces
 
-_FLOAT_BYTES = {"float16": 2, "float32": 4, "float64": 8}
-_OFFSET_BYTES = {arrow_ipc.LIST: 4, arrow_ipc.LARGE_LIST: 8, arrow_ipc.FIXED_LIST: 0}
-_TEXT_OFFSET_BYTES = {arrow_ipc.TEXT: 4, arrow_ipc.LARGE_TEXT: 8}
-_PROBES = 4
-_ABSENT = (0, 0)
-
-
-class Column(NamedTuple):
-    """One that can go into batches."""
-
-    name: str
-    dtype: str  # torch's name, or "text"
-    item_bytes: int
-    time_type: str | None = None
+_PROBES = 4  # part of the fingerprint that saved states hold
 
 
 @dataclass(frozen=True)
@@ -43,64 +35,36 @@ class Block:
     number: int  # in its file
     rows: int
     codec: str | None
-    buffers: list[tuple[int, int]]
+    buffers: Buffers
     size: int  # once decoded, if it is compressed
-    has_more_columns: bool  # than go into batches
+    # Set only if it has more columns than go into batches, since pyarrow has to read those.
+    layout: arrow_ipc.Batch | None
+
+
+class _File(NamedTuple):
+    path: Path
+    identity: _C.FileIdentity
+    fields: list[arrow_ipc.Field]
+    batches: dict[int, arrow_ipc.Batch]  # those with rows, by number
 
 
 class SeriesFiles:
     def __init__(self, files: list[Path], column: str, memory: int) -> None:
-        found = [file for file in in_parallel(partial(_read_file, column=column), files) if file[2]]
-        # Those that every file has, with one type.
-        others = [[_column_of(f) for f in fields if f.name != column] for _, fields, _ in found]
-        self.columns = [
-            c for c in (others[0] if others else []) if c and all(c in o for o in others)
-        ]
-        every = (field.name for _, fields, _ in found for field in fields)
-        self.left_out = sorted(set(every) - {column, *(other.name for other in self.columns)})
+        found = [file for file in in_parallel(_read_file, files) if file.batches]
+        self.columns = _shared_columns(found, column)
+        every = {field.name for file in found for field in file.fields}
+        in_batches = {column, column + SHAPE_ENDING, *(other.name for other in self.columns)}
+        self.left_out = sorted(every - in_batches)
         self.blocks: list[Block] = []
         native, digest = [], hashlib.sha256(column.encode())
-        for (path, identity), fields, batches in found:
-            digest.update(f"{identity.size} {identity.sample}\n".encode())
-            names = [field.name for field in fields]
-            *levels, values = _levels(path, fields[names.index(column)])
-            shape = [
-                _C.ListLevel(_OFFSET_BYTES[f.kind], f.list_size) if f else _C.ListLevel(0, 1)
-                for f in levels
-            ]
-            width = _FLOAT_BYTES[str(values and values.dtype)]
-            file = _C.File(os.fsencode(path), identity, True)
-            for number, batch in batches:
-                buffers = _value_buffers(batch.columns[names.index(column)], nested=bool(levels[0]))
-                for other in self.columns:
-                    array = batch.columns[names.index(other.name)]
-                    buffers += [_validity(array), *[*array.buffers[1:], _ABSENT][:2]]
-                block = Block(
-                    path,
-                    identity,
-                    number,
-                    batch.rows,
-                    batch.codec,
-                    buffers,
-                    _decoded_size(path, buffers) if batch.codec else 0,
-                    len(names) > len(self.columns) + 1,
-                )
-                self.blocks.append(block)
-                name = os.fsencode(f"{path}, record batch {number}")
-                native.append(
-                    _C.SeriesBlock(
-                        name,
-                        None if block.codec else file,
-                        buffers,
-                        block.rows,
-                        shape[0],
-                        shape[1],
-                        width,
-                    )
-                )
+        for file in found:
+            digest.update(f"{file.identity.size} {file.identity.sample}\n".encode())
+            native += self._add_blocks(file, column)
         self.fingerprint = digest.hexdigest()[:32]
         self.first_rows = [0, *accumulate(block.rows for block in self.blocks)]
         self._plan_decoding(memory)
+        for block in self.blocks:
+            check_decoded_size(block, block.size, block.buffers, memory)
         self._pieces = self.largest and DecodedPieces(
             files[0].parent, partial(_decode, self.blocks, memory), memory
         )
@@ -110,6 +74,33 @@ class SeriesFiles:
         self.native = _C.SeriesSource(
             native, columns, self._pieces.handle if self._pieces else 0, self.largest
         )
+
+    def _add_blocks(self, file: _File, column: str) -> list[_C.SeriesBlock]:
+        path, identity, fields, batches = file
+        values = find_values(path, fields, column)
+        places = {field.name: place for place, field in enumerate(fields)}
+        mapped, native = _C.File(os.fsencode(path), identity, True), []
+        for number, batch in batches.items():
+            buffers = values.buffers(batch.columns)
+            for other in self.columns:
+                buffers += column_buffers(batch.columns[places[other.name]])
+            size = decoded_size(path, buffers) if batch.codec else 0
+            layout = batch if len(fields) > len(self.columns) + 1 else None
+            self.blocks.append(
+                Block(path, identity, number, batch.rows, batch.codec, buffers, size, layout)
+            )
+            native.append(
+                _C.SeriesBlock(
+                    os.fsencode(f"{path}, record batch {number}"),
+                    None if batch.codec else mapped,
+                    buffers,
+                    batch.rows,
+                    values.outer,
+                    values.steps,
+                    values.value_type,
+                )
+            )
+        return native
 
     def _plan_decoding(self, memory: int) -> None:
         """Half the memory is for the shuffle's window, and a quarter for decoding ahead."""
@@ -130,96 +121,83 @@ class SeriesFiles:
         return self.blocks[number], row - self.first_rows[number]
 
 
-def _read_file(
-    path: Path, column: str
-) -> tuple[tuple[Path, _C.FileIdentity], list[Field], list[tuple[int, arrow_ipc.Batch]]]:
+def _read_file(path: Path) -> _File:
     identity = _C.identify(os.fsencode(path), _PROBES)
     fields, batches = arrow_ipc.read_layout(path)
-    filled = [(number, batch) for number, batch in enumerate(batches) if batch.rows]
-    names = [field.name for field in fields]
-    if filled and (column not in names or len(set(names)) < len(names)):
-        raise DataError(
-            f"{path}: needs one column {column!r}, but has {', '.join(names)}. Choose with column=."
-        )
     if sum(batch.rows for batch in batches) > 2**40:
         raise DataError(f"{path}: claims an impossible number of rows. Restore it.")
-    return (path, identity), fields, filled
+    return _File(path, identity, fields, {n: b for n, b in enumerate(batches) if b.rows})
 
 
-def _levels(path: Path, field: Field) -> list[Field | None]:
-    """The list of channels, or None; the list of steps; and the values."""
-    chain = [field]
-    while chain[-1].is_list:
-        chain.append(chain[-1].children[0])
-    if len(chain) not in (2, 3) or chain[-1].dtype not in ("float32", "float64"):
-        raise DataError(
-            f"{path}: {field.name!r} is not a list, or a list of lists, of float32 or float64. "
-            "Cast it, or choose another with column=."
-        )
-    return [None, *chain][-3:]
+def _shared_columns(files: list[_File], column: str) -> list[Column]:
+    """Those that every file has, with one type, in the first file's order."""
+    others = [[column_of(f) for f in file.fields if f.name != column] for file in files]
+    shared = set(others[0]).intersection(*others) if others else set()
+    return [c for c in (others[0] if others else []) if c and c in shared]
 
 
-def _validity(array: Array) -> tuple[int, int]:
-    # One byte where nulls are claimed but their bits are missing: reading it is then refused.
-    return (array.buffers[0] if array.buffers[0][1] else (2**62, 1)) if array.nulls else _ABSENT
-
-
-def _value_buffers(array: Array, nested: bool) -> list[tuple[int, int]]:
-    buffers = [] if nested else [_ABSENT, _ABSENT]
-    while True:
-        buffers += [_validity(array), [*array.buffers[1:], _ABSENT][0]]
-        if not array.children:
-            return buffers
-        array = array.children[0]
-
-
-def _decoded_size(path: Path, buffers: list[tuple[int, int]]) -> int:
+def decoded_size(path: Path, buffers: Buffers) -> int:
     """Each compressed buffer starts with its size, or with -1 if it is stored as it is."""
-    with path.open("rb", buffering=0) as file:
-        stated = [os.pread(file.fileno(), min(8, size), offset) for offset, size in buffers]
+    try:
+        with path.open("rb", buffering=0) as file:
+            stated = [os.pread(file.fileno(), min(8, size), offset) for offset, size in buffers]
+    except OSError as error:
+        raise unreadable(path, error) from None
     sizes = [int.from_bytes(data, "little", signed=True) for data in stated]
     return sum(
         stored if size < 0 else size for size, (_, stored) in zip(sizes, buffers, strict=True)
     )
 
 
-def _column_of(field: Field) -> Column | None:
-    if field.kind in _TEXT_OFFSET_BYTES:
-        return Column(field.name, "text", _TEXT_OFFSET_BYTES[field.kind])
-    if field.kind == arrow_ipc.BOOL:
-        return Column(field.name, "bool", 0)
-    dtype = field.dtype
-    if field.time_type:
-        dtype = "int32" if field.time_type.endswith("[D]") else "int64"
-    return (
-        Column(field.name, dtype, (WIDTHS | _FLOAT_BYTES)[dtype], field.time_type)
-        if dtype
-        else None
-    )
+def check_decoded_size(block: Block, size: int, buffers: Buffers, memory: int) -> None:
+    """Refuses a decompression bomb before any of it is decoded."""
+    stored = min(block.identity.size, sum(stored for _, stored in buffers))
+    if size > max(USUAL_DECODED_BYTES, memory // 4, MOST_RATIO * stored):
+        raise DataError(
+            f"{block.path}: record batch {block.number} would decode from {stored:,} bytes to "
+            f"{size:,}. If that is right, pass memory={4 * size}, or write smaller record batches."
+        )
 
 
 def _decode(blocks: list[Block], most: int, number: int) -> list[Any]:
     pyarrow = extras.require("pyarrow", "Reading compressed Arrow files")
     block = blocks[number]
-    codec, decoded = pyarrow.Codec(block.codec), []
+    _C.check_unchanged(os.fsencode(block.path), block.identity)
     try:
-        with block.path.open("rb") as file:
-            _C.check_unchanged(os.fsencode(block.path), block.identity)
-            data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-    except OSError as error:
-        raise unreadable(block.path, error) from None
-    try:
-        for offset, size in block.buffers:
-            stated = int.from_bytes(data[offset : offset + min(8, size)], "little", signed=True)
-            packed = data[offset + 8 : offset + size]
-            if not -1 <= stated <= most:
-                raise ValueError(f"a buffer claims {stated:,} bytes")
-            # -1 marks a buffer that was not worth compressing.
-            decoded.append(
-                codec.decompress(packed, stated) if stated > 0 else bytes(packed[: -stated * size])
-            )
+        # Read, not mapped: a file that is cut while pyarrow decodes its mapping ends the process.
+        with pyarrow.OSFile(os.fsencode(block.path)) as file:
+            return [
+                _decode_buffer(pyarrow, file, place, str(block.codec), min(most, block.size))
+                for place in block.buffers
+            ]
+    except MemoryError:
+        raise DataError(
+            f"{block.path}: there is no memory for the {block.size:,} bytes of record batch "
+            f"{block.number}. Lower memory=, or write smaller record batches."
+        ) from None
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise DataError(
             f"{block.path}: record batch {block.number} cannot be decoded ({error}). Restore it."
         ) from None
+
+
+def _decode_buffer(pyarrow: Any, file: Any, place: tuple[int, int], codec: str, most: int) -> Any:
+    offset, size = place
+    if size < 8:
+        return b""
+    file.seek(offset)
+    stored = file.read_buffer(size)
+    if stored.size < size:
+        raise ValueError("it is cut short")
+    stated, packed = int.from_bytes(stored[:8].to_pybytes(), "little", signed=True), stored[8:]
+    if not -1 <= stated <= most:
+        raise ValueError(f"a buffer claims {stated:,} bytes")
+    if stated <= 0:  # -1 marks a buffer that was not worth compressing
+        return packed if stated else b""
+    if codec == "zstd":
+        return pyarrow.decompress(packed, stated, codec)
+    # For LZ4, decompress() does not notice too few bytes, and returns uninitialised memory.
+    decoded = pyarrow.CompressedInputStream(packed, codec).read_buffer(stated + 1)
+    if decoded.size != stated:
+        raise ValueError(f"a buffer does not hold the {stated:,} bytes that it claims")
     return decoded

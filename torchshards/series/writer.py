@@ -1,7 +1,11 @@
 """Writing series in the layout that `open_series` reads."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -12,10 +16,11 @@ from numpy.typing import NDArray
 from torchshards import arguments, extras
 from torchshards.errors import DataError
 from torchshards.formats import arrow_ipc
+from torchshards.formats.reading import exists
 from torchshards.storage import paths
 from torchshards.storage.atomic import remove_abandoned, write_atomically
+from torchshards.storage.local import local_name
 from torchshards.storage.lock import exclusive
-from torchshards.storage.remote import is_remote
 
 
 def write_series(
@@ -34,49 +39,112 @@ def write_series(
     """
     pyarrow = extras.require("pyarrow", "Writing series")
     ipc = extras.require("pyarrow.ipc", "Writing series")
-    if is_remote(folder):
-        raise ValueError("write_series needs a folder on a file system, not a URL")
+    folder = local_name(folder, "write_series")
     rows_per_file = arguments.integer("rows_per_file", rows_per_file, 1)
     if compression is not None:
         arguments.choice("compression", compression, ("lz4", "zstd"))
     arguments.choice("dtype", dtype, ("float32", "float64"))
     target, remaining, written = paths.absolute(folder), iter(series), []
     target.mkdir(parents=True, exist_ok=True)
-    counted: dict[Path, int] = {}
+    tally = _tally_of(target, os.getpid())
     while rows := [_as_row(item, dtype) for item in islice(remaining, rows_per_file)]:
         with exclusive(target / ".write.lock"):  # several generators may share a folder
-            remove_abandoned(target)
-            files = [
-                path for path in target.iterdir() if re.fullmatch(r"batch_[0-9]+\.arrow", path.name)
-            ]
-            for path in (path for path in files if path not in counted):
-                counted[path] = sum(batch.rows for batch in arrow_ipc.read_layout(path)[1])
-            table = _as_table(pyarrow, rows, sum(counted.values()), target.name)
+            if not written and not tally.is_current():
+                tally.recount()
+            tally.catch_up()
+            try:
+                table = _as_table(pyarrow, rows, tally.rows, target.name)
+            except DataError:
+                raise
+            except (ValueError, TypeError, OverflowError, pyarrow.ArrowException) as error:
+                raise DataError(
+                    f"{target}: a series has a column that cannot be stored ({error}). series_id "
+                    "takes integers, and start takes times. The files before this one are written."
+                ) from None
             sink = pyarrow.BufferOutputStream()
             options = ipc.IpcWriteOptions(compression=compression)
             with ipc.new_file(sink, table.schema, options=options) as writer:
                 writer.write_table(table)
-            number = max((int(path.stem[6:]) for path in files), default=-1) + 1
-            written.append(target / f"batch_{number:08}.arrow")
+            written.append(tally.next_file())
             write_atomically(written[-1], sink.getvalue())
+            tally.add(len(rows))
     return written
+
+
+@dataclass
+class _Tally:
+    """How many series a folder holds, and its next file's number. The caller holds its lock.
+
+    Listing the folder for each file would be quadratic. It is listed only if someone else changed
+    it between calls. During a call, other writers' files are found by their numbers.
+    """
+
+    folder: Path
+    rows: int = 0
+    number: int = 0
+    stamp: object = None
+
+    def next_file(self) -> Path:
+        return self._file(self.number)
+
+    def is_current(self) -> bool:
+        return self.stamp == self._stamp_now()
+
+    def recount(self) -> None:
+        every = (entry.name for entry in paths.entries(self.folder))
+        names = [name for name in every if re.fullmatch(r"batch_[0-9]+\.arrow", name)]
+        remove_abandoned(self.folder)
+        self.rows = sum(_rows_in(self.folder / name) for name in names)
+        self.number = max((int(name[6:-6]) for name in names), default=-1) + 1
+
+    def catch_up(self) -> None:
+        while exists(self.next_file()):
+            self.add(_rows_in(self.next_file()))
+
+    def add(self, rows: int) -> None:
+        self.rows, self.number = self.rows + rows, self.number + 1
+        self.stamp = self._stamp_now()
+
+    def _file(self, number: int) -> Path:
+        return self.folder / f"batch_{number:08}.arrow"
+
+    def _stamp_now(self) -> object:
+        """The last file too, since a folder's time may not show a change within milliseconds."""
+        found = map(paths.status, (self.folder, self._file(self.number - 1)))
+        return [status and (status.st_ino, status.st_size, status.st_mtime_ns) for status in found]
+
+
+@lru_cache(maxsize=256)
+def _tally_of(folder: Path, process: int) -> _Tally:
+    """By process, since a fork may catch another thread in the middle of counting."""
+    return _Tally(folder)
+
+
+def _rows_in(file: Path) -> int:
+    return sum(batch.rows for batch in arrow_ipc.read_layout(file)[1])
 
 
 def _as_row(item: Any, dtype: str) -> dict[str, Any]:
     row = dict(item) if isinstance(item, Mapping) else {"values": item}
-    values = row.get("values")
+    values = row.pop("values", None)
     if hasattr(values, "detach"):
-        values = values.detach().cpu().double()  # type: ignore[union-attr]
+        values = values.detach().cpu()  # type: ignore[union-attr]
+        values = values if values.is_complex() else values.double()
     try:
-        array: NDArray[Any] = np.ma.filled(np.ma.asarray(values, dtype), np.nan)
+        is_complex = "complex" in str(getattr(values, "dtype", ""))  # a cast would drop a part
+        array: NDArray[Any] = np.ma.filled(
+            np.ma.asarray(0 if is_complex else values, dtype), np.nan
+        )
     except (ValueError, TypeError):
         array = np.zeros(())
     if array.ndim not in (1, 2):
         raise DataError(
-            f"a series' values must be [length] or [channels, length] numbers, not {values!r:.60}. "
-            "The files before this one are written."
+            f"a series' values must be [length] or [channels, length] real numbers, not "
+            f"{values!r:.60}. The files before this one are written."
         )
-    array = np.atleast_2d(array).copy()  # a generator may use its buffer again
+    # Copies, since a generator may use its buffers again.
+    array = np.atleast_2d(array).copy()
+    row |= {n: deepcopy(v) for n, v in row.items() if isinstance(v, np.ndarray | list | dict)}
     return row | {"values": array, "length": array.shape[1], "num_channels": len(array)}
 
 

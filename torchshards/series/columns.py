@@ -1,0 +1,155 @@
+"""An Arrow schema -> where a record batch keeps its series, and its other columns."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from torchshards import _C
+from torchshards.errors import DataError, warn
+from torchshards.formats import arrow_ipc
+from torchshards.formats.arrow_ipc import Array, Field
+from torchshards.formats.base import WIDTHS
+
+Buffers = list[tuple[int, int]]  # each one's offset in the file, and its size
+
+# In the order of ValueType in csrc/series.h.
+VALUE_TYPES = (
+    *("float16", "float32", "float64"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+)
+# GluonTS flattens each array of two dimensions or more, and adds a column with this ending.
+SHAPE_ENDING = "._np_shape"
+_FLOAT_BYTES = {"float16": 2, "float32": 4, "float64": 8}
+_OFFSET_BYTES = {arrow_ipc.LIST: 4, arrow_ipc.LARGE_LIST: 8, arrow_ipc.FIXED_LIST: 0}
+_TEXT_OFFSET_BYTES = {arrow_ipc.TEXT: 4, arrow_ipc.LARGE_TEXT: 8}
+_ABSENT = (0, 0)
+_UNREADABLE = (2**62, 1)  # for a buffer that should be there but is not: reading it is refused
+
+
+class Column(NamedTuple):
+    """One that can go into batches."""
+
+    name: str
+    dtype: str  # torch's name, or "text"
+    item_bytes: int
+    time_type: str | None = None
+
+
+@dataclass(frozen=True)
+class ValuesColumn:
+    """How one file stores its series. See SeriesBlock in csrc/series.h."""
+
+    number: int  # among the file's columns
+    outer: _C.ListLevel
+    steps: _C.ListLevel
+    value_type: int
+    is_nested: bool = False
+    is_tensor: bool = False
+    shapes_number: int | None = None
+
+    def buffers(self, columns: list[Array]) -> Buffers:
+        array = columns[self.number]
+        inner = array.children[0]
+        if self.is_nested:
+            return [*_pair(array), *_pair(inner), *_pair(inner.children[0]), _ABSENT]
+        if self.is_tensor:
+            return [*_pair(array), _ABSENT, _ABSENT, *_pair(inner), _ABSENT]
+        if self.shapes_number is None:
+            return [_ABSENT, _ABSENT, *_pair(array), *_pair(inner), _ABSENT]
+        shapes = columns[self.shapes_number]
+        extents = shapes.children[0].buffers[1]
+        is_usable = extents[1] and not shapes.children[0].nulls
+        return [*_pair(shapes), *_pair(array), *_pair(inner), extents if is_usable else _UNREADABLE]
+
+
+def find_values(path: Path, fields: list[Field], column: str) -> ValuesColumn:
+    names = [field.name for field in fields]
+    if column not in names or len(set(names)) < len(names):
+        raise DataError(
+            f"{path}: needs one column {column!r}, but has {', '.join(names)}. Choose with column=."
+        )
+    number = names.index(column)
+    chain = [fields[number]]
+    while chain[-1].is_list:
+        chain.append(chain[-1].children[0])
+    if len(chain) not in (2, 3) or chain[-1].dtype not in VALUE_TYPES:
+        raise DataError(
+            f"{path}: {column!r} is not a list, or a list of lists, of floats or integers. "
+            "Cast it, or choose another with column=."
+        )
+    steps, value_type = _level(chain[-2]), VALUE_TYPES.index(chain[-1].dtype)
+    if len(chain) == 3:
+        return ValuesColumn(number, _level(chain[0]), steps, value_type, is_nested=True)
+    if shape := _tensor_shape(path, chain[0]):
+        channels, length = (_C.ListLevel(0, extent) for extent in shape)
+        return ValuesColumn(number, channels, length, value_type, is_tensor=True)
+    if column + SHAPE_ENDING not in names:
+        return ValuesColumn(number, _C.ListLevel(0, 1), steps, value_type)
+    shapes = fields[shapes_number := names.index(column + SHAPE_ENDING)]
+    if not shapes.is_list or shapes.children[0].dtype != "int64":
+        raise DataError(f"{path}: {shapes.name!r} is not a list of int64. Cast it to that.")
+    return ValuesColumn(number, _level(shapes), steps, value_type, shapes_number=shapes_number)
+
+
+def column_of(field: Field) -> Column | None:
+    """None for a column that cannot go into batches."""
+    if field.kind in _TEXT_OFFSET_BYTES:
+        return Column(field.name, "text", _TEXT_OFFSET_BYTES[field.kind])
+    if field.kind == arrow_ipc.BOOL:
+        return Column(field.name, "bool", 0)
+    dtype = field.dtype
+    if field.time_type:
+        dtype = "int32" if field.time_type.endswith("[D]") else "int64"
+    return (
+        Column(field.name, dtype, (WIDTHS | _FLOAT_BYTES)[dtype], field.time_type)
+        if dtype
+        else None
+    )
+
+
+def column_buffers(array: Array) -> Buffers:
+    """Of a Column: its validity, its items and its text."""
+    return [_validity(array), *[*array.buffers[1:], _ABSENT][:2]]
+
+
+def _level(field: Field) -> _C.ListLevel:
+    return _C.ListLevel(_OFFSET_BYTES[field.kind], field.list_size)
+
+
+def _tensor_shape(path: Path, field: Field) -> tuple[int, int] | None:
+    """The channels and length of Arrow's tensor type, which is stored as one flat list."""
+    name, metadata = field.extension or ("", "")
+    if name != "arrow.fixed_shape_tensor":
+        if "tensor" in name:
+            warn(
+                f"{path.parent}: {field.name!r} has the type {name}, whose shapes are not read, so "
+                "each row is one channel. If it has more, write it as a list of lists."
+            )
+        return None
+    try:
+        details = json.loads(metadata)
+        *outer, length = details["shape"]
+        (channels,) = outer or [1]
+        is_in_order = details.get("permutation") in (None, [], [0], [0, 1])
+        are_counts = all(type(n) is int and 0 <= n < 2**32 for n in (channels, length))
+        is_whole = field.kind == arrow_ipc.FIXED_LIST and are_counts
+        if is_in_order and is_whole and channels * length == field.list_size:
+            return channels, length
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    raise DataError(
+        f"{path}: {field.name!r} holds tensors of {metadata:.80}, not of [length] or "
+        "[channels, length] in row-major order. Write it as a list of lists."
+    )
+
+
+def _pair(array: Array) -> Buffers:
+    """Its validity, and its offsets or values."""
+    return [_validity(array), [*array.buffers[1:], _ABSENT][0]]
+
+
+def _validity(array: Array) -> tuple[int, int]:
+    if not array.nulls:
+        return _ABSENT
+    return array.buffers[0] if array.buffers[0][1] else _UNREADABLE

@@ -1,0 +1,115 @@
+"""A row's other columns as Python values, where some are of types that only pyarrow reads."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchshards import _C, extras
+from torchshards.errors import DataError
+from torchshards.formats.arrow_ipc import FILE_MAGIC, Array, Batch
+from torchshards.formats.reading import read_bytes
+from torchshards.series.columns import SHAPE_ENDING
+from torchshards.series.files import Block, check_decoded_size, decoded_size
+
+_MOST_TABLES = 64
+# Nulls and empty lists of a fixed size take no room in a file, but do as Python objects.
+_MOST_ITEMS_WITHOUT_BYTES = 1 << 24
+_PURPOSE = "Reading the other columns of series"
+
+
+class OtherColumns:
+    """Keeps the record batches that were read last, up to a quarter of `memory`."""
+
+    def __init__(self, column: str, memory: int) -> None:
+        self._column, self._memory = column, memory
+        self._tables: dict[tuple[Path, int], tuple[Any, int]] = {}  # each with its size
+
+    def row(self, block: Block, place: int) -> dict[str, Any]:
+        table = self._table(block)
+        try:
+            columns = zip(table.schema.names, table.columns, strict=True)
+            row = {name: _plain(column[place]) for name, column in columns}
+            for name in row:
+                if row[name] is not None and (shape := row.get(name + SHAPE_ENDING)):
+                    row[name] = _reshaped(row[name], shape)
+        except (ValueError, TypeError, OverflowError, LookupError, MemoryError) as error:
+            raise DataError(
+                f"{block.path}: row {place} cannot be read ({error!r}). Restore the file."
+            ) from None
+        return row
+
+    def _table(self, block: Block) -> Any:
+        if (kept := self._tables.get((block.path, block.number))) is None:
+            held = sum(size for _, size in list(self._tables.values()))
+            if len(self._tables) >= _MOST_TABLES or held > self._memory // 4:
+                self._tables = {}
+            table = self._read(block)
+            kept = self._tables[block.path, block.number] = table, table.get_total_buffer_size()
+        return kept[0]
+
+    def _read(self, block: Block) -> Any:
+        pyarrow, ipc = extras.require("pyarrow", _PURPOSE), extras.require("pyarrow.ipc", _PURPOSE)
+        assert block.layout is not None
+        _C.check_unchanged(os.fsencode(block.path), block.identity)
+        is_file = read_bytes(block.path, 6) == FILE_MAGIC
+        open_reader = ipc.open_file if is_file else ipc.open_stream
+        try:
+            with pyarrow.OSFile(os.fsencode(block.path)) as file:
+                names = open_reader(file).schema.names
+                if not (others := [n for n, name in enumerate(names) if name != self._column]):
+                    return pyarrow.record_batch({})
+                self._check_size(block, block.layout, others)
+                file.seek(0)
+                reader = open_reader(
+                    file if is_file else _stream_of_one_batch(file, block.layout),
+                    options=ipc.IpcReadOptions(included_fields=others, use_threads=False),
+                )
+                table = reader.get_batch(block.number) if is_file else reader.read_next_batch()
+                table.validate(full=True)
+                return table
+        except DataError:
+            raise
+        except (OSError, ValueError, LookupError, StopIteration, pyarrow.ArrowException) as error:
+            raise DataError(f"{block.path}: cannot be read ({error}). Restore the file.") from None
+
+    def _check_size(self, block: Block, batch: Batch, others: list[int]) -> None:
+        arrays = list(_with_descendants(batch.columns[number] for number in others))
+        buffers = [buffer for array in arrays for buffer in array.buffers] if batch.codec else []
+        buffers += [buffer for message in batch.preamble for buffer in message.compressed_buffers]
+        size = decoded_size(block.path, buffers)
+        check_decoded_size(block, size, buffers, self._memory)
+        most_items = max(_MOST_ITEMS_WITHOUT_BYTES, 8 * (size + block.identity.size))
+        if (items := max(array.length for array in arrays)) > most_items:
+            raise DataError(
+                f"{block.path}: a column of record batch {block.number} claims {items:,} items, "
+                "which is more than the file has bits. Drop that column, or restore the file."
+            )
+
+
+def _with_descendants(arrays: Iterable[Array]) -> Iterator[Array]:
+    for array in arrays:
+        yield array
+        yield from _with_descendants(array.children)
+
+
+def _stream_of_one_batch(file: Any, batch: Batch) -> bytes:
+    """pyarrow reads a stream only from its start, which for each batch in turn is quadratic."""
+    spans = [message.span for message in batch.preamble if message.span.start < batch.span.start]
+    return b"".join(file.read_at(len(span), span.start) for span in (*spans, batch.span))
+
+
+def _reshaped(values: Any, shape: Any) -> Any:
+    if not values:  # a shape such as [n, 0] would make n lists out of nothing
+        return values
+    return np.array(values, object).reshape(shape).tolist()
+
+
+def _plain(scalar: Any) -> Any:
+    kind, _, unit = str(scalar.type).rstrip("]").partition(",")[0].partition("[")
+    if scalar.is_valid and kind in ("timestamp", "date32", "date64", "duration"):
+        make: Any = np.timedelta64 if kind == "duration" else np.datetime64  # with nanoseconds
+        return make(scalar.value, "D" if unit == "day" else unit)
+    return scalar.as_py()
