@@ -153,6 +153,7 @@ def test_other_libraries_objects_are_taken(gpt2, oracle):
         )
 
 
+@pytest.mark.filterwarnings("ignore:.*(is dropped|has 257 ranks)")
 def test_a_rank_file_needs_its_pattern_unless_its_name_gives_it(tmp_path):
     pieces = [*(bytes([byte]) for byte in range(256)), b"34"]
     lines = b"".join(

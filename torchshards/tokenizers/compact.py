@@ -1,6 +1,7 @@
 """Compact vocabularies: a few thousand of GPT-2's tokens, with bytes for all the rest."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,13 @@ def _gpt2_pieces(gpt2: HuggingFaceTokenizer) -> list[bytes]:
     to_byte = {0x100 + place: byte for place, byte in enumerate(others)}
     tokens = sorted(gpt2._ids, key=gpt2._ids.__getitem__)
     return [token.translate(to_byte).encode("latin-1") for token in tokens]
+
+
+def _stored_pieces(saved: Json, count: int) -> list[bytes]:
+    stored = saved.texts("pieces_hex")
+    if len(stored) != count or not all(re.fullmatch("([0-9a-fA-F]{2})*", text) for text in stored):
+        raise DataError(f'{saved.path}: "pieces_hex" must give the bytes of each id. Restore it.')
+    return list(map(bytes.fromhex, stored))
 
 
 class CompactVocabulary(Tokenizer):
@@ -69,8 +77,7 @@ class CompactVocabulary(Tokenizer):
                 f'{saved.path}: "compact_to_gpt2" must be -1, -2, -3, -4 and then distinct GPT-2 '
                 "ids. Restore the file, or build the vocabulary again."
             )
-        stored = saved.raw.get("pieces_hex")
-        pieces = None if stored is None else list(map(bytes.fromhex, stored))
+        pieces = None if saved.raw.get("pieces_hex") is None else _stored_pieces(saved, len(table))
         return cls(table, str(saved.raw.get("source", "")), load_gpt2, pieces)
 
     @classmethod

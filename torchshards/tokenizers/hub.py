@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from torchshards.errors import DataError
 
@@ -28,7 +29,7 @@ def fetch(name: str, filename: str) -> Path | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-    at_revision = {"revision": revision} if revision else {}
+    at_revision: dict[str, Any] = {"revision": revision} if revision else {}
     try:
         for alias in aliases:
             cached = try_to_load_from_cache(alias, filename, revision=revision or None)

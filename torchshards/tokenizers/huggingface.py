@@ -16,6 +16,8 @@ from torchshards.tokenizers.base import Encoded
 from torchshards.tokenizers.definition import Definition
 from torchshards.tokenizers.fast import AcceleratedTokenizer, Encode, accelerate
 
+_MATCHING_FLAGS = ("lstrip", "rstrip", "single_word")
+
 
 class HuggingFaceTokenizer(AcceleratedTokenizer):
     """With a `config`, it finds its special tokens. A corpus's stored one is told them instead."""
@@ -32,6 +34,7 @@ class HuggingFaceTokenizer(AcceleratedTokenizer):
         if config is not None:
             self._apply(parsed, config)
         self._ids, self.vocab_size = parsed.ids, parsed.vocab_size
+        self._reachable = _Reachable.of(parsed)
 
     @classmethod
     def from_bytes(
@@ -63,18 +66,22 @@ class HuggingFaceTokenizer(AcceleratedTokenizer):
     def _for_text(self) -> Definition:
         """One whose model cannot make a special token out of text that spells it."""
         parsed = self._plain()
-        if self._spellable.tokens:
-            parsed.hide(self._spellable.tokens)
+        if self._spellable:
+            parsed.hide(self._spellable)
             parsed.settings["post_processor"] = None
         return parsed
 
     @cached_property
-    def _spellable(self) -> "_Spellable":
-        parsed = self._plain()
-        tokens = parsed.reachable_specials()
-        if tokens and not parsed.is_unigram:  # most pre-tokenizers break them up
-            tokens = list(filter(self._can_be_spelled, tokens))
-        return _Spellable(tokens, parsed.settings["model"].get("type") == "Unigram")
+    def _reachable(self) -> "_Reachable":
+        return _Reachable.of(self._plain())  # only after unpickling
+
+    @cached_property
+    def _spellable(self) -> list[str]:
+        """The special tokens that the model itself makes out of text that spells them."""
+        if self._reachable.is_unigram:
+            return self._reachable.tokens
+        # Most pre-tokenizers break them up before the model sees them.
+        return list(filter(self._can_be_spelled, self._reachable.tokens))
 
     def _can_be_spelled(self, token: str) -> bool:
         texts = [token, f"a {token} b", f"a{token}b", f"1\n{token}\n1"]
@@ -117,7 +124,11 @@ class HuggingFaceTokenizer(AcceleratedTokenizer):
         is_byte_level = b'"ByteLevel"' in orjson.dumps(settings.get("pre_tokenizer"))
         if not is_byte_level or settings.get("normalizer") not in (None, {"type": "NFC"}):
             return self._encode_exactly
-        settings["added_tokens"] = [token for token in added if not token.get("special")]
+        ordinary = [token for token in added if not token.get("special")]
+        # gigatoken differs where such a token takes in the space beside it, or only whole words.
+        if any(token.get(flag) for token in ordinary for flag in _MATCHING_FLAGS):
+            return self._encode_exactly
+        settings["added_tokens"] = ordinary
         settings["post_processor"] = None
         plain = orjson.dumps(settings)
         return accelerate(
@@ -139,8 +150,9 @@ class HuggingFaceTokenizer(AcceleratedTokenizer):
 
     def _ids_once_in_text(self) -> set[int]:
         """The special ids that the first release let the model make out of text."""
-        tokens, was_always_hidden = self._spellable
-        return set() if was_always_hidden else {self._ids[token] for token in tokens}
+        if self._reachable.is_unigram and self._reachable.states_its_type:
+            return set()
+        return {self._ids[token] for token in self._spellable}
 
     def _earlier_fingerprint(self) -> tuple[str, set[int]] | None:
         if self._unchanged:
@@ -153,11 +165,18 @@ class HuggingFaceTokenizer(AcceleratedTokenizer):
         return self._definition
 
 
-class _Spellable(NamedTuple):
-    """The special tokens that the model itself makes out of text that spells them."""
+class _Reachable(NamedTuple):
+    """The special tokens that a model holds as pieces of its own, and the kind of model."""
 
     tokens: list[str]
-    was_always_hidden: bool  # so in every release, for a file that says its model is Unigram
+    is_unigram: bool
+    states_its_type: bool
+
+    @classmethod
+    def of(cls, parsed: Definition) -> "_Reachable":
+        return cls(
+            parsed.reachable_specials(), parsed.is_unigram, "type" in parsed.settings["model"]
+        )
 
 
 def _encode(engine: Any, texts: Sequence[str]) -> Encoded:

@@ -21,6 +21,8 @@ from torchshards.tokenizers.fast import AcceleratedTokenizer, Encode, accelerate
 from torchshards.tokenizers.special import END_OF_TEXT
 
 _FORMAT, _VERSION = "torchshards-tiktoken", 1
+# gigatoken panics at this file. That would be caught, but it also prints a Rust stack trace.
+_LLAMA_3_RANKS = 128000
 
 
 class Scheme(NamedTuple):
@@ -152,7 +154,7 @@ class TiktokenTokenizer(AcceleratedTokenizer):
 
     def _fastest(self) -> Encode:
         scheme = next((s for s in SCHEMES.values() if s.pattern == self._pattern), None)
-        if scheme is None:
+        if scheme is None or len(self._ranks) == _LLAMA_3_RANKS:
             return self._encode_exactly
 
         def make_engine(gigatoken: Any) -> Any:
