@@ -167,3 +167,13 @@ def test_a_field_that_torch_cannot_hold_is_not_dropped_in_silence(tmp_path):
     with pytest.warns(UserWarning, match="leave out days"):
         (batch,) = ts.Loader(cache, 1)
     assert batch["x"].tolist() == [1] and "days" not in batch
+
+
+@pytest.mark.parametrize("make", [list, np.array, torch.tensor])
+def test_a_mask_is_not_taken_for_the_keys_0_and_1(tmp_path, make):
+    cache = ts.RecordCache(tmp_path)
+    for key in range(3):
+        cache.put(key, {"x": key})
+    for use in (cache.rows, cache.get_many):
+        with pytest.raises(TypeError, match="must be an integer"):
+            use(make([True, False, True]))

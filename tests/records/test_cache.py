@@ -338,7 +338,8 @@ def test_damage_gives_an_error_and_never_wrong_values(folder, compression):
     for key in range(6):
         writer.put(key, record_of(key))
     files = sorted(path for path in folder.iterdir() if path.stat().st_size)
-    for _ in range(int(os.environ.get("TORCHSHARDS_FUZZ_ROUNDS", 120))):
+    rounds = int(os.environ.get("TORCHSHARDS_FUZZ_ROUNDS", 120))
+    for _ in range(rounds):
         with damage(file := generator.choice(files), generator) as what:
             try:
                 cache = ts.RecordCache(folder)
@@ -353,7 +354,7 @@ def test_damage_gives_an_error_and_never_wrong_values(folder, compression):
             except ts.DataError as error:
                 assert str(folder) in str(error)
                 errors += 1
-    assert errors > 30
+    assert errors > rounds / 4
 
 
 @pytest.mark.parametrize("column", [0, 1], ids=["key", "offset"])

@@ -157,7 +157,8 @@ def test_an_lz4_buffer_with_fewer_bytes_than_it_claims_is_refused(tmp_path):
 def test_damage_to_flattened_series_gives_an_error_or_rows(tmp_path, name):
     file, generator, errors = tmp_path / "a.arrow", random.Random(0), 0
     shutil.copy(DATA / f"gluonts/{name}.arrow", file)
-    for _ in range(int(os.environ.get("TORCHSHARDS_FUZZ_ROUNDS", 50))):
+    rounds = int(os.environ.get("TORCHSHARDS_FUZZ_ROUNDS", 50))
+    for _ in range(rounds):
         with damage(file, generator):
             try:
                 series = ts.open_series(file, column="target")
@@ -167,4 +168,4 @@ def test_damage_to_flattened_series_gives_an_error_or_rows(tmp_path, name):
             except ts.DataError as error:
                 assert str(tmp_path) in str(error)
                 errors += 1
-    assert errors > 10
+    assert errors > rounds / 5

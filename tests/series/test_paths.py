@@ -79,6 +79,7 @@ def test_a_broken_link_is_not_passed_over():
     [
         (LFS_POINTER, "is a Git LFS pointer.*git lfs pull"),
         ("<!DOCTYPE html><html>", "is an HTML page"),
+        ("", "is empty"),
         ("Entry not found", "is a server's error message"),
         ("FEA1" + "\0" * 20, "is Feather version 1"),
     ],
@@ -183,6 +184,7 @@ def test_a_generator_may_use_the_buffers_of_other_columns_again():
         torch.tensor([1j]),
         [1j],
         {"values": [1], "series_id": "a"},
+        {"values": [1], "series_id": 1.5},
         {"values": [1], "start": "soon"},
         {"values": [1], "features": np.ones((2, 2))},
     ],
@@ -191,3 +193,9 @@ def test_what_the_writer_cannot_store_is_refused(series):
     with pytest.raises(ts.DataError, match="The files before this one are written"):
         ts.write_series("data", [[1], series], rows_per_file=1)
     assert firsts("data") == [1]
+
+
+def test_a_stated_length_that_the_values_do_not_have_is_warned_of():
+    ts.write_series("data", [{"values": np.ones((2, 5)), "length": 5, "num_channels": 2}])
+    with pytest.warns(UserWarning, match="the other way round"):
+        ts.write_series("data", [{"values": np.ones((5, 2)), "length": 5}])

@@ -291,7 +291,8 @@ def test_damage_gives_an_error_or_rows_and_never_a_crash(name, tmp_path):
         random.Random(0),
         0,
     )
-    for _ in range(int(os.environ.get("TORCHSHARDS_FUZZ_ROUNDS", 100))):
+    rounds = int(os.environ.get("TORCHSHARDS_FUZZ_ROUNDS", 100))
+    for _ in range(rounds):
         with damage(folder / "batch_00000000.arrow", generator):
             try:
                 series = ts.open_series(folder)
@@ -301,7 +302,7 @@ def test_damage_gives_an_error_or_rows_and_never_a_crash(name, tmp_path):
             except ts.DataError as error:
                 assert str(folder) in str(error)
                 errors += 1
-    assert errors > 20
+    assert errors > rounds / 5
 
 
 def test_a_piece_that_is_supplied_twice_is_still_not_taken_from_its_readers(tmp_path):

@@ -80,6 +80,8 @@ def read_layout(path: AnyPath) -> tuple[list[Field], list[Batch]]:
 
 
 def _refuse_other_format(path: AnyPath, head: bytes) -> None:
+    if not head:
+        raise DataError(f"{path}: is empty, so its writer did not finish. Restore or remove it.")
     signatures.refuse_lfs_pointer(path, head)
     found = signatures.identify(head)
     if found and found.kind in ("error reply", "html", "xml"):

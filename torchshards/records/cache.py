@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import Dataset
 
@@ -272,11 +273,11 @@ def _data_file_with_records(folder: Path, meta: str, first_shard: int) -> str | 
 
 
 def _key(key: Any) -> int:
-    return (
-        key
-        if type(key) is int and -(2**63) <= key < 2**63
-        else arguments.integer("a key", key, -(2**63))
-    )
+    if type(key) is int and -(2**63) <= key < 2**63:
+        return key
+    if isinstance(key, torch.Tensor) and key.dtype == torch.bool:  # it would pass for 0 or 1
+        raise TypeError("a key must be an integer, not a bool. For a mask, use its nonzero().")
+    return arguments.integer("a key", key, -(2**63))
 
 
 def _keys(keys: Any) -> Entries:

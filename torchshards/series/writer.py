@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards import arguments, extras
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.formats import arrow_ipc
 from torchshards.formats.reading import exists
 from torchshards.storage import paths
@@ -145,7 +145,14 @@ def _as_row(item: Any, dtype: str) -> dict[str, Any]:
     # Copies, since a generator may use its buffers again.
     array = np.atleast_2d(array).copy()
     row |= {n: deepcopy(v) for n, v in row.items() if isinstance(v, np.ndarray | list | dict)}
-    return row | {"values": array, "length": array.shape[1], "num_channels": len(array)}
+    shape = {"length": array.shape[1], "num_channels": len(array)}
+    for name, found in shape.items():
+        if isinstance(stated := row.get(name), int | np.integer) and stated != found:
+            warn(
+                f"a series has a {name} that disagrees with its values, so it is replaced. Check "
+                "that the values are [channels, length], and not the other way round."
+            )
+    return row | {"values": array} | shape
 
 
 def _as_table(pyarrow: Any, rows: list[dict[str, Any]], first_id: int, generator: str) -> Any:
@@ -160,10 +167,11 @@ def _as_table(pyarrow: Any, rows: list[dict[str, Any]], first_id: int, generator
         steps, np.concatenate([array.ravel() for array in arrays])
     )
     starts = np.array([_in_nanoseconds(row.get("start", 0)) for row in rows], "datetime64[ns]")
+    ids = [row.get("series_id", first_id + n) for n, row in enumerate(rows)]
+    if any(isinstance(number, float | np.floating) and number % 1 for number in ids):
+        raise ValueError("a series_id is not a whole number")  # pyarrow would round it down
     columns = {
-        "series_id": pyarrow.array(
-            [row.get("series_id", first_id + n) for n, row in enumerate(rows)], "int64"
-        ),
+        "series_id": pyarrow.array(ids, "int64"),
         "values": pyarrow.ListArray.from_arrays(offsets(list(map(len, arrays))), channels),
         "length": pyarrow.array([row["length"] for row in rows], "int32"),
         "num_channels": pyarrow.array([row["num_channels"] for row in rows], "int32"),
