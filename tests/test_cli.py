@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import subprocess
 import sys
 
@@ -120,3 +121,21 @@ def test_bench_measures_the_users_own_files(tmp_path, capsys):
     command[1] = str(DATA / "token_files/mds_fixed_uint32/data")
     assert main([*command, "--block"]) == 0
     assert "torchshards, cached" in (shown := capsys.readouterr().out) and "NumPy" not in shown
+
+
+def test_commands_work_in_an_ascii_locale(tmp_path):
+    (tmp_path / "a.txt").write_text("naïve§你好", encoding="utf-8")
+    (tmp_path / "mix.toml").write_text('length = 2\nsources."é".path = "out"', encoding="utf-8")
+    code = r"""
+        import os, sys
+        from torchshards.cli import main
+        marker = os.fsdecode(b"\xc2\xa7")  # as the shell hands it over
+        assert main([*"prepare a.txt -o out --tokenizer bytes --marker".split(), marker]) == 0
+        for line in ("show out", "plan mix.toml --tokens 9", "info out", "verify out"):
+            assert main(line.split()) == 0
+        print(sys.stdout.encoding, sys.stdout.errors)
+    """
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    output = run_python(code, cwd=tmp_path, env=os.environ | locale)
+    assert all(text in output for text in (r"| na\xefve<", r"| \u4f60\u597d<", "\n\\xe9 "))
+    assert output.endswith("ascii surrogateescape\n")

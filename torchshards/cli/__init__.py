@@ -9,12 +9,17 @@ from collections.abc import Sequence
 
 from torchshards import __version__
 from torchshards.cli import bench, doctor, info, plan, prepare, show, verify, vocab
-from torchshards.cli.output import printable
+from torchshards.cli.output import escaping_what_cannot_be_encoded, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # a process of our own; NumPy would start threads that spin on every core
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with escaping_what_cannot_be_encoded():
+        return _run(argv)
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(
         prog="torchshards", description="Token shards for pre-training with PyTorch."
     )
@@ -23,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (prepare, vocab, info, show, plan, verify, bench, doctor):
         module.add_to(commands)
     options = parser.parse_args(argv)
+    _decode_text_flags(options)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *rest, **more: _complain("warning", message)
@@ -37,6 +43,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _decode_text_flags(options: argparse.Namespace) -> None:
+    """An ASCII locale leaves other bytes undecoded, and such a marker would match no text."""
+    for name in ("marker", "delimiter", "text_field", "column"):
+        if isinstance(text := getattr(options, name, None), str):
+            typed = text.encode("utf-8", "surrogateescape")
+            setattr(options, name, typed.decode("utf-8", "surrogateescape"))
 
 
 def _as_flags(message: str, options: argparse.Namespace) -> str:

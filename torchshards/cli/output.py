@@ -1,8 +1,27 @@
 """Printing facts, for people or as JSON."""
 
+import io
 import json
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
+
+
+@contextmanager
+def escaping_what_cannot_be_encoded() -> Iterator[None]:
+    """Makes standard output do as standard error does, as for text in an ASCII locale."""
+    output = sys.stdout
+    if not isinstance(output, io.TextIOWrapper):
+        yield
+        return
+    errors = output.errors
+    output.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    finally:
+        with suppress(BrokenPipeError):  # this flushes, and the reader may have gone
+            output.reconfigure(errors=errors)
 
 
 def printable(text: str) -> str:
