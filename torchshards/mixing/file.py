@@ -1,13 +1,16 @@
 """Mixture files, in TOML. See docs/mixing.md."""
 
-import inspect
+import glob
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
-from torchshards import cuts, opening
-from torchshards.errors import DataError
+from torchshards import arguments, cuts, opening
+from torchshards.errors import DataError, warn
 from torchshards.formats.reading import read_bytes
+from torchshards.mixing import schema
 from torchshards.mixing.recipe import Recipe, make_recipe
 from torchshards.storage import paths
 from torchshards.storage.remote import is_remote
@@ -17,62 +20,121 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_OPEN_KEYS = (
-    "dtype",
-    "eos_id",
-    "eos_first",
-    "use_index",
-    "column",
-    "vocab_size",
-    "storage_options",
-)
+_MAX_BYTES, _MAX_DEPTH, _MAX_MARKS = 8 << 20, 32, 250_000
+# Each key, value and table comes with one of these, and a backslash costs the search below memory.
+_MARKS = "=,.[{\\"
+_KEY_PART = r"""(?:[\w-]+|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\n]*')"""
+_LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*{_KEY_PART}[ \t]*){{{_MAX_DEPTH}}}")
+_TOO_DEEP = f"is nested more than {_MAX_DEPTH} deep. Check that it is a mixture file."
 
 
 def read_mixture(path: paths.PathLike) -> tuple[dict[str, cuts.Cut], Recipe]:
     file = paths.absolute(path)
+    data = read_bytes(file, _MAX_BYTES + 1)
     place = str(file)
     try:
-        settings = tomllib.loads(read_bytes(file).decode("utf-8-sig"))
-        _only(settings, "length", "temperature", "sources", "stages")
-        sources, weights, max_epochs = {}, {}, {}
-        for name, table in settings["sources"].items():
-            place, options = f"{file}, source {name!r}", dict(table)
-            if "weight" in options:
-                weights[name] = options.pop("weight")
-            if "max_epochs" in options:
-                max_epochs[name] = options.pop("max_epochs")
-            sources[name] = _cut(file.parent, settings["length"], options)
-        place = str(file)
-        stages: dict[Any, Any] = {}
-        for stage in settings.get("stages", []):
-            _only(stage, "from_tokens", "weights")
-            if not isinstance(stage["from_tokens"], int | float):
-                raise ValueError("from_tokens must be a number, such as 9e9")
-            if stages.setdefault(stage["from_tokens"], stage["weights"]) is not stage["weights"]:
+        settings = _parse(data)
+        schema.check(settings, schema.Mixture, required=("length", "sources"))
+        tables = settings["sources"]
+        for name, table in tables.items():
+            place = f"{file}, source {name!r}"
+            _check_source(table)
+        stages: dict[float, Any] = {}
+        for number, stage in enumerate(settings.get("stages", []), 1):
+            place = f"{file}, stage {number}"
+            schema.check(stage, schema.Stage, required=("from_tokens", "weights"))
+            if stage["from_tokens"] in stages:
                 raise ValueError(f"two stages start at {stage['from_tokens']} tokens")
+            stages[stage["from_tokens"]] = stage["weights"]
+        sources = {}
+        for name, table in tables.items():
+            place = f"{file}, source {name!r}"
+            sources[name] = _cut(file.parent, settings["length"], table)
+        place = str(file)
+        weights, max_epochs = (
+            {name: table[key] for name, table in tables.items() if key in table}
+            for key in ("weight", "max_epochs")
+        )
         temperature = settings.get("temperature")
-        return sources, make_recipe(sources, weights or None, temperature, stages, max_epochs)
-    except KeyError as error:
-        raise DataError(f"{place}: needs the key {error}. Add it.") from None
-    except (TypeError, ValueError, AttributeError) as error:
+        recipe = make_recipe(sources, weights or None, temperature, stages, max_epochs)
+    except (TypeError, ValueError) as error:
         raise DataError(f"{place}: {error}") from None
+    _warn_of_repeats(file, tables)
+    return sources, recipe
 
 
-def _only(table: dict[str, Any], *keys: str) -> None:
-    if unknown := [key for key in table if key not in keys]:
-        raise ValueError(f"unknown key {unknown[0]!r}. The keys here are {', '.join(keys)}.")
+def _parse(data: bytes) -> dict[str, Any]:
+    """The limits are checked first, since the parser takes a kilobyte for each table."""
+    if len(data) > _MAX_BYTES:
+        raise ValueError(f"has more than {_MAX_BYTES:,} bytes. List folders or globs, not files.")
+    text = data.decode("utf-8-sig")
+    if sum(map(text.count, _MARKS)) > _MAX_MARKS:
+        raise ValueError(
+            f"has more than {_MAX_MARKS:,} of the characters {_MARKS}. "
+            "List folders or globs, not files."
+        )
+    if _LONG_DOTTED_KEY.search(text):
+        raise ValueError(_TOO_DEEP)
+    try:
+        settings = tomllib.loads(text)
+        depth = _depth(settings)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if depth > _MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    return settings
 
 
-def _cut(folder: Path, length: int, options: dict[str, Any]) -> cuts.Cut:
-    given = options.pop("path")
-    found = [
-        path if is_remote(path) else folder / Path(path).expanduser()
-        for path in ([given] if isinstance(given, str) else given)
-    ]
-    hints = {key: options.pop(key) for key in _OPEN_KEYS if key in options}
-    if (kind := options.pop("rows", "windows")) not in cuts.KINDS:
-        raise ValueError(f"rows must be one of {', '.join(cuts.KINDS)}, not {kind!r}")
-    own = list(inspect.signature(cuts.KINDS[kind]).parameters)[2:]
-    _only(options, "path", "weight", "max_epochs", "rows", *_OPEN_KEYS, *own)
-    cut: cuts.Cut = cuts.KINDS[kind](opening.open(found, **hints), length, **options)
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def _check_source(table: Any) -> None:
+    schema.check_types(table, schema.Source)
+    kind = arguments.choice("rows", table.get("rows", "windows"), schema.ROW_OPTIONS)
+    row_options = schema.ROW_OPTIONS[kind]
+    schema.check(table, schema.Source, schema.OpenOptions, row_options, required=("path",))
+    if not (listed := _paths_in(table)) or not all(map(str.strip, listed)):
+        raise ValueError(
+            "the key 'path' is empty, or has an empty entry. Name the data, or write \".\" for "
+            "the mixture file's own folder."
+        )
+
+
+def _paths_in(table: dict[str, Any]) -> list[str]:
+    return [table["path"]] if isinstance(table["path"], str) else list(table["path"])
+
+
+def _cut(folder: Path, length: int, table: dict[str, Any]) -> cuts.Cut:
+    kind = table.get("rows", "windows")
+    hints, options = (
+        {key: table[key] for key in keys.__annotations__ if key in table}
+        for keys in (schema.OpenOptions, schema.ROW_OPTIONS[kind])
+    )
+    corpus = opening.open([_from_folder(folder, path) for path in _paths_in(table)], **hints)
+    cut: cuts.Cut = cuts.KINDS[kind](corpus, length, **options)
     return cut
+
+
+def _from_folder(folder: Path, path: str) -> str | Path:
+    if is_remote(path) or path.startswith("file://"):
+        return path
+    given = Path(os.path.expanduser(path))
+    if paths.is_pattern(path) and not os.path.lexists(folder / given):
+        folder = Path(glob.escape(str(folder)))  # or "run[1]" would match the folder "run1"
+    return folder / given
+
+
+def _warn_of_repeats(file: Path, tables: dict[str, Any]) -> None:
+    """A source that was copied, but whose path was never changed."""
+    first_with: dict[str, str] = {}
+    for name, table in tables.items():
+        rows = sorted(item for item in table.items() if item[0] not in ("weight", "max_epochs"))
+        if (earlier := first_with.setdefault(repr(rows), name)) != name:
+            warn(
+                f"{file}: the sources {earlier!r} and {name!r} have the same path and options, so "
+                "their rows are taken twice. Correct a path, or keep only one of them."
+            )
+            return
