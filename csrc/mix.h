@@ -73,17 +73,7 @@ class Interleave {
   // The most positions, up to `most`, that give nobody more than their limit.
   uint64_t longest_within(const std::vector<uint64_t>& limits, uint64_t most) const {
     require(limits.size() == size(), "each weight needs a limit");
-    uint64_t fits = 0;
-    while (fits < most) {
-      const uint64_t middle = most - (most - fits) / 2;
-      const std::vector<uint64_t> got = counts(middle);
-      if (std::equal(got.begin(), got.end(), limits.begin(), std::less_equal<>())) {
-        fits = middle;
-      } else {
-        most = middle - 1;
-      }
-    }
-    return fits;
+    return longest(limits, most, 0, size());
   }
 
  private:
@@ -111,6 +101,19 @@ class Interleave {
     const uint64_t left = split_at(positions, low, middle, high).left;
     count(left, low, middle, out);
     count(positions - left, middle, high, out);
+  }
+
+  // Solves the rounded division of split_at for the most positions that each half can take.
+  uint64_t longest(const std::vector<uint64_t>& limits, uint64_t most, size_t low,
+                   size_t high) const {
+    if (high - low == 1) return std::min(limits[low], most);
+    const size_t middle = (low + high) / 2;
+    const uint64_t left = sums_[middle] - sums_[low], total = sums_[high] - sums_[low];
+    const uint128 left_limit = longest(limits, most, low, middle);
+    const uint128 right_limit = longest(limits, most, middle, high);
+    const uint128 fits_left = ((left_limit + 1) * total - total / 2 - 1) / left;
+    const uint128 fits_right = (right_limit * total + total / 2) / (total - left);
+    return static_cast<uint64_t>(std::min({fits_left, fits_right, uint128{most}}));
   }
 
   std::vector<uint64_t> sums_;

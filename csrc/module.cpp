@@ -49,9 +49,16 @@ void bind_order(py::module_& module) {
 
 void bind_mixtures(py::module_& module) {
   py::class_<Interleave>(module, "Interleave")
-      .def(py::init<const std::vector<uint64_t>&>())
-      .def("counts", &Interleave::counts)
-      .def("longest_within", &Interleave::longest_within);
+      .def(py::init([](const Numbers& weights) { return Interleave(to_vector(weights)); }))
+      .def("counts",
+           [](const Interleave& interleave, uint64_t positions) {
+             const std::vector<uint64_t> counts = interleave.counts(positions);
+             return Numbers(static_cast<py::ssize_t>(counts.size()), counts.data());
+           })
+      .def("longest_within",
+           [](const Interleave& interleave, const Numbers& limits, uint64_t most) {
+             return interleave.longest_within(to_vector(limits), most);
+           });
   py::class_<Stretch>(module, "Stretch")
       .def(py::init<uint64_t, uint64_t, Interleave, std::vector<uint32_t>, std::vector<uint64_t>,
                     std::string>());

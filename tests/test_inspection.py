@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from itertools import islice
+from itertools import islice, takewhile
 
 import numpy as np
 import pytest
@@ -188,3 +188,38 @@ def test_show_finds_how_each_source_of_a_run_was_opened(tmp_path, monkeypatch, r
 def test_an_error_that_names_an_argument_names_its_flag(tmp_path, run):
     write_tokens(tmp_path / "a.bin", range(9))
     assert "(As flags: --eos-id, --eos-first.)" in run("show", tmp_path / "a.bin", status=1)
+
+
+@pytest.mark.parametrize("kind", ["windows", "padded", "packed"])
+@pytest.mark.parametrize("part", [0, 1], ids=["train", "validation"])
+def test_show_numbers_the_documents_of_a_split_as_the_opened_corpus_does(folder, run, kind, part):
+    whole = ts.open("web")
+    with no_warnings_shown():
+        rows = getattr(whole.head(280).split(0.3, seed=1)[part], kind)(400)
+    loader = ts.Loader(rows, 12, fields=["input_ids", "lengths"])
+    (folder / "state.json").write_text(json.dumps(loader.state_dict()))
+    shown = run("show", "web", "--state", "state.json", "--json")["rows"]
+    assert [row["ids"] for row in shown] == unpadded(next(iter(loader)))
+    tokens = {str(file): np.fromfile(file, "u2") for file in whole.files}
+    ends = np.cumsum(whole.document_lengths())
+    for row in shown:
+        ids = []
+        for piece in row["pieces"]:
+            start, count = piece["first_token"], piece["num_tokens"]
+            ids += tokens[piece["file"]][start : start + count].tolist()
+            start += sum(len(tokens[file]) for file in takewhile(piece["file"].__ne__, tokens))
+            numbers = np.searchsorted(ends, [start, start + count - 1], "right")
+            assert piece["documents"] == numbers.tolist()
+        assert ids == row["ids"]
+
+
+def test_show_names_a_state_file_that_is_damaged(folder, run):
+    state = ts.Loader(ts.open("web").packed(32), 2).state_dict()
+    unchecked = state | {"format": "torchshards-loader-state", "version": 1}
+    for text, message in {
+        json.dumps(state | {"step": 1}): "state.json: the loader state is damaged",
+        json.dumps(state)[:-9]: "state.json: is not a state in JSON",
+        json.dumps(unchecked).replace("length", "l"): "source 'rows' is damaged",
+    }.items():
+        (folder / "state.json").write_text(text)
+        assert message in run("show", "web", "--state", "state.json", status=1)

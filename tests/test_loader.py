@@ -246,6 +246,7 @@ def test_rank_and_world_size_come_from_the_environment(monkeypatch):
 )
 def test_default_threads_follow_affinity_and_local_ranks(monkeypatch, cpus, ranks, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cpus)))
+    monkeypatch.setattr(machine, "_cpu_quotas", list)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert machine.reader_threads() == loader(numbered(4), 1).threads == threads
 
@@ -257,6 +258,8 @@ def test_default_threads_follow_affinity_and_local_ranks(monkeypatch, cpus, rank
         ({"batch_size": 2.0}, "batch_size"),
         ({"batch_size": 2**31, "epochs": None}, "too many tokens"),
         ({"epochs": 0}, "epochs"),
+        ({"drop_last": "false"}, "drop_last must be True or False"),
+        ({"mask_boundaries": "False"}, "mask_boundaries must be True or False"),
         ({"fields": ["label"]}, "unknown field 'label'"),
         ({"fields": []}, "fields is empty"),
         ({"rank": 2, "world_size": 2}, "rank must be below"),

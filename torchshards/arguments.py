@@ -30,6 +30,13 @@ def amount(name: str, value: Any, low: int = 0) -> int:
     )
 
 
+def flag(name: str, value: Any) -> bool:
+    """Text such as "false", as a config file or a command line leaves it, would count as True."""
+    if isinstance(value, str) and value.strip().lower() in ("false", "no", "off", "0", "none"):
+        raise TypeError(f"{name} must be True or False, not the string {value!r}")
+    return bool(value)
+
+
 def token_id(name: str, value: Any) -> int | None:
     return None if value is None else integer(name, value, 0, MAX_TOKEN_ID)
 

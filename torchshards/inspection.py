@@ -1,8 +1,8 @@
 """Looking inside rows and runs, without torch."""
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from torchshards.mixing.plan import Plan
 from torchshards.state import Run, differences_between
 
 _DOCUMENTS_AT_A_TIME = 1 << 20
+
+
+class Source(NamedTuple):
+    """Rows, and the corpus that the user opened. Theirs may be a `split` or `head` of that one."""
+
+    cut: Cut
+    opened: Corpus
 
 
 def origin_of(corpus: Corpus, native: _C.Corpus, start: int, count: int) -> dict[str, Any]:
@@ -28,29 +35,41 @@ def origin_of(corpus: Corpus, native: _C.Corpus, start: int, count: int) -> dict
     }
 
 
-def describe_row(cut: Cut, row: int) -> dict[str, Any]:
-    corpus = cut.corpus
-    native = corpus._native if cut.kind == "windows" else corpus._indexed
-    file_starts = native.file_starts()
+def describe_row(source: Source, row: int) -> dict[str, Any]:
+    """Its ids, and where they are in the opened corpus."""
+    cut, opened = source
+    has_documents = cut.kind != "windows"
+    native = cut.corpus._indexed if has_documents else cut.corpus._native
+    whole = opened._indexed if has_documents or cut.corpus is not opened else native
     pieces, ids = [], []
     for start, count in cut.native.pieces(row):
         ids += native.tokens(start, count).tolist()
-        end = start + count
-        while start < end:
-            stop = min(end, file_starts[bisect_right(file_starts, start)])
-            pieces.append(origin_of(corpus, native, start, stop - start))
-            start = stop
+        while count:
+            length = _adjacent_tokens(native, start, count)
+            place = native.place_of(start)
+            start_in_whole = bisect_left(range(whole.num_tokens), place, key=whole.place_of)
+            pieces.append(origin_of(opened, whole, start_in_whole, length))
+            start, count = start + length, count - length
     return {"row": row, "pieces": pieces, "ids": ids}
 
 
-def rows_of_step(run: Run, sources: Mapping[str, Cut], step: int) -> Iterator[dict[str, Any]]:
+def _adjacent_tokens(native: _C.Corpus, start: int, most: int) -> int:
+    """How many tokens from `start` come before a file's end, or a document that is left out."""
+    shard, token = native.place_of(start)
+    return bisect_left(
+        range(most), True, key=lambda n: native.place_of(start + n) != (shard, token + n)
+    )
+
+
+def rows_of_step(run: Run, sources: Mapping[str, Source], step: int) -> Iterator[dict[str, Any]]:
     """The step's rows on all ranks together, without fillers."""
     names = list(sources)
-    for source, row in zip(*run.schedule(sources, step, 0, 1).draw(0), strict=True):
-        yield {"source": names[source], **describe_row(sources[names[source]], row)}
+    schedule, _ = run.schedule({name: source.cut for name, source in sources.items()}, step, 0, 1)
+    for number, row in zip(*schedule.draw(0), strict=True):
+        yield {"source": names[number], **describe_row(sources[names[number]], row)}
 
 
-def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, Cut]:
+def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, Source]:
     """The run's sources that these corpora hold. States name no paths, so content decides."""
     by_content = {corpus.fingerprint: corpus for corpus in corpora}
     wanted = {identity["fingerprint"] for identity in run.sources.values()}
@@ -63,20 +82,30 @@ def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, Cut]:
     for name, identity in run.sources.items():
         if (corpus := by_content.get(identity["fingerprint"])) is None:
             continue
-        if not (boundaries := identity.get("boundaries", "index")).startswith("index"):
-            side, eos_id = boundaries.split()
-            unindexed = {"use_index": False} if corpus._has_index else {}
-            corpus = corpus._reopen(eos_id=int(eos_id), eos_first=side == "before", **unindexed)
-        for subset in identity.get("subsets", []):
-            corpus = corpus._subset(*subset)
-        options = {key: identity[key] for key in cuts.IDENTIFYING_OPTIONS if key in identity}
-        sources[name] = cuts.KINDS[identity["kind"]](corpus, identity["length"], **options)
-        if differing := differences_between(identity, sources[name].identity()):
+        try:
+            sources[name] = _remake(corpus, identity)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise DataError(
+                f"the state's source {name!r} is damaged ({error!r}). Load an earlier state."
+            ) from None
+        if differing := differences_between(identity, sources[name].cut.identity()):
             raise DataError(
                 f"{corpus._name}: does not give the saved run's rows: {'; '.join(differing)}. "
                 "Give the mixture file, with the arguments that the run opened it with."
             )
     return sources
+
+
+def _remake(opened: Corpus, identity: Mapping[str, Any]) -> Source:
+    if not (boundaries := identity.get("boundaries", "index")).startswith("index"):
+        side, eos_id = boundaries.split()
+        unindexed = {"use_index": False} if opened._has_index else {}
+        opened = opened._reopen(eos_id=int(eos_id), eos_first=side == "before", **unindexed)
+    corpus = opened
+    for subset in identity.get("subsets", []):
+        corpus = corpus._subset(*subset)
+    options = {key: identity[key] for key in cuts.IDENTIFYING_OPTIONS if key in identity}
+    return Source(cuts.KINDS[identity["kind"]](corpus, identity["length"], **options), opened)
 
 
 def forecast(sources: Mapping[str, Cut], plan: Plan, tokens: int) -> dict[str, Any]:

@@ -16,12 +16,14 @@ from torchshards.device import Destination, check_device
 from torchshards.device.feed import Feed
 from torchshards.errors import DataError, warn
 from torchshards.fields import Batch, BatchSpec, check_fields
+from torchshards.loops import Loop, Loops, this_thread
 from torchshards.mix import Mix
-from torchshards.order import Shuffle, order_of, share_in_use, shuffle_name
+from torchshards.order import Shuffle, order_of, shuffle_name, warn_if_cache_is_too_small
 from torchshards.passes import Passes
-from torchshards.ranks import resolve_rank, warn_if_no_longer_alone
+from torchshards.ranks import resolve_rank, warn_if_copied_to_workers, warn_if_no_longer_alone
 from torchshards.records.cache import RecordCache
 from torchshards.rows import Rows
+from torchshards.skips import Skips
 from torchshards.timeline import Cursor, Pace, Timeline
 
 # What a child inherited through fork. Freeing it could call into CUDA, which a child must not do.
@@ -55,7 +57,7 @@ class Loader:
             known.
     """
 
-    _assumed_alone = False  # for pickles that lack it
+    _assumed_alone, _made_by_pid = False, 0  # for pickles that lack them
 
     def __init__(
         self,
@@ -94,22 +96,27 @@ class Loader:
         self._device = check_device(device)
         self._rank, self._world_size = resolve_rank(rank, world_size)
         self._assumed_alone = world_size is None and self._world_size == 1
+        self._made_by_pid = os.getpid()
         self._threads = arguments.integer(
             "threads", machine.reader_threads() if threads is None else threads, 0, 1024
         )
         self._seed, self._shuffle = arguments.seed(seed), shuffle_name(shuffle, shuffle_window)
         self._epochs = None if epochs is None else arguments.integer("epochs", epochs, 1, 2**31)
-        self._drop_last = bool(drop_last)
+        self._drop_last = arguments.flag("drop_last", drop_last)
         self._paces = self._check_paces(batch_size)
         self._out = dict(out or {})
         if max_segments is not None:
             max_segments = arguments.integer("max_segments", max_segments, 1, 2**31 - 2)
         self._spec = self._make_spec(
-            fields, bool(mask_boundaries), bool(resident), max_segments, bool(check_ids)
+            fields,
+            arguments.flag("mask_boundaries", mask_boundaries),
+            arguments.flag("resident", resident),
+            max_segments,
+            arguments.flag("check_ids", check_ids),
         )
-        self._closed, self._loops_ended = False, 0
-        self._check_cache()
-        self._set_up()
+        self._closed = False
+        warn_if_cache_is_too_small(self._name, self._cuts.values(), self._shuffle)
+        self._set_up(Skips())
 
     def _make_spec(
         self,
@@ -142,46 +149,33 @@ class Loader:
             replace(spec, batch_size=size).check_out(self._out, self._device)
         return spec
 
-    def _check_cache(self) -> None:
-        cuts = [cut for cut in self._cuts.values() if isinstance(cut, Cut)]
-        fetched = {c.corpus._shards: c for c in cuts if c.corpus._shards.fetched_bytes}
-        needed = sum(s.fetched_bytes * share_in_use(c, self._shuffle) for s, c in fetched.items())
-        if fetched and needed > (limit := min(shards.cache.limit for shards in fetched)):
-            by_blocks = self._shuffle.startswith("block")
-            way_out = "Lower shuffle_window=" if by_blocks else 'Pass shuffle="block"'
-            if any(cut.kind == "packed" for cut in fetched.values()):
-                way_out += " (though packed rows need 65,536 documents at a time)"
-            warn(
-                f"{self._name}: this order draws on {needed:,.0f} bytes at a time, but the cache "
-                f"holds {limit:,}, so the same data will be fetched again and again. {way_out}, or "
-                "raise cache_size=."
-            )
-
     def _check_paces(self, batch_size: Any) -> dict[int, Pace]:
         ramp = batch_size if isinstance(batch_size, Mapping) else {0: batch_size}
         sizes = arguments.by_tokens("batch_size", ramp, self._rows.length)
         if 0 not in sizes:
             raise ValueError("a batch_size ramp must start at 0 tokens")
         epoch_rows, paces = sum(map(len, self._cuts.values())), {}
+        rows = min(epoch_rows, self._rows._plan.end) if isinstance(self._rows, Mix) else epoch_rows
         for start, size in sizes.items():
             step_rows = arguments.integer("batch_size", size, 1) * self._world_size
-            if self._epochs and self._drop_last and len(self._rows) < step_rows:
+            if self._epochs and self._drop_last and rows < step_rows:
                 raise DataError(
                     f"{self._name}: one step needs {step_rows:,} rows (batch_size {size} x "
-                    f"world_size {self._world_size}), but there are {len(self._rows):,}. "
+                    f"world_size {self._world_size}), but there are {rows:,}. "
                     "Use a smaller batch or shorter rows, drop_last=False or epochs=None."
                 )
             paces[start] = Pace(epoch_rows, step_rows, self._epochs is None, self._drop_last)
         return paces
 
-    def _set_up(self) -> None:
+    def _set_up(self, own_skips: Skips) -> None:
         """Everything that a pickle leaves out."""
         self._destination = Destination(self._device, self._threads, self._out)
         self._feed: tuple[BatchSpec | ArraySpec, Feed] | None = None
         self._next_batch: Callable[[], Batch] | None = None  # set while threads read ahead
-        self._feed_step = self._leg_end = 0  # the step that it gives next, and where it must end
-        self._pid = os.getpid()
+        self._feed_step = self._schedule_end = 0  # the step it gives next, and where it must end
+        self._pid, self._loops = os.getpid(), Loops()
         self._waited, self._first_batch_at = 0.0, 0.0
+        # What was asked of this Loader. A loaded state never changes it.
         self._fresh_run = state.Run(
             self._shuffle,
             self._seed,
@@ -189,9 +183,9 @@ class Loader:
             self._rows._plan if isinstance(self._rows, Mix) else None,
             self._paces,
             Timeline([]).continued(0, Cursor(), self._paces),
-            [],
+            own_skips,
         )
-        self._move_to(self._fresh_run, 0, Cursor())
+        self._move_to(replace(self._fresh_run, skips=Skips(own_skips)), 0, Cursor())
 
     @property
     def rows(self) -> Rows | ArrayRows | Mix:
@@ -201,7 +195,8 @@ class Loader:
     def batch_size(self) -> int:
         """Of the next batch."""
         run = self._passes.run
-        return run.timeline.leg_of(run.unskipped(self.step)).pace.step_rows // self._world_size
+        step = run.skips.unskipped(self.step)
+        return run.timeline.leg_of(step).pace.step_rows // self._world_size
 
     @property
     def rank(self) -> int:
@@ -238,28 +233,32 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """Continues an unfinished pass, or else starts one of fresh epochs."""
         self._check_open()
+        loop = self._loops.begin(self._passes)
         self._destination.note_current_device()
-        self._loops_ended += self._passes.enter_loop()
-        return self._batches(self._loops_ended)
+        return self._batches(loop)
 
-    def _batches(self, loop: int) -> Iterator[Batch]:
-        """It ends with its pass, even if another iterator finished that."""
-        while loop == self._loops_ended:
-            if self._passes.step < self._steady_until or self._look_ahead():
+    def _batches(self, loop: Loop) -> Iterator[Batch]:
+        loops = self._loops
+        try:
+            while (
+                loops.current is loop and self._passes.step < self._steady_until
+            ) or self._look_ahead(loop):
                 yield self._take()
-            else:
-                self._loops_ended += 1
+                loop.thread = this_thread.thread
+        finally:
+            loop.thread = None
 
-    def _look_ahead(self) -> bool:
-        """Deals with a skip, a new batch size or the end of a pass. False for the last."""
-        self._steady_until = self._passes.next_stop() or 0
-        return self._steady_until > 0
+    def _look_ahead(self, loop: Loop) -> bool:
+        """Deals with a new loop, a skip, a new batch size or the end of a pass, which is False."""
+        stop = self._loops.next_stop(loop, self._passes)
+        self._steady_until = stop or 0
+        return stop is not None
 
     def _take(self) -> Batch:
         began, passes = perf_counter(), self._passes
         try:
             next_batch = self._next_batch
-            in_step = self._feed_step == passes.step < self._leg_end
+            in_step = self._feed_step == passes.step < self._schedule_end
             if next_batch is None or not in_step or self._pid != os.getpid():
                 next_batch = self._start()
             batch = next_batch()
@@ -281,9 +280,9 @@ class Loader:
     def skip(self, start: int, stop: int) -> None:
         """Passes over steps [start, stop), now or when they come. States remember it."""
         start = arguments.integer("start", start)
-        self._passes.run = self._passes.run.skipping(
-            [(start, arguments.integer("stop", stop, start))]
-        )
+        stop = arguments.integer("stop", stop, start)
+        self._passes.run.skips.add(start, stop)
+        self._fresh_run.skips.add(start, stop)
         self._steady_until = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -295,21 +294,7 @@ class Loader:
 
         A Mix may have other weights and sources: each source carries on from where it was.
         """
-        saved, step, cursor = state.load(state_dict)
-        wanted = self._fresh_run.skipping(self._passes.run.skips)
-        if differences := saved.differences(wanted):
-            raise DataError(
-                f"{self._name}: the state was saved by a different run: {'; '.join(differences)}. "
-                "Resuming would repeat some rows and lose others. Use the data and settings of the "
-                "saved run, or start a new one without the state. In a Mix, new data needs a new "
-                "name."
-            )
-        for old, new in saved.renamed_in(wanted):
-            warn(f"{new!r} has the rows of the saved source {old!r}, but a new name starts afresh.")
-        run = saved.continued_as(wanted, step, cursor)
-        self._move_to(
-            run, step, cursor if cursor == run.timeline.start_of(step) else run.timeline.after(step)
-        )
+        self._move_to(*state.resume(state_dict, self._fresh_run, self._name))
 
     def progress(self) -> dict[str, Any]:
         """How far the whole job has got, in all and for each source, and `wait_share`: the share
@@ -348,19 +333,21 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_destination", "_feed", "_next_batch", "_fresh_run", "_passes")
+        left_out = ("_destination", "_feed", "_next_batch", "_fresh_run", "_passes", "_loops")
         settings = {key: value for key, value in vars(self).items() if key not in left_out}
-        return settings | {"saved": self.state_dict()}
+        return settings | {"saved": self.state_dict(), "own_skips": list(self._fresh_run.skips)}
 
     def __setstate__(self, settings: dict[str, Any]) -> None:
         vars(self).update(settings)
-        self._set_up()
-        self._move_to(*state.load(vars(self).pop("saved")))
+        run, step, cursor = state.load(vars(self).pop("saved"))
+        self._set_up(Skips(vars(self).pop("own_skips", run.skips)))
+        self._move_to(run, step, cursor)
 
     def _move_to(self, run: state.Run, step: int, cursor: Cursor) -> None:
         self._stop()
         self._passes = Passes(run, step, cursor, self._epochs)
         self._steady_until = 0
+        self._loops.let_go()
 
     def _spec_for(self, pace: Pace) -> BatchSpec | ArraySpec:
         batch_size, left_over = divmod(pace.step_rows, self._world_size)
@@ -376,13 +363,14 @@ class Loader:
         self._stop()
         if self._assumed_alone:
             warn_if_no_longer_alone("Loader")
+        if self._made_by_pid != os.getpid():
+            warn_if_copied_to_workers()
         run, step = self._passes.run, self.step
         spec = self._spec_for(run.timeline.leg_of(step).pace)
-        schedule = run.schedule(self._cuts, step, self._rank, self._world_size)
+        schedule, self._schedule_end = run.schedule(self._cuts, step, self._rank, self._world_size)
         if self._feed is None or self._feed[0] != spec:
             self._feed = None  # its buffers first
             self._feed = spec, self._destination.make_feed(spec)
-        self._leg_end = run.timeline.next_leg(step)
         self._next_batch = next_batch = self._feed[1].start(schedule)
         return next_batch
 

@@ -1,17 +1,23 @@
 """Several sources of rows, mixed in exact proportions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from torchshards import _C, arguments
 from torchshards.arrays import ArrayCut, ArrayRows
 from torchshards.cuts import AnyCut, Cut
+from torchshards.dataset_epoch import DatasetEpoch
+from torchshards.errors import DataError, warn
 from torchshards.mixing.file import read_mixture
 from torchshards.mixing.plan import Plan
 from torchshards.mixing.recipe import Recipe, make_recipe
 from torchshards.rows import NativeDataset, Rows
 from torchshards.storage.paths import PathLike
+from torchshards.timeline import NEVER
 
 Weights = Mapping[str, float] | Sequence[float]
+# More than one epoch, so that a look at a few batches before the loop is not taken for a second.
+_EPOCHS_TO_WARN_AFTER = 1.5
 
 
 class Mix(NativeDataset):
@@ -19,7 +25,7 @@ class Mix(NativeDataset):
 
     Proportions are exact: 3 to 1 gives 12 and 4 in every global batch of 16. A source is reshuffled
     each time it is used up. An epoch is as many rows as the sources hold together. As a Dataset,
-    it is the first epoch of a Loader with seed 0.
+    it is one epoch of a Loader with seed 0: the first, or the one that `set_epoch` chose.
 
     Args:
         sources: rows by name. A saved state is matched to them by name, and `source_ids` are their
@@ -30,6 +36,8 @@ class Mix(NativeDataset):
         max_epochs: how often a source may be used, by name or for all. It then drops out, and the
             others keep their proportions. When none is left, the mix ends.
     """
+
+    _mixture: tuple[int, _C.Mixture] | None  # the Dataset's rows, by their epoch's first position
 
     def __init__(
         self,
@@ -70,21 +78,73 @@ class Mix(NativeDataset):
         total = sum(weights.values())
         return {name: weights.get(name, 0) / total for name in self._cuts}
 
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses which epoch it is as a Dataset, in DataLoader workers too. Loaders ignore it.
+
+        One epoch holds only part of any source that has less weight than its size would give it.
+        """
+        epoch = arguments.integer("epoch", epoch, 0, NEVER // self._epoch_rows - 1)
+        if epoch * self._epoch_rows >= self._plan.end:
+            raise DataError(
+                f"the Mix has no rows for epoch {epoch}: every source has reached its max_epochs "
+                "by then. Raise max_epochs, or train for fewer epochs."
+            )
+        self._epoch.set(epoch)
+
+    def __len__(self) -> int:
+        self._follow_epoch(0)  # samplers ask in the main process, where a warning is best seen
+        return self._size
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        self._follow_epoch(len(indices))
+        return super().__getitems__(indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def _follow_epoch(self, rows_read: int) -> None:
+        epoch = self._epoch.get()
+        if epoch is None and self._may_warn:
+            self._warn_if_repeating(self._epoch.count_rows(rows_read))
+        self._first = (epoch or 0) * self._epoch_rows
+        self._size = min(self._epoch_rows, self._plan.end - self._first)
+
+    def _warn_if_repeating(self, rows_read: int) -> None:
+        if rows_read <= _EPOCHS_TO_WARN_AFTER * self._size:
+            return
+        self._may_warn = False
+        in_epoch, in_all = self._plan.drawn_at(self._size), self._plan.drawn_at(NEVER)
+        reachable = {name: min(rows, len(self._cuts[name])) for name, rows in in_all.items()}
+        if missed := sum(max(0, rows - in_epoch[name]) for name, rows in reachable.items()):
+            warn(
+                "this Mix is being read as a Dataset for a second time, and gives the same rows "
+                f"again while {missed:,} others never appear. Call mix.set_epoch(epoch) before "
+                "each epoch, or use a ts.Loader. To keep these rows, call mix.set_epoch(0)."
+            )
+
     def _locate(self, numbers: list[int]) -> tuple[list[int], list[int]]:
-        drawn = [self._mixture.draw(number, 1) for number in numbers]
+        first = self._first
+        if self._mixture is None or self._mixture[0] != first:
+            mixture, _ = self._plan.mixture(self._cuts, "feistel", 0, first, first + self._size)
+            self._mixture = first, mixture
+        drawn = [self._mixture[1].draw(first + number, 1) for number in numbers]
         return [sources[0] for sources, _ in drawn], [rows[0] for _, rows in drawn]
 
     def __getstate__(self) -> Any:
-        return self._cuts, self._recipe
+        return self._cuts, self._recipe, self._epoch
 
-    def __setstate__(self, state: tuple[Mapping[str, AnyCut], Recipe]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._set_up(*state)
 
-    def _set_up(self, cuts: Mapping[str, AnyCut], recipe: Recipe) -> None:
+    def _set_up(
+        self, cuts: Mapping[str, AnyCut], recipe: Recipe, epoch: DatasetEpoch | None = None
+    ) -> None:
         self._cuts, self._recipe = cuts, recipe
         self._plan = Plan.of(self._recipe)
-        self._mixture = self._plan.mixture(self._cuts, "feistel", 0, 0)
-        super().__init__(list(cuts.values()), min(sum(map(len, cuts.values())), self._plan.end))
+        self._epoch, self._epoch_rows = epoch or DatasetEpoch(), sum(map(len, cuts.values()))
+        self._first, self._may_warn = 0, True
+        self._mixture = None
+        super().__init__(list(cuts.values()), min(self._epoch_rows, self._plan.end))
 
     def __repr__(self) -> str:
         shares = [f"{name} {share:.1%}" for name, share in self.weights.items()]

@@ -1,14 +1,15 @@
 """The order of rows: a pure function of the seed, the epoch and the position."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any, Literal
 
 import numpy as np
 
 from torchshards import _C, arguments
-from torchshards.cuts import AnyCut
+from torchshards.cuts import AnyCut, Cut
+from torchshards.errors import warn
 
 # Saved in loader states. It changes only if an order has to, and the old one then stays.
 ORDER_VERSION = 1
@@ -46,6 +47,21 @@ def order_of(cut: AnyCut, shuffle: str, seed: int, source: int = 0) -> _C.Order:
     if shuffle == "none" or (shuffle in _SHUFFLES and not cut.window):
         return make_order(len(cut), shuffle, seed, source)
     return _C.Order(cut.blocks, _window(cut, shuffle), seed, source)
+
+
+def warn_if_cache_is_too_small(name: str, all_cuts: Iterable[AnyCut], shuffle: str) -> None:
+    cuts = [cut for cut in all_cuts if isinstance(cut, Cut)]
+    fetched = {c.corpus._shards: c for c in cuts if c.corpus._shards.fetched_bytes}
+    needed = sum(s.fetched_bytes * share_in_use(c, shuffle) for s, c in fetched.items())
+    if fetched and needed > (limit := min(shards.cache.limit for shards in fetched)):
+        way_out = "Lower shuffle_window=" if shuffle.startswith("block") else 'Pass shuffle="block"'
+        if any(cut.kind == "packed" for cut in fetched.values()):
+            way_out += " (though packed rows need 65,536 documents at a time)"
+        warn(
+            f"{name}: this order draws on {needed:,.0f} bytes at a time, but the cache holds "
+            f"{limit:,}, so the same data will be fetched again and again. {way_out}, or raise "
+            "cache_size=."
+        )
 
 
 def share_in_use(cut: AnyCut, shuffle: str) -> float:

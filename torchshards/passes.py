@@ -4,7 +4,7 @@ from typing import Any
 
 from torchshards.errors import DataError
 from torchshards.state import Run
-from torchshards.timeline import NEVER, Cursor, first_step
+from torchshards.timeline import Cursor, first_step
 
 
 class Passes:
@@ -31,9 +31,13 @@ class Passes:
         skipped = (min(stop, self._end) - max(start, first) for start, stop in self.run.skips)
         return self._end - first - sum(max(0, count) for count in skipped)
 
+    def ran_out(self) -> bool:
+        """Whether the pass has given its last batch, but has not been closed."""
+        return self._first < self.step and self.run.skips.unskipped(self.step) >= self._end
+
     def enter_loop(self) -> bool:
         """Whether that closed a pass: some trainers take len(loader) batches and ask no more."""
-        ran_out = self._first < self.step and self.run.unskipped(self.step) >= self._end
+        ran_out = self.ran_out()
         if ran_out:
             self.next_stop()
         if self._told_of_end:
@@ -45,13 +49,13 @@ class Passes:
 
         None at the end of a pass, after which the next one has begun.
         """
-        self.step = max(self.step, min(self.run.unskipped(self.step), self._end))
+        self.step = max(self.step, min(self.run.skips.unskipped(self.step), self._end))
         if self.step >= self._end:
             self._told_of_end = self.step >= self._run_end
             if not self._told_of_end:
                 self._start_pass(self.run.timeline.start_of(self.step))
             return None
-        next_skip = next((start for start, _ in self.run.skips if start > self.step), NEVER)
+        next_skip = self.run.skips.next_after(self.step)
         return min(self._end, next_skip, self.run.timeline.next_leg(self.step))
 
     def _start_pass(self, cursor: Cursor) -> None:

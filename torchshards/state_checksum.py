@@ -65,7 +65,7 @@ class StateFormat:
         version = operator.index(state["version"])
         if version > _VERSION:
             raise self.from_newer_release()
-        contents: dict[str, Any] = _as_plain({key: state[key] for key in self.keys}, 0, count())
+        contents: dict[str, Any] = as_plain({key: state[key] for key in self.keys})
         if (version, state["format"]) == (_UNCHECKED_VERSION, self.name):
             return contents
         if (version, state["format"]) != (_VERSION, self._with_checksum(contents)):
@@ -76,8 +76,12 @@ class StateFormat:
         return f"{self.name} sha256:{fingerprint.of_json(contents)[:_CHECKSUM_DIGITS]}"
 
 
-def _as_plain(value: Any, depth: int, values_seen: Iterator[int]) -> Any:
+def as_plain(value: Any) -> Any:
     """A copy within the limits. Checkpoint libraries may return tuples, or NumPy's integers."""
+    return _as_plain(value, 0, count())
+
+
+def _as_plain(value: Any, depth: int, values_seen: Iterator[int]) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     if next(values_seen) > MAX_VALUES:

@@ -13,7 +13,7 @@ from torchshards.errors import DataError
 
 if TYPE_CHECKING:
     from torchshards.corpus import Corpus
-    from torchshards.cuts import Cut
+    from torchshards.inspection import Source
     from torchshards.state import Run
 
 
@@ -131,21 +131,19 @@ def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
         raise ValueError(f"there is no step {step:,}: max_epochs ends the run at {saved.end():,}")
     rows = list(rows_of_step(saved, sources, step))
     for row in rows:
-        row["text"] = decode(sources[row["source"]].corpus, row["ids"])
-    return {"step": step, "skipped": saved.unskipped(step) != step, "rows": rows}
+        row["text"] = decode(sources[row["source"]].opened, row["ids"])
+    return {"step": step, "skipped": saved.skips.unskipped(step) != step, "rows": rows}
 
 
-def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:
+def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Source"], int]:
     from torchshards import state
     from torchshards.cuts import KINDS
-    from torchshards.formats.reading import Json
     from torchshards.inspection import remake_sources
     from torchshards.mixing.file import read_mixture
-    from torchshards.storage.paths import absolute
 
     if options.batch_size is not None or options.seed is not None:
         raise ValueError("a state has its own batch sizes and seed: leave those flags out")
-    saved, step, _ = state.load(Json.load(absolute(options.state)).raw)
+    saved, step, _ = state.load_file(options.state)
     if any(identity["kind"] not in KINDS for identity in saved.sources.values()):
         raise ValueError("this state is of records or series, and show is for tokens")
     known = {identity["fingerprint"] for identity in saved.sources.values()}
@@ -158,7 +156,7 @@ def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], in
             corpora.append(_open_as_saved(options, path, known))
     if not (sources := remake_sources(saved, corpora)):
         raise ValueError(f"{options.paths[0]}: lists none of the saved run's data.")
-    return saved, sources, saved.unskipped(step)
+    return saved, sources, saved.skips.unskipped(step)
 
 
 def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "Corpus":
@@ -181,10 +179,12 @@ def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "
     return opened
 
 
-def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], int]:
+def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Source"], int]:
     from torchshards import arguments
+    from torchshards.inspection import Source
     from torchshards.mixing.file import read_mixture
     from torchshards.mixing.plan import Plan
+    from torchshards.skips import Skips
     from torchshards.state import Run
     from torchshards.timeline import Cursor, Leg, Pace, Timeline
 
@@ -194,16 +194,6 @@ def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Cut"], 
     step_rows = arguments.integer("--batch-size", options.batch_size, 1)
     pace = Pace(sum(map(len, sources.values())), step_rows, across_epochs=True, drop_last=False)
     timeline = Timeline([Leg(0, Cursor(), pace)])
-    return (
-        Run(
-            "feistel",
-            arguments.seed(options.seed or 0),
-            {},
-            Plan.of(recipe),
-            {0: pace},
-            timeline,
-            [],
-        ),
-        sources,
-        0,
-    )
+    seed = arguments.seed(options.seed or 0)
+    planned = Run("feistel", seed, {}, Plan.of(recipe), {0: pace}, timeline, Skips())
+    return planned, {name: Source(cut, cut.corpus) for name, cut in sources.items()}, 0

@@ -1,17 +1,24 @@
 """A mixture through a whole run: every recipe that it has had, and from which position."""
 
 import hashlib
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
-from torchshards import _C
+import numpy as np
+from numpy.typing import NDArray
+
+from torchshards import _C, arguments
 from torchshards.cuts import AnyCut
 from torchshards.mixing.recipe import Recipe
 from torchshards.order import order_of
 from torchshards.timeline import NEVER
+
+# Each source that drops out starts a stretch, and each stretch lists all the other sources. So
+# stretches are worked out as the run comes to them, this many ahead.
+_STRETCHES_AHEAD = 64
 
 
 class Era(NamedTuple):
@@ -19,24 +26,37 @@ class Era(NamedTuple):
     recipe: Recipe
 
 
+class _Stage(NamedTuple):
+    """One stage of one era. `members` are places in `Plan.names`, in ascending order."""
+
+    era_start: int
+    stop: int
+    members: NDArray[np.intp]
+    weights: NDArray[np.uint64]
+    caps: NDArray[np.uint64]
+
+
 class _Stretch(NamedTuple):
     """Positions [start, stop) with fixed weights. `drawn` has every source's rows before them."""
 
+    stage: int
     start: int
     stop: int
-    names: list[str]
+    members: NDArray[np.intp]
     interleave: _C.Interleave
-    drawn: dict[str, int]
+    drawn: NDArray[np.uint64]
 
-    def drawn_at(self, position: int) -> dict[str, int]:
-        counts = self.interleave.counts(min(position, self.stop) - self.start)
-        more = zip(self.names, counts, strict=True)
-        return self.drawn | {name: self.drawn.get(name, 0) + count for name, count in more}
+    def drawn_at(self, position: int) -> NDArray[np.uint64]:
+        drawn = self.drawn.copy()
+        drawn[self.members] += self.interleave.counts(min(position, self.stop) - self.start)
+        return drawn
 
 
 @dataclass(frozen=True)
 class Plan:
     eras: list[Era]
+    # The stretch that was last looked up, from which the next look-up goes on.
+    _recent: list[_Stretch] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Plan":
@@ -45,18 +65,15 @@ class Plan:
     @classmethod
     def from_json(cls, saved: list[Any]) -> "Plan":
         eras = [
-            Era(
-                era["start"],
-                Recipe([(at, dict(weights)) for at, weights in era["stages"]], dict(era["caps"])),
-            )
+            Era(arguments.integer("a plan's start", era["start"]), Recipe.from_json(era))
             for era in saved
         ]
-        if eras[0].start or any(era.recipe.stages[0][0] for era in eras):
-            raise ValueError("a plan must start at 0")
+        if eras[0].start or any(a.start >= b.start for a, b in pairwise(eras)):
+            raise ValueError("the plans must ascend from position 0")
         return cls(eras)
 
     def to_json(self) -> list[Any]:
-        return [{"start": start, **vars(recipe)} for start, recipe in self.eras]
+        return [{"start": era.start, **era.recipe.to_json()} for era in self.eras]
 
     def continued(self, position: int, recipe: Recipe) -> "Plan":
         """The same up to `position`, and by `recipe` from there."""
@@ -65,68 +82,116 @@ class Plan:
             return Plan(earlier)
         return Plan([*earlier, Era(position, recipe)])
 
-    @property
+    @cached_property
+    def names(self) -> list[str]:
+        """Every source that has a weight at any time, in name order."""
+        stages = (stage for era in self.eras for stage in era.recipe.stages)
+        return sorted({name for _, weights in stages for name in weights})
+
+    @cached_property
     def end(self) -> int:
         """The position at which every source that is still wanted has reached its cap."""
-        return self._stretches[-1].stop
+        last = self._stages[-1]
+        if (last.caps == NEVER).any():
+            return NEVER
+        for stretch in self._stretches_after(None):
+            if stretch.stage == len(self._stages) - 1:
+                rows_left = last.caps - np.minimum(last.caps, stretch.drawn[last.members])
+                return min(NEVER, stretch.start + sum(map(int, rows_left)))
+        return stretch.stop
 
     def drawn_at(self, position: int) -> dict[str, int]:
         """How many rows each source has given before `position`. Those with none may be absent."""
-        number = bisect_right(self._stretches, position, key=lambda stretch: stretch.start)
-        return self._stretches[number - 1].drawn_at(position)
+        drawn = self._stretch_at(position).drawn_at(position)
+        return dict(zip(self.names, drawn.tolist(), strict=True))
 
     def mixture(
-        self, cuts: Mapping[str, AnyCut], shuffle: str, seed: int, first: int
-    ) -> _C.Mixture:
-        """For positions from `first` on. Its source numbers are places in `cuts`."""
-        numbers = {name: number for number, name in enumerate(cuts)}
-        stretches = []
-        for stretch in self._stretches:
-            if stretch.stop <= first:
-                continue
-            missing = [name for name in stretch.names if name not in numbers]
-            refusal = (
-                f"this step draws on the source {missing[0]!r}, which was not given. "
-                "Give its data too: in a Mix, with a weight of 0."
-                if missing
-                else ""
-            )
-            sources = [numbers.get(name, 0) for name in stretch.names]
-            drawn = [stretch.drawn.get(name, 0) for name in stretch.names]
-            stretches.append(
-                _C.Stretch(stretch.start, stretch.stop, stretch.interleave, sources, drawn, refusal)
-            )
+        self, cuts: Mapping[str, AnyCut], shuffle: str, seed: int, first: int, stop: int
+    ) -> tuple[_C.Mixture, int]:
+        """The rows of at least positions [first, stop), and the position up to which it holds.
+
+        Its source numbers are places in `cuts`.
+        """
+        places = {name: place for place, name in enumerate(cuts)}
+        sources = np.array([places.get(name, -1) for name in self.names])
+        stretches: list[_C.Stretch] = []
+        holds_until, ahead, current = NEVER, 0, self._stretch_at(first)
+        for stretch in chain([current], self._stretches_after(current)):
+            ahead += stretch.start >= stop
+            if ahead > _STRETCHES_AHEAD:
+                holds_until = stretch.start
+                break
+            stretches.append(self._native_stretch(stretch, sources[stretch.members]))
         orders = [order_of(cut, shuffle, seed, _key_of(name)) for name, cut in cuts.items()]
-        return _C.Mixture(orders, stretches)
+        return _C.Mixture(orders, stretches), holds_until
+
+    def _native_stretch(self, stretch: _Stretch, sources: NDArray[np.int64]) -> _C.Stretch:
+        """`sources` has -1 for each member whose data was not given."""
+        refusal = ""
+        if len(missing := stretch.members[sources < 0]):
+            refusal = (
+                f"this step draws on the source {self.names[missing[0]]!r}, which was not given. "
+                "Give its data too: in a Mix, with a weight of 0."
+            )
+        return _C.Stretch(
+            stretch.start,
+            stretch.stop,
+            stretch.interleave,
+            np.maximum(sources, 0).tolist(),
+            stretch.drawn[stretch.members].tolist(),
+            refusal,
+        )
+
+    def _stretch_at(self, position: int) -> _Stretch:
+        """The last one that starts at or before `position`."""
+        recent = [stretch for stretch in self._recent if stretch.start <= position]
+        found = recent[0] if recent else next(self._stretches_after(None))
+        if position >= found.stop:
+            for later in self._stretches_after(found):
+                if later.start > position:
+                    break
+                found = later
+        self._recent[:] = [found]
+        return found
+
+    def _stretches_after(self, previous: _Stretch | None) -> Iterator[_Stretch]:
+        """A source that reaches its cap drops out, and the others keep their proportions."""
+        first_stage, position, drawn = 0, 0, np.zeros(len(self.names), np.uint64)
+        if previous:
+            first_stage, position, drawn = previous.stage, previous.stop, previous.drawn_at(NEVER)
+        for number in range(first_stage, len(self._stages)):
+            stage = self._stages[number]
+            position = max(position, stage.era_start)
+            while position < stage.stop:
+                has_rows = drawn[stage.members] < stage.caps
+                if not len(members := stage.members[has_rows]):
+                    break  # the next stage, if there is one, starts early
+                interleave = _C.Interleave(stage.weights[has_rows])
+                rows_left = stage.caps[has_rows] - drawn[members]
+                stop = position + interleave.longest_within(rows_left, stage.stop - position)
+                stretch = _Stretch(number, position, stop, members, interleave, drawn)
+                yield stretch
+                position, drawn = stop, stretch.drawn_at(stop)
 
     @cached_property
-    def _stretches(self) -> list[_Stretch]:
-        stretches: list[_Stretch] = []
-        for era, stop in zip(
-            self.eras, [*(era.start for era in self.eras[1:]), NEVER], strict=True
-        ):
-            drawn = stretches[-1].drawn_at(NEVER) if stretches else {}
-            stretches += _stretches_of(era, stop, drawn)
-        return stretches
-
-
-def _stretches_of(era: Era, era_stop: int, drawn: dict[str, int]) -> Iterator[_Stretch]:
-    """A source that reaches its cap drops out, and the others keep their proportions."""
-    position, caps = era.start, era.recipe.caps
-    stage_stops = [*(start for start, _ in era.recipe.stages[1:]), NEVER]
-    for (_, weights), stage_stop in zip(era.recipe.stages, stage_stops, strict=True):
-        while position < (stop := min(stage_stop, era_stop)):
-            left = {name: caps.get(name, NEVER) - drawn.get(name, 0) for name in sorted(weights)}
-            if not (names := [name for name, rows in left.items() if rows > 0]):
-                break  # the next stage, if there is one, starts early
-            interleave = _C.Interleave([weights[name] for name in names])
-            if caps:
-                stop = position + interleave.longest_within(
-                    [left[n] for n in names], stop - position
+    def _stages(self) -> list[_Stage]:
+        places = {name: place for place, name in enumerate(self.names)}
+        stages = []
+        era_stops = [*(era.start for era in self.eras[1:]), NEVER]
+        for (era_start, recipe), era_stop in zip(self.eras, era_stops, strict=True):
+            stage_stops = [*(start for start, _ in recipe.stages[1:]), NEVER]
+            for (_, weights), stage_stop in zip(recipe.stages, stage_stops, strict=True):
+                names = sorted(weights)
+                stages.append(
+                    _Stage(
+                        era_start,
+                        min(stage_stop, era_stop),
+                        np.array([places[name] for name in names], np.intp),
+                        np.array([weights[name] for name in names], np.uint64),
+                        np.array([recipe.caps.get(name, NEVER) for name in names], np.uint64),
+                    )
                 )
-            stretch = _Stretch(position, stop, names, interleave, drawn)
-            yield stretch
-            position, drawn = stop, stretch.drawn_at(stop)
+        return stages
 
 
 def _key_of(name: str) -> int:

@@ -1,9 +1,10 @@
 """What the user asked of a mixture, checked and turned into integers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice, pairwise
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,12 +14,32 @@ from torchshards.errors import warn
 
 Weights = dict[str, int]  # only those above 0, in name order
 _LARGEST_TOTAL = 2**62
+_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
 class Recipe:
     stages: list[tuple[int, Weights]]  # from which position on, ascending from 0
     caps: dict[str, int]  # the most rows that a source may give in the whole run
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Recipe":
+        stages = [
+            (arguments.integer("a stage's start", start), _positive("a weight", weights))
+            for start, weights in saved["stages"]
+        ]
+        if stages[0][0] or any(a[0] >= b[0] for a, b in pairwise(stages)):
+            raise ValueError("the stages must ascend from position 0")
+        for _, weights in stages:
+            arguments.integer("the sum of a stage's weights", sum(weights.values()), 1)
+        return cls(stages, _positive("a cap", saved["caps"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"stages": self.stages, "caps": self.caps}
+
+
+def _positive(what: str, by_name: Mapping[str, Any]) -> dict[str, int]:
+    return {name: arguments.integer(what, value, 1) for name, value in by_name.items()}
 
 
 def make_recipe(
@@ -75,9 +96,16 @@ def _check_sources(cuts: Mapping[str, AnyCut]) -> None:
         )
 
 
+def first_few(texts: Collection[str], separator: str = ", ") -> str:
+    """For messages, since a Mix can have thousands of sources."""
+    shown = list(islice(texts, _MOST_LISTED))
+    more = len(texts) - len(shown)
+    return separator.join(shown) + (f"{separator}and {more:,} more" if more else "")
+
+
 def _check_names(cuts: Mapping[str, AnyCut], given: Mapping[str, Any], what: str) -> None:
     if unknown := [name for name in given if name not in cuts]:
-        raise ValueError(f"{what} names {unknown[0]!r}, but the sources are {', '.join(cuts)}")
+        raise ValueError(f"{what} names {unknown[0]!r}, but the sources are {first_few(cuts)}")
 
 
 def _number(what: str, value: Any) -> Fraction:
