@@ -125,7 +125,8 @@ def test_bench_measures_the_users_own_files(tmp_path, capsys):
 
 def test_commands_work_in_an_ascii_locale(tmp_path):
     (tmp_path / "a.txt").write_text("naïve§你好", encoding="utf-8")
-    (tmp_path / "mix.toml").write_text('length = 2\nsources."é".path = "out"', encoding="utf-8")
+    (tmp_path / "mix.toml").write_text('length = 2\nsources."é".path = "é"', encoding="utf-8")
+    (tmp_path / "é").symlink_to("out")
     code = r"""
         import os, sys
         from torchshards.cli import main

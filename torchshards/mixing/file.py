@@ -121,6 +121,8 @@ def _cut(folder: Path, length: int, table: dict[str, Any]) -> cuts.Cut:
 def _from_folder(folder: Path, path: str) -> str | Path:
     if is_remote(path) or path.startswith("file://"):
         return path
+    if sys.getfilesystemencoding() == "ascii":  # the locale, in which other names cannot be encoded
+        path = os.fsdecode(path.encode())
     given = Path(os.path.expanduser(path))
     if paths.is_pattern(path) and not os.path.lexists(folder / given):
         folder = Path(glob.escape(str(folder)))  # or "run[1]" would match the folder "run1"
