@@ -11,12 +11,18 @@ import secrets
 import site
 import sys
 import sysconfig
+import threading
 import types
 from pathlib import Path
 from typing import Any
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _CACHED_FUNCTION: Any = type(functools.cache(len))
+# They cannot be pickled, but hold nothing that decides a result.
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# A library's version is hashed, since its code is not. Ours stays at the version that first stored
+# such hashes: otherwise an upgrade would make a repeated append take its inputs again.
+_OWN_VERSION = "0.1.0"
 
 
 def of_json(value: Any) -> str:
@@ -78,6 +84,10 @@ class _CodePickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, set | frozenset):  # their order differs between processes
             return sorted(value, key=repr)
+        if isinstance(value, _LOCKS):
+            return ["lock"]
+        if isinstance(value, types.ModuleType) and value.__name__ == "torchshards":
+            return [value.__name__, _OWN_VERSION]
         if isinstance(value, types.ModuleType):
             return [value.__name__, str(getattr(value, "__version__", ""))]
         if isinstance(value, types.CodeType):
