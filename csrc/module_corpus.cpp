@@ -36,6 +36,17 @@ Numbers read_document_starts(const Corpus& corpus, uint64_t first, uint64_t coun
   return starts;
 }
 
+// An empty checksum stands for none.
+std::vector<Shard> with_checksums(std::vector<Shard> shards,
+                                  const std::vector<std::string>& sha256s) {
+  require(shards.size() == sha256s.size(), "each shard needs an entry");
+  const auto intact_bytes = std::make_shared<std::atomic<uint64_t>>(0);
+  for (size_t number = 0; number < shards.size(); ++number) {
+    if (!sha256s[number].empty()) shards[number].set_sha256(sha256s[number], intact_bytes);
+  }
+  return shards;
+}
+
 void bind_rows(py::module_& module) {
   py::class_<Prompt>(module, "Prompt")
       .def(py::init<uint32_t, uint32_t, uint32_t, bool>(), py::arg("shortest"), py::arg("longest"),
@@ -44,6 +55,7 @@ void bind_rows(py::module_& module) {
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows")
       .def_property_readonly("size", &Rows::size)
       .def_property_readonly("num_tokens", &Rows::num_tokens)
+      .def_property_readonly("lengths_hash", &Rows::lengths_hash)
       .def("blocks",
            [](const Rows& rows) {
              return make_without_gil(
@@ -77,6 +89,7 @@ void bind_rows(py::module_& module) {
 }  // namespace
 
 void bind_corpus(py::module_& module) {
+  module.def("with_checksums", with_checksums);
   py::class_<Corpus, std::shared_ptr<Corpus>>(module, "Corpus")
       .def(py::init([](std::vector<Shard> shards, std::optional<uint32_t> separator, bool first) {
         return std::make_shared<Corpus>(

@@ -8,9 +8,12 @@ namespace torchshards {
 namespace {
 
 // Calls visit(lengths) for each group of consecutive documents, so that memory stays bounded.
+// Gives a hash of all the lengths.
 template <class Visit>
-void for_each_group(const Corpus& corpus, const Poll& poll, Visit&& visit) {
+uint64_t for_each_group(const Corpus& corpus, const Poll& poll, Visit&& visit) {
   constexpr uint64_t kGroupsAhead = 4;
+  constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
+  uint64_t hash = 0;
   std::vector<uint64_t> lengths;
   for (uint64_t first = 0; first < corpus.num_documents(); first += BestFit::kGroupSize) {
     poll();
@@ -22,10 +25,14 @@ void for_each_group(const Corpus& corpus, const Poll& poll, Visit&& visit) {
       corpus.advise_index(reader, {first, std::min(ahead, corpus.num_documents() - first)});
     }
     corpus.document_starts(reader, {first, count}, lengths.data());
-    for (uint64_t i = 0; i < count; ++i) lengths[i] = lengths[i + 1] - lengths[i];
+    for (uint64_t i = 0; i < count; ++i) {
+      lengths[i] = lengths[i + 1] - lengths[i];
+      hash = (hash + lengths[i]) * kOddMultiplier;
+    }
     lengths.pop_back();
     visit(lengths);
   }
+  return hash;
 }
 
 // For rows that lie in order. rows_before(position) counts those that start before that token.
@@ -136,7 +143,7 @@ class Padded final : public Rows {
   Padded(std::shared_ptr<const Corpus> corpus, RowShape shape, bool split, uint64_t min_length,
          const Poll& poll)
       : Rows(std::move(corpus), shape), split_(split), min_length_(min_length) {
-    for_each_group(*corpus_, poll, [&](const std::vector<uint64_t>& lengths) {
+    lengths_hash_ = for_each_group(*corpus_, poll, [&](const std::vector<uint64_t>& lengths) {
       for (const uint64_t length : lengths) {
         const uint64_t rows = count_rows(length);
         index_.add(rows);
@@ -202,7 +209,7 @@ class Packed final : public Rows {
       : Rows(std::move(corpus), shape) {
     BestFit packer(shape.length);
     std::vector<uint32_t> remainders;
-    for_each_group(*corpus_, poll, [&](const std::vector<uint64_t>& lengths) {
+    lengths_hash_ = for_each_group(*corpus_, poll, [&](const std::vector<uint64_t>& lengths) {
       remainders.clear();
       const uint64_t first_full_row = full_rows_.size();
       for (const uint64_t length : lengths) {

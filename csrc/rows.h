@@ -37,6 +37,8 @@ class Rows {
   const RowShape& shape() const { return shape_; }
   uint64_t size() const { return size_; }
   uint64_t num_tokens() const { return num_tokens_; }  // in all rows, without padding
+  // Of every document's length, where the rows depend on those. It is part of saved states.
+  uint64_t lengths_hash() const { return lengths_hash_; }
 
   // Appends the row's non-empty pieces. True if the token after the last one is its last target.
   virtual bool locate(Reader& reader, uint64_t row, std::vector<Piece>& pieces) const = 0;
@@ -55,7 +57,7 @@ class Rows {
 
   std::shared_ptr<const Corpus> corpus_;
   RowShape shape_;
-  uint64_t size_ = 0, num_tokens_ = 0;
+  uint64_t size_ = 0, num_tokens_ = 0, lengths_hash_ = 0;
   uint32_t max_pieces_ = 1;
 };
 

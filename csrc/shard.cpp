@@ -40,13 +40,39 @@ Shard Shard::with_index(std::shared_ptr<const Index> index) const {
   return indexed;
 }
 
+void Shard::set_sha256(std::string sha256, ZeroCheck::Tally intact_bytes) {
+  require(type_.width >= 2, "only shards of prepared corpora have checksums");
+  zero_check_ = std::make_shared<ZeroCheck>(std::move(sha256), std::move(intact_bytes));
+}
+
+void Shard::check_zeros(Reader& reader, uint64_t offset, uint64_t size) const {
+  // A run may begin or end just inside these bytes, so a little more is read.
+  const uint64_t before = std::min(offset, ZeroCheck::kRunBytes);
+  const uint64_t wider =
+      std::min(before + size + ZeroCheck::kRunBytes, file().size() - offset + before);
+  uint64_t probed = 0;
+  bool has_run = false;
+  reader.read(file(), offset - before, wider, [&](const uint8_t* bytes) {
+    has_run = ZeroCheck::any_probe(size, type_.width, [&](uint64_t probe) {
+      probed = probe;
+      return ZeroCheck::is_in_run(bytes + before + probe, bytes, bytes + wider);
+    });
+  });
+  if (has_run) zero_check_->confirm(file(), offset + probed);
+}
+
 void Shard::copy(Reader& reader, uint64_t offset, uint64_t count, void* out,
                  uint32_t out_width) const {
-  bool are_ids = true;
-  reader.read(file(), offset, count * type().width, [&](const uint8_t* from) {
+  const uint64_t size = count * type().width;
+  bool are_ids = true, has_zero = false;
+  reader.read(file(), offset, size, [&](const uint8_t* from) {
     Warmer none;
     are_ids = with_simd([&] { return copy_tokens(from, type(), count, out, out_width, none); });
+    has_zero = zero_check_ && ZeroCheck::any_probe(size, type_.width, [&](uint64_t probe) {
+                 return from[probe] == 0 && from[probe + 1] == 0;
+               });
   });
+  if (has_zero && !zero_check_->is_trusted()) check_zeros(reader, offset, size);
   if (!are_ids) {
     throw DataError(name() + ": the " + std::to_string(count) + " values from byte " +
                     std::to_string(offset) +

@@ -3,6 +3,7 @@
 
 #include "index.h"
 #include "token_type.h"
+#include "zero_check.h"
 
 namespace torchshards {
 
@@ -15,6 +16,8 @@ class Shard {
         uint64_t block_bytes = 8 << 20);
 
   Shard with_index(std::shared_ptr<const Index> index) const;
+  // From now on, runs of zeros are served only if the file has this checksum. See zero_check.h.
+  void set_sha256(std::string sha256, ZeroCheck::Tally intact_bytes);
 
   const File& file() const { return *file_; }
   const std::string& name() const { return file_->name(); }
@@ -47,6 +50,16 @@ class Shard {
     runs_->offsets.prefetch_from(run);
   }
 
+  // Whether these `count` tokens of `mapping` may be zeros that damage left. If so, they have to be
+  // read with copy(), which finds out.
+  bool may_be_zeroed(const Mapping& mapping, const uint8_t* tokens, uint64_t count) const {
+    const auto is_in_run = [&](uint64_t offset) {
+      return ZeroCheck::is_in_run(tokens + offset, mapping.data, mapping.data + mapping.size);
+    };
+    return zero_check_ && ZeroCheck::any_probe(count * type_.width, type_.width, is_in_run) &&
+           !zero_check_->is_trusted();
+  }
+
   // Copies a stretch, each token `out_width` bytes wide.
   void copy(Reader& reader, uint64_t offset, uint64_t count, void* out, uint32_t out_width) const;
 
@@ -67,7 +80,10 @@ class Shard {
     Ascending offsets, starts;
   };
 
+  void check_zeros(Reader& reader, uint64_t offset, uint64_t size) const;
+
   std::shared_ptr<const File> file_;
+  std::shared_ptr<const ZeroCheck> zero_check_;  // null where there is no checksum
   std::shared_ptr<const Index> index_;
   std::shared_ptr<const Runs> runs_;  // null for a single run, which starts at `offset_`
   TokenType type_;

@@ -46,6 +46,8 @@ class Corpus:
         self.eos_id: int | None = _agreed(name, "eos_id", descriptions, eos_id)
         self.pad_id: int | None = _agreed(name, "pad_id", descriptions)
         self.vocab_size: int | None = _agreed(name, "vocab_size", descriptions, vocab_size)
+        if vocab_size is None and any(d.vocab_size is None and d.files for d in descriptions):
+            self.vocab_size = None  # one part's vocabulary says nothing of the ids in the others
         self.tokenizer_name: str | None = descriptions[0].tokenizer
         if len({description.tokenizer for description in descriptions} - {None}) > 1:
             warn(f"{name}: these corpora name different tokenizers. Check that their ids agree.")
@@ -117,7 +119,7 @@ class Corpus:
 
     def document_lengths(self) -> NDArray[np.int64]:
         """Every document's length in tokens."""
-        count = self._indexed.num_documents
+        count = self._checked_index().num_documents
         starts = self._indexed.document_starts(0, count) if count else np.zeros(1, np.uint64)
         return np.diff(starts).view(np.int64)
 
@@ -230,6 +232,11 @@ class Corpus:
         if self._shards.has_unread_indexes:
             return self._native.with_indexes(self._shards.read_indexes()).indexed()
         return self._native.indexed()
+
+    def _checked_index(self) -> _C.Corpus:
+        """`_indexed`, for callers that read all of it, and so can afford a full check."""
+        self._shards.check_indexes()
+        return self._indexed
 
     def _check_boundaries(self) -> None:
         if self._has_index:

@@ -72,7 +72,9 @@ class Cut(AnyCut):
 
     @cached_property
     def native(self) -> _C.Rows:
-        return self._over(self.corpus._native if self.kind == "windows" else self.corpus._indexed)
+        if self.kind == "windows":
+            return self._over(self.corpus._native)
+        return self._over(self.corpus._checked_index())
 
     def tokens_in(self, rows: int) -> int:
         """Without padding. Exact for windows and for whole epochs; else from the mean row."""

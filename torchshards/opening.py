@@ -147,7 +147,8 @@ def _as_told(
 ) -> Description:
     def as_told(file: TokenFile) -> TokenFile:
         dtype = dtype_name(file.dtype, tuple(WIDTHS))
-        if WIDTHS[hints.dtype or dtype] != WIDTHS[dtype]:
+        is_empty = not np.any(file.run_tokens)  # then its width may be no more than a default
+        if WIDTHS[hints.dtype or dtype] != WIDTHS[dtype] and not is_empty:
             raise DataError(f"{file.source}: holds {dtype}, not {hints.dtype}. Drop dtype=.")
         # Those two describe a bare file in full, and saved runs count its documents that way.
         told_all = hints.dtype and eos_id is not None and isinstance(file.ends, SideIndex)
@@ -157,7 +158,7 @@ def _as_told(
             "eos_id": eos_id if ends is None else 0,
         }
         for name, highest in limits.items():
-            if (highest or 0) >= 256 ** WIDTHS[dtype]:
+            if (highest or 0) >= 256 ** WIDTHS[dtype] and not is_empty:
                 raise DataError(
                     f"{file.source}: is read as {dtype}, which cannot hold "
                     f"{name}={eos_id if name == 'eos_id' else hints.vocab_size}. "

@@ -25,6 +25,7 @@ _FEWEST_BLOCKS, _SMALLEST_BLOCK, _LARGEST_BLOCK = 128, 64 << 10, 8 << 20
 
 _PROBE_BYTES = 4096
 _MOST_AHEAD = 256 << 20
+_ENDS_AT_ONCE = 1 << 18
 _Ingredient = str | NDArray[Any] | AnyPath  # a file stands for its size and its sample
 
 
@@ -53,7 +54,9 @@ class Shards:
         self._side_indexes: list[AnyPath] = []
         self._loads: dict[int, tuple[AnyPath, LoadEnds]] = {}
         self.counts: list[int] = []
-        self.native = [self._open(file) for file in files]
+        self._unchecked_indexes: dict[int, tuple[AnyPath, str]] = {}  # with their SHA-256
+        checksums = [file._checksums.tokens if file._checksums else "" for file in files]
+        self.native = _C.with_checksums([self._open(file) for file in files], checksums)
         self.fetched_bytes = sum(size_of(s) for s in self.sources if not isinstance(s, Path))
         # Quick even for remote files, but it need not survive a move.
         self.stamp = self._hash(
@@ -86,6 +89,29 @@ class Shards:
             indexes[number] = _C.Index.listed(os.fsencode(str(path)), load())
         return indexes
 
+    def check_indexes(self) -> None:
+        """Compares with their checksums the indexes that were too large for opening to check.
+
+        A flipped bit can leave an index in order, and yet move every packed row after it. They are
+        read as rows read them, so that a remote one is fetched only once.
+        """
+
+        def check(number: int) -> None:
+            path, expected = unchecked[number]
+            shard, digest = _C.Corpus([self.native[number]], None, False), hashlib.sha256()
+            for first in range(0, shard.num_documents, _ENDS_AT_ONCE):
+                count = min(_ENDS_AT_ONCE, shard.num_documents - first)
+                digest.update(shard.document_starts(first, count)[1:].data)
+            if digest.hexdigest() != expected:
+                raise DataError(
+                    f"{path}: its checksum is not the manifest's. Restore it, or prepare the "
+                    "corpus again with force=True."
+                )
+
+        unchecked = self._unchecked_indexes
+        in_parallel(check, list(unchecked))
+        self._unchecked_indexes = {}
+
     def _open(self, file: TokenFile) -> _C.Shard:
         source, width = file.source, WIDTHS[file.dtype]
         name = b"tokens in memory" if isinstance(source, np.ndarray) else os.fsencode(str(source))
@@ -99,6 +125,8 @@ class Shards:
         else:
             self._ingredients.append(path_of(source))
             tokens = self._file(source, block, scattered=True)
+        if file._checksums and file._checksums.ends:
+            self._unchecked_indexes[len(self.counts) - 1] = path_of(file.ends), file._checksums.ends
         index = self._index(name, file.ends, width)
         return _C.Shard(tokens, width, file.dtype[0] == "i", run_offsets, run_tokens, index, block)
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchshards import machine
 from torchshards.corpus import Corpus
@@ -15,12 +16,14 @@ from torchshards.formats import prepared
 from torchshards.formats.reading import AnyPath, Json, unreadable
 
 _BLOCK = 1 << 22
+# Rows may be padded with the id 0, so only more zeros than padding explains count as damage.
+_FEWEST_ZEROS, _LONGEST_PADDING, _MOST_ZEROS = 64, 32_768, 0.8
 
 
 def find_faults(
     corpus: Corpus, vocab_size: int | None, on_bytes: Callable[[int], object]
 ) -> list[str]:
-    """Checks checksums where there are any, every index entry, and every id's range."""
+    """Checks checksums where there are any, every index entry, every id's range, and for zeros."""
     vocab_size = vocab_size or corpus.vocab_size
     jobs: list[Callable[[], Iterator[str]]] = []
     for description in corpus._descriptions:
@@ -28,7 +31,7 @@ def find_faults(
             description._details.manifest
         ):
             jobs += [
-                partial(_check_own, entry, manifest, vocab_size, on_bytes)
+                partial(_check_own, entry, manifest, vocab_size or description.vocab_size, on_bytes)
                 for entry in prepared.file_entries(manifest)
             ]
         jobs += [partial(_check_file, *known) for known in description._details.checksums or ()]
@@ -92,14 +95,54 @@ def _check_ids(
     corpus: Corpus, vocab_size: int | None, on_bytes: Callable[[int], object]
 ) -> Iterator[str]:
     start = 0
+    vouched_for = {
+        path for found in corpus._descriptions for path, *_ in found._details.checksums or ()
+    }
     for file, count in zip(corpus.files, corpus._shards.counts, strict=True):
+        zeros, fault = _Zeros(), None
         for position in range(0, count, _BLOCK):
             tokens = corpus._native.tokens(start + position, min(_BLOCK, count - position))
             on_bytes(tokens.nbytes)
+            zeros.add(tokens)
             if fault := _first_too_high(file, tokens, position, vocab_size):
-                yield fault
                 break
+        if fault := fault or (None if file in vouched_for else zeros.fault(file)):
+            yield fault
         start += count
+
+
+class _Zeros:
+    """Finds the zeros that an interrupted writer or download leaves in a file with no checksum."""
+
+    def __init__(self) -> None:
+        self._tokens = self._zeros = 0
+        self._run_start = 0  # just after the last other id
+        self._longest = 0, 0  # its length and its start
+
+    def add(self, tokens: NDArray[Any]) -> None:
+        is_zero = tokens == 0
+        self._zeros += int(np.count_nonzero(is_zero))
+        # A run that the last block ended in goes on. Starts and ends then alternate.
+        padded = np.concatenate([[True], is_zero, [False]])
+        ends_and_starts = self._tokens + np.flatnonzero(padded[1:] != padded[:-1])
+        starts, ends = np.append(self._run_start, ends_and_starts[1::2]), ends_and_starts[::2]
+        longest = int(np.argmax(ends - starts))
+        self._longest = max(
+            self._longest, (int(ends[longest] - starts[longest]), int(starts[longest]))
+        )
+        self._tokens += len(tokens)
+        self._run_start = int(starts[-1]) if is_zero[-1] else self._tokens
+
+    def fault(self, path: AnyPath) -> str | None:
+        length, start = self._longest
+        has_hole = length >= max(_FEWEST_ZEROS, min(_LONGEST_PADDING, self._tokens // 4))
+        if not has_hole and self._zeros < max(_FEWEST_ZEROS, _MOST_ZEROS * self._tokens):
+            return None
+        return (
+            f"{path}: {self._zeros / self._tokens:.0%} of its tokens are zeros, {length:,} of them "
+            f"in a row from token {start:,}. An interrupted writer or download leaves such a file. "
+            "Write or copy it again."
+        )
 
 
 def _first_too_high(

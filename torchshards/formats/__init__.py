@@ -11,6 +11,7 @@ from torchshards.formats import (
     dolma,
     huggingface,
     litdata,
+    litgpt,
     llmc,
     mds,
     megatron,
@@ -23,7 +24,7 @@ from torchshards.formats import (
 from torchshards.formats.base import Description, Format, Hints
 from torchshards.formats.reading import AnyPath, beside, exists, in_parallel, is_file, is_folder
 from torchshards.formats.splits import two_splits
-from torchshards.storage import paths
+from torchshards.storage import paths, signatures
 from torchshards.storage.remote import RemotePath
 
 # Tried in order: manifests, then magic numbers, then endings. `bare` has nothing to go by.
@@ -31,7 +32,7 @@ BUILT_IN: list[Format] = [
     module.describe
     for module in (
         *(prepared, packed_tokens, padded_rows, mds, litdata, megatron),
-        *(huggingface, npy, llmc, datatrove, dolma, bare),
+        *(huggingface, npy, llmc, litgpt, datatrove, dolma, bare),
     )
 ]
 _ENDINGS = (".bin", ".ds", ".npy", ".arrow")  # of the token files in a folder with no manifest
@@ -63,6 +64,8 @@ class _Finder:
         if is_folder(path):
             return self._describe_folder(path)
         if exists(path):
+            if (found := signatures.identify(self._hints.head(path))) and found.kind != "json":
+                raise found.error(path)
             raise DataError(
                 f"{path}: is not in a known token format. If it is text, run `torchshards prepare` "
                 'on it; if it is bare token ids, pass dtype="uint16" or dtype="uint32".'

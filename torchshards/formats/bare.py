@@ -1,23 +1,21 @@
 """Headerless token files, as nanoGPT writes them: uint16 unless the user or the name says not."""
 
+import struct
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.errors import DataError
 from torchshards.formats.base import WIDTHS, WRITTEN_TYPES, Description, Details, Hints, TokenFile
-from torchshards.formats.reading import AnyPath, Source, exists, size_of
+from torchshards.formats.reading import AnyPath, Source, exists, read_bytes, size_of
+from torchshards.storage import signatures
 from torchshards.storage.remote import RemotePath
 
 NAME = "bare tokens"
 
-# Files that would pass for bare tokens and give wrong rows.
-_FOREIGN_HEADERS = {
-    b"PK\x03\x04": "a ZIP header, as torch.save writes",
-    b"\x28\xb5\x2f\xfd": "a zstd header",
-    **dict.fromkeys((b"\x1f\x8b\x08\x08", b"\x1f\x8b\x08\x00"), "a gzip header"),
-    b"MMIDIDX": "a Megatron index header",
-    b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
-}
+_TEXT_BYTES = bytes([*b"\t\n\r", *range(32, 127)])
+_LONGEST_TAIL = 64 << 10
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
@@ -39,19 +37,21 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
 
 def describe_headerless(path: AnyPath, hints: Hints) -> Description:
     head = hints.head(path)
-    for magic, header in _FOREIGN_HEADERS.items():
-        if head.startswith(magic):
-            raise DataError(
-                f"{path}: starts with {header}, so it is not a bare token file. "
-                "Write its tokens alone to a .bin file, for example with ndarray.tofile."
-            )
+    named = next((name for name in WRITTEN_TYPES if path.name.endswith(f".{name}.bin")), None)
+    dtype = named or hints.dtype or "uint16"
+    # Text is what a file of byte tokens holds.
+    if (found := signatures.identify(head)) and (not found.is_text or WIDTHS[dtype] > 1):
+        raise DataError(f"{path}: is not bare tokens but {found.what}. {found.way_out}.")
+    if _is_modalities(path, head):
+        raise DataError(
+            f"{path}: is a packed file of Modalities, whose header and pickled index are not "
+            "tokens. Copy its data section, from byte 12, to a .bin file."
+        )
     if _has_sample_offsets(head, size_of(path)):
         raise DataError(
             f"{path}: is a litdata chunk or an MDS shard, but no valid index.json lists it. "
             "Restore that."
         )
-    named = next((name for name in WRITTEN_TYPES if path.name.endswith(f".{name}.bin")), None)
-    dtype = named or hints.dtype or "uint16"
     count, excess = divmod(size_of(path), WIDTHS[dtype])
     if excess:
         raise DataError(
@@ -62,13 +62,45 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
         hints.suspect(
             "hidden", f"{path}: is read as uint16, since no index could be seen.{path.store.remark}"
         )
+    if not named and (doubt := hints.doubts_of_width.get(path)):
+        hints.suspect("sidecar", f"{path}: is read as uint16, though {doubt}. Pass dtype=.")
     if not named:
         warn_of_width(path, head, dtype, hints)
+    if WIDTHS[dtype] > 1 and len(head) >= 64 and not head.translate(None, _TEXT_BYTES):
+        hints.suspect(
+            "text",
+            f"{path}: is read as {dtype} tokens, but looks like text. If it is, run `torchshards "
+            'prepare` on it, or pass dtype="uint8" to take its bytes as tokens.',
+        )
+    warn_of_zeros(path, hints)
     return Description(
         NAME,
         [TokenFile(path, dtype, [count])],
         _details=Details(width_is_guessed=not (named or hints.dtype)),
     )
+
+
+def warn_of_zeros(path: AnyPath, hints: Hints) -> None:
+    """Writers that use np.memmap make the file at full size first, and then fill it in."""
+    size = size_of(path)
+    tail = min(size // 2, _LONGEST_TAIL)
+    if tail < 256 or not isinstance(path, Path) or any(read_bytes(path, 64, size - 64)):
+        return
+    if not read_bytes(path, tail, size - tail).strip(b"\0"):
+        hints.suspect(
+            "zeros",
+            f"{path}: ends in a long run of zeros, as a file does whose writer was interrupted. "
+            "They are read as tokens. Write it again, or check it with `torchshards verify`.",
+        )
+
+
+def _is_modalities(path: AnyPath, head: bytes) -> bool:
+    """The data's size, the token width, the data, and then a pickle."""
+    size, width = struct.unpack_from("<QI", head.ljust(12, b"\0"))
+    if width not in (1, 2, 4) or size % width or not 0 < size < size_of(path) - 12:
+        return False
+    after = signatures.identify(read_bytes(path, 64, 12 + size))
+    return after is not None and after.kind == "pickle"
 
 
 def _has_sample_offsets(head: bytes, size: int) -> bool:

@@ -54,6 +54,13 @@ class SideIndex:
     load: LoadEnds | None = None
 
 
+class Checksums(NamedTuple):
+    """The SHA-256 of a prepared shard's files, for the checks that are made as it is used."""
+
+    tokens: str
+    ends: str | None  # None if opening has checked it
+
+
 @dataclass(frozen=True)
 class TokenFile:
     """Runs of tokens in one file: run i is `run_tokens[i]` tokens from byte `run_offsets[i]`.
@@ -72,6 +79,7 @@ class TokenFile:
     ends: AnyPath | SideIndex | ArrayLike | None = None
     _: KW_ONLY
     checksum: str | None = None  # or whatever else tells two readings of a file apart
+    _checksums: Checksums | None = None
 
 
 def file_of_documents(
@@ -140,6 +148,7 @@ class Hints:
 
     def __post_init__(self) -> None:
         self.suspicions: dict[str, str] = {}
+        self.doubts_of_width: dict[AnyPath, str] = {}  # they matter if it is then read as bare
         self._known: dict[Hashable, Any] = {}
         self._last_head = threading.local()
         self._left_to_check = INDEX_BYTES_TO_CHECK
@@ -147,14 +156,6 @@ class Hints:
     def suspect(self, kind: str, message: str) -> None:
         """Something to warn of, once for each kind."""
         self.suspicions[kind] = min(message, self.suspicions.get(kind, message))
-
-    def check_mask(self, path: Source, mask: NDArray[Any]) -> None:
-        if not mask.all():
-            self.suspect(
-                "padding",
-                f"{path}: its attention_mask has zeros, so its rows are padded, and the padding is "
-                "read as tokens. Tokenise without padding.",
-            )
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
         if key not in self._known:
@@ -179,12 +180,15 @@ class Hints:
             self._last_head.path = path
         return bytes(self._last_head.data)
 
-    def side_json(self, path: AnyPath, name: str) -> Json | None:
-        """The JSON object of that name in the folder `path`, or `path` itself if it is so named."""
+    def side_json(self, path: AnyPath, name: str, *marks: str) -> Json | None:
+        """The JSON object of that name in the folder `path`, or `path` itself if it is so named.
+
+        `marks` are as for Json.load_if_any.
+        """
         if path.name != name and self.is_file(path):
             return None
         file = path if path.name == name else path / name
-        return self.once(file, lambda: Json.load_if_any(file))
+        return self.once(file, lambda: Json.load_if_any(file, *marks))
 
 
 # Describes the path, or gives None if it is not in this format.

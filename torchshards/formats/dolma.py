@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -22,8 +23,10 @@ from torchshards.formats.base import (
     width_from_index,
 )
 from torchshards.formats.reading import AnyPath, is_file, read_bytes, size_of
+from torchshards.storage import signatures
 
 _PARSING_COST = 8  # against checking a binary index of the same size
+MAX_ROW_BYTES, _MOST_EMPTY_DOCUMENTS = 1 << 20, 100_000
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
@@ -42,7 +45,10 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         (width,) = seen
         if _looks_right(path, width, hints):
             return _description(path, index, width, partial(_checked_ends, path, index, width))
-    ends = _ends(index)
+    ends = _ends(index, size_of(path))
+    if not len(ends) and _is_blank(path, hints):
+        empty = TokenFile(path, "uint16", [0], ends=SideIndex(index, load=lambda: ends))
+        return Description("Dolma", [empty])
     width = width_from_index(path, index, int(ends[-1]) if len(ends) else 0)
     if size_of(path):
         seen.add(width)
@@ -56,6 +62,11 @@ def _description(path: AnyPath, index: AnyPath, width: int, load: LoadEnds) -> D
     )
 
 
+def _is_blank(path: AnyPath, hints: Hints) -> bool:
+    """A part is made at its full size, and one that nothing was written to is never trimmed."""
+    return not any(hints.head(path)) and not any(read_bytes(path, 64, max(0, size_of(path) - 64)))
+
+
 def _looks_right(path: AnyPath, width: int, hints: Hints) -> bool:
     """An interrupted part ends in zeros."""
     return (
@@ -66,7 +77,7 @@ def _looks_right(path: AnyPath, width: int, hints: Hints) -> bool:
 
 
 def _checked_ends(path: AnyPath, index: AnyPath, width: int) -> NDArray[np.uint64]:
-    ends = _ends(index)
+    ends = _ends(index, size_of(path))
     if width_from_index(path, index, int(ends[-1]) if len(ends) else 0) != width:
         raise DataError(
             f"{path}: its tokens are not as wide as the other parts'. Open it by itself."
@@ -74,13 +85,32 @@ def _checked_ends(path: AnyPath, index: AnyPath, width: int) -> NDArray[np.uint6
     return ends
 
 
-def _ends(index: AnyPath) -> NDArray[np.uint64]:
+def _rows(text: io.TextIOWrapper) -> Iterator[list[str]]:
+    """csv.reader would gather a row of any length, and quotes let a row run over many lines."""
+    left = MAX_ROW_BYTES
+
+    def lines() -> Iterator[str]:
+        nonlocal left
+        while line := text.readline(left + 1):
+            if (left := left - len(line)) < 0:
+                raise ValueError(f"its row is over {MAX_ROW_BYTES >> 20} MiB")
+            yield line
+
+    for row in csv.reader(lines()):
+        left = MAX_ROW_BYTES
+        yield row
+
+
+def _ends(index: AnyPath, data_bytes: int) -> NDArray[np.uint64]:
     ends, reached = array.array("Q"), 0
     try:
         with index.open("rb") as file, gzip.open(file) as unpacked:
-            for start, end, *_ in csv.reader(io.TextIOWrapper(unpacked, "latin-1", newline="")):
+            signatures.refuse_lfs_pointer(index, file.peek(64))
+            for start, end, *_ in _rows(io.TextIOWrapper(unpacked, "latin-1", newline="")):
                 if int(start) != reached or int(end) < reached:
                     raise ValueError(f"it runs from {start:.30} to {end:.30}, after {reached}")
+                if len(ends) > data_bytes + _MOST_EMPTY_DOCUMENTS:
+                    raise ValueError("it lists far more documents than there are tokens")
                 ends.append(reached := int(end))
     except DataError:
         raise

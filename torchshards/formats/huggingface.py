@@ -1,10 +1,12 @@
 """Hugging Face's save_to_disk, and single Arrow files: each row of a list column is a document."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.errors import DataError
-from torchshards.formats import arrow_ipc, selection
+from torchshards.formats import arrow_ipc, masks, selection
 from torchshards.formats.arrow_ipc import Array, Field
 from torchshards.formats.base import (
     WIDTHS,
@@ -15,15 +17,20 @@ from torchshards.formats.base import (
     file_of_documents,
 )
 from torchshards.formats.reading import AnyPath, in_parallel, read_array
+from torchshards.storage import signatures
+
+_VALUES_TO_SAMPLE = 1 << 16
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
-    if splits := hints.side_json(path, "dataset_dict.json"):
+    if splits := hints.side_json(path, "dataset_dict.json", "splits"):
         raise DataError(
             f"{splits.path.parent}: holds the splits {splits.raw.get('splits')}. Open one of its "
             f"folders, such as {splits.path.parent / 'train'}."
         )
-    if (saved := selection.saved_files(hints.side_json(path, "state.json"))) is not None:
+    if (
+        saved := selection.saved_files(hints.side_json(path, "state.json", "_data_files"))
+    ) is not None:
         files = saved
     elif _is_arrow(path, hints.head(path)):
         files = [path]
@@ -33,9 +40,10 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
 
 
 def _is_arrow(path: AnyPath, head: bytes) -> bool:
-    return head.startswith(arrow_ipc.FILE_MAGIC) or (
-        head.startswith(arrow_ipc.STREAM_MAGIC) and path.suffix == ".arrow"
-    )
+    if path.suffix == ".arrow":  # even if its header is damaged, which is then said
+        return head.startswith((arrow_ipc.FILE_MAGIC, arrow_ipc.STREAM_MAGIC))
+    found = signatures.identify(head)
+    return found is not None and found.kind == "arrow"
 
 
 def _token_file(path: AnyPath, hints: Hints) -> TokenFile:
@@ -56,15 +64,25 @@ def _token_file(path: AnyPath, hints: Hints) -> TokenFile:
         offsets.append(column.children[0].buffers[1][0] + int(bounds[0]) * WIDTHS[dtype])
         counts.append(int(bounds[-1] - bounds[0]))
         lengths.append(np.diff(bounds))
-    if batches and name != "attention_mask" and (mask := lists.get("attention_mask")) is not None:
-        values, mask_type = (
-            batches[0].columns[mask].children[0],
-            str(fields[mask].children[0].dtype),
-        )
-        at, size = values.buffers[1]
-        count = min(values.length, size // WIDTHS[mask_type], 1 << 16)
-        hints.check_mask(path, read_array(path, mask_type, count, at))
+    arrays = {field.name: number for number, field in enumerate(fields) if field.is_list}
+
+    def sample(other: str) -> NDArray[Any] | None:
+        ends = batches[:: max(1, len(batches) - 1)]
+        return _first_values(path, fields[arrays[other]], [b.columns[arrays[other]] for b in ends])
+
+    masks.check_columns(path, arrays if batches else (), name, sample, hints)
     return file_of_documents(path, dtype, counts, offsets, np.concatenate(lengths), name)
+
+
+def _first_values(path: AnyPath, field: Field, columns: list[Array]) -> NDArray[Any] | None:
+    if (dtype := field.children[0].dtype) not in WIDTHS:
+        return None
+    parts = []
+    for values in (column.children[0] for column in columns):
+        at, size = values.buffers[1]
+        count = min(values.length, size // WIDTHS[dtype], _VALUES_TO_SAMPLE)
+        parts.append(read_array(path, dtype, count, at))
+    return np.concatenate(parts)
 
 
 def _bounds(path: AnyPath, field: Field, column: Array) -> NDArray[np.int64]:

@@ -3,9 +3,12 @@
 import json
 import re
 from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from torchshards.errors import DataError
-from torchshards.formats import samples
+from torchshards.formats import masks, samples
 from torchshards.formats.base import WIDTHS, Description, Hints, TokenFile, choose_column
 from torchshards.formats.reading import AnyPath, Json, Source, in_parallel, read_array, read_bytes
 
@@ -55,6 +58,14 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         peek = samples.peek_into(source, whole)
         samples.find_part(source, starts[:1], stops[:1], sizes, leaf, peek)
         found = samples.find_part(source, starts, stops, sizes, leaf, peek if whole else None)
+
+        def first_item(other: str) -> NDArray[Any]:
+            part = names.index(other)
+            at, size = samples.find_part(source, starts[:1], stops[:1], sizes, part, peek)
+            part_dtype = str(dtypes[part])
+            return read_array(source, part_dtype, size[0] // WIDTHS[part_dtype], int(at[0]))
+
+        masks.check_columns(source, usable if len(starts) else (), name, first_item, hints)
         return samples.token_file(source, dtype, *found, name)
 
     return Description("litdata", in_parallel(token_file, chunks))

@@ -12,7 +12,10 @@ _OTHERS = {20240522: "an evaluation set", 20240326: "a model", 20240328: "a toke
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
-    magic, version, count = struct.unpack_from("<3i", hints.head(path).ljust(12, b"\0"))
+    head = hints.head(path)
+    magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
+    if any(head[_HEADER_BYTES // 2 : _HEADER_BYTES]) and not 0 < version < 16:
+        return None  # bare tokens, even if the first two ids spell a magic number
     if magic in _OTHERS:
         raise DataError(
             f"{path}: is {_OTHERS[magic]} of llm.c, not tokens. Leave it out with a glob."

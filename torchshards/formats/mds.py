@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchshards.errors import DataError
-from torchshards.formats import bare, samples
+from torchshards.formats import bare, masks, samples
 from torchshards.formats.base import (
     WIDTHS,
     Description,
@@ -28,6 +30,7 @@ from torchshards.formats.reading import (
 from torchshards.formats.samples import Numbers, Peek
 from torchshards.formats.splits import two_splits
 
+_ARRAY = re.compile("bytes|ndarray")
 _TOKEN_ENCODING = re.compile(r"bytes|ndarray(?::(u?int(?:8|16|32|64))(:[0-9, ]+)?)?")
 
 
@@ -109,14 +112,20 @@ def _token_file(shard: Json, hints: Hints) -> TokenFile:
         found = locate(slice(None), None, dtype)
         if (found[1][edges] != starts).any():
             found = locate(slice(None), samples.peek_into(source, whole=True))
-    if "attention_mask" in usable and name != "attention_mask":
-        mask, peek = names.index("attention_mask"), samples.peek_into(source, whole=False)
-        first = samples.find_part(source, bounds[:1], bounds[1:2], sizes, mask, peek)
-        if encodings[mask] != "bytes":
-            dtype, at, size = _without_prefix(source, encodings[mask], *first, peek, "", hints)
-            hints.check_mask(
-                source, read_array(source, dtype, size[0] // WIDTHS[dtype], int(at[0]))
-            )
+
+    def first_sample(other: str) -> NDArray[Any] | None:
+        part, peek = names.index(other), samples.peek_into(source, whole=False)
+        if other not in usable or encodings[part] == "bytes":
+            return None
+        first = samples.find_part(source, bounds[:1], bounds[1:2], sizes, part, peek)
+        try:
+            dtype, at, size = _without_prefix(source, encodings[part], *first, peek, "", hints)
+        except DataError:  # not flat integers, which is no fault in a column that is not read
+            return None
+        return read_array(source, dtype, size[0] // WIDTHS[dtype], int(at[0]))
+
+    arrays = [other for other, code in zip(names, encodings, strict=True) if _ARRAY.match(code)]
+    masks.check_columns(source, arrays, name, first_sample, hints)
     return samples.token_file(source, *found, name)
 
 

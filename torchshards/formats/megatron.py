@@ -6,19 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.errors import DataError
-from torchshards.formats import bare
+from torchshards.formats import bare, selection
 from torchshards.formats.base import WIDTHS, Description, Hints, Sequences, SideIndex, TokenFile
 from torchshards.formats.reading import (
     AnyPath,
     beside,
     exists,
     is_file,
+    is_folder,
     read_array,
     read_bytes,
     size_of,
 )
 
-_TYPES = {
+TYPES = {
     1: "uint8",
     2: "int8",
     3: "int16",
@@ -35,7 +36,7 @@ _WAY_OUT = "Restore both files, or do without the index by passing dtype= and eo
 def describe(path: AnyPath, hints: Hints) -> Description | None:
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
     data, index = beside(prefix, ".bin"), beside(prefix, ".idx")
-    if not is_file(index) or (path not in (data, index) and exists(path)):
+    if not is_file(index) or (path not in (data, index) and _is_something_else(path)):
         return None
     head = read_bytes(index, 34)
     if head.startswith(b"TNTIDX") and not hints.dtype:
@@ -52,7 +53,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     except DataError as error:
         # Given both of these, the tokens can do without a faulty index, which some writers made.
         told_all = hints.dtype and hints.separator_given
-        if not told_all or WIDTHS[_TYPES.get(code, str(hints.dtype))] != WIDTHS[str(hints.dtype)]:
+        if not told_all or WIDTHS[TYPES.get(code, str(hints.dtype))] != WIDTHS[str(hints.dtype)]:
             raise
         hints.suspect("index", f"{error} It is read as bare tokens, as dtype= and eos_id= say.")
         return bare.describe_headerless(data, hints)
@@ -60,23 +61,33 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     return Description(name, [TokenFile(data, dtype, [count], ends=SideIndex(index, layout))])
 
 
+def _is_something_else(prefix: AnyPath) -> bool:
+    """Training with Megatron leaves a folder of the prefix's name, with only `cache` in it."""
+    if is_folder(prefix):
+        return [path.name for path in selection.children(prefix)] != ["cache"]
+    return exists(prefix)
+
+
 def _layout(index: AnyPath, head: bytes) -> tuple[str, str, Sequences]:
     version, code, count, entries = struct.unpack_from("<QBQQ", head.ljust(34, b"\0"), 9)
-    if version != 1 or code not in _TYPES:
+    if version != 1 or code not in TYPES:
         raise DataError(
             f"{index}: has version {version} and type code {code}, but only version 1 with an "
             f"integer type holds token ids. {_WAY_OUT}"
         )
     size, end = size_of(index), 34 + 12 * count + 8 * entries
     if size == 26 + 12 * count:  # the same magic and version, but no document table
-        return "fairseq", _TYPES[code], Sequences(count, count, 26, 26 + 4 * count, 0)
+        return "fairseq", TYPES[code], Sequences(count, count, 26, 26 + 4 * count, 0)
+    if size == end and entries <= 1 and not any(read_bytes(index, 8, 34 + 12 * count)):
+        # GPT-NeoX's merge leaves the table as [0], and takes each sequence as a document.
+        return "Megatron", TYPES[code], Sequences(count, count, 34, 34 + 4 * count, 0)
     if size not in (end, end + count) or not entries:
         raise DataError(
             f"{index}: has {size:,} bytes, but its header describes {end:,}. {_WAY_OUT}"
         )
     return (
         "Megatron",
-        _TYPES[code],
+        TYPES[code],
         Sequences(count, entries - 1, 34, 34 + 4 * count, 34 + 12 * count),
     )
 

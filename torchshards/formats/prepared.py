@@ -12,6 +12,7 @@ from torchshards.errors import DataError
 from torchshards.formats.base import (
     INDEX_BYTES_TO_CHECK,
     WIDTHS,
+    Checksums,
     Description,
     Details,
     Hints,
@@ -95,7 +96,15 @@ def _describe(manifest: Json, snapshot: AnyPath | None, lease: object) -> Descri
         _check_index(shard, check_in_full)
         checksum = tokens.text("sha256") + ends.text("sha256")
         count = shard.count("num_tokens")
-        return TokenFile(file_of(tokens), dtype, [count], ends=file_of(ends), checksum=checksum)
+        for_later = Checksums(tokens.text("sha256"), None if check_in_full else ends.text("sha256"))
+        return TokenFile(
+            file_of(tokens),
+            dtype,
+            [count],
+            ends=file_of(ends),
+            checksum=checksum,
+            _checksums=for_later,
+        )
 
     files = in_parallel(token_file, shards)
     tokenizer = manifest.child("tokenizer") if manifest.raw.get("tokenizer") else None

@@ -23,6 +23,10 @@ Source = Path | RemotePath | Compressed
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _THREADS, _PATIENCE_SECONDS = 16, 0.002
+MAX_JSON_BYTES, MAX_JSON_DEPTH = 256 << 20, 64
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+_LFS_POINTER_BYTES = range(126, 145)
 
 
 def beside(path: AnyPath, ending: str) -> AnyPath:
@@ -78,25 +82,33 @@ def unreadable(path: Source, error: OSError) -> DataError:
 
 
 def size_of(path: Source) -> int:
+    """A Git LFS pointer is refused here, before its size can be mistaken for a cut file's."""
     try:
-        return path.size if isinstance(path, Compressed) else path.stat().st_size
+        size = path.size if isinstance(path, Compressed) else path.stat().st_size
     except OSError as error:
         raise unreadable(path, error) from None
+    if size in _LFS_POINTER_BYTES and not isinstance(path, Compressed):
+        read_bytes(path, size)
+    return size
 
 
 def read_bytes(path: Source, count: int = -1, offset: int = 0) -> bytes:
-    """Fewer than `count` if the file ends first."""
+    """Fewer than `count` if the file ends first. A Git LFS pointer is refused."""
     try:
         if isinstance(path, RemotePath):
-            return path.read_bytes(count, offset)
-        if isinstance(path, Compressed):
+            data = path.read_bytes(count, offset)
+        elif isinstance(path, Compressed):
             stop = path.size if count < 0 else min(path.size, offset + count)
-            return b"".join(path.fetch_parts(offset, stop))
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(count)
+            data = b"".join(path.fetch_parts(offset, stop))
+        else:
+            with path.open("rb") as file:
+                file.seek(offset)
+                data = file.read(count)
     except OSError as error:
         raise unreadable(path, error) from None
+    if not offset:
+        signatures.refuse_lfs_pointer(path, data)
+    return data
 
 
 def read_array(path: Source, dtype: str, count: int, offset: int = 0) -> NDArray[Any]:
@@ -129,16 +141,47 @@ def find_manifest(path: AnyPath, format_name: str) -> "Json | None":
 
 
 class NotJsonError(DataError):
-    """The file can be read, but does not hold one JSON value."""
+    """The file can be read, but does not hold one JSON value within the limits."""
 
 
 def read_json(path: AnyPath) -> Any:
-    data = read_bytes(path)
-    signatures.refuse_lfs_pointer(path, data)
+    if (size := size_of(path)) > MAX_JSON_BYTES:
+        raise NotJsonError(
+            f"{path}: has {size:,} bytes, but a manifest may have at most {MAX_JSON_BYTES >> 20} "
+            "MiB. Restore it, or open the data as several smaller parts."
+        )
     try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise NotJsonError(f"{path}: is not valid JSON ({error}). Restore it.") from None
+        data = read_bytes(path, size)
+        if not _nests_too_deep(data):
+            return json.loads(data)
+        fault = f"nests more than {MAX_JSON_DEPTH} levels deep"
+    except DataError:
+        raise
+    except MemoryError:
+        fault = "holds more values than fit in memory"
+    except ValueError as error:
+        found = signatures.identify(data)
+        if found and found.kind != "json":
+            raise NotJsonError(str(found.error(path))) from None
+        fault = f"is not valid JSON ({error})"
+    raise NotJsonError(f"{path}: {fault}. Restore it.")
+
+
+def _nests_too_deep(data: bytes) -> bool:
+    """Found before parsing, since the parser's own limit is whatever the stack allows."""
+    if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
+        return False
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    depth = quotes = 0
+    for start in range(0, len(marks), 1 << 20):
+        part = marks[start : start + (1 << 20)]
+        quotes_so_far = quotes + np.cumsum(part == ord('"'))
+        depths = depth + np.cumsum(_DEPTH_STEPS[part] * (quotes_so_far % 2 == 0))
+        if depths.max() > MAX_JSON_DEPTH:
+            return True
+        depth, quotes = depths[-1], quotes_so_far[-1]
+    return False
 
 
 class Json:
@@ -155,11 +198,17 @@ class Json:
         return cls(path, read_json(path))
 
     @classmethod
-    def load_if_any(cls, path: AnyPath) -> "Json | None":
-        """None if it is missing or something else: such names are common, so it may be anyone's."""
+    def load_if_any(cls, path: AnyPath, *marks: str) -> "Json | None":
+        """None if it is missing or something else: such names are common, so it may be anyone's.
+
+        A damaged one is an error if any of `marks` shows that it was ours.
+        """
         try:
             value = read_json(path) if is_file(path) else None
         except NotJsonError:
+            head = read_bytes(path, signatures.HEAD_BYTES)
+            if any(mark.encode() in head for mark in marks):
+                raise
             return None
         return cls(path, value) if isinstance(value, dict) else None
 

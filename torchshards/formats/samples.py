@@ -17,6 +17,7 @@ from torchshards.storage.compressed import Compressed
 
 Numbers = NDArray[np.int64]
 Peek = Callable[[Numbers, int], Numbers]  # the unsigned integers of this width at these places
+_MARKS = ("column_encodings", "chunk_bytes")  # keys near the start of either tool's index.json
 
 
 def listed_in(
@@ -29,9 +30,9 @@ def listed_in(
         first = entries[0] if isinstance(entries, list) and entries else None
         return isinstance(first, dict) and mark in first
 
-    if (index := hints.side_json(path, "index.json")) and is_ours(index):
+    if (index := hints.side_json(path, "index.json", *_MARKS)) and is_ours(index):
         return index, index.children(key)
-    index = hints.side_json(path.parent, "index.json") if hints.is_file(path) else None
+    index = hints.side_json(path.parent, "index.json", *_MARKS) if hints.is_file(path) else None
     if not index or not is_ours(index):
         return None
     by_name = hints.once(

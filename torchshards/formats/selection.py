@@ -133,7 +133,7 @@ def _choose(names: list[AnyPath], is_data: Callable[[str], bool]) -> Selection:
     check_finished(names)
     files = [path for path in names if is_data(path.name) and not is_side_file(path.name)]
     state = next((path for path in names if path.name == "state.json"), None)
-    saved = saved_files(Json.load_if_any(state)) if state else None
+    saved = saved_files(Json.load_if_any(state, "_data_files")) if state else None
     if saved and is_data(saved[0].name):
         if missing := [path for path in saved if not exists(path)]:
             raise DataError(f"{missing[0]}: is listed in state.json, but is missing. Restore it.")

@@ -100,12 +100,12 @@ def leads_to_folder(entry: os.DirEntry[str]) -> bool:
 def matches(pattern: PathLike) -> list[Path]:
     """What glob.glob finds with recursive=True, but `**` never goes round a loop of links."""
     parts = absolute_pattern(pattern).split("/")
-    found = set(_matches("/", [part for part in parts if part], ()))
+    found = set(_matches("/", [part for part in parts if part]))
     wants_folders = not parts[-1]
     return in_natural_order(Path(path) for path in found if not wants_folders or is_folder(path))
 
 
-def _matches(folder: str, parts: list[str], above: tuple[str, ...]) -> Iterator[str]:
+def _matches(folder: str, parts: list[str], above: tuple[str, ...] = ()) -> Iterator[str]:
     """`above` holds the real paths of the folders that `**` has come down through."""
     if not parts:
         yield folder
@@ -114,13 +114,13 @@ def _matches(folder: str, parts: list[str], above: tuple[str, ...]) -> Iterator[
     if not is_pattern(first):
         path = os.path.join(folder, first)
         if is_folder(path) if rest else status(path):
-            yield from _matches(path, rest, above)
+            yield from _matches(path, rest)
         return
     if first == "**":
         if (real := os.path.realpath(folder)) in above:
             return
         above = (*above, real)
-        yield from _matches(folder, rest, above)
+        yield from _matches(folder, rest)
     for entry in entries(folder):
         is_hidden = entry.name.startswith(".") and not first.startswith(".")
         if is_hidden or not fnmatchcase(entry.name, first):

@@ -174,11 +174,17 @@ def _load_dataset(entry: str) -> Any:
     name, *rest = entry.removeprefix(_DATASET_PREFIX).split(":")
     if not name or len(rest) > 2:
         raise ValueError(
-            f"{entry}: write dataset:NAME, dataset:NAME:SPLIT or dataset:NAME:CONFIG:SPLIT"
+            f"{entry}: write dataset:NAME, then :CONFIG, :SPLIT or :CONFIG:SPLIT if it needs them"
         )
     datasets = extras.require("datasets", entry)
-    config = rest[0] if len(rest) == 2 else None
-    return datasets.load_dataset(name, config, split=rest[-1] if rest else "train", streaming=True)
+    load = partial(datasets.load_dataset, name, streaming=True)
+    try:
+        return load(rest[0] if len(rest) == 2 else None, split=rest[-1] if rest else "train")
+    except ValueError:
+        # One word is a split if it can be, and else a configuration.
+        if len(rest) != 1 or rest[0] not in datasets.get_dataset_config_names(name):
+            raise
+    return load(rest[0], split="train")
 
 
 def _belongs_to(output: AnyPath | None) -> Callable[[AnyPath], bool]:
