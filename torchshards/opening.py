@@ -1,6 +1,7 @@
 """ts.open: whatever the user has -> a Corpus."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -86,8 +87,8 @@ def open(
         descriptions += [_as_told(description, hints, eos_id, use_index) for description in found]
         pinned += _pin(place, glob, found)
         names.append(str(place) if isinstance(place, RemotePath) else str(source))
-    if len(sources) > 1:  # each folder or glob has been looked at, but not a shell's list of files
-        _suspect_duplicates(descriptions, hints)
+    if len(sources) > 1:
+        _check_together(list(first_named), descriptions, hints)
     name = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
     if eos_first and any(description.eos_id is not None for description in descriptions):
         raise DataError(f"{name}: says itself where its documents end. Drop eos_first=.")
@@ -126,10 +127,29 @@ def dtype_name(dtype: Any, allowed: tuple[str, ...]) -> str:
     return arguments.choice("dtype", name, allowed)
 
 
-def _suspect_duplicates(descriptions: list[Description], hints: Hints) -> None:
+def _check_together(
+    groups: list[tuple[str, ...]], descriptions: list[Description], hints: Hints
+) -> None:
+    """Each folder or glob has been looked at by itself, but a shell's glob gives a list of files.
+
+    `groups` has the files of each path. A path that is simply given twice is there once.
+    """
+    counts = Counter(file for group in groups for file in set(group))
+    if repeated := [file for file, count in counts.items() if count > 1]:
+        hints.suspect(
+            "overlap",
+            f"{repeated[0]}: is in more than one of the paths, so it is read twice. Narrow them.",
+        )
     sources = [file.source for description in descriptions for file in description.files]
-    for duplicate in duplicates.among([path for path in sources if isinstance(path, AnyPath)]):
+    files = [source for source in sources if isinstance(source, AnyPath)]
+    for duplicate in duplicates.among(files):
         hints.suspect(duplicate.kind, duplicate.message)
+    if companions := selection.companions_among(files):
+        hints.suspect(
+            "companions",
+            f"{companions[0]}: is read as tokens, but is named as a mask, labels or offsets for "
+            "another of the files. If it is one, leave it out.",
+        )
 
 
 def _comes_first(name: str, descriptions: list[Description], eos_id: int | None) -> bool:

@@ -180,7 +180,8 @@ def test_other_arrays_beside_tokens_are_left_out(tokens, companion):
     write(tokens, companion)
     with pytest.warns(UserWarning, match=companion):
         assert [file.name for file in ts.open(".").files] == [tokens]
-    assert ts.open([tokens, companion]).num_tokens == 2
+    with pytest.warns(UserWarning, match=f"{companion}: is read as tokens"):
+        assert ts.open([tokens, companion]).num_tokens == 2
 
 
 def test_tokens_about_masks_are_tokens():
@@ -199,6 +200,34 @@ def test_an_unfinished_download_is_warned_of(read, ending):
     write(f"a.{ending}", f"b.{ending}.part")
     with pytest.warns(UserWarning, match="unfinished download"):
         read(".")
+
+
+def test_a_gap_among_shards_and_an_empty_file_are_warned_of():
+    write(*(f"part-0000{number}-of-00009.jsonl" for number in (0, 1)), "a.bin")
+    assert len(chosen(".")) == 2
+    write("part-00003-of-00009.jsonl")
+    with pytest.warns(UserWarning, match=r"00001-of-00009\.jsonl: the shard after it is missing"):
+        chosen(".")
+    assert len(chosen("*.jsonl")) == 3
+    Path("b.bin").touch()
+    with pytest.warns(UserWarning, match="has 0 bytes"):
+        ts.open("*.bin")
+
+
+def test_overlapping_paths_and_a_second_download_are_warned_of():
+    write("a.bin", "b.bin")
+    assert ts.open(["a.bin", "a.bin"]).num_tokens == 2
+    with pytest.warns(UserWarning, match="more than one of the paths"):
+        ts.open(["a.bin", "*.bin"])
+    shutil.copy("a.bin", "a (1).bin")
+    with pytest.warns(UserWarning, match=r"copy of a\.bin"):
+        ts.open(".")
+
+
+def test_an_empty_path_is_not_the_working_folder():
+    write("a.jsonl")
+    with pytest.raises(ts.DataError, match="empty path"):
+        prepare("")
 
 
 def failing(monkeypatch, function, name, code):

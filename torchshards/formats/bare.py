@@ -32,6 +32,8 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
             f"{path}: its token type may be in {path.with_suffix('.idx').name}, which is not a "
             'known index. Restore that, or pass dtype="uint16" or dtype="uint32" to do without it.'
         )
+    if not hints.head(path):
+        hints.suspect("empty", f"{path}: has 0 bytes. If its download failed, download it again.")
     return describe_headerless(path, hints)
 
 

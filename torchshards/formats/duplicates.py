@@ -14,7 +14,8 @@ _TABLE_ENDING = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow|feather)
 _MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_[0-9]+_of_[0-9]+)?\.arrow")
 _PART_NUMBER = re.compile(r"[_.-](?:part[_-]?)?[0-9]+(?=[_.-]|\Z)")
 _MEGATRON_NAME = re.compile(r".*_(document|sentence)\.bin")
-_SHARD_COUNT = re.compile(r"(.*?)[0-9]+-of-([0-9]+)(?:-[0-9a-f]{16})?(\.[^/]*)")
+_SECOND_DOWNLOAD = re.compile(r" ?\([0-9]+\)(?=\.[^/]*\Z)")
+SHARD_NAME = re.compile(r"(.*?)([0-9]+)-of-([0-9]+)(?:-[0-9a-f]{16})?(\.[^/]*)")
 _WAY_OUT = "Choose one or the other with a glob, or list the files."
 
 
@@ -28,7 +29,7 @@ def among(files: Sequence[AnyPath]) -> Iterator[Duplicate]:
     """At most one of each kind. A path that is simply listed twice is taken to be meant."""
     files = list(dict.fromkeys(files))
     if len(files) > 1:
-        for search in (_partitions, _map_cache, _conversions, _two_shardings, _links):
+        for search in (_partitions, _map_cache, _conversions, _downloads, _two_shardings, _links):
             if found := search(files):
                 yield found
 
@@ -95,12 +96,26 @@ def _is_description(*pair: AnyPath) -> bool:
     return sum(".json" in Path(path.name).suffixes for path in pair) == 1
 
 
+def _downloads(files: Sequence[AnyPath]) -> Duplicate | None:
+    """A browser saves a second download of a.bin as "a (1).bin"."""
+    by_name = {str(path): path for path in files}
+    for name, path in by_name.items():
+        first = by_name.get(_SECOND_DOWNLOAD.sub("", name), path)
+        if first != path and is_file(path) and size_of(first) == size_of(path):
+            return Duplicate(
+                "downloads",
+                f"{path}: looks like a copy of {first.name}, so the same data may be read twice. "
+                f"{_WAY_OUT}",
+            )
+    return None
+
+
 def _two_shardings(files: Sequence[AnyPath]) -> Duplicate | None:
     """Saving again with another number of shards leaves the old ones in place."""
     first: dict[tuple[str, str], tuple[str, AnyPath]] = {}
     for path in files:
-        if found := _SHARD_COUNT.fullmatch(path.name):
-            stem, count, ending = found.groups()
+        if found := SHARD_NAME.fullmatch(path.name):
+            stem, _, count, ending = found.groups()
             other_count, other = first.setdefault((f"{path.parent}/{stem}", ending), (count, path))
             if other_count != count:
                 return Duplicate(

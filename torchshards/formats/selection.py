@@ -6,6 +6,7 @@ it gets a warning instead.
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -169,6 +170,19 @@ def check_finished(names: Sequence[AnyPath], suspect: Suspect = _warn_now) -> No
             f"{unfinished[0]}: is left from an unfinished download, so data may be missing. "
             "Finish the download, or remove this file.",
         )
+    # Taking only the first few shards is common. A gap between two is more likely a failure.
+    numbers: dict[tuple[str, ...], dict[int, AnyPath]] = defaultdict(dict)
+    for path in names:
+        if found := duplicates.SHARD_NAME.fullmatch(path.name):
+            numbers[found.group(1, 3, 4)][int(found[2])] = path
+    for shards in numbers.values():
+        if gaps := [number for number in sorted(shards)[:-1] if number + 1 not in shards]:
+            suspect(
+                "gap",
+                f"{shards[gaps[0]]}: the shard after it is missing, though later ones are there. "
+                "Download it again, or choose the files with a glob if that is meant.",
+            )
+            return
 
 
 def screen(
@@ -181,7 +195,7 @@ def screen(
     others = [path for path in found if not is_side_file(path.name)]
     # Among other prose, a README that a glob matches is one more document.
     files = others if others and not any(map(_is_prose, others)) else list(found)
-    companions = _companions(files)
+    companions = companions_among(files)
     if companions:
         suspect(
             "companions",
@@ -222,7 +236,7 @@ def _is_prose(path: AnyPath) -> bool:
     return Path(name).suffix in _PROSE_ENDINGS and not (name == path.name and is_folder(path))
 
 
-def _companions(files: Sequence[AnyPath]) -> list[AnyPath]:
+def companions_among(files: Sequence[AnyPath]) -> list[AnyPath]:
     """Arrays that go with a token file, as OLMo's labels_mask_part_0000.npy does."""
     arrays = [path for path in files if path.suffix in _ARRAY_ENDINGS]
     names = {str(path) for path in arrays}

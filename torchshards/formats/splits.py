@@ -27,11 +27,13 @@ def two_splits(files: Sequence[object]) -> str:
     It goes by the last such word below their common folder, as in train_data/val.bin.
     """
     names = _below_common_folder(files)[::-1]
-    splits = {["train", *_SPLIT.findall(name.lower())][-1]: name for name in names}
+    words = [(_SPLIT.findall(name.lower()), name) for name in names]
+    splits = {"train": name for found, name in words if not found}
+    splits |= {found[-1]: name for found, name in words if found}
     if len(splits) == 1:
         # Random names can spell a word in camel case, so there both sides must have one.
         parted = {name: _SPLIT.findall(_HUMP.sub("_", name).lower()) for name in names}
-        splits = {words[-1]: name for name, words in parted.items() if words}
+        splits = {found[-1]: name for name, found in parted.items() if found}
         splits = splits if "train" in splits else {}
     if len(splits) < 2:
         return ""

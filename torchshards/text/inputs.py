@@ -116,6 +116,8 @@ def resolve(
     for entry in _entries(given):
         if not isinstance(entry, str | os.PathLike):
             inputs.sources.append(Feed(f"the {type(entry).__name__}", entry))
+        elif entry == "":  # an unset variable, which would stand for the working folder
+            raise DataError('an input is an empty path. Check it, or write "." for this folder.')
         elif entry == "-":
             inputs.sources.append(Feed("standard input", "-"))
         elif isinstance(entry, str) and entry.startswith(_DATASET_PREFIX):
