@@ -27,9 +27,9 @@ def two_splits(files: Sequence[object]) -> str:
     It goes by the last such word below their common folder, as in train_data/val.bin.
     """
     names = _below_common_folder(files)[::-1]
-    words = [(_SPLIT.findall(name.lower()), name) for name in names]
-    splits = {"train": name for found, name in words if not found}
-    splits |= {found[-1]: name for found, name in words if found}
+    # Files that state no split count as training data, but one that says so is the better example.
+    names.sort(key=lambda name: bool(_SPLIT.search(name.lower())))
+    splits = {["train", *_SPLIT.findall(name.lower())][-1]: name for name in names}
     if len(splits) == 1:
         # Random names can spell a word in camel case, so there both sides must have one.
         parted = {name: _SPLIT.findall(_HUMP.sub("_", name).lower()) for name in names}
