@@ -9,6 +9,7 @@ EXTRAS = {
     "datasets": "datasets",
     "tiktoken": "tiktoken",
     "ray": "ray",
+    "warcio": "warc",
     "s3fs": "s3",
     "gcsfs": "gcs",
 }

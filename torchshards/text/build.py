@@ -1,24 +1,30 @@
 """One call of `prepare`: reuse what is done, run the rest, and commit the manifest."""
 
 import hashlib
+import secrets
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from torchshards import fingerprint
 from torchshards.errors import DataError, warn
 from torchshards.formats import prepared
 from torchshards.formats.base import WIDTHS, Hints
 from torchshards.formats.reading import Json, read_bytes
-from torchshards.text import progress
+from torchshards.storage.remote import RemotePath
+from torchshards.text import filters, progress
 from torchshards.text.digests import Digests
 from torchshards.text.encoder import COUNTS, Encoder
 from torchshards.text.engines import Engine, OnBytes
 from torchshards.text.folder import Entry, Folder
 from torchshards.text.inputs import Inputs
+from torchshards.text.marks import Marks
 from torchshards.text.plan import Planner
+from torchshards.text.repeats import EarlierShards
 from torchshards.text.spool import Spool
 from torchshards.text.tasks import Task
 
@@ -39,65 +45,119 @@ class Build:
     force: bool
     show_progress: bool
     total_bytes: int | None
+    unwritable: str | None  # why the folder cannot be changed. If None, the caller holds its lock.
 
-    def run(self, writable: bool) -> bool:
-        """Whether the corpus changed. If `writable`, the caller must hold the folder's lock."""
+    def run(self) -> int:
+        """Gives the number of repaired documents that this call added to the corpus."""
+        if not self.unwritable:
+            return self._run(self.folder.work)
+        with TemporaryDirectory() as spool_folder:
+            return self._run(Path(spool_folder))
+
+    def _run(self, spool_folder: Path) -> int:
         current = self.folder.manifest()
         recipe = self._recipe()
         base = self._base(current, recipe)
-        if writable:
+        if not self.unwritable:
             self.folder.remove_abandoned()
             if self.force:
                 self.folder.forget_progress()
         earlier = _tasks_in(base) if base else []
-        digests = (
-            read_bytes(prepared.file_of(base.child("inputs"))).decode().split() if base else []
-        )
+        marks = Marks(recipe, base.child("recipe").raw if base else recipe, _stored_marks(base))
+        has_unknown_filter = filters.is_incomplete(recipe.get("filter"))
         planner = Planner(
             self.folder,
             self.encoder.options,
-            fingerprint.of_json(recipe),
+            # Doing the work again is better than serving the tokens of another filter.
+            secrets.token_hex(32) if has_unknown_filter else fingerprint.of_json(recipe),
             self.shard_size,
             Digests(self.folder.work / "digests.json"),
             self.engine.map,
-            writable,
+            not self.unwritable,
             self.limit,
+            marks,
+            spool_folder,
             len(earlier),
-            frozenset(digests),
         )
         reusable = (
             {task["key"]: task for task in _tasks_in(current)} if current and not self.force else {}
         )
-        tasks = [*earlier, *self._run_tasks(planner, reusable, writable)]
+        done = list(self._run_tasks(planner, reusable))
+        if base:
+            tasks = [*earlier, *self._without_repeats(done, earlier, has_unknown_filter)]
+        else:
+            tasks = [result for _, result in done]
         if planner.passed_over:
-            progress.notice(f"{planner.passed_over:,} inputs are already in {self.folder.path}")
+            progress.notice(
+                f"{planner.passed_over:,} inputs are already in {self.folder.path}"
+                + " (what cannot be pickled in the filter was not compared)" * has_unknown_filter
+            )
         if current and base is None and not self.force and _was_appended_to(current, tasks):
             warn(f"{self.folder.path}: also holds what was appended. force=True would drop that.")
-            return False
-        files = {"inputs": "".join(f"{mark}\n" for mark in [*digests, *planner.taken]).encode()}
+            return 0
+        files = {"inputs": marks.as_bytes()}
         if self.encoder.tokenizer and (stored := self.encoder.tokenizer._stored()):
             files["tokenizer"] = stored
         ignored = len(self.inputs.ignored) if len(tasks) > len(earlier) else 0
         ignored += base.child("summary").count("ignored_files") if base else 0
         manifest = self._manifest(base.raw["recipe"] if base else recipe, tasks, files, ignored)
         manifest["first_call_tasks"] = base.count("first_call_tasks") if base else len(tasks)
-        return self._commit(manifest, files, current, writable)
+        added = tasks[len(earlier) :] if self._commit(manifest, files, current) else []
+        return sum(task["summary"].get("repaired", 0) for task in added)
 
-    def _commit(
-        self, manifest: Entry, files: dict[str, bytes], current: Json | None, writable: bool
-    ) -> bool:
-        changed = self.force or current is None or current.raw != manifest
-        complete = current and all(
-            prepared.file_of(e).exists() for e in prepared.file_entries(current)
+    def _without_repeats(
+        self, done: list[tuple[Task, Entry]], earlier: list[Entry], has_unknown_filter: bool
+    ) -> Iterator[Entry]:
+        """The results of an append. Only where marks cannot be relied on is anything taken out."""
+        shards = [shard for task in earlier for shard in task["shards"]]
+        held = EarlierShards(self.folder, shards, self.encoder.dtype)
+        for task, result in done:
+            repeated = held.repeated_documents(result["shards"])
+            may_be_known = task.was_read_before or (
+                not isinstance(task.parts, Spool)
+                and (has_unknown_filter or isinstance(task.parts[0].path, RemotePath))
+            )
+            message = (
+                f"{task.name}: its first {repeated:,} documents are already in {self.folder.path}"
+            )
+            if repeated and may_be_known:
+                progress.notice(f"{message}, so they are passed over")
+                result = result | {"shards": held.without_first(result["shards"], repeated)}
+            elif repeated:
+                warn(
+                    f"{message}, and are added again. Append only what is new, or prepare all "
+                    "the inputs again with force=True in place of append=True."
+                )
+            if task.was_read_before and result["shards"]:
+                warn(
+                    f"{task.name}: was added to {self.folder.path} before, with other options or "
+                    "another filter, so the documents that both keep are there twice. To replace "
+                    "them, prepare all the inputs again without append=True."
+                )
+            if result["shards"] or not may_be_known:
+                yield result
+
+    def _commit(self, manifest: Entry, files: dict[str, bytes], current: Json | None) -> bool:
+        """Whether the corpus changed."""
+        # The marks may be brought up to date without any change to the documents.
+        changed = (
+            self.force or not current or current.raw | {"inputs": manifest["inputs"]} != manifest
         )
-        if writable and (changed or not complete or not self.folder.is_committed(manifest)):
+        if self.unwritable:
+            if changed:
+                raise self._read_only()
+            return False
+        is_intact = (
+            current
+            and current.raw == manifest
+            and all(prepared.file_of(entry).exists() for entry in prepared.file_entries(current))
+            and self.folder.is_committed(manifest)
+        )
+        if changed or not is_intact:
             for stem, data in files.items():
                 self.folder.add_bytes(data, stem, prepared.SUFFIXES[stem])
             self.folder.commit(manifest)
-        elif changed:
-            raise self._read_only()
-        if writable:
-            self.folder.remove_unused(Json(self.folder.path / prepared.MANIFEST, manifest))
+        self.folder.remove_unused(Json(self.folder.path / prepared.MANIFEST, manifest))
         return changed
 
     def _recipe(self) -> Entry:
@@ -127,28 +187,29 @@ class Build:
         return current
 
     def _run_tasks(
-        self, planner: Planner, reusable: dict[str, Entry], writable: bool
-    ) -> Iterator[Entry]:
+        self, planner: Planner, reusable: dict[str, Entry]
+    ) -> Iterator[tuple[Task, Entry]]:
         running: deque[tuple[Task, Future[Entry] | Entry]] = deque()
         advance: OnBytes | None = None
         reused_bytes = 0
 
-        def finish_oldest() -> Entry:
+        def finish_oldest() -> tuple[Task, Entry]:
             task, outcome = running.popleft()
             result = outcome.result() if isinstance(outcome, Future) else outcome
             if isinstance(task.parts, Spool):
                 task.parts.path.unlink()
             if planner.limit is not None:
                 planner.limit -= sum(shard["num_documents"] for shard in result["shards"])
-            return result
+            return task, result
 
         with ExitStack() as stack:
             for task in planner.tasks(self.inputs.sources):
-                known, width = reusable.get(task.key), WIDTHS[self.encoder.dtype]
+                known = reusable.get(task.key) or reusable.get(task.former_key)
+                width = WIDTHS[self.encoder.dtype]
                 if known and all(self.folder.holds(shard, width) for shard in known["shards"]):
                     running.append((task, known))
                     reused_bytes += task.size
-                elif not writable:
+                elif self.unwritable:
                     raise self._read_only()
                 else:
                     bar = progress.bar("Tokenising", self.total_bytes, self.show_progress)
@@ -209,9 +270,24 @@ class Build:
 
     def _read_only(self) -> DataError:
         return DataError(
-            f"{self.folder.path}: cannot be written to, and does not hold the result of these "
-            "inputs, tokenizer and options. Choose another output folder."
+            f"{self.folder.path}: does not hold the result of these inputs, tokenizer and options, "
+            f"and cannot be written to: {self.unwritable}"
         )
+
+
+def _stored_marks(base: Json | None) -> list[str]:
+    """A lost mark would make its input look new."""
+    if base is None:
+        return []
+    entry = base.child("inputs")
+    data = read_bytes(prepared.file_of(entry))
+    if hashlib.sha256(data).hexdigest() != entry.text("sha256"):
+        raise DataError(
+            f"{prepared.file_of(entry)}: its checksum is not the manifest's, so there is no "
+            "telling which inputs are in the corpus. Restore it, or prepare them all with "
+            "force=True."
+        )
+    return data.decode().split()
 
 
 def _was_appended_to(current: Json, tasks: list[Entry]) -> bool:

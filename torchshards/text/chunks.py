@@ -5,22 +5,33 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import orjson
 
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
+from torchshards.storage.remote import AnyPath
 from torchshards.text.decoding import BLOCK_BYTES, with_unix_line_ends
-from torchshards.text.options import MAX_DOCUMENT_BYTES, TextOptions
+from torchshards.text.json_extent import has_too_many_values
+from torchshards.text.options import MAX_DOCUMENT_BYTES, MAX_JSON_VALUES, TextOptions
 from torchshards.tokenizers.base import repair_surrogates
 
 PARAGRAPH_BREAK = re.compile(rb"\n[ \t]*\n")
+TOO_MANY_VALUES = f"is over the limit of {MAX_JSON_VALUES:,} JSON values in a record"
 
 
 @dataclass(frozen=True)
 class Malformed:
     cause: str
+
+
+@dataclass(frozen=True)
+class Oversized(Malformed):
+    """A text that was dropped for its size, by code that does not know what on_error is."""
+
+
+OVERSIZED = Oversized("is too large")
+TOO_LARGE = Malformed("is too large")  # the same, once on_error has let it be skipped
 
 
 class Repaired(str):
@@ -34,20 +45,32 @@ class Place:
     name: str
     unit: str = "line"
     start_byte: int = 0  # the lines before it are counted only for an error
+    path: AnyPath | None = None  # where to count them
 
     def at(self, number: int) -> str:
-        if self.start_byte:
-            with Path(self.name).open("rb") as file:
+        if self.start_byte and self.path:
+            with self.path.open("rb") as file:
                 sizes = range(self.start_byte, 0, -BLOCK_BYTES)
                 blocks = (file.read(min(size, BLOCK_BYTES)) for size in sizes)
                 number += sum(block.count(b"\n") for block in with_unix_line_ends(blocks))
         return f"{self.name}, {self.unit} {number}"
 
 
-def too_large(where: str, way_out: str = "Split it into smaller documents") -> DataError:
-    return DataError(
-        f"{where}: a document here is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. {way_out}."
-    )
+def oversized(
+    where: str, options: TextOptions, way_out: str = "Split it into smaller documents"
+) -> Malformed:
+    """What stands for a document that is too large, if such records are skipped. Else it raises."""
+    cause = f"{where}: a document here is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB"
+    if options.on_error == "raise":
+        raise DataError(f'{cause}. {way_out}, or pass on_error="skip" (--on-error skip).')
+    warn(f"{cause}, so it is skipped. {way_out}.")  # one count could stand for a whole corpus
+    return TOO_LARGE
+
+
+def is_oversized(text: str | bytes) -> bool:
+    if isinstance(text, str) and MAX_DOCUMENT_BYTES // 4 < len(text) <= MAX_DOCUMENT_BYTES:
+        text = text.encode(errors="replace")
+    return len(text) > MAX_DOCUMENT_BYTES
 
 
 def decode(data: bytes) -> str:
@@ -64,6 +87,13 @@ def as_value(value: Any) -> Any:
     if isinstance(value, str) and (repaired := repair_surrogates(value)) is not value:
         return Repaired(repaired)
     return value
+
+
+def not_a_document(value: Any) -> Malformed:
+    try:
+        return Malformed(f"holds neither text nor a list of token ids, but {value!r:.60}")
+    except RecursionError:
+        return Malformed("holds neither text nor a list of token ids, but deeply nested values")
 
 
 def find_field(names: Sequence[Any], wanted: str) -> int | None:
@@ -85,12 +115,22 @@ class MissingField(Malformed):
 
 
 def field_of(record: Any, wanted: str) -> Any:
-    """A record is a mapping, or else the text or ids themselves."""
+    """A record is a mapping, or else the text or ids themselves.
+
+    "meta.text" is the field "text" inside "meta", unless a field has that very name.
+    """
     if not isinstance(record, Mapping):
         return as_value(record)
-    names = list(record)
-    if (position := find_field(names, wanted)) is None:
-        return MissingField(no_such_field(names, wanted))
+    above, rest = "", wanted
+    while (position := find_field(names := list(record), rest)) is None:
+        outer, dot, rest = rest.partition(".")
+        position = find_field(names, outer) if dot else None
+        if position is not None and record[names[position]] is None:
+            return None
+        if position is None or not isinstance(record[names[position]], Mapping):
+            found = [f"{above}{name}" for name in names] if above else names
+            return MissingField(no_such_field(found, wanted))
+        record, above = record[names[position]], f"{above}{outer}."
     return as_value(record[names[position]])
 
 
@@ -134,13 +174,28 @@ class Raw(Chunk):
 class JsonLines(Raw):
     def records(self, options: TextOptions) -> Iterator[tuple[int, Any]]:
         wanted = options.text_field
+        is_nested = "." in wanted
         for number, line in enumerate(self.data.split(b"\n"), self.first):
+            if not line:
+                continue
+            if len(line) > MAX_JSON_VALUES:
+                yield from _parse_long(number, line, wanted)
+                continue
             try:
-                yield number, orjson.loads(line)[wanted]
+                record = orjson.loads(line)
+                yield number, field_of(record, wanted) if is_nested else record[wanted]
             except (ValueError, KeyError, TypeError):
                 # Files that were joined with `cat` have byte order marks inside.
                 if line := line.removeprefix(b"\xef\xbb\xbf").strip():
                     yield number, _parse_leniently(line, wanted)
+
+
+def _parse_long(number: int, line: bytes, wanted: str) -> Iterator[tuple[int, Any]]:
+    """Not with orjson, which reserves twelve times the length of its input."""
+    if has_too_many_values(line):
+        yield number, Malformed(TOO_MANY_VALUES)
+    elif line := line.removeprefix(b"\xef\xbb\xbf").strip():
+        yield number, _parse_leniently(line, wanted)
 
 
 def _parse_leniently(line: bytes, wanted: str) -> Any:
@@ -180,6 +235,7 @@ class PlainText(Raw):
 
 
 def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Values]:
+    """Where chunks end is part of a stream's saved position, and of an iterator's hash."""
     held: list[tuple[int, Any]] = []
     first, size = 1, 0
     try:
@@ -188,7 +244,11 @@ def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Val
                 len(value) if isinstance(value, str | bytes | list) else getattr(value, "size", 0)
             )
             if isinstance(value, str | bytes) and length > MAX_DOCUMENT_BYTES:
-                raise too_large(place.at(number))
+                value = OVERSIZED
+            if (
+                value is OVERSIZED
+            ):  # it ends the chunk, so that nothing more is read before an error
+                length = BLOCK_BYTES
             held.append((number, value))
             size += 16 + (length if isinstance(length, int) else len(value))
             if size >= BLOCK_BYTES:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO
 
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.storage.codecs import damage_errors, zstd
 
 BLOCK_BYTES = 1 << 20
@@ -46,8 +46,14 @@ def decompressed(name: str, file: io.BufferedReader) -> Iterator[bytes]:
     compression = compression_of(file.peek(16))
     promised = SUFFIXES.get("." + name.rpartition(".")[2].lower())
     # Plain text under such a name is fine: browsers decompress as they download.
-    if promised and not compression and (len(head := file.peek(16)) < 10 or head[:1] == b"<"):
-        raise _damaged(name, promised, "it has no header; is it an error page?")
+    if promised and not compression:
+        if not (head := file.peek(16)):
+            warn(
+                f"{name}: has 0 bytes, so it is passed over as an empty part. If its download "
+                "failed, download it again."
+            )
+        elif len(head) < 10 or head[:1] == b"<":
+            raise _damaged(name, promised, "it has no header; is it an error page?")
     try:
         stream = _open(compression, file) if compression else file
         while block := stream.read(BLOCK_BYTES):
@@ -101,6 +107,24 @@ class _Streams(io.RawIOBase):
             if out := self._decompressor.decompress(data, len(buffer)):
                 buffer[: len(out)] = out
                 return len(out)
+
+
+def as_file(blocks: Iterable[bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_Blocks(blocks))
+
+
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Iterable[bytes]) -> None:
+        self._blocks, self._held = filter(None, blocks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        held = self._held or memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(held))
+        buffer[:count], self._held = held[:count], held[count:]
+        return count
 
 
 def encoding_of(head: bytes, stated: str | None) -> tuple[str, int]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from torchshards.formats.reading import unreadable
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.remote import AnyPath, RemotePath
+from torchshards.text.folder import is_in_hub_repository
 
 Block = tuple[Path, int]  # a file and an offset
 MapJobs = Callable[[Callable[[list[Block]], list[bytes]], list[list[Block]]], Iterable[list[bytes]]]
@@ -46,6 +47,10 @@ def hash_blocks(blocks: list[Block]) -> list[bytes]:
     return digests
 
 
+def _of_address(path: RemotePath) -> str:
+    return hashlib.sha256(f"{path} {path.version}".encode()).hexdigest()
+
+
 class Digests:
     def __init__(self, memory: Path) -> None:
         self._memory = memory
@@ -53,7 +58,7 @@ class Digests:
         self._digests: dict[AnyPath, str] = {}
         try:
             self._remembered = dict(json.loads(memory.read_bytes()))
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError):  # the files are then hashed again
             self._remembered = {}
 
     def stamp(self, path: AnyPath) -> list[int]:
@@ -67,12 +72,18 @@ class Digests:
     def __getitem__(self, path: AnyPath) -> str:
         return self._digests[path]
 
+    def former(self, path: AnyPath) -> str:
+        """The digest that the first release stored, which for the hub changed at every commit."""
+        return _of_address(path) if isinstance(path, RemotePath) else self[path]
+
     def compute(self, files: Iterable[AnyPath], map_jobs: MapJobs, remember: bool) -> None:
         unknown = []
         for path in dict.fromkeys(file for file in files if file not in self._digests):
             *stamp, digest = self._remembered.get(str(path), [None])
             if isinstance(path, RemotePath):  # by the server's word, so it is downloaded only once
-                self._digests[path] = hashlib.sha256(f"{path} {path.version}".encode()).hexdigest()
+                # The hub's versions are hashes of the content. Others may be only a time.
+                is_content = is_in_hub_repository(path)
+                self._digests[path] = path.version if is_content else _of_address(path)
             elif stamp == self.stamp(path):
                 self._digests[path] = digest
             else:

@@ -8,11 +8,22 @@ from typing import Any
 import numpy as np
 
 from torchshards.corpus import as_ids
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.formats.base import WIDTHS, dtype_for
-from torchshards.text.chunks import Chunk, Malformed, MissingField, Repaired
+from torchshards.text.chunks import (
+    OVERSIZED,
+    TOO_LARGE,
+    Chunk,
+    Malformed,
+    MissingField,
+    Oversized,
+    Repaired,
+    is_oversized,
+    not_a_document,
+    oversized,
+)
 from torchshards.text.decoding import BLOCK_BYTES
-from torchshards.text.options import TextOptions
+from torchshards.text.options import MAX_DOCUMENT_BYTES, TextOptions
 from torchshards.tokenizers.base import Encoded, Tokenizer
 
 Bundle = list[Chunk]
@@ -77,20 +88,34 @@ class Encoder:
             options.collapse_whitespace or options.min_characters or options.filter
         )
         for chunk in bundle:
-            missing, has_field = None, False
+            missing, malformed, has_field = None, None, False
+            # A character takes up to four bytes. Readers stop only well past the limit.
+            is_large = chunk.size > MAX_DOCUMENT_BYTES // 4
             for number, value in chunk.records(options):
+                if is_large and isinstance(value, str) and is_oversized(value):
+                    value = OVERSIZED
                 if is_plain and type(value) is str and value and not value.isspace():
                     has_field = True
                     yield value
                     continue
-                if isinstance(value, MissingField):
+                if isinstance(value, Oversized):
+                    value = oversized(chunk.place.at(number), options)
+                elif isinstance(value, MissingField):
                     missing = missing or (number, value)
+                elif isinstance(value, Malformed):
+                    malformed = malformed or (number, value)
                 has_field = has_field or not isinstance(value, Malformed)
                 if (document := self._clean(chunk, number, value, counts)) is not None:
                     yield document
             # on_error="skip" is for stray lines. It must not turn a typo into a skipped file.
             if missing and not has_field and chunk.first == 1:
                 raise DataError(f"{chunk.place.at(missing[0])}: {missing[1].cause}.")
+            is_start = chunk.first == 1 and not chunk.place.start_byte
+            if malformed and not has_field and is_start and malformed[1] != TOO_LARGE:
+                warn(
+                    f"{chunk.place.at(malformed[0])}: {malformed[1].cause}, and no record near it "
+                    "can be read either, so they are all skipped. Check the input and format=."
+                )
 
     def _clean(self, chunk: Chunk, number: int, value: Any, counts: Counter[str]) -> Any:
         options = self.options
@@ -124,10 +149,13 @@ class Encoder:
         return None
 
     def _check_ids(self, chunk: Chunk, number: int, value: Any) -> Any:
+        # NumPy would pad every string in a list to the length of the longest.
+        if isinstance(value, list | tuple) and {str, bytes, list} & set(map(type, value)):
+            return not_a_document(value)
         try:
             ids = as_ids(value, "")
-        except DataError:
-            return Malformed(f"holds neither text nor a list of token ids, but {value!r:.60}")
+        except (DataError, RecursionError):
+            return not_a_document(value)
         if len(ids) and ids.max() >= self._id_limit():
             raise self._too_high(chunk.place.at(number), int(ids.max()))
         return ids

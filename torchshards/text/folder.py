@@ -159,6 +159,11 @@ class RemoteFolder(Folder):
             marker.unlink()
 
 
+def is_in_hub_repository(path: AnyPath) -> bool:
+    """Such a path is pinned to a commit. The hub's buckets have none."""
+    return str(path).startswith("hf://") and not str(path).startswith("hf://buckets/")
+
+
 def folder_at(path: AnyPath) -> Folder:
     if isinstance(path, Path):
         return Folder(path, path / prepared.WORK_FOLDER)

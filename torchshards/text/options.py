@@ -5,12 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from torchshards import arguments, fingerprint
+from torchshards import arguments
+from torchshards.text import filters
 
 FORMATS = ("jsonl", "json", "text", "csv", "tsv", "parquet", "arrow")
 SPLITS = ("file", "line", "paragraph")
 # About twenty times War and Peace. Tokenizers need tens of bytes of memory for each byte of text.
 MAX_DOCUMENT_BYTES = 64 << 20
+MAX_RECORD_BYTES = MAX_DOCUMENT_BYTES + (1 << 20)  # a line or row, with its quotes and other fields
+# Each becomes a Python object, so a record of many small values is far larger once it is parsed.
+MAX_JSON_VALUES, MAX_CSV_CELLS = 1 << 23, 1 << 17
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,10 @@ class TextOptions:
         return cls(**given)
 
     def identity(self) -> dict[str, Any]:
-        """Leaves defaults out, so that a new option does not outdate existing corpora."""
+        """Leaves defaults out, so that a new option does not outdate existing corpora.
+
+        The keys are stored. They are the public names of the options, which never change.
+        """
         values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
         changed = {name: value for name, (value, default) in values.items() if value != default}
-        return changed | ({"filter": fingerprint.of_object(self.filter)} if self.filter else {})
+        return changed | ({"filter": filters.identity_of(self.filter)} if self.filter else {})

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from torchshards import arguments, corpus, opening
-from torchshards.errors import warn
+from torchshards.errors import DataError, warn
 from torchshards.formats.base import WRITTEN_TYPES, Details
 from torchshards.storage import paths
 from torchshards.storage.cache import Cache
@@ -21,13 +21,19 @@ from torchshards.storage.remote import is_remote, locate
 from torchshards.text.build import Build
 from torchshards.text.encoder import COUNTS, Encoder
 from torchshards.text.engines import make_engine
-from torchshards.text.folder import Folder, folder_at
+from torchshards.text.folder import Folder, folder_at, is_in_hub_repository
 from torchshards.text.inputs import Feed, check_iterable, resolve
 from torchshards.text.options import TextOptions
 from torchshards.text.progress import notice
 from torchshards.tokenizers import load_tokenizer
+from torchshards.tokenizers.special import warn_of_choices
 
 DEFAULT_SHARD_SIZE = 2**29
+_NO_PERMISSION = (errno.EACCES, errno.EPERM, errno.EROFS)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_HUB_IS_READ_ONLY = (
+    "a repository on the hub is only read. Prepare into a folder, and send that with `hf upload`."
+)
 
 
 def prepare(
@@ -67,12 +73,13 @@ def prepare(
         storage_options: for fsspec, where the inputs or the output are in object storage.
 
     Text options:
-        text_field ("text"): the field or column to read. Lists of ids are taken as they are.
+        text_field ("text"): the field or column to read, or a nested one such as "meta.text".
+            Lists of ids are taken as they are.
         format: jsonl, json, text, csv, tsv, parquet or arrow, where names and content do not say.
         split ("file"), marker: plain text has a document in each "file", "line" or "paragraph",
             or between markers such as "<|endoftext|>".
         encoding, delimiter, quoting: for files that are not UTF-8 or UTF-16, and for unusual CSV.
-        on_error ("raise"): "skip" counts malformed records and goes on.
+        on_error ("raise"): "skip" counts malformed and oversized records, and goes on.
         bos (False), eos (True): add these ids around each text.
         collapse_whitespace, min_characters, min_tokens, filter: opt-in cleaning, in that order
             but for `min_tokens`, which comes last. `filter(text)` is true for texts to keep.
@@ -81,6 +88,8 @@ def prepare(
     if is_url(os.fspath(output)):
         raise ValueError("the output must be a folder or a bucket: HTTP can only be read")
     folder = folder_at(locate(output, storage_options, Cache.of()))
+    if is_in_hub_repository(folder.path) and not folder.manifest():
+        raise DataError(f"{folder.path}: cannot be the output, since {_HUB_IS_READ_ONLY}")
     limit = None if max_documents is None else arguments.integer("max_documents", max_documents, 1)
     shard_size = arguments.integer("shard_size", shard_size, 1)
     workers = None if workers is None else arguments.integer("workers", workers, 1, 2**20)
@@ -92,27 +101,31 @@ def prepare(
     found = resolve(inputs, options, folder.path, show_progress, storage_options)
     loaded = None if tokenizer is None else load_tokenizer(tokenizer, eos_id=eos_id)
     encoder = Encoder.of(loaded, options, dtype)
+    if loaded:
+        warn_of_choices(loaded, bos=options.bos, eos=options.eos, given=text_options)
 
+    eos_id = loaded.eos_id if loaded else arguments.token_id("eos_id", eos_id)
     total_bytes = found.total_bytes()
     runner = make_engine(engine, encoder, workers, total_bytes)
-    build = Build(
-        folder,
-        found,
-        encoder,
-        runner,
-        shard_size,
-        limit,
-        eos_id=loaded.eos_id if loaded else arguments.token_id("eos_id", eos_id),
-        append=append,
-        force=force,
-        show_progress=show_progress,
-        total_bytes=total_bytes if limit is None else None,
-    )
     with ExitStack() as stack:
-        writable = _lock(folder, stack)
+        unwritable = _lock(folder, stack)
+        build = Build(
+            folder,
+            found,
+            encoder,
+            runner,
+            shard_size,
+            limit,
+            eos_id=eos_id,
+            append=append,
+            force=force,
+            show_progress=show_progress,
+            total_bytes=total_bytes if limit is None else None,
+            unwritable=unwritable,
+        )
         try:
             with closing(runner):
-                changed = build.run(writable)
+                repaired = build.run()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
@@ -122,12 +135,12 @@ def prepare(
                 "the finished shards are kept.",
             ) from None
         finally:
-            if writable:
+            if not unwritable:
                 folder.remove_abandoned()
         result = opening.open(
             output if is_remote(output) else str(folder.path), storage_options=storage_options
         )
-    if changed and (repaired := result.summary["repaired"]):
+    if repaired:
         warn(
             f"{found.name}: {repaired:,} documents held invalid Unicode, which is now U+FFFD. "
             'If the text is in a Windows encoding, pass encoding="cp1252" (--encoding cp1252).'
@@ -135,21 +148,39 @@ def prepare(
     return result
 
 
-def _lock(folder: Folder, stack: ExitStack) -> bool:
-    """False if the folder holds a corpus but cannot be written to."""
+def _lock(folder: Folder, stack: ExitStack) -> str | None:
+    """Takes the folder's lock. If it holds a corpus but cannot be changed, this says why."""
+    if is_in_hub_repository(folder.path):
+        return _HUB_IS_READ_ONLY
     waiting = f"waiting for another process that is preparing {folder.path}"
     try:
         folder.create()
         stack.enter_context(exclusive(folder.work / "lock", on_wait=lambda: notice(waiting)))
     except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS) or not folder.manifest():
+        if error.errno not in (*_NO_PERMISSION, *_NO_LOCKS) or not folder.manifest():
             raise
+        is_explained = error.errno in _NO_LOCKS
+        return (
+            error.strerror if is_explained else f"{error.strerror}. Choose another output folder."
+        )
+    return None
+
+
+class _FalseByDefault:
+    """Tells a default from the user's own False, which is a choice and needs no warning."""
+
+    def __bool__(self) -> bool:
         return False
-    return True
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+_NOT_GIVEN: Any = _FalseByDefault()
 
 
 def from_texts(
-    texts: Iterable[str], tokenizer: Any, *, bos: bool = False, eos: bool = True
+    texts: Iterable[str], tokenizer: Any, *, bos: bool = _NOT_GIVEN, eos: bool = True
 ) -> corpus.Corpus:
     """A corpus in memory, with a document for each text that is not empty or None."""
     if isinstance(texts, str | bytes):
@@ -158,6 +189,8 @@ def from_texts(
     loaded = load_tokenizer(tokenizer)
     options = TextOptions(bos=bos, eos=eos)
     encoder = Encoder.of(loaded, options)
+    given = ("eos",) if bos is _NOT_GIVEN else ("bos", "eos")
+    warn_of_choices(loaded, bos=options.bos, eos=options.eos, given=given)
     results = [encoder.encode([chunk]) for chunk in Feed("the texts", texts).chunks(options)]
     tokens = np.concatenate(
         [np.zeros(0, encoder.dtype), *(encoded.tokens for encoded, _ in results)]

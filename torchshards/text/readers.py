@@ -1,51 +1,39 @@
-"""A file -> its chunks. This finds the format, and reads the line-based ones."""
+"""A file -> its chunks. The line-based formats are read here."""
 
-import codecs
 import io
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
+from pathlib import PurePosixPath
 
 from torchshards.errors import DataError, warn
+from torchshards.formats import selection, splits
 from torchshards.formats.reading import AnyPath, read_bytes, unreadable
-from torchshards.text import decoding, tables
+from torchshards.storage import signatures
+from torchshards.text import archives, decoding, detection, tables
 from torchshards.text.chunks import (
     PARAGRAPH_BREAK,
     Chunk,
     JsonLines,
-    Malformed,
     Place,
     PlainText,
     Raw,
-    decode,
-    field_of,
-    find_field,
+    Values,
     in_chunks,
-    too_large,
+    oversized,
 )
-from torchshards.text.options import MAX_DOCUMENT_BYTES, TextOptions
+from torchshards.text.delimited import read_delimited
+from torchshards.text.detection import format_by_name as format_by_name
+from torchshards.text.json_values import JsonValues
+from torchshards.text.options import MAX_DOCUMENT_BYTES, MAX_RECORD_BYTES, TextOptions
 
-FORMAT_BY_SUFFIX = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
-    **{f".{name}": name for name in ("json", "csv", "tsv", "parquet")},
-}
-_TABLE_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
-_UNREADABLE = (
-    (0, b"PK\x03\x04", "a ZIP archive or an Office file. Unpack it, or export it as CSV"),
-    (0, b"\xd0\xcf\x11\xe0", "an old Office file. Export it as CSV or text"),
-    (0, b"\x04\x22\x4d\x18", "lz4-compressed. Decompress it"),
-    (0, b"%PDF-", "a PDF. Extract its text first"),
-    (257, b"ustar\x00", "a tar archive. Unpack it"),
-    (257, b"ustar  \x00", "a tar archive. Unpack it"),
-    (0, b"version https://git-lfs", "a Git LFS pointer, not the data. Run `git lfs pull`"),
-)
+MAX_ARCHIVE_DEPTH = 3  # OpenWebText is a tar archive of compressed tar archives
 _LONG_DOCUMENT = 100_000
 _SPLIT_IT = "Say where its documents end with split= or marker= (--split, --marker)"
+_NAMES_TO_COMPARE = 200_000
+_HOLE = bytes(4096)
+_KEPT_WHILE_SKIPPING = 1 << 16  # so that a break across two blocks is still found
 
 
 @dataclass(frozen=True)
@@ -58,22 +46,18 @@ class Part:
     stamp: list[int] | None = None  # what the file was when it was hashed
 
 
-def format_by_name(name: str) -> str | None:
-    path = Path(name.lower())
-    return FORMAT_BY_SUFFIX.get(
-        Path(path.stem).suffix if path.suffix in decoding.SUFFIXES else path.suffix
-    )
-
-
 def can_be_parted(path: AnyPath, options: TextOptions) -> bool:
     """Whether reading can start at any byte."""
     head = read_bytes(path, decoding.BLOCK_BYTES)
-    if table := _table_format(head, options):
+    if table := detection.table_format(head, options):
         return table == "parquet"
-    encoding, mark = decoding.encoding_of(head, options.encoding)
-    if decoding.compression_of(head) or encoding != "utf-8" or b"\n" not in head:
+    if decoding.compression_of(head) or detection.archive_format(str(path), head, options):
         return False
-    kind = _text_format(str(path), head[mark:], options)
+    encoding, mark = decoding.encoding_of(head, options.encoding)
+    if encoding != "utf-8" or b"\n" not in head:
+        return False
+    detection.check_is_text(str(path), head, options)
+    kind = detection.text_format(str(path), head[mark:], options)
     return kind == "jsonl" or (kind == "text" and options.split == "line")
 
 
@@ -86,7 +70,9 @@ def read_part(
     except OSError as error:
         raise unreadable(part.path, error) from None
     with file:
-        if table := _table_format(file.peek(8), options):
+        head = file.peek(signatures.HEAD_BYTES)
+        signatures.refuse_lfs_pointer(part.path, head)
+        if table := detection.table_format(head, options):
             yield from tables.read_columnar(
                 part.path, table, part.start, part.stop, options, on_bytes
             )
@@ -102,123 +88,157 @@ def read_part(
             reported = file.tell()
 
 
-def read_stream(name: str, file: io.BufferedReader, options: TextOptions) -> Iterator[Chunk]:
+def read_stream(
+    name: str, file: io.BufferedReader, options: TextOptions, depth: int = 0
+) -> Iterator[Chunk]:
+    """`depth` is the number of archives that it lies in."""
     raw = decoding.decompressed(name, file)
     head = next(raw, b"")
-    _refuse_unreadable(name, head, options)
-    blocks = decoding.as_utf8(chain([head], raw), options.encoding)
+    blocks = chain([head], raw)
+    archive = detection.archive_format(name, head, options)
+    if archive == "tar":
+        yield from _read_tar(name, blocks, options, depth + 1)
+    elif archive == "warc":
+        for number, content in archives.warc_texts(name, blocks):
+            text = decoding.with_unix_line_ends(content)
+            yield from _read_plain(Place(f"{name}, record {number}"), text, options)
+    else:
+        detection.check_is_text(name, head, options)
+        yield from _read_text(name, decoding.as_utf8(blocks, options.encoding), options)
+
+
+def _read_text(name: str, blocks: Iterator[bytes], options: TextOptions) -> Iterator[Chunk]:
     if not (head := next(blocks, b"")):
         return
-    kind = _text_format(name, head, options)
-    blocks = chain([head], blocks)
+    kind, place = detection.text_format(name, head, options), Place(name)
+    blocks = _warning_of_holes(name, chain([head], blocks))
     if kind == "jsonl":
-        yield from _cut(JsonLines, Place(name), blocks, _last_line_end)
+        yield from _cut(JsonLines, place, blocks, options)
     elif kind == "json":
-        yield from in_chunks(Place(name), _JsonValues(Place(name), blocks).fields(options))
+        yield from in_chunks(place, JsonValues(place, blocks, options).fields())
     elif kind in ("csv", "tsv"):
-        chunks = _cut(PlainText, Place(name), blocks, _last_line_end)
-        yield from tables.read_delimited(name, kind, (chunk.data for chunk in chunks), options)
+        yield from read_delimited(name, kind, blocks, options)
     else:
-        marker = (options.marker or "").encode()
-        for chunk in _cut(PlainText, Place(name), blocks, _last_break(options), _SPLIT_IT):
-            if chunk.first == 1 and marker not in chunk.data and chunk.size > _LONG_DOCUMENT:
-                warn(f"{name}: the marker {options.marker!r} is not in it, so it is one document.")
-            yield chunk
+        yield from _read_plain(place, blocks, options)
+
+
+def _read_plain(place: Place, blocks: Iterable[bytes], options: TextOptions) -> Iterator[Chunk]:
+    marker = (options.marker or "").encode()
+    for chunk in _cut(PlainText, place, blocks, options):
+        is_long_start = chunk.first == 1 and chunk.size > _LONG_DOCUMENT
+        if is_long_start and isinstance(chunk, Raw) and marker not in chunk.data:
+            warn(
+                f"{place.name}: the marker {options.marker!r} is not in it, so it is one document."
+            )
+        yield chunk
+
+
+def _read_tar(
+    name: str, blocks: Iterator[bytes], options: TextOptions, depth: int
+) -> Iterator[Chunk]:
+    """Its files are chosen as those of a folder are, but come in stored order."""
+    if depth > MAX_ARCHIVE_DEPTH:
+        raise DataError(
+            f"{name}: is over the limit of {MAX_ARCHIVE_DEPTH} archives inside one another. "
+            "Unpack the outer ones."
+        )
+    taken: list[PurePosixPath] = []
+    left_out, example = 0, ""
+    for member, content in archives.tar_files(name, blocks):
+        path = PurePosixPath(member)
+        is_hidden = any(part.startswith(".") and part != ".." for part in path.parts)
+        if is_hidden or selection.is_side_file(path.name):
+            continue
+        if detection.is_archive_name(path.name) or detection.is_data(path.name, options.format):
+            taken += [path] if len(taken) < _NAMES_TO_COMPARE else []
+            yield from read_stream(f"{name}/{member}", content, options, depth)
+        else:
+            left_out, example = left_out + 1, example or member
+    way_out = "To read files with other names, pass format= (--format)"
+    if left_out and not taken:
+        raise DataError(f"{name}: holds no text files, only ones like {example!r}. {way_out}.")
+    if left_out:
+        warn(f"{name}: {left_out:,} of its files, such as {example!r}, are not read. {way_out}.")
+    if clash := _held_out_among(taken):
+        warn(
+            f"{name}: holds both training and held-out data ({clash}), and all of it is read. "
+            "To choose one split, unpack it."
+        )
+
+
+def _held_out_among(files: list[PurePosixPath]) -> str:
+    """The title of a book or a page can hold any word, so a few such names mean nothing."""
+    return (
+        splits.two_splits(files)
+        if 2 * splits.stated_splits(files).count(None) <= len(files)
+        else ""
+    )
+
+
+def _warning_of_holes(name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    has_warned = False
+    for block in blocks:
+        if not has_warned and 0 in block and _HOLE in block:
+            warn(
+                f"{name}: holds a long run of NUL bytes, as an interrupted copy or download "
+                "leaves. If it is not meant, copy the file again."
+            )
+            has_warned = True
+        yield block
 
 
 def _read_range(part: Part, file: io.BufferedReader, options: TextOptions) -> Iterator[Chunk]:
     assert part.stop is not None
-    head = file.read(decoding.BLOCK_BYTES)
+    name, head = str(part.path), file.read(decoding.BLOCK_BYTES)
     mark = decoding.encoding_of(head, None)[1]
-    kind = JsonLines if _text_format(str(part.path), head[mark:], options) == "jsonl" else PlainText
+    kind = JsonLines if detection.text_format(name, head[mark:], options) == "jsonl" else PlainText
 
     def line_start_from(position: int) -> int:
         file.seek(position - 1)
-        if len(file.readline(MAX_DOCUMENT_BYTES + 2)) > MAX_DOCUMENT_BYTES + 1:
-            raise too_large(Place(str(part.path), start_byte=position).at(1))
+        while (rest := file.readline(decoding.BLOCK_BYTES)) and not rest.endswith(b"\n"):
+            if options.on_error == "raise" and file.tell() - position > MAX_RECORD_BYTES:
+                oversized(Place(name, start_byte=position, path=part.path).at(1), options)
         return file.tell()
 
     stop = line_start_from(part.stop)
     start = file.seek(line_start_from(part.start) if part.start else mark)
     sizes = range(stop - start, 0, -decoding.BLOCK_BYTES)
-    blocks = (file.read(min(size, decoding.BLOCK_BYTES)) for size in sizes)
-    place = Place(str(part.path), start_byte=start)
-    yield from _cut(kind, place, decoding.with_unix_line_ends(blocks), _last_line_end)
+    blocks = _warning_of_holes(name, (file.read(min(size, decoding.BLOCK_BYTES)) for size in sizes))
+    place = Place(name, start_byte=start, path=part.path)
+    yield from _cut(kind, place, decoding.with_unix_line_ends(blocks), options)
 
 
-def _table_format(head: bytes, options: TextOptions) -> str | None:
-    if options.format in ("parquet", "arrow"):
-        return options.format
-    return next((kind for magic, kind in _TABLE_MAGIC.items() if head.startswith(magic)), None)
-
-
-def _refuse_unreadable(name: str, head: bytes, options: TextOptions) -> None:
-    if table := _table_format(head, options):
-        raise DataError(f"{name}: {table} data must be a plain file. Decompress or save it first.")
-    for offset, magic, what in _UNREADABLE:
-        if head.startswith(magic, offset):
-            raise DataError(f"{name}: is {what}.")
-    if not options.format and (kind := format_by_name(name)) in ("parquet", "arrow"):
-        raise DataError(f"{name}: has no {kind} header. Copy it again, or pass format=.")
-
-
-def _text_format(name: str, head: bytes, options: TextOptions) -> str:
-    kind = options.format or format_by_name(name)
-    if head[:4096].count(0) > len(head[:4096]) / 100 + 1 or (kind is None and 0 in head[:4096]):
-        raise DataError(
-            f"{name}: is not text: it holds NUL bytes. Open token files with ts.open; for UTF-16 "
-            "or UTF-32 without a byte order mark, pass encoding= (--encoding)."
-        )
-    if kind in (None, "json", "jsonl"):
-        kind = _json_layout(head, kind)
-    if kind is None:
-        cells = re.split(r"[,;\t|]", decode(head.lstrip().partition(b"\n")[0]).replace('"', ""))
-        is_table = len(cells) > 1 and find_field(cells, options.text_field) is not None
-        if is_table or re.match(rb"\s*\[\s*\d+\s*,", head):
-            raise DataError(f"{name}: looks like a table or ids. Pass format= (--format).")
-    if kind in (None, "text") and options.text_field != TextOptions.text_field:
-        raise DataError(f"{name}: is read as plain text, which has no fields. Pass format=.")
-    return kind or "text"
-
-
-def _json_layout(head: bytes, kind: str | None) -> str | None:
-    """JSONL is often named .json, and an array .jsonl. None if it is not JSON."""
-    if re.match(rb'\s*\[\s*[{"]' if kind is None else rb'\s*\[\s*([{"\[\]]|null|$)', head):
-        return "json"
-    if kind == "jsonl" or (kind is None and not re.match(rb'\s*\{\s*"', head)):
-        return kind
-    first_line, newline, _ = head.lstrip().replace(b"\r", b"\n").partition(b"\n")
-    try:
-        is_object = isinstance(json.loads(decode(first_line)), dict)
-    except (ValueError, RecursionError):
-        is_object = not newline and first_line.startswith(b'{"')  # longer than the sample
-    return "jsonl" if is_object else "json"
-
-
-def _last_line_end(data: bytes) -> int:
-    return data.rfind(b"\n") + 1
-
-
-def _last_break(options: TextOptions) -> Callable[[bytes], int]:
-    """A function that finds where the last complete document in some text ends."""
-    if options.marker is not None:
-        marker = options.marker.encode()
-        # From the left, as the split will be: a marker such as "===" can overlap itself.
-        return lambda data: len(data) - len(data.split(marker)[-1])
+def _break_of(kind: type[Raw], options: TextOptions) -> bytes | re.Pattern[bytes] | None:
+    """What parts documents. None if all the text is one."""
+    if kind is JsonLines or options.split == "line":
+        return b"\n"
     if options.split == "paragraph":
-        return lambda data: max(
-            (found.end() for found in PARAGRAPH_BREAK.finditer(data)), default=0
-        )
-    return _last_line_end if options.split == "line" else lambda data: 0
+        return PARAGRAPH_BREAK
+    return None if options.marker is None else options.marker.encode()
+
+
+def _after_first(separator: bytes | re.Pattern[bytes] | None, data: bytes) -> int:
+    """Where the second document starts, or 0."""
+    pattern = re.compile(re.escape(separator)) if isinstance(separator, bytes) else separator
+    return found.end() if pattern and (found := pattern.search(data)) else 0
+
+
+def _after_last(separator: bytes | re.Pattern[bytes] | None, data: bytes) -> int:
+    """Where the last complete document ends, or 0."""
+    if separator == b"\n":
+        return data.rfind(b"\n") + 1
+    if isinstance(separator, bytes):
+        # From the left, as the split will be: a marker such as "===" can overlap itself.
+        return len(data) - len(data.split(separator)[-1])
+    return max((found.end() for found in separator.finditer(data)), default=0) if separator else 0
 
 
 def _cut(
-    kind: type[Raw],
-    place: Place,
-    blocks: Iterable[bytes],
-    last_break: Callable[[bytes], int],
-    way_out: str = "Split it into smaller documents",
-) -> Iterator[Raw]:
+    kind: type[Raw], place: Place, blocks: Iterable[bytes], options: TextOptions
+) -> Iterator[Chunk]:
+    """Where chunks end is part of a stream's saved position, and of a pipe's hash."""
+    separator, blocks = _break_of(kind, options), iter(blocks)
+    way_out = _SPLIT_IT if kind is PlainText else "Split it into smaller documents"
     line, pending, held, look_at = 1, [], 0, decoding.BLOCK_BYTES // 2
     for block in blocks:
         pending.append(block)
@@ -226,94 +246,29 @@ def _cut(
         if held < min(look_at, MAX_DOCUMENT_BYTES):
             continue
         data = b"".join(pending)
-        if end := last_break(data):
+        if end := _after_last(separator, data):
             yield kind(place, line, data[:end])
             line += data.count(b"\n", 0, end)
-        pending, held = [data[end:]], len(data) - end
+        data = data[end:]
+        if len(data) > MAX_RECORD_BYTES:
+            yield Values(place, line, [(line, oversized(place.at(line), options, way_out))], 0)
+            lines, data = _skip_document(separator, data, blocks)
+            line += lines
+        pending, held = [data], len(data)
         # Doubling, so that a long document is not searched again at every block.
         look_at = max(2 * held, decoding.BLOCK_BYTES // 2)
-        if held > MAX_DOCUMENT_BYTES:
-            raise too_large(place.at(line), way_out)
     if held:
         yield kind(place, line, b"".join(pending))
 
 
-class _JsonValues:
-    """The items of a JSON array, or JSON values one after another, without reading them all."""
-
-    _SPACE = re.compile(r"[ \t\n]*")
-
-    def __init__(self, place: Place, blocks: Iterator[bytes]) -> None:
-        self._place = place
-        self._texts = codecs.iterdecode(blocks, "utf-8", "torchshards")
-        self._text, self._at, self._line = "", 0, 1
-        self._decoder = json.JSONDecoder()
-
-    def fields(self, options: TextOptions) -> Iterator[tuple[int, object]]:
-        while opening := self._peek():
-            if opening != "[":
-                yield self._line, field_of(self._value(), options.text_field)
-                continue
-            self._advance(self._at + 1)
-            while self._peek() != "]":
-                yield self._line, self._item(options)
-                if self._peek() == ",":
-                    self._advance(self._at + 1)
-                elif self._peek() != "]":
-                    raise self._broken("expected a comma or ]")
-            self._advance(self._at + 1)
-
-    def _item(self, options: TextOptions) -> object:
-        item = self._value()
-        if isinstance(item, int | float):
-            return Malformed("is a bare number; put each document's ids in a list of their own")
-        return field_of(item, options.text_field)
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        parts, wanted = [self._text[self._at :]], len(self._text) - self._at
-        if wanted > MAX_DOCUMENT_BYTES:
-            raise too_large(
-                self._place.at(self._line), "Check that the JSON is a list of documents"
-            )
-        for text in self._texts:
-            parts.append(text)
-            if (wanted := wanted - len(text)) <= 0:
-                break
-        self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
-
-    def _peek(self) -> str:
-        while True:
-            space = self._SPACE.match(self._text, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _value(self) -> object:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                may_be_cut = (
-                    error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                )
-                lines_in = self._text.count("\n", self._at, error.pos)
-                if may_be_cut and self._read_more():
-                    continue
-                self._line += lines_in
-                raise self._broken(error.msg) from None
-            except (ValueError, RecursionError) as error:
-                raise self._broken(str(error)) from None
-            self._advance(end)
-            return value
-
-    def _broken(self, cause: str) -> DataError:
-        return DataError(
-            f"{self._place.at(self._line)}: is not valid JSON ({cause}), and nothing after that "
-            "can be read. Repair the file, or copy it again if it was cut short. If it has a "
-            'document on each line, pass format="jsonl".'
-        )
+def _skip_document(
+    separator: bytes | re.Pattern[bytes] | None, data: bytes, blocks: Iterator[bytes]
+) -> tuple[int, bytes]:
+    """How many line ends the document that `data` starts takes up, and the text after it."""
+    lines = data.count(b"\n")
+    for block in blocks:
+        data = data[-_KEPT_WHILE_SKIPPING:] + block
+        lines += block.count(b"\n")
+        if end := _after_first(separator, data):
+            return lines - data.count(b"\n", end), data[end:]
+    return lines, b""

@@ -1,5 +1,9 @@
 """A stretch of a feed, kept on disk. That gives it what a file has: a hash of its content before it
-is tokenised, a second reading after a failure, and a path that other machines can open."""
+is tokenised, a second reading after a failure, and a path that other machines can open.
+
+The hash of these bytes is stored with the corpus, to recognise the feed at the next call. So any
+change to them, even to the wording of a malformed record's cause, makes an append add it again.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -9,32 +13,45 @@ from typing import Any
 
 import orjson
 
+from torchshards.storage.atomic import PendingFile
 from torchshards.text.chunks import (
     Chunk,
     JsonLines,
     Malformed,
     MissingField,
+    Oversized,
     Place,
     PlainText,
     Raw,
     Repaired,
     Values,
     as_value,
+    not_a_document,
 )
-from torchshards.text.folder import Folder
 from torchshards.text.options import TextOptions
 
-_MARKED = {kind.__name__: kind for kind in (Repaired, Malformed, MissingField)}
+_VALUE_TAGS: dict[type, str] = {
+    Repaired: "Repaired",
+    Malformed: "Malformed",
+    MissingField: "MissingField",
+    Oversized: "Oversized",
+}
+_VALUE_TYPES = {tag: kind for kind, tag in _VALUE_TAGS.items()}
 
 
 @dataclass(frozen=True)
 class _SpooledValues(Raw):
     def records(self, options: TextOptions) -> Iterator[tuple[int, Any]]:
-        for number, kind, value in orjson.loads(self.data):
-            yield number, _MARKED[kind](value) if kind else value
+        for number, tag, value in orjson.loads(self.data):
+            yield number, _VALUE_TYPES[tag](value) if tag else value
 
 
-_KINDS = {kind.__name__: kind for kind in (JsonLines, PlainText, _SpooledValues)}
+_CHUNK_TAGS: dict[type, str] = {
+    JsonLines: "JsonLines",
+    PlainText: "PlainText",
+    _SpooledValues: "_SpooledValues",
+}
+_CHUNK_TYPES = {tag: kind for kind, tag in _CHUNK_TAGS.items()}
 
 
 def _as_json(number: int, value: Any) -> bytes:
@@ -45,7 +62,7 @@ def _as_json(number: int, value: Any) -> bytes:
             if isinstance(value, Repaired)
             else ascii(value.cause)[1:-1].replace("\\'", "'")
         )
-        return orjson.dumps([number, type(value).__name__, text])
+        return orjson.dumps([number, _VALUE_TAGS[type(value)], text])
     try:
         if isinstance(value, float | dict):  # JSON would turn NaN into null
             raise TypeError
@@ -53,9 +70,7 @@ def _as_json(number: int, value: Any) -> bytes:
             [number, "", value.tolist() if hasattr(value, "tolist") else value], default=_plain
         )
     except TypeError:
-        return _as_json(
-            number, Malformed(f"holds neither text nor a list of token ids, but {value!r:.60}")
-        )
+        return _as_json(number, not_a_document(value))
 
 
 def _plain(value: Any) -> Any:
@@ -74,9 +89,9 @@ class Spool:
     size: int
 
     @classmethod
-    def write(cls, folder: Folder, chunks: Iterator[Chunk], most_bytes: int) -> "Spool | None":
+    def write(cls, folder: Path, chunks: Iterator[Chunk], most_bytes: int) -> "Spool | None":
         """Takes chunks until there are `most_bytes`. None once they have run out."""
-        pending, size, place = folder.new_file(), 0, None
+        pending, size, place = PendingFile(folder), 0, None
         try:
             while size < most_bytes and (chunk := next(chunks, None)):
                 if isinstance(chunk, Values):
@@ -84,7 +99,7 @@ class Spool:
                     chunk = _SpooledValues(chunk.place, chunk.first, data)
                 assert isinstance(chunk, Raw)
                 pending.write(
-                    json.dumps([type(chunk).__name__, chunk.first, chunk.size]).encode() + b"\n"
+                    json.dumps([_CHUNK_TAGS[type(chunk)], chunk.first, chunk.size]).encode() + b"\n"
                 )
                 pending.write(chunk.data)
                 size, place = size + chunk.size, chunk.place
@@ -95,6 +110,6 @@ class Spool:
     def chunks(self, on_bytes: Callable[[int], object]) -> Iterator[Chunk]:
         with self.path.open("rb") as file:
             while heading := file.readline():
-                kind, first, size = json.loads(heading)
-                yield _KINDS[kind](self.place, first, file.read(size))
+                tag, first, size = json.loads(heading)
+                yield _CHUNK_TYPES[tag](self.place, first, file.read(size))
                 on_bytes(size)

@@ -33,6 +33,12 @@ class Task:
     size: int  # in bytes of input
     shard_size: int
     limit: int | None
+    former_key: str  # the key that the first release gave the same work
+    was_read_before: bool  # into the corpus that is being appended to, with other options
+
+    @property
+    def name(self) -> str:
+        return self.parts.place.name if isinstance(self.parts, Spool) else str(self.parts[0].path)
 
 
 def run_task(
