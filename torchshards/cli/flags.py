@@ -52,14 +52,14 @@ def add_text(parser: argparse.ArgumentParser) -> None:
         help="files, folders, globs, URLs, dataset:NAME[:CONFIG][:SPLIT], or - for standard input",
     )
     add = parser.add_argument_group("reading").add_argument
-    add("--text-field", metavar="NAME", help="the field or column of text or ids (default: text)")
+    add("--text-field", metavar="NAME", help="of text or ids, such as meta.text (default: text)")
     add("--format", choices=FORMATS, help="where names and content do not say")
     add("--split", choices=SPLITS, help="what a document is in plain text (default: file)")
     add("--marker", metavar="TEXT", help="split plain text at this, such as '<|endoftext|>'")
     add("--encoding", help="such as cp1252 (default: UTF-8, or what a byte order mark says)")
     add("--delimiter", metavar="CHAR", help="of CSV (default: found from the header)")
     add("--quoting", action=argparse.BooleanOptionalAction, help="whether CSV cells are quoted")
-    add("--on-error", choices=("raise", "skip"), help="skip: count malformed records and go on")
+    add("--on-error", choices=("raise", "skip"), help="skip: count bad records and go on")
     add = parser.add_argument_group("cleaning").add_argument
     add("--collapse-whitespace", action="store_true", help="turn each run of it into one space")
     add("--min-characters", type=int, metavar="N", help="skip shorter documents")

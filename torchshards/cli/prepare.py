@@ -57,4 +57,32 @@ def run(options: argparse.Namespace) -> None:
         progress=not options.quiet,
         **flags.text_options(options),
     )
-    report(describe(corpus), options.json)
+    report(describe(corpus) | _markers(options), options.json)
+
+
+def _markers(options: argparse.Namespace) -> dict[str, Any]:
+    """Which BOS and EOS were chosen, by name, since a wrong id is easy to overlook."""
+    from torchshards.formats import prepared
+    from torchshards.storage.cache import Cache
+    from torchshards.storage.remote import locate
+    from torchshards.tokenizers import stored_tokenizer
+
+    manifest = prepared.load_manifest(locate(options.output, None, Cache.of()))
+    if manifest is None or options.tokenizer == "none":
+        return {}
+    tokenizer = stored_tokenizer(manifest)
+
+    def described(token_id: int | None, is_added: bool, where: str) -> str:
+        if token_id is None:
+            return "none"
+        try:
+            name = tokenizer.decode([token_id])
+        except ValueError:  # an id of the user's own, which the vocabulary lacks
+            name = ""
+        use = f"added {where} each text" if is_added else "not added"
+        return f"{name} ({token_id}), {use}" if name else f"{token_id}, {use}"
+
+    return {
+        "bos": described(tokenizer.bos_id, bool(options.bos), "before"),
+        "eos": described(tokenizer.eos_id, options.eos is not False, "after"),
+    }

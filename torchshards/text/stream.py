@@ -14,16 +14,22 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torchshards import _C, arguments, fingerprint
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.ranks import resolve_rank, warn_if_no_longer_alone
 from torchshards.shards import sample_of
+from torchshards.state_checksum import StateFormat
 from torchshards.storage.remote import AnyPath
+from torchshards.text.accelerate_check import processes_sharing_the_caller
 from torchshards.text.encoder import Encoder, bundles
 from torchshards.text.inputs import Feed, Inputs, chunks_of, resolve
 from torchshards.text.options import TextOptions
 from torchshards.tokenizers import load_tokenizer
+from torchshards.tokenizers.special import warn_of_choices
 
-_FORMAT, _VERSION = "torchshards-stream-state", 1
+_STATE = StateFormat(
+    "torchshards-stream-state", "stream state", ("cursor", "worker", "worker_ended", "run")
+)
+_STORED_CURSOR = ("epoch", "bundle", "offset", "buffer", "used")  # in the order of _Cursor's fields
 _IN_WORKERS, _EPOCH, _CALLS = range(3)
 # Files are shuffled, so how many bundles an epoch has can vary a little.
 _EMPTY_EPOCHS_TO_GIVE_UP = 50
@@ -72,9 +78,11 @@ def stream(
     }
     epochs = None if epochs is None else arguments.integer("epochs", epochs, 1)
     found = resolve(inputs, options)
-    encoder = Encoder.of(load_tokenizer(tokenizer), options)
+    loaded = load_tokenizer(tokenizer)
+    encoder = Encoder.of(loaded, options)
+    warn_of_choices(loaded, bos=options.bos, eos=options.eos, given=text_options)
     made = TextStream(found, encoder, settings, epochs, *resolve_rank(rank, world_size))
-    made._assumed_alone = world_size is None and made._world_size == 1
+    made._world_size_was_given = world_size is not None
     return made
 
 
@@ -85,7 +93,7 @@ class TextStream(IterableDataset[torch.Tensor]):
     that makes ranks end together, and resume on any world size, with no communication.
     """
 
-    _assumed_alone = False
+    _world_size_was_given = True
 
     def __init__(
         self,
@@ -122,6 +130,7 @@ class TextStream(IterableDataset[torch.Tensor]):
 
         A DataLoader with workers needs it, since they read copies of this stream.
         """
+        self._check_is_shared_once()  # Accelerate calls this before it starts any workers
         self._shared[_EPOCH] = arguments.integer("epoch", epoch)
         self._shared[_CALLS] += 1
         self._follow_set_epoch()
@@ -129,6 +138,12 @@ class TextStream(IterableDataset[torch.Tensor]):
     def _follow_set_epoch(self) -> None:
         epoch, calls = int(self._shared[_EPOCH]), int(self._shared[_CALLS])
         if calls != self._calls_seen and not (self._saved_by and self._cursor.epoch == epoch):
+            if self._saved_by and epoch < self._cursor.epoch:
+                warn(
+                    f"set_epoch({epoch}) goes back from the state that was just loaded, which is "
+                    f"in epoch {self._cursor.epoch}, so rows will repeat. To resume, call "
+                    f"set_epoch({self._cursor.epoch}); with Accelerate, on its DataLoader."
+                )
             self._cursor, self._saved_by = _Cursor(epoch), None
         self._calls_seen = calls
 
@@ -141,32 +156,50 @@ class TextStream(IterableDataset[torch.Tensor]):
                 "StatefulDataLoader and its state_dict."
             )
         position = {
-            "cursor": self._cursor._asdict(),
-            "worker": self._saved_by or _worker(),
+            "cursor": dict(zip(_STORED_CURSOR, self._cursor, strict=True)),
+            "worker": list(self._saved_by or _worker()),
             "worker_ended": self._worker_ended,
         }
-        return {"format": _FORMAT, "version": _VERSION, **position, "run": dict(self._run)}
+        return _STATE.seal({**position, "run": dict(self._run)})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues a saved run. The text before that point is read again but not tokenised."""
-        if not isinstance(state_dict, Mapping) or state_dict.get("format") != _FORMAT:
-            raise DataError(
-                f"{state_dict!r:.80} is not a stream state. Pass state_dict()'s result."
-            )
-        if state_dict.get("version") != _VERSION:
-            raise DataError("the stream state is from a newer torchshards. Upgrade it.")
-        if differing := [
-            key for key, value in self._run.items() if state_dict["run"].get(key) != value
-        ]:
+        with _STATE.opened(state_dict) as state:
+            counts = [state["cursor"][name] for name in _STORED_CURSOR]
+            number, workers = state["worker"]
+            if not all(
+                type(count) is int and 0 <= count < 2**62 for count in [*counts, number, workers]
+            ):
+                raise ValueError("its position is not made of counts")
+            if number >= workers or state["worker_ended"] not in (False, True):
+                raise ValueError("its worker is not valid")
+            differing = [key for key, value in self._run.items() if state["run"][key] != value]
+        if differing:
             raise DataError(
                 f"{self._inputs.name}: the state was saved with other {', '.join(differing)}. Use "
                 "the data and settings of the saved run, or start a new one without the state."
             )
-        self._cursor, self._saved_by = _Cursor(**state_dict["cursor"]), list(state_dict["worker"])
-        self._worker_ended = bool(state_dict["worker_ended"])
+        self._cursor, self._saved_by = _Cursor(*counts), [number, workers]
+        self._worker_ended = bool(state["worker_ended"])
+
+    def _check_is_shared_once(self) -> bool:
+        """Whether Accelerate shares out the rows. If the stream does too, most would be lost."""
+        processes = processes_sharing_the_caller()
+        if processes > 1 and self._world_size > 1:
+            message = (
+                f"{self._inputs.name}: this stream keeps one row in {self._world_size} for its "
+                f"rank, and Accelerate shares those between {processes} processes again, so the "
+                "others are never read. Pass world_size=1 to ts.stream, or do not give its "
+                "DataLoader to accelerator.prepare."
+            )
+            if not self._world_size_was_given or self._world_size == processes:
+                raise DataError(message)
+            warn(message)
+        return processes > 1
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        if self._assumed_alone:
+        is_shared_outside = self._check_is_shared_once()
+        if self._world_size == 1 and not (self._world_size_was_given or is_shared_outside):
             warn_if_no_longer_alone("stream")
         worker = _worker()
         self._shared[_IN_WORKERS] = get_worker_info() is not None

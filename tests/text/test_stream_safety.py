@@ -1,0 +1,115 @@
+"""A stream's state cannot be damaged unnoticed, and its rows are shared between ranks only once."""
+
+import json
+import threading
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+import torch.distributed.checkpoint as dcp
+from torch.utils.data import DataLoader
+
+import torchshards as ts
+
+from support import DATA, no_warnings_shown, write_jsonl
+
+FROZEN = DATA / "frozen"
+RELEASED = json.loads((FROZEN / "states-v1.json").read_text())["stream"]
+
+
+def make(**options):
+    return ts.stream(FROZEN / "text.jsonl", "bytes", 8, shuffle_buffer=5, seed=3, **options)
+
+
+def take(stream, count=6):
+    return [row.tolist() for row in islice(stream, count)]
+
+
+def test_every_flipped_bit_of_a_state_is_refused():
+    stream = make()
+    take(stream, 7)
+    saved, refused = json.dumps(stream.state_dict()).encode(), 0
+    for bit in range(8 * len(saved)):
+        flipped = bytearray(saved)
+        flipped[bit // 8] ^= 1 << bit % 8
+        try:
+            state = json.loads(flipped)
+        except ValueError:
+            continue
+        with pytest.raises(ts.DataError):
+            stream.load_state_dict(state)
+        refused += 1
+    assert refused > 1000
+
+
+@pytest.mark.parametrize("key", ["cursor", "worker", "worker_ended", "run", "version", "used"])
+@pytest.mark.parametrize("value", ["missing", None, "1", -1, 1.5, [], {}])
+def test_a_released_state_with_a_bad_value_is_refused_and_changes_nothing(key, value):
+    state = json.loads(json.dumps(RELEASED["state"]))
+    owner = state["cursor"] if key == "used" else state
+    owner[key] = value
+    if value == "missing":
+        del owner[key]
+    stream = make()
+    with pytest.raises(ts.DataError):
+        stream.load_state_dict(state)
+    assert stream.state_dict() == make().state_dict()
+
+
+def test_released_and_new_states_load_through_a_distributed_checkpoint(tmp_path):
+    current = make()
+    current.load_state_dict(RELEASED["state"])
+    assert current.state_dict()["cursor"] == RELEASED["state"]["cursor"]
+    for name, saved in (("released", RELEASED["state"]), ("new", current)):
+        resumed = make()
+        with no_warnings_shown():
+            dcp.save({"stream": saved}, checkpoint_id=tmp_path / name)
+            dcp.load({"stream": resumed}, checkpoint_id=tmp_path / name)
+        assert take(resumed) == RELEASED["next"]
+
+
+def test_a_stream_resumes_with_a_filter_that_cannot_be_pickled():
+    def with_lock():
+        lock = threading.Lock()
+        return make(filter=lambda text: not lock.locked())
+
+    first, second = with_lock(), with_lock()
+    take(first)
+    second.load_state_dict(first.state_dict())
+    assert take(second) == take(first)
+
+
+def test_set_epoch_warns_when_it_goes_back_from_a_loaded_state():
+    first, second = make(), make()
+    first.set_epoch(2)
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match=r"set_epoch\(2\)"):
+        second.set_epoch(0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_accelerate_is_not_allowed_to_share_the_rows_again(
+    tmp_path, monkeypatch, dispatch, workers
+):
+    from accelerate.data_loader import prepare_data_loader
+
+    source = write_jsonl(tmp_path / "a.jsonl", [chr(40 + number) for number in range(80)])
+    monkeypatch.setenv("RANK", "0")
+
+    def prepared(rank, **options):
+        with monkeypatch.context() as launched:
+            launched.setenv("WORLD_SIZE", "2")
+            stream = ts.stream(source, "bytes", 2, rows="documents", **options)
+        layout = {"num_processes": 2, "process_index": rank, "dispatch_batches": dispatch}
+        loader = DataLoader(stream, 4, num_workers=workers)
+        loader = prepare_data_loader(loader, "cpu", put_on_device=True, **layout)
+        loader.state = SimpleNamespace(num_processes=2, process_index=rank)
+        return loader
+
+    with pytest.raises(ts.DataError, match="Pass world_size=1"):
+        next(iter(prepared(1)))
+    if not dispatch:
+        shares = [prepared(rank, world_size=1) for rank in range(2)]
+        firsts = [int(row[0]) for share in shares for batch in share for row in batch]
+        assert sorted(firsts) == list(range(40, 120))
