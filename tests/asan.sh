@@ -1,21 +1,29 @@
 #!/usr/bin/env bash
-# Runs the damage tests, at length, on a copy of the extension that is built with ASan and UBSan.
-# This is how the parsers that only Python reaches, those of records and series, are fuzzed.
+# Runs the tests of damaged records and series on a copy of the extension that is built with ASan
+# and UBSan. That covers the parsing which only Python reaches. Arguments replace the choice of
+# tests, so a long run is: TORCHSHARDS_FUZZ_ROUNDS=1000 bash tests/asan.sh -k damage tests/formats
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$PWD/.venv/bin/python
+# Where the native tests build, since their objects are most of this extension.
+out=$PWD/build/native/$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
+make --silent -j"$(nproc)" -C tests/native OUT="$out" PYTHON="$python" "$out/address/_C.so"
+
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-git ls-files -z | xargs -0 cp --parents -t "$copy"
+cp -rp pyproject.toml tests torchshards "$copy"
+rm -f "$copy"/torchshards/*.so
+cp "$out/address/_C.so" "$copy/torchshards"
 cd "$copy"
 
-flags='-fsanitize=address,undefined -fno-sanitize-recover=all'
-PATH=$(dirname "$python"):$PATH CFLAGS=$flags CXXFLAGS=$flags LDFLAGS=$flags TORCHSHARDS_CUDA=0 \
-  TORCHSHARDS_OPTIMISE=0 "$python" setup.py --quiet build_ext --inplace >/dev/null
-nm -D torchshards/_C*.so | grep __asan_report >/dev/null
-
 export LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
-export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
-export TORCHSHARDS_FUZZ_ROUNDS=${TORCHSHARDS_FUZZ_ROUNDS:-300}
+export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2
+export PYTHONPATH=$copy TORCHSHARDS_FUZZ_ROUNDS=${TORCHSHARDS_FUZZ_ROUNDS:-60}
 # Older sanitizer runtimes crash at start under recent kernels' address randomisation.
-setarch -R "$python" -m pytest -q --capture=sys -k damage tests/records tests/series tests/formats "$@"
+if setarch -R true 2>/dev/null; then run=(setarch -R "$python"); else run=("$python"); fi
+# Tests that passed on the ordinary extension would prove nothing.
+loaded=$("${run[@]}" -c 'from torchshards import _C; print(_C.__file__)')
+nm -D "$loaded" | grep __asan_report >/dev/null
+
+[ $# -gt 0 ] || set -- -k 'damage or comes_back or integers or gluonts' tests/records tests/series
+"${run[@]}" -m pytest -q --capture=sys "$@"

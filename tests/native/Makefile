@@ -3,11 +3,14 @@ ROOT := ../..
 OUT ?= $(ROOT)/build/native
 PYTHON ?= python3
 
-FLAGS := -std=c++17 -O1 -g1 -pthread -Wall -Wextra -Werror -I$(ROOT)/csrc -I$(ROOT)/csrc/include
+FLAGS := -std=c++17 -O1 -g1 -fPIC -pthread -Wall -Wextra -Werror -I$(ROOT)/csrc -I$(ROOT)/csrc/include
 ON_HOST := -D__CUDACC__ -Icuda_shim
 HEADERS := $(wildcard $(ROOT)/csrc/*.h $(ROOT)/csrc/include/*/*.h *.h cuda_shim/*.h)
-# Arrays reach their own parsers only from Python, whose tests damage their files.
-CORE := $(filter-out module% array_% record% series% crc32c,$(notdir $(basename $(wildcard $(ROOT)/csrc/*.cpp))))
+SOURCES := $(notdir $(basename $(wildcard $(ROOT)/csrc/*.cpp)))
+BINDINGS := $(filter-out module_cuda,$(filter module%,$(SOURCES)))
+ARRAYS := $(filter array_% record% series% crc32c,$(SOURCES))
+CORE := $(filter-out module% $(ARRAYS),$(SOURCES))
+PYBIND = -fvisibility=hidden $(patsubst -I%,-isystem %,$(shell $(PYTHON) -m pybind11 --includes))
 FLAGS_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 FLAGS_thread := -fsanitize=thread
 vpath %.cpp $(ROOT)/csrc
@@ -18,6 +21,8 @@ $(OUT)/$(1)/%.o: %.cpp $(HEADERS)
 	$(CXX) $(FLAGS) $(FLAGS_$(1)) -c $$< -o $$@
 $(OUT)/$(1)/%_test: $(OUT)/$(1)/%_test.o $(CORE:%=$(OUT)/$(1)/%.o)
 	$(CXX) $(FLAGS) $(FLAGS_$(1)) $$^ -o $$@
+$(OUT)/$(1)/array_test.o: FLAGS += -O0  # it takes longer to optimise than to run
+$(OUT)/$(1)/array_test: $(ARRAYS:%=$(OUT)/$(1)/%.o)
 endef
 $(eval $(call sanitizer,address))
 $(eval $(call sanitizer,thread))
@@ -27,11 +32,17 @@ $(OUT)/address/expand_cuda.o: $(ROOT)/csrc/expand_cuda.cu $(HEADERS)
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(FLAGS_address) $(ON_HOST) -x c++ -c $< -o $@
 
+# torchshards._C with ASan, for tests/asan.sh. It shares its other objects with the programs above.
+# Bindings are slow to compile, so they are not optimised, and only the one that parses is checked.
+$(OUT)/address/_C.so: $(addprefix $(OUT)/address/,$(addsuffix .o,$(BINDINGS) $(ARRAYS) $(CORE)))
+	$(CXX) $(FLAGS) $(FLAGS_address) -shared $^ -o $@
+$(BINDINGS:%=$(OUT)/address/%.o): $(OUT)/address/%.o: %.cpp $(HEADERS)
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -O0 $(if $(filter module_arrays,$*),$(FLAGS_address),-g0) $(PYBIND) -c $< -o $@
+
 # torchshards._cuda, binding and all, with its kernels running on the host.
 $(OUT)/_cuda.so: $(ROOT)/csrc/expand_cuda.cu $(ROOT)/csrc/module_cuda.cpp $(HEADERS)
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(ON_HOST) -shared -fPIC -fvisibility=hidden \
-	  $(patsubst -I%,-isystem %,$(shell $(PYTHON) -m pybind11 --includes)) \
-	  -x c++ $(filter-out %.h,$^) -o $@
+	$(CXX) $(FLAGS) $(ON_HOST) -shared $(PYBIND) -x c++ $(filter-out %.h,$^) -o $@
 
 .SECONDARY:

@@ -9,7 +9,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "program", ["thread/ring_test", "address/ring_test", "address/kernel_test", "address/fuzz_test"]
+    "program",
+    [
+        *("thread/ring_test", "address/ring_test", "address/kernel_test", "address/fuzz_test"),
+        *("thread/array_test", "address/array_test"),
+    ],
 )
 def test_native_program_passes_under_its_sanitizer(program, tmp_path):
     command = [build_native(program), tmp_path]

@@ -1,0 +1,244 @@
+// Records and series: their pipeline for ThreadSanitizer and ASan, and their parsers on damaged
+// bytes for ASan and UBSan. Takes a scratch folder.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <deque>
+#include <random>
+
+#include "array_data.h"
+#include "check.h"
+#include "crc32c.h"
+#include "simd.h"
+
+using namespace torchshards;
+using namespace std::chrono_literals;
+
+namespace {
+
+constexpr uint64_t kBlocks = 12, kRows = kBlocks * kBlockRows, kBatch = 5, kLength = 9;
+
+// A step that the consumer has taken.
+struct Step {
+  const Layout& layout;
+  const uint8_t* memory;
+
+  const Layout::Array& array(const std::string& name) const {
+    return *std::find_if(layout.arrays.begin(), layout.arrays.end(),
+                         [&](const Layout::Array& array) { return array.name == name; });
+  }
+  template <class Value>
+  const Value* values(const std::string& name) const {
+    return reinterpret_cast<const Value*>(memory + array(name).offset);
+  }
+};
+
+void check_records(const Step& step) {
+  const std::vector<uint64_t>& shape = step.array("x").shape;
+  const int32_t* found = step.values<int32_t>("x");
+  for (uint64_t i = 0; i < kBatch; ++i) {
+    const uint64_t row = step.values<int64_t>("row_ids")[i];
+    CHECK(step.layout.texts[0].rows[i] == text_of(row));
+    for (uint64_t at = 0; at < shape[1]; ++at) {
+      for (uint64_t channel = 0; channel < shape[2]; ++channel) {
+        const bool is_real = at < length_of(row) && channel < channels_of(row);
+        CHECK(*found++ == (is_real ? value_at(row, channel, at) : kRecordPad));
+      }
+    }
+  }
+}
+
+void check_series(const Step& step) {
+  const float* found = step.values<float>("values");
+  const uint8_t* observed = step.values<uint8_t>("observed");
+  for (uint64_t i = 0; i < kBatch; ++i) {
+    const uint64_t row = step.values<int64_t>("row_ids")[i];
+    const uint64_t offset = step.values<int64_t>("offsets")[i];
+    CHECK(step.layout.texts[0].rows[i] == text_of(row));
+    for (uint64_t channel = 0; channel < step.array("values").shape[1]; ++channel) {
+      for (uint64_t at = offset; at < offset + kLength; ++at, ++found) {
+        const bool is_real = at < length_of(row) && channel < channels_of(row);
+        CHECK(is_real ? *found == value_at(row, channel, at) : std::isnan(*found));
+        CHECK(*observed++ == is_real);
+      }
+    }
+  }
+}
+
+// It ends with steps under way, as closing a Loader does. Slots get staging memory as on a GPU.
+void read_and_check(const ArrayRequest& request, void (*check)(const Step&), uint64_t seed) {
+  constexpr size_t kDepth = 6;
+  Buffers stagings(kDepth);
+  const Order order{kRows, Shuffle::kFeistel, seed};
+  ArrayPipeline pipeline(request, {order, {kRows, kBatch, Tail::kCarryOver, {}}, 0, 1}, kDepth,
+                         seed % 4);
+  for (int turn = 0; turn < 60; ++turn, pipeline.ring().release()) {
+    while (!pipeline.ring().wait(1ms)) {
+    }
+    const uint64_t number = pipeline.ring().take();
+    ArrayPipeline::Slot& slot = pipeline.slot(number);
+    const BufferPool::Buffer overflow = std::move(slot.buffer);
+    check({slot.layout, overflow ? static_cast<uint8_t*>(overflow.get()) : slot.staging});
+    if (overflow && seed % 2) {
+      slot.staging = (stagings[number % kDepth] = Buffer(slot.layout.bytes)).data();
+      slot.capacity = slot.layout.bytes;
+    }
+  }
+}
+
+void loaders_share_a_source(const ArrayRequest& request, void (*check)(const Step&)) {
+  for (const uint64_t seed : {0, 2}) {
+    std::thread other([&] { read_and_check(request, check, seed + 1); });
+    read_and_check(request, check, seed);
+    other.join();
+  }
+}
+
+// Every third record counts as compressed.
+RecordSource write_records(const std::string& folder) {
+  RecordSource source{{}, std::vector<RecordSource::Entry>(kRows), {}, false};
+  for (uint32_t shard = 0; shard < 2; ++shard) {
+    const std::string& path = source.paths.emplace_back(folder + "/" + std::to_string(shard));
+    const int data = open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC, 0600);
+    const int index = open((path + ".index").c_str(), O_RDWR | O_CREAT | O_TRUNC, 0600);
+    for (uint64_t row = shard; row < kRows; row += 2) {
+      const Buffer record = make_record(row, row % 3 == 0);
+      CHECK(append_record(data, index, record.data(), record.size(), false) == 0);
+      IndexEntry entry;
+      CHECK(read(index, &entry, sizeof entry) == sizeof entry && entry.is_intact());
+      source.rows[row] = {entry.key, shard, entry.record_checksum, entry.offset, entry.size};
+    }
+    CHECK(close(data) == 0 && close(index) == 0);
+  }
+  return source;
+}
+
+void records_arrive_whole_while_pieces_are_freed(const std::string& folder) {
+  RecordSource source = write_records(folder);
+  const Decoders decoders([](uint64_t row) { return Buffers{make_record(row, 0)}; });
+  source.unpacked = decoders.source;
+  for (const bool all_packed : {false, true}) {
+    source.all_packed = all_packed;
+    loaders_share_a_source(request_records(source, all_packed * 3000), check_records);
+  }
+  source.all_packed = false;
+  CHECK(truncate(source.paths[1].c_str(), 1000) == 0);
+  CHECK(throws<DataError>([&] { read_and_check(request_records(source, 0), check_records, 3); }));
+}
+
+void series_arrive_whole_while_pieces_are_freed() {
+  const Decoders decoders(make_block_buffers);
+  for (const bool has_compressed : {false, true}) {
+    std::vector<SeriesBlock> blocks;
+    for (uint64_t number = 0; number < kBlocks; ++number) {
+      blocks.push_back(
+          make_block(number, make_block_buffers(number), has_compressed && number % 5));
+    }
+    const SeriesShape shape{kLength, 0, false, true, true, false};
+    loaders_share_a_source(
+        request_series(blocks, decoders.source, Keep::kRandom, shape, has_compressed * 3000),
+        check_series);
+  }
+}
+
+#ifndef __SANITIZE_THREAD__  // the rest has one thread
+
+std::mt19937_64 generator;
+uint64_t below(uint64_t limit) { return limit ? generator() % limit : 0; }
+
+// Only its first `within` bytes are overwritten: the values after them are not parsed.
+void damage(Buffer& buffer, size_t within) {
+  if (below(4) == 0) return buffer.resize(below(2) ? below(buffer.size()) : buffer.size() / 8 * 7);
+  constexpr uint64_t kEdges[] = {0, 1, 1 << 7, 1 << 16, 1 << 24, 1u << 31, 1ull << 63, UINT64_MAX};
+  const size_t width = size_t{1} << below(4);
+  const size_t at = below(std::min(within, buffer.size())) / width * width;
+  if (at + width > buffer.size()) return;
+  uint64_t number = 0;
+  std::memcpy(&number, &buffer[at], width);
+  number = (below(2) ? number : kEdges[below(std::size(kEdges))]) + below(5) - 2;
+  std::memcpy(&buffer[at], &number, width);
+}
+
+// Into memory of the exact size. It gives whether the rows were taken.
+bool collate(const ArrayRequest& request, uint64_t rows) {
+  Draws draws;
+  draws.resize(rows);
+  std::iota(draws.rows.begin(), draws.rows.end(), 0);
+  const std::unique_ptr<Collator> collator = request.make_collator();
+  return !throws<DataError>([&] {
+    collator->advise(draws, nullptr);
+    Layout layout;
+    collator->plan(draws, rows + below(2), layout);
+    if (layout.bytes > 1 << 20) return;  // ASan aborts where new would throw
+    const Layout::Array& last = layout.arrays.back();
+    collator->write(std::unique_ptr<uint8_t[]>(new uint8_t[last.offset + last.bytes]).get());
+  });
+}
+
+// As a piece, which has no checksum to keep damage from the parser.
+bool read_damaged_records() {
+  const Pieces source = new_pieces();
+  Buffer record = make_record(below(kRows), 0);
+  for (uint64_t left = 1 + below(2); left > 0; --left) damage(record, 112);
+  const SuppliedPiece first({source.handle, 0}, {make_record(below(kRows), 0)});
+  const SuppliedPiece second({source.handle, 1}, {record});
+  const bool was_taken = collate(request_records({{"a cache"}, {{}, {}}, source, true}, 0), 2);
+  CHECK(pieces::withdraw(first.job) && pieces::withdraw(second.job));
+  return was_taken;
+}
+
+bool read_damaged_series() {
+  const Pieces source = new_pieces();
+  const uint64_t number = below(kBlocks);
+  Buffers buffers = make_block_buffers(number);
+  for (uint64_t left = 1 + below(2); left > 0; --left) damage(buffers[below(buffers.size())], 999);
+  SeriesBlock block = make_block(number, buffers, below(4));
+  if (below(4) == 0) block.value_type = below(SeriesBlock::kValueTypes);
+  ListLevel& level = below(2) ? block.channels : block.steps;
+  if (below(8) == 0) level = {0, below(2) ? below(4) : UINT32_MAX};
+  const SuppliedPiece piece({source.handle, 0}, buffers);
+  const SeriesShape shape{1 + below(20), below(2) * 3,  below(2) == 0,
+                          below(4) != 0, below(2) == 0, below(4) == 0};
+  const bool was_taken =
+      collate(request_series({block}, source, static_cast<Keep>(below(3)), shape, 0), kBlockRows);
+  CHECK(pieces::withdraw(piece.job));
+  return was_taken;
+}
+
+void damage_gives_an_error_or_rows(bool (*read_damaged)()) {
+  constexpr int kRounds = 4000;
+  const std::vector<std::string> levels = simd_levels();
+  int taken = 0;
+  for (int round = 0; round < kRounds; ++round) {
+    generator.seed(round);
+    set_simd_level(levels[round % levels.size()]);
+    taken += read_damaged();
+  }
+  CHECK(taken > kRounds / 10 && taken < kRounds * 9 / 10);  // refusing everything must not pass
+}
+
+void checksums_stay_inside_their_data() {
+  for (size_t size = 0; size < 30000; size += 1 + size / 16) {
+    const Buffer data(size, static_cast<uint8_t>(size));
+    set_simd_level("portable");
+    const uint32_t expected = crc32c(data.data(), size);
+    set_simd_level(simd_levels()[0]);
+    CHECK(crc32c(data.data(), size) == expected);
+  }
+}
+
+#endif
+
+}  // namespace
+
+int main(int, char** arguments) {
+  records_arrive_whole_while_pieces_are_freed(arguments[1]);
+  series_arrive_whole_while_pieces_are_freed();
+#ifndef __SANITIZE_THREAD__
+  damage_gives_an_error_or_rows(read_damaged_records);
+  damage_gives_an_error_or_rows(read_damaged_series);
+  checksums_stay_inside_their_data();
+#endif
+  std::puts("all passed");
+}
