@@ -13,7 +13,7 @@ import torch
 
 import torchshards as ts
 from torchshards import _C
-from torchshards.records import codec
+from torchshards.records import codec, npz
 
 from support.arrays import error_within_a_gigabyte, new_npz_cache
 from support.damage import damaged
@@ -138,3 +138,23 @@ def test_damage_under_a_right_checksum_gives_an_error_or_a_record(tmp_path, is_c
             assert str(tmp_path) in str(error), what
             errors += 1
     assert rounds / 5 < errors < rounds
+
+
+def test_appending_to_an_npz_cache_does_not_read_its_whole_index_each_time(tmp_path, monkeypatch):
+    caches, read, sizes = (
+        [ts.RecordCache(new_npz_cache(tmp_path)) for _ in "ab"],
+        npz.read_bytes,
+        [],
+    )
+
+    def counted(*arguments, **options):
+        sizes.append(len(data := read(*arguments, **options)))
+        return data
+
+    monkeypatch.setattr(npz, "read_bytes", counted)
+    for key in range(200):
+        assert caches[key % 2].get_or_compute(key, lambda key=key: {"x": key}) == {"x": key}
+    assert sum(sizes) < 10 * (tmp_path / "data-00000.idx.bin").stat().st_size
+    caches[0].put(7, {"x": -7})  # it rewrites a row, but the index keeps its size and its last row
+    caches[0].put(200, {"x": 200})
+    assert caches[1].get_many([7, 200]) == [{"x": -7}, {"x": 200}]

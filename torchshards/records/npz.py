@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,14 @@ _UNREADABLE = (
 )
 
 
+class _End(NamedTuple):
+    """How far a shard has been read, so that appending to it does not mean reading it all again."""
+
+    rows: int
+    last_row: list[int]
+    data_bytes: int  # where its last record ends
+
+
 class NpzLayout(Layout):
     name, all_packed = "npz", True
     record_marker = _ZIP_END
@@ -47,7 +55,8 @@ class NpzLayout(Layout):
         if not (num_shards := meta.count("num_shards", 10**5)):
             raise DataError(f"{meta.path}: has no shards. Restore it.")
         super().__init__(folder, num_shards)
-        self._known: dict[int, tuple[KeyIndex, object]] = {}
+        self._known: dict[int, tuple[KeyIndex, object, _End | None]] = {}  # with its files' stamp
+        self._kept: dict[int, _End | None] = {}  # for writing, under each shard's lock
 
     def _path(self, shard: int, ending: str) -> Path:
         return self.folder / f"data-{shard:05}{ending}"
@@ -57,16 +66,52 @@ class NpzLayout(Layout):
 
     def index(self, shard: int) -> KeyIndex:
         stamp = [_stamp(self._path(shard, ending)) for ending in (".idx.bin", ".idx", ".bin")]
-        if self._known.get(shard, (None, None))[1] != stamp:
-            rows, index = self._rows(shard), KeyIndex()
-            if stamp[2] and stamp[2][0] and not any(stamp[:2]) and self._has_lost_index(shard):
-                raise DataError(f"{self.data_path(shard)}: has no index beside it. Restore that.")
-            entries = np.column_stack([rows, rows[:, 2]])
-            if shard not in self._known and stamp[2]:
-                self.warn_of_unlisted_records(shard, entries, stamp[2][0])
-            index.add(entries)
-            self._known[shard] = index, stamp
-        return self._known[shard][0]
+        index, known_stamp, end = self._known.get(shard) or (KeyIndex(), None, None)
+        if known_stamp == stamp:
+            return index
+        rows, is_whole, end = self._rows_since(shard, end)
+        if stamp[2] and stamp[2][0] and not any(stamp[:2]) and self._has_lost_index(shard):
+            raise DataError(f"{self.data_path(shard)}: has no index beside it. Restore that.")
+        entries = np.column_stack([rows, rows[:, 2]])
+        if known_stamp is None and stamp[2]:
+            self.warn_of_unlisted_records(shard, entries, stamp[2][0])
+        index = KeyIndex() if is_whole else index
+        index.add(entries)
+        self._known[shard] = index, stamp, end
+        return index
+
+    def _rows_since(
+        self, shard: int, end: _End | None
+    ) -> tuple[NDArray[np.int64], bool, _End | None]:
+        """The rows after `end` or else all rows, whether they are all, and the new end."""
+        if end and (rows := self._appended_rows(shard, end)) is not None:
+            if len(rows):
+                end = _End(end.rows + len(rows), rows[-1].tolist(), int(rows[-1, 1:].sum()))
+            return rows, False, end
+        rows = self._rows(shard)
+        data_bytes = int(rows[:, 1:].sum(axis=1).max(initial=0))
+        return rows, True, _End(len(rows), rows[-1].tolist(), data_bytes) if len(rows) else None
+
+    def _appended_rows(self, shard: int, end: _End) -> NDArray[np.int64] | None:
+        """None unless they account for every byte that the data file has gained.
+
+        Each put adds bytes there, so then no put has rewritten an earlier row.
+        """
+        path = self._path(shard, ".idx.bin")
+        data = read_bytes(path, offset=(end.rows - 1) * _ROW_BYTES) if exists(path) else b""
+        rows = _binary_rows(data)
+        if not len(rows) or rows[0].tolist() != end.last_row:
+            return None
+        keys, offsets, sizes = rows[1:].T
+        bounds = np.cumsum([end.data_bytes, *sizes])
+        is_appended = (
+            (keys > rows[:-1, 0]).all()
+            and (keys % self.num_shards == shard).all()
+            and (sizes > 0).all()
+            and (offsets == bounds[:-1]).all()
+            and bounds[-1] == self.data_size(shard)
+        )
+        return rows[1:] if is_appended else None
 
     def _has_lost_index(self, shard: int) -> bool:
         """Other writers make the index after a shard's first record, which may be unfinished."""
@@ -82,8 +127,7 @@ class NpzLayout(Layout):
     def _rows(self, shard: int) -> NDArray[np.int64]:
         path = self._path(shard, ".idx.bin")
         # Some readers leave a binary index of one byte behind, which says nothing.
-        data = read_bytes(path) if exists(path) else b""
-        rows = np.frombuffer(data, "<i8", len(data) // _ROW_BYTES * 3).reshape(-1, 3)
+        rows = _binary_rows(read_bytes(path) if exists(path) else b"")
         # A record does not hold its key, so only the rows themselves can show a damaged one.
         ascends = (rows[1:, 0] > rows[:-1, 0]).all()
         if not len(rows) and exists(path := self._path(shard, ".idx")):
@@ -123,29 +167,34 @@ class NpzLayout(Layout):
     def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
         data, shard = _as_npz(record, compressed=level is not None), key % self.num_shards
         with exclusive(self._path(shard, ".idx.lock")):
-            binary, rows = self._path(shard, ".idx.bin"), self._rows(shard)
+            binary = self._path(shard, ".idx.bin")
+            end = self._kept[shard] = self._rows_since(shard, self._kept.get(shard))[2]
             count = size_of(binary) // _ROW_BYTES if exists(binary) else 0
-            if not len(rows):
+            if not end:
                 self.index(shard)  # refuses records that have lost their index
                 self._path(shard, ".idx").touch()
-            with _opened(self.data_path(shard), os.O_RDWR if len(rows) else _APPEND) as file:
+            with _opened(self.data_path(shard), os.O_RDWR if end else _APPEND) as file:
                 # Past every record even if the file has lost some, so that no row ever lies.
-                offset = max(
-                    os.lseek(file, 0, os.SEEK_END), int((rows[:, 1] + rows[:, 2]).max(initial=0))
-                )
+                offset = max(os.lseek(file, 0, os.SEEK_END), end.data_bytes if end else 0)
                 row = np.array([[key, offset, _write_at(file, data, offset, durable)]], "<i8")
+            is_in_order = count and end and key > end.last_row[0]
+            every = row if is_in_order else np.concatenate([self._rows(shard), row])
             with _opened(self._path(shard, ".idx"), _APPEND) as file:
                 line = "{}\t{}\t{}\n".format(*row[0]).encode()
                 _write_at(file, line, _drop_unfinished_line(file), durable)
-            if count and key > rows[-1, 0]:
+            if is_in_order:
                 with _opened(binary, os.O_RDWR) as file:
                     _write_at(file, row.tobytes(), count * _ROW_BYTES, durable)
                 return
             # Other readers search the binary index, so it has to be whole and stay in order.
             index = KeyIndex()
-            every = np.concatenate([rows, row])
             index.add(np.column_stack([every, every[:, 2]]))
             write_atomically(binary, index.entries()[:, :3].tobytes())
+
+
+def _binary_rows(data: bytes) -> NDArray[np.int64]:
+    """A part of a row at the end is an unfinished write."""
+    return np.frombuffer(data, "<i8", len(data) // _ROW_BYTES * 3).reshape(-1, 3)
 
 
 def _overlap(rows: NDArray[np.int64]) -> bool:

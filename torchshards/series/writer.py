@@ -44,7 +44,8 @@ def write_series(
     if compression is not None:
         arguments.choice("compression", compression, ("lz4", "zstd"))
     arguments.choice("dtype", dtype, ("float32", "float64"))
-    target, remaining, written = paths.absolute(folder), iter(series), []
+    target, remaining = paths.absolute(folder), iter(series)
+    written: list[Path] = []
     target.mkdir(parents=True, exist_ok=True)
     tally = _tally_of(target, os.getpid())
     while rows := [_as_row(item, dtype) for item in islice(remaining, rows_per_file)]:
@@ -128,7 +129,7 @@ def _as_row(item: Any, dtype: str) -> dict[str, Any]:
     row = dict(item) if isinstance(item, Mapping) else {"values": item}
     values = row.pop("values", None)
     if hasattr(values, "detach"):
-        values = values.detach().cpu()  # type: ignore[union-attr]
+        values = values.detach().cpu()
         values = values if values.is_complex() else values.double()
     try:
         is_complex = "complex" in str(getattr(values, "dtype", ""))  # a cast would drop a part
