@@ -18,12 +18,14 @@ from urllib.parse import quote, unquote, urlsplit
 class FlakyServer(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, root, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or FileHandler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         root.mkdir()
         self.ranges = self.etags = self.lists = True
-        self.fault = lambda path: None  # a status, "drop", "cut" or seconds to wait
+        # A status, (status, headers), "drop", "cut", "stall", "trickle" or seconds to wait.
+        self.fault = lambda path: None
+        self.closing = threading.Event()
         self.log = []  # (path, start, bytes sent)
         self.seen = []  # (path with its query, headers)
 
@@ -32,6 +34,7 @@ class FlakyServer(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *error):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 
@@ -42,49 +45,66 @@ class FlakyServer(ThreadingHTTPServer):
         return sum(size for *_, size in self.log)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class FileHandler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 
     def do_GET(self):
         server, name = self.server, unquote(urlsplit(self.path).path)
         server.seen.append((self.path, dict(self.headers)))
-        path, fault = server.root / name.lstrip("/"), server.fault(name)
+        self.fault = fault = server.fault(name)
         if fault == "drop":
             return None
+        if fault == "stall":
+            return server.closing.wait()
         if isinstance(fault, int):
             return self.send_error(fault)
+        if isinstance(fault, tuple):
+            return self.answer(*fault)
         time.sleep(fault if isinstance(fault, float) else 0)
+        return self.serve(name)
+
+    def serve(self, name):
+        server, path = self.server, self.server.root / name.lstrip("/")
         if path.is_dir() and server.lists:
             links = (quote(child.name) + "/" * child.is_dir() for child in path.iterdir())
             page = "".join(
                 f'<a href="{link}">x</a>' for link in [*links, "../", "//elsewhere.invalid/a.bin"]
             )
-            return self._answer(200, {"Content-Type": "text/html"}, page.encode())
+            return self.answer(200, {"Content-Type": "text/html"}, page.encode())
         if not path.is_file():
             return self.send_error(404)
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
-            headers = {"ETag": f'"{status.st_mtime_ns}-{status.st_ino}"'} if server.etags else {}
+            headers = {"ETag": etag_of(status)} if server.etags else {}
             code, start, stop = 200, 0, status.st_size
             if server.ranges and (
                 asked := re.match(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
             ):
                 code, start, stop = 206, int(asked[1]), min(stop, int(asked[2]) + 1)
                 if start >= stop:
-                    return self._answer(416, {"Content-Range": f"bytes */{status.st_size}"}, b"")
+                    return self.answer(416, {"Content-Range": f"bytes */{status.st_size}"}, b"")
                 headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
             body = os.pread(file.fileno(), stop - start, start)
-        sent = (len(body) + 1) // 2 if fault == "cut" else len(body)
+        sent = (len(body) + 1) // 2 if self.fault == "cut" else len(body)
         server.log.append((name, start, sent))
-        return self._answer(code, headers, body, sent)
+        return self.answer(code, headers, body, sent)
 
-    def _answer(self, code, headers, body, sent=None):
+    def answer(self, code, headers, body=b"", sent=None):
         self.send_response(code)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[:sent])
+        if self.fault == "trickle":
+            while body and not self.server.closing.wait(0.02):
+                self.wfile.write(body[:1])
+                body = body[1:]
+        elif self.command != "HEAD":
+            self.wfile.write(body[:sent])
+
+
+def etag_of(status):
+    return f'"{status.st_mtime_ns}-{status.st_ino}"'
 
 
 def find_weed():

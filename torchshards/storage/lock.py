@@ -151,15 +151,16 @@ def _fcntl_lock(descriptor: int, mode: int, wait: bool, start: int = 0, length: 
 
 
 def _unlock(descriptor: int) -> None:
-    for release in (
-        lambda: _fcntl_lock(descriptor, fcntl.LOCK_UN, wait=False),
-        lambda: fcntl.flock(descriptor, fcntl.LOCK_UN),
-    ):
-        try:
-            release()
-        except OSError as error:
-            if error.errno not in _NOT_SUPPORTED:
-                raise
+    try:
+        _fcntl_lock(descriptor, fcntl.LOCK_UN, wait=False)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
 
 
 @cache

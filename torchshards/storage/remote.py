@@ -17,9 +17,10 @@ from urllib.parse import unquote
 from torchshards.errors import DataError
 from torchshards.storage import paths
 from torchshards.storage.cache import Cache
-from torchshards.storage.store import Info, Store
+from torchshards.storage.store import AccessError, Info, Store
 
 _LARGEST_READ_AHEAD = 16 << 20
+_DEEPEST_KEY = 128  # a server that follows a loop of links has folders without end
 
 
 class _Status(NamedTuple):
@@ -75,7 +76,11 @@ class RemotePath:
         return (info := self.store.info(self.key)) is not None and not info.is_folder
 
     def iterdir(self) -> Iterator[RemotePath]:
-        if (listing := self.store.listing(self.key)) is None:
+        try:
+            listing = self.store.listing(self.key)
+        except AccessError as error:
+            raise PermissionError(errno.EACCES, error.cause) from None
+        if listing is None:
             raise OSError(errno.EACCES, "the server gives no list of files")
         return (RemotePath(self.store, f"{self.key}/{name}") for name in listing)
 
@@ -120,7 +125,7 @@ class RemotePath:
         return io.BufferedReader(_Stream(self))
 
     def matches(self) -> list[RemotePath]:
-        """With this path as a glob."""
+        """With this path as a glob. A folder on the way that cannot be listed is an error."""
         parts = self.key.split("/")
         fixed = next(number for number, part in enumerate(parts) if paths.is_pattern(part))
         top = RemotePath(self.store, "/".join(parts[:fixed]))
@@ -140,7 +145,21 @@ class RemotePath:
             if not rest:
                 yield child
             if (rest or first == "**") and child.is_dir():
+                child._check_can_be_searched()
                 yield from child._matches(parts if first == "**" else rest)
+
+    def _check_can_be_searched(self) -> None:
+        if self.key.count("/") > _DEEPEST_KEY:
+            raise DataError(
+                f"{str(self)[:200]}...: lies more than {_DEEPEST_KEY} folders deep. Remove the "
+                "loop of links on the server, or use a glob without **."
+            )
+        # A web server can link to a folder and then give no page for it.
+        if self.store.listing(self.key) is None and not self.store.lists_everything:
+            raise DataError(
+                f"{self}: is a folder, but the server gives no list of its files. Check the "
+                "server, or use a glob that leaves it out."
+            )
 
 
 AnyPath = Path | RemotePath

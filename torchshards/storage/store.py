@@ -1,7 +1,6 @@
-"""What every kind of object storage has in common: retries, listings, and keeping secrets."""
+"""What every kind of object storage has in common: look-ups, listings and checked reads."""
 
 import hashlib
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from torchshards.errors import DataError
 from torchshards.storage.cache import Cache
-from torchshards.storage.retry import Backoff
+from torchshards.storage.deadline import VARIABLE, progress, retry_seconds
+from torchshards.storage.redaction import without_secrets
+from torchshards.storage.retry import Refused, retried
 
 Result = TypeVar("Result")
 _LOOK_UPS_BEFORE_LISTING = 16
@@ -35,8 +36,23 @@ class Changed(Exception):
     """The object is no longer the version that was opened."""
 
 
-class Refused(Exception):
-    """A fault that will not pass."""
+class Denied(Refused):
+    """Access was refused, in a way that some servers also answer for a key that is not there."""
+
+
+class AccessError(DataError):
+    """What `Denied` becomes once it names the object and holds no secret."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def _will_pass(error: Exception) -> bool:
+    lasting = (Refused, Changed, FileNotFoundError, PermissionError, IsADirectoryError)
+    return not isinstance(
+        error, (*lasting, ValueError, TypeError, ImportError, NotImplementedError)
+    )
 
 
 class Store(ABC):
@@ -47,10 +63,11 @@ class Store(ABC):
         self._infos: dict[str, Info | None] = {}
         self._listings: dict[str, Listing | None] = {}
         self._look_ups: Counter[str] = Counter()
+        self._not_listed: set[str] = set()  # folders whose listing failed, and was not needed
         self.remark = ""  # on why something may seem to be missing
 
     start: str  # the key of the URL that it was made for
-    _lists_everything = True
+    lists_everything = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._url, self._options, self.cache)
@@ -64,40 +81,65 @@ class Store(ABC):
         """Tells it from objects of that name elsewhere. It may hold secrets: hash it."""
 
     @abstractmethod
-    def _look_up(self, key: str) -> Info | None: ...
+    def _look_up(self, key: str) -> Info | None:
+        """None if nothing is there. Like `_list`, it sends its requests through `_retried`."""
 
     @abstractmethod
-    def _list(self, key: str) -> Listing | None:
-        """None if it cannot be listed."""
+    def _list(self, key: str) -> Listing | None: ...
 
     @abstractmethod
     def _read(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
-        """Raises Changed rather than give bytes of another version."""
+        """One attempt. It raises Changed rather than give bytes of another version."""
 
-    def _upload(self, file: Path, key: str) -> None:
-        raise Refused("it can only be read")
-
-    def _will_pass(self, error: Exception) -> bool:
-        lasting = (Refused, FileNotFoundError, PermissionError, ValueError, TypeError)
-        return not isinstance(error, lasting)
+    def _on_read_timeout(self, count: int) -> None:  # noqa: B027
+        """Called before a read of `count` bytes, which timed out, is tried again."""
 
     def info(self, key: str) -> Info | None:
+        """None only if nothing is there, or if the server will not say: see `_settle_denied`."""
         folder, _, name = key.rpartition("/")
         infos = self._infos
         if key not in infos:
-            self._look_ups[folder] += 1
-            # The folder that was asked for is going to be needed whole. Any other may be huge.
-            enough = 2 if folder == self.start else _LOOK_UPS_BEFORE_LISTING
-            if self._lists_everything and self._look_ups[folder] >= enough:
-                self.listing(folder)
+            self._list_if_worthwhile(folder)
             listing = self._listings.get(folder)
-            if self._lists_everything and listing and name not in listing:
+            if self.lists_everything and listing and name not in listing:
                 return None
-            found = (listing or {}).get(name) or self._retried(key, lambda: self._look_up(key))
+            try:
+                found = (listing or {}).get(name) or self._look_up(key)
+            except AccessError as error:
+                found = self._settle_denied(key, error)
             if found and not found.is_folder and not found.version:
                 found = found._replace(version=self._sampled_version(key, found.size))
             infos.setdefault(key, found)
         return infos[key]
+
+    def _list_if_worthwhile(self, folder: str) -> None:
+        """One listing answers all later look-ups."""
+        self._look_ups[folder] += 1
+        # The folder that was asked for is going to be needed whole. Any other may be huge.
+        enough = 2 if folder == self.start else _LOOK_UPS_BEFORE_LISTING
+        if self.lists_everything and self._look_ups[folder] >= enough:
+            try:
+                self._listing_if_allowed(folder)
+            except DataError:
+                if folder == self.start:
+                    raise
+                self._not_listed.add(folder)  # look-ups can do without, and report their own faults
+
+    def _settle_denied(self, key: str, error: AccessError) -> Info | None:
+        """Whoever may not list a bucket is denied every key that is not there.
+
+        So the folder's listing decides. Without one, the key has to count as missing, or no format
+        with an optional file could be opened in such a bucket.
+        """
+        folder, slash, name = key.rpartition("/")
+        listing = self._listing_if_allowed(folder) if slash else None
+        if listing and name in listing:
+            if not listing[name]:
+                raise error
+            return listing[name]
+        if listing is None or not self.lists_everything:
+            self.remark = f" Access was refused ({error.cause}), so check the credentials too."
+        return None
 
     def _sampled_version(self, key: str, size: int) -> str:
         """Where the server gives none. It shows a change at the next open, but not before."""
@@ -108,10 +150,19 @@ class Store(ABC):
         return SAMPLED + digest.hexdigest()
 
     def listing(self, key: str) -> Listing | None:
+        """None if there is no such folder. One that may not be listed raises AccessError."""
         listings = self._listings
         if key not in listings:
-            listings.setdefault(key, self._retried(key, lambda: self._list(key)))
+            listings.setdefault(key, self._list(key))
         return listings[key]
+
+    def _listing_if_allowed(self, key: str) -> Listing | None:
+        if key not in self._not_listed:
+            try:
+                return self.listing(key)
+            except AccessError:
+                self._not_listed.add(key)
+        return None
 
     def read(self, key: str, info: Info, start: int, stop: int) -> list[bytes]:
         """Exactly these bytes of that version, in the parts that they came in.
@@ -123,68 +174,62 @@ class Store(ABC):
 
         def attempt() -> None:
             nonlocal reached
+            if reached == stop:  # the last attempt failed only after its last byte
+                return
             for part in self._read(key, info, reached, stop):
-                parts.append(part)
-                reached += len(part)
+                with progress(len(part)):
+                    parts.append(part)
+                    reached += len(part)
             if reached > stop:
                 raise Refused("the server sent more than was asked for")
             if reached < stop:
                 raise ConnectionError(f"the connection ended at byte {reached:,}")
 
+        def will_pass(error: Exception) -> bool:
+            if isinstance(error, TimeoutError):
+                self._on_read_timeout(stop - reached)
+            return _will_pass(error)
+
         if start < stop:
-            self._retried(key, attempt, lambda: reached)
+            self._retried(key, attempt, will_pass=will_pass, position=lambda: reached)
         return parts
 
     def upload(self, file: Path, key: str) -> None:
-        self._retried(key, lambda: self._upload(file, key), verb="written")
-        self.forget()
+        raise DataError(f"{self.show(key)}: can only be read. Write to a folder or a bucket.")
 
     def forget(self) -> None:
         """For a folder that is being written to."""
-        self._infos, self._listings, self._look_ups = {}, {}, Counter()
+        self._infos, self._listings, self._look_ups, self._not_listed = {}, {}, Counter(), set()
 
     def _retried(
         self,
         key: str,
         attempt: Callable[[], Result],
-        progress: Callable[[], int] = lambda: 0,
         verb: str = "read",
+        will_pass: Callable[[Exception], bool] = _will_pass,
+        **retry_options: Any,
     ) -> Result:
-        backoff, furthest = Backoff(), progress()
-        while True:
-            try:
-                return attempt()
-            except (DataError, ImportError):
-                raise
-            except Changed:
-                message = "changed on the server after it was opened. Restore it, or open it again"
-                break
-            except Exception as error:
-                if self._will_pass(error):
-                    if progress() > furthest:
-                        backoff, furthest = Backoff(), progress()
-                        continue
-                    if backoff.wait():
-                        continue
-                    way_out = "Try again later, or raise TORCHSHARDS_RETRY_SECONDS"
-                else:
-                    way_out = "Check the URL, and the credentials or storage_options="
-                cause = self._without_secrets(str(error) or type(error).__name__)
-                message = f"cannot be {verb} ({cause}). {way_out}"
-                break
+        """Every failure becomes a DataError that holds no secret."""
+        name = self.show(key)
+        retry_seconds()  # a bad setting is no fault of the server
+        try:
+            return retried(name, attempt, will_pass, **retry_options)
+        except (DataError, ImportError):
+            raise
+        except Changed:
+            failure = DataError(
+                f"{name}: changed on the server after it was opened. Restore it, or open it again."
+            )
+        except Exception as error:
+            cause = without_secrets(str(error) or type(error).__name__, self._options)
+            way_out = (
+                f"Try again later, or raise {VARIABLE}"
+                if _will_pass(error)
+                else "Check the URL, and the credentials or storage_options="
+            )
+            message = f"{name}: cannot be {verb} ({cause}). {way_out}."
+            failure = (
+                AccessError(message, cause) if isinstance(error, Denied) else DataError(message)
+            )
         # Out here, so that the library's own exception is not even its hidden context.
-        raise DataError(f"{self.show(key)}: {message}.")
-
-    def _without_secrets(self, text: str) -> str:
-        text = re.sub(r"\?\S*=[^'\"]*", "?...", re.sub(r"://\S*:\S*@", "://", text))
-        for secret in sorted(_strings_in(self._options), key=len, reverse=True):
-            text = text.replace(secret, "...") if len(secret) > 3 else text
-        return text[:300]
-
-
-def _strings_in(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _strings_in(value)
-        elif isinstance(value, str) and "endpoint" not in name:
-            yield from (value, value.strip())  # a token from a file may end in a newline
+        raise failure
