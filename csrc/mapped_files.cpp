@@ -195,7 +195,9 @@ void Reader::refresh() {
 
 Reader::Place Reader::pin_piece(const Pieces& layout, uint64_t offset, uint64_t size) {
   const uint64_t number = offset / layout.stride;
-  auto mapping = offset + size <= layout.end(number) ? pieces::if_cached(layout, number) : nullptr;
+  auto mapping = offset + size <= layout.end(number)
+                     ? pieces::if_intact(layout, number, offset, size)
+                     : nullptr;
   if (!mapping) return {nullptr, nullptr};
   pinned_.push_back(std::move(mapping));
   return {pinned_.back().get(), pinned_.back()->data + (offset - layout.start(number))};
@@ -207,20 +209,20 @@ void Reader::read_pieces(const File& file, uint64_t offset, uint64_t size,
   const uint64_t end = offset + size;
   uint64_t number = offset / layout.stride;
   if (end <= layout.end(number)) {
-    std::shared_ptr<const Mapping> mapping = pieces::if_cached(layout, number);
+    std::shared_ptr<const Mapping> mapping = pieces::if_intact(layout, number, offset, size);
     // The later runs of a row can lie wholly in the overlap of the piece that it started in.
     if (!mapping && number > 0 && end <= layout.end(number - 1)) {
-      number -= (mapping = pieces::if_cached(layout, number - 1)) != nullptr;
+      number -= (mapping = pieces::if_intact(layout, number - 1, offset, size)) != nullptr;
     }
-    if (!mapping) mapping = pieces::wait_for(layout, number);
+    if (!mapping) mapping = pieces::wait_for_intact(layout, number, offset, size);
     return read_mapped(file, *mapping, offset - layout.start(number), use);
   }
   std::vector<uint8_t> joined(size);
   for (uint64_t at = offset; at < end; at = layout.end(number++)) {
-    read_mapped(file, *pieces::wait_for(layout, number), at - layout.start(number),
-                [&](const uint8_t* from) {
-                  std::memcpy(&joined[at - offset], from, std::min(end, layout.end(number)) - at);
-                });
+    const uint64_t count = std::min(end, layout.end(number)) - at;
+    read_mapped(file, *pieces::wait_for_intact(layout, number, at, count),
+                at - layout.start(number),
+                [&](const uint8_t* from) { std::memcpy(&joined[at - offset], from, count); });
   }
   use(joined.data());
 }

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "binding.h"
+#include "piece_checksums.h"
 #include "shard.h"
 
 namespace torchshards {
@@ -14,6 +15,12 @@ std::shared_ptr<const void> keep_alive(py::object object) {
           }};
 }
 
+std::vector<Bytes> bytes_of_each(const py::sequence& buffers) {
+  std::vector<Bytes> places;
+  for (const py::handle buffer : buffers) places.push_back(bytes_of(buffer));
+  return places;
+}
+
 void bind_pieces(py::module_& module) {
   module.def("next_piece", [] {
     const pieces::Job job = make_without_gil(pieces::next_job);
@@ -24,14 +31,19 @@ void bind_pieces(py::module_& module) {
   });
   // The caller keeps the buffers alive until withdraw_piece has said true.
   module.def("supply_piece", [](uint64_t handle, uint64_t number, const py::sequence& buffers) {
-    std::vector<Bytes> places;
-    for (const py::handle buffer : buffers) places.push_back(bytes_of(buffer));
-    pieces::supply({handle, number}, std::move(places));
+    pieces::supply({handle, number}, bytes_of_each(buffers));
   });
   module.def("withdraw_piece",
              [](uint64_t handle, uint64_t number) { return pieces::withdraw({handle, number}); });
   module.def("unmap_idle_pieces",
              [](bool wait) { without_gil([&] { pieces::unmap_idle(wait); }); });
+  module.def("size_with_checksums", size_with_checksums);
+  module.def("piece_checksums",
+             [](const std::string& prefix, uint64_t number, const py::sequence& parts) {
+               const std::vector<Bytes> places = bytes_of_each(parts);
+               return py::bytes(make_without_gil(
+                   [&] { return piece_checksums(checksum_seed(prefix, number), places); }));
+             });
   module.def("probe_offsets", probe_offsets);
   module.def("sample_of", [](uint64_t size, const std::vector<std::string>& blocks) {
     uint64_t hash = size;

@@ -17,7 +17,9 @@
 #include <utility>
 #include <vector>
 
+#include "bus_guard.h"
 #include "errors.h"
+#include "piece_checksums.h"
 
 namespace torchshards {
 namespace {
@@ -31,6 +33,8 @@ constexpr auto kLinger = 10ms;
 constexpr size_t kMostMapped = 4096;
 // Pieces that a reader waits for go beyond this, so that a stalled server holds up no other.
 constexpr size_t kMostRunning = 16;
+// A piece that is damaged this often in a row lies on a disk that will not keep it.
+constexpr int kMostFetches = 4;
 
 thread_local const Poll* waiting_poll = nullptr;
 
@@ -44,6 +48,7 @@ struct Fetch {
   const void* owner;
   bool urgent = false, started = false, finished = false;
   std::string error = {};
+  uint64_t errors_before = 0;  // Board::errors_thrown when it started
 };
 
 struct Board {
@@ -54,6 +59,7 @@ struct Board {
   std::map<Job, std::shared_ptr<Fetch>> fetches;
   std::deque<Job> queue;
   size_t running = 0;
+  uint64_t errors_thrown = 0;
 };
 
 // Never destroyed, because threads may still wait on it while the process exits. A forked child
@@ -77,7 +83,8 @@ std::shared_ptr<const Mapping> map_piece(const std::string& path, uint64_t size)
   int error = descriptor < 0 && errno != ENOENT ? errno : 0;
   std::shared_ptr<const Mapping> mapping;
   if (descriptor >= 0) {
-    while (flock(descriptor, LOCK_SH) != 0 && errno == EINTR) continue;
+    // Never waiting: whoever is evicting it may have been stopped, and a mapping outlives the name.
+    flock(descriptor, LOCK_SH | LOCK_NB);
     struct stat status;
     // One that has the wrong size is fetched again, like one that was evicted a moment ago.
     if (fstat(descriptor, &status) == 0 && status.st_nlink > 0 &&
@@ -110,6 +117,28 @@ std::shared_ptr<Fetch> post(Board& board, Job job, const void* owner, bool urgen
   return fetch;
 }
 
+// If the bytes are damaged, it deletes the piece and returns false.
+bool keep_if_intact(const Pieces& file, uint64_t number, const Mapping& mapping, uint64_t offset,
+                    uint64_t count) {
+  const uint32_t seed = checksum_seed(file.prefix, number);
+  const uint64_t start = file.start(number);
+  bool intact = false;
+  const bool finished = run_guarded([&] {
+    intact = mapping.read_canary() == mapping.canary &&
+             matches_checksums(seed, mapping.data, file.end(number) - start, offset - start, count);
+  });
+  if (finished && intact) return true;
+
+  Board& board = *current_board;
+  std::lock_guard lock(board.mutex);
+  const auto found = board.mapped.find({file.handle, number});
+  // Another thread may have seen the damage first, and have mapped a new copy by now.
+  if (found != board.mapped.end() && found->second.mapping.get() != &mapping) return false;
+  unlink(path_of(file, number).c_str());
+  board.mapped.erase({file.handle, number});
+  return false;
+}
+
 }  // namespace
 
 WhileWaiting::WhileWaiting(Poll poll)
@@ -134,7 +163,7 @@ std::shared_ptr<const Mapping> if_cached(const Pieces& file, uint64_t number) {
     }
   }
   std::string path = path_of(file, number);
-  auto mapping = map_piece(path, file.end(number) - file.start(number));
+  auto mapping = map_piece(path, size_with_checksums(file.end(number) - file.start(number)));
   std::lock_guard lock(board.mutex);
   if (mapping && board.mapped.size() < kMostMapped) {
     if (board.mapped.empty()) board.first_mapped.notify_one();
@@ -151,13 +180,35 @@ std::shared_ptr<const Mapping> wait_for(const Pieces& file, uint64_t number) {
     std::unique_lock lock(board.mutex);
     const std::shared_ptr<Fetch> fetch = post(board, {file.handle, number}, nullptr, true);
     fetch->owner = nullptr;  // no longer to be cancelled
+    // A caller that tries again after an error is owed a new fetch, not the failure of an old one.
+    const bool is_old = fetch->started && fetch->errors_before < board.errors_thrown;
     while (!board.finished.wait_for(lock, 50ms, [&] { return fetch->finished; })) {
       lock.unlock();
       if (waiting_poll) (*waiting_poll)();
       lock.lock();
     }
-    if (!fetch->error.empty()) throw DataError(fetch->error);
+    if (fetch->error.empty() || is_old) continue;
+    ++board.errors_thrown;
+    throw DataError(fetch->error);
   }
+}
+
+std::shared_ptr<const Mapping> if_intact(const Pieces& file, uint64_t number, uint64_t offset,
+                                         uint64_t count) {
+  auto mapping = if_cached(file, number);
+  if (mapping && !keep_if_intact(file, number, *mapping, offset, count)) mapping.reset();
+  return mapping;
+}
+
+std::shared_ptr<const Mapping> wait_for_intact(const Pieces& file, uint64_t number, uint64_t offset,
+                                               uint64_t count) {
+  for (int fetches = 0; fetches < kMostFetches; ++fetches) {
+    auto mapping = wait_for(file, number);
+    if (keep_if_intact(file, number, *mapping, offset, count)) return mapping;
+  }
+  throw DataError(path_of(file, number) +
+                  ": this piece in the cache is damaged, and fetching it again did not help. Check "
+                  "the disk, or choose another cache_dir=.");
 }
 
 bool want(const Pieces& file, uint64_t number, const void* owner) {
@@ -193,6 +244,7 @@ Job next_job() {
     board.queue.pop_front();
     if (!is_open) continue;
     found->second->started = true;
+    found->second->errors_before = board.errors_thrown;
     ++board.running;
     return job;
   }

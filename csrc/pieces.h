@@ -2,7 +2,8 @@
 //
 // Reader threads never call Python. They post the pieces that they lack, and Python threads take
 // those, fetch them and report back. A piece holds a shared flock while it is mapped, which keeps
-// every process from evicting it, and is unmapped moments after its last use.
+// every process from evicting it, and is unmapped moments after its last use. Its file ends with
+// checksums: see piece_checksums.h.
 //
 // Compressed series and records come the same way, but their pieces are decoded into memory.
 #pragma once
@@ -49,6 +50,12 @@ struct Job {
 // For readers.
 std::shared_ptr<const Mapping> if_cached(const Pieces& file, uint64_t number);
 std::shared_ptr<const Mapping> wait_for(const Pieces& file, uint64_t number);
+// The same, for reading bytes [offset, offset + count) of the file from a piece in the cache. If
+// those are damaged, the piece is deleted, and counts as one that was never fetched.
+std::shared_ptr<const Mapping> if_intact(const Pieces& file, uint64_t number, uint64_t offset,
+                                         uint64_t count);
+std::shared_ptr<const Mapping> wait_for_intact(const Pieces& file, uint64_t number, uint64_t offset,
+                                               uint64_t count);
 // Has it fetched in the background, unless cancel(owner) comes first. False if it is there.
 bool want(const Pieces& file, uint64_t number, const void* owner);
 void cancel(const void* owner);

@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from torchshards import _C
@@ -37,8 +36,9 @@ class FetchedFile:
     def fetch(self, number: int) -> None:
         start = number * self.stride
         stop = min(self.size, start + self.stride + self.overlap)
-        piece = Path(f"{self._prefix}{number}")
-        self.cache.fill(piece, stop - start, lambda: self.source.fetch_parts(start, stop))
+        self.cache.fill_with_checksums(
+            self._prefix, number, stop - start, lambda: self.source.fetch_parts(start, stop)
+        )
 
 
 class Fetchable(Protocol):
