@@ -45,35 +45,28 @@ def hub(tmp_path, monkeypatch):
         yield server
 
 
-def locked_filter(letter):
-    lock = threading.Lock()
+@pytest.mark.parametrize("make_unpicklable", [threading.Lock, threading.local])
+def test_a_filter_that_cannot_be_pickled_adds_each_input_once(append, tmp_path, make_unpicklable):
+    def keeping(letter):
+        held = make_unpicklable()
+        return lambda text: held and letter in text
 
-    def keep(text):
-        with lock:
-            return letter in text
-
-    return keep
-
-
-def test_a_filter_that_cannot_be_pickled_adds_each_input_once(append, tmp_path):
     write_jsonl(tmp_path / "b.jsonl", ["x1", "x2", "y3", "x4"])
     for _ in range(3):
-        assert append(tmp_path / "*.jsonl", filter=locked_filter("x")) == ["x1", "x2", "x4"]
+        assert append(tmp_path / "*.jsonl", filter=keeping("x")) == ["x1", "x2", "x4"]
     write_jsonl(tmp_path / "a.jsonl", ["x5"])
-    assert append(tmp_path / "*.jsonl", filter=locked_filter("x")) == ["x1", "x2", "x4", "x5"]
+    assert append(tmp_path / "*.jsonl", filter=keeping("x")) == ["x1", "x2", "x4", "x5"]
     with pytest.warns(UserWarning, match="b.jsonl: was added .* another filter"):
-        assert append(tmp_path / "b.jsonl", filter=locked_filter("y"))[4:] == ["y3"]
+        assert append(tmp_path / "b.jsonl", filter=keeping("y"))[4:] == ["y3"]
 
 
 def test_such_a_filter_never_reuses_tokens(out, tmp_path):
-    source, lock = write_jsonl(tmp_path / "a.jsonl", ["free", "held"]), threading.Lock()
-
-    def keep(text):
-        return (text == "held") == lock.locked()
-
-    assert texts_of(ts.prepare(source, out, "bytes", filter=keep)) == ["free"]
-    with lock:
-        assert texts_of(ts.prepare(source, out, "bytes", filter=keep)) == ["held"]
+    source = write_jsonl(tmp_path / "a.jsonl", ["one", "two"])
+    view = memoryview(bytearray(3))  # which cannot be pickled
+    for wanted in ("one", "two"):
+        view[:] = wanted.encode()
+        corpus = ts.prepare(source, out, "bytes", filter=lambda text: view == text.encode())
+        assert texts_of(corpus) == [wanted]
 
 
 @pytest.mark.parametrize("as_iterator", [False, True])
@@ -107,6 +100,35 @@ def test_a_damaged_list_of_inputs_does_not_make_them_look_new(append, out, tmp_p
     next(out.glob("inputs-*")).write_bytes(b"")
     with pytest.raises(ts.DataError, match=r"inputs-.*checksum"):
         append(tmp_path / "a.jsonl")
+
+
+def test_an_append_does_not_replace_a_corpus_whose_manifest_is_gone(append, out):
+    append(iter(["one"]))
+    (out / "manifest.json").unlink()
+    with pytest.raises(ts.DataError, match=r"manifest\.json is gone"):
+        append(iter(["two"]))
+    shutil.copy(next(out.glob(".manifest-*")), out / "manifest.json")
+    assert append(iter(["two"])) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tokenizer", "eos_id"),
+    [
+        ("untyped-plain", "untyped", None),
+        ("gemma-eos-given", "gemma", 2),
+        ("config-eos-given", "config", 3),
+    ],
+)
+def test_a_right_corpus_stays_finished_after_its_tokenizer_was_corrected(
+    out, name, tokenizer, eos_id
+):
+    released = FROZEN / "tokenizers-v1"
+    shutil.copytree(released / "corpora" / name, out)
+    before = json.loads((out / "manifest.json").read_text())["tasks"]
+    for appending in (False, True):
+        options = {"eos_id": eos_id, "bos": False, "append": appending}
+        ts.prepare(released / "plain.txt", out, released / tokenizer, **options)
+        assert json.loads((out / "manifest.json").read_text())["tasks"] == before
 
 
 def test_only_the_input_that_held_invalid_unicode_is_warned_of(append):

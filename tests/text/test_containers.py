@@ -116,6 +116,14 @@ def test_an_archives_files_are_chosen_and_read_as_a_folders_are(prepare):
         prepare("a.tar", tar({"b.jsonl": b'{"text": "one"}\n{'}))
 
 
+def test_a_crawls_junk_does_not_stop_its_archive_from_being_read(prepare):
+    content = tar({"a.txt": b"404 Not Found", "b.txt": b"%PDF-1.4\n", "c.txt": b"one"})
+    with pytest.raises(ts.DataError, match=r"a\.tar/b\.txt, line 1: is a PDF.*--on-error skip"):
+        prepare("a.tar", content)
+    with pytest.warns(UserWarning, match="is a PDF"):
+        assert prepare("a.tar", content, on_error="skip") == ["404 Not Found", "one"]
+
+
 def test_a_cut_or_damaged_archive_is_never_a_shorter_corpus(prepare):
     whole = tar({"a.txt": b"one", "b.txt": b"x" * 700})
     damaged = [whole[:size] for size in (513, 600, 1024, 1100, 1536, 2000, 2560)]

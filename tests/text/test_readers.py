@@ -238,6 +238,11 @@ def test_what_cannot_be_read_is_refused_with_the_cause(prepare, name, content, m
         prepare(name, content)
 
 
+def test_a_csv_row_that_ends_early_is_warned_of(prepare):
+    with pytest.warns(UserWarning, match="line 2: has 2 cells .* needs quotes"):
+        prepare("a.csv", "id,text,score\n1,an unquoted\nline break,0.5\n")
+
+
 def test_csv_cells_keep_their_line_breaks(prepare):
     assert texts_of(prepare("a.csv", 'text\r\n"one\r\n\r\ntwo"\r\n')) == ["one\n\ntwo"]
 

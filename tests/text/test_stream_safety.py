@@ -69,11 +69,11 @@ def test_released_and_new_states_load_through_a_distributed_checkpoint(tmp_path)
 
 
 def test_a_stream_resumes_with_a_filter_that_cannot_be_pickled():
-    def with_lock():
-        lock = threading.Lock()
-        return make(filter=lambda text: not lock.locked())
+    def filtered():
+        unpicklable = threading.local()
+        return make(filter=lambda text: unpicklable is not None)
 
-    first, second = with_lock(), with_lock()
+    first, second = filtered(), filtered()
     take(first)
     second.load_state_dict(first.state_dict())
     assert take(second) == take(first)

@@ -27,6 +27,8 @@ from torchshards.text.plan import Planner
 from torchshards.text.repeats import EarlierShards
 from torchshards.text.spool import Spool
 from torchshards.text.tasks import Task
+from torchshards.tokenizers.corrections import still_valid
+from torchshards.tokenizers.simple import UserTokenizer
 
 # Raise it when the same inputs and options would give other tokens, so that corpora are rebuilt.
 _RECIPE_VERSION = 1
@@ -57,6 +59,8 @@ class Build:
     def _run(self, spool_folder: Path) -> int:
         current = self.folder.manifest()
         recipe = self._recipe()
+        if current and self.encoder.tokenizer and not self.force:
+            recipe |= still_valid(self.encoder.tokenizer, recipe, current)
         base = self._base(current, recipe)
         if not self.unwritable:
             self.folder.remove_abandoned()
@@ -84,7 +88,7 @@ class Build:
         )
         done = list(self._run_tasks(planner, reusable))
         if base:
-            tasks = [*earlier, *self._without_repeats(done, earlier, has_unknown_filter)]
+            tasks = [*earlier, *self._without_repeats(done, earlier)]
         else:
             tasks = [result for _, result in done]
         if planner.passed_over:
@@ -106,21 +110,17 @@ class Build:
         return sum(task["summary"].get("repaired", 0) for task in added)
 
     def _without_repeats(
-        self, done: list[tuple[Task, Entry]], earlier: list[Entry], has_unknown_filter: bool
+        self, done: list[tuple[Task, Entry]], earlier: list[Entry]
     ) -> Iterator[Entry]:
         """The results of an append. Only where marks cannot be relied on is anything taken out."""
         shards = [shard for task in earlier for shard in task["shards"]]
         held = EarlierShards(self.folder, shards, self.encoder.dtype)
         for task, result in done:
             repeated = held.repeated_documents(result["shards"])
-            may_be_known = task.was_read_before or (
-                not isinstance(task.parts, Spool)
-                and (has_unknown_filter or isinstance(task.parts[0].path, RemotePath))
-            )
             message = (
                 f"{task.name}: its first {repeated:,} documents are already in {self.folder.path}"
             )
-            if repeated and may_be_known:
+            if repeated and self._may_be_known(task, result, repeated):
                 progress.notice(f"{message}, so they are passed over")
                 result = result | {"shards": held.without_first(result["shards"], repeated)}
             elif repeated:
@@ -134,15 +134,25 @@ class Build:
                     "another filter, so the documents that both keep are there twice. To replace "
                     "them, prepare all the inputs again without append=True."
                 )
-            if result["shards"] or not may_be_known:
+            if result["shards"] or not (repeated or task.was_read_before):
                 yield result
+
+    def _may_be_known(self, task: Task, result: Entry, repeated: int) -> bool:
+        """Whether repeated documents may come from an old input, rather than a similar new one.
+
+        A filter's hash changes with its state, and with the version of Python or of a library.
+        """
+        has_filter = self.encoder.options.filter is not None
+        if isinstance(task.parts, Spool):
+            is_whole = repeated == sum(shard["num_documents"] for shard in result["shards"])
+            return task.was_read_before or (has_filter and is_whole)
+        return task.was_read_before or has_filter or isinstance(task.parts[0].path, RemotePath)
 
     def _commit(self, manifest: Entry, files: dict[str, bytes], current: Json | None) -> bool:
         """Whether the corpus changed."""
-        # The marks may be brought up to date without any change to the documents.
-        changed = (
-            self.force or not current or current.raw | {"inputs": manifest["inputs"]} != manifest
-        )
+        # The marks and what describes the tokenizer can be updated with no change to the documents.
+        keys = ("recipe", "shards", "tasks")
+        changed = self.force or not current or any(current.raw.get(k) != manifest[k] for k in keys)
         if self.unwritable:
             if changed:
                 raise self._read_only()
@@ -174,14 +184,19 @@ class Build:
 
     def _base(self, current: Json | None, recipe: Entry) -> Json | None:
         """The corpus to append to. How new inputs are read and filtered may differ from it."""
+        if self.append and current is None:
+            self.folder.check_manifest_was_not_lost()
         if not self.append or current is None:
             return None
         saved = current.child("recipe").raw
         keys = ("tokenizer", "dtype", "bos_id", "eos_id", "bos", "eos")
         if differing := [key for key in keys if saved.get(key) != recipe.get(key)]:
+            remark = " An object that cannot be pickled, or whose state changed, is never the same."
             raise DataError(
                 f"{self.folder.path}: cannot be appended to, since it was prepared with another "
                 f"{' and '.join(differing)}. Use the same, or write to a new folder."
+                + remark
+                * (differing == ["tokenizer"] and isinstance(self.encoder.tokenizer, UserTokenizer))
             )
         prepared.describe(current.path, Hints())  # refuses a damaged one
         return current

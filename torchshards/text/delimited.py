@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from torchshards.errors import DataError
+from torchshards.errors import DataError, warn
 from torchshards.text.chunks import (
     Chunk,
     Malformed,
@@ -174,6 +174,7 @@ def _rows(
         lines, delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=spaced
     )
     names = [cell.strip() for cell in header]
+    has_warned = False
     while True:
         number = lines.number + 1
         lines.start_row()
@@ -208,4 +209,11 @@ def _rows(
             counts = f"has {len(cells)} cells where the header has {len(header)}"
             yield number, Malformed(f"{counts}, with {delimiter!r} as the delimiter (delimiter=)")
         else:
+            if any(names[len(cells) :]) and not has_warned:
+                warn(
+                    f"{place.at(number)}: has {len(cells)} cells where the header has "
+                    f"{len(header)}, and is read as it is. A text with line breaks needs quotes "
+                    "around it. If this is the last row, the file may be cut short."
+                )
+                has_warned = True
             yield number, cells[column].encode(errors="surrogateescape")

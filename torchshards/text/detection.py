@@ -24,6 +24,10 @@ _TABLE_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff
 _COMPRESSIONS = ("gzip", "zstd", "bz2", "xz")
 
 
+class NotText(DataError):
+    """The whole file is of another kind."""
+
+
 def _suffix(name: str) -> str:
     """Its ending, below that of its compression."""
     path = Path(name.lower())
@@ -71,7 +75,7 @@ def archive_format(name: str, head: bytes, options: TextOptions) -> str | None:
     return None
 
 
-def check_is_text(name: str, head: bytes, options: TextOptions) -> None:
+def check_is_text(name: str, head: bytes, options: TextOptions, in_archive: bool = False) -> None:
     """Refuses what is surely something else, and warns of what a failed download may have left."""
     signatures.refuse_lfs_pointer(name, head)
     if table := table_format(head, options):
@@ -80,12 +84,13 @@ def check_is_text(name: str, head: bytes, options: TextOptions) -> None:
     if found and found.kind in _COMPRESSIONS:
         raise DataError(f"{name}: is compressed twice. Decompress it once.")
     if found and found.kind == "zip":
-        raise DataError(
+        raise NotText(
             f"{name}: is a ZIP archive or an Office file. Unpack it, or export it as CSV."
         )
     if found and not found.is_text:
-        raise found.error(name)
-    if found and found.kind in ("html", "xml", "error reply"):
+        raise NotText(str(found.error(name)))
+    # A crawl's archive holds error pages as documents, and they say nothing of its own download.
+    if found and found.kind in ("html", "xml", "error reply") and not in_archive:
         _object_to_page(name, head, options, found)
     if not options.format and (kind := format_by_name(name)) in ("parquet", "arrow"):
         raise DataError(f"{name}: has no {kind} header. Copy it again, or pass format=.")
@@ -117,7 +122,7 @@ def _check_has_no_fields(name: str, options: TextOptions) -> None:
 def text_format(name: str, head: bytes, options: TextOptions) -> str:
     kind = options.format or format_by_name(name)
     if head[:4096].count(0) > len(head[:4096]) / 100 + 1 or (kind is None and 0 in head[:4096]):
-        raise DataError(
+        raise NotText(
             f"{name}: is not text: it holds NUL bytes. Open token files with ts.open; for UTF-16 "
             "or UTF-32 without a byte order mark, pass encoding= (--encoding)."
         )

@@ -15,7 +15,7 @@ _PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict)
 def identity_of(function: Callable[[str], object]) -> str:
     """A hash of its code and state, marked as incomplete if some of that cannot be pickled.
 
-    A lock, a logger's stream or a model in C++ then counts by its type alone. That is enough to
+    An open file, a connection or a model in C++ then counts by its type alone. That is enough to
     recognise an append that is run again, but not to reuse tokens.
     """
     complete = fingerprint.of_object(function)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchshards.errors import DataError
 from torchshards.formats import prepared
-from torchshards.formats.reading import Json, size_of
+from torchshards.formats.reading import Json, exists, is_folder, size_of
 from torchshards.storage.atomic import PendingFile, remove_abandoned, write_atomically
 from torchshards.storage.lock import if_unused
 from torchshards.storage.remote import AnyPath, RemotePath
@@ -40,10 +40,10 @@ class Folder:
             folder.mkdir(parents=True, exist_ok=True)
 
     def manifest(self) -> Json | None:
-        if self.path.exists() and not self.path.is_dir():
+        if exists(self.path) and not is_folder(self.path):
             raise DataError(f"{self.path}: is a file. Give a folder for the output.")
-        manifest = prepared.load_manifest(self.path) if self.path.exists() else None
-        if manifest is None and (self.path / prepared.MANIFEST).exists():
+        manifest = prepared.load_manifest(self.path) if exists(self.path) else None
+        if manifest is None and exists(self.path / prepared.MANIFEST):
             if manifest := prepared.load_manifest(self.path):  # committed just now
                 return manifest
             raise DataError(
@@ -51,6 +51,20 @@ class Folder:
                 "overwritten. Choose another output folder."
             )
         return manifest
+
+    def check_manifest_was_not_lost(self) -> None:
+        """Else an append would start a new corpus here, and delete the shards of the old one.
+
+        A build that was killed during its commit also leaves a copy, but with its ledger.
+        """
+        copies = list(self.work.parent.glob(".manifest-*.json"))
+        has_shards = any(self.work.parent.glob("shard-*"))
+        if copies and has_shards and not any(self._ledger.iterdir()):
+            newest = max(copies, key=lambda copy: copy.stat().st_mtime_ns)
+            raise DataError(
+                f"{self.path}: held a corpus, but its {prepared.MANIFEST} is gone. To go on with "
+                f"it, copy {newest.name} to that name. To start again, delete the folder."
+            )
 
     def new_file(self) -> PendingFile:
         return PendingFile(self.work)

@@ -16,6 +16,7 @@ from torchshards.text.chunks import (
     PARAGRAPH_BREAK,
     Chunk,
     JsonLines,
+    Malformed,
     Place,
     PlainText,
     Raw,
@@ -103,7 +104,7 @@ def read_stream(
             text = decoding.with_unix_line_ends(content)
             yield from _read_plain(Place(f"{name}, record {number}"), text, options)
     else:
-        detection.check_is_text(name, head, options)
+        detection.check_is_text(name, head, options, in_archive=depth > 0)
         yield from _read_text(name, decoding.as_utf8(blocks, options.encoding), options)
 
 
@@ -151,7 +152,7 @@ def _read_tar(
             continue
         if detection.is_archive_name(path.name) or detection.is_data(path.name, options.format):
             taken += [path] if len(taken) < _NAMES_TO_COMPARE else []
-            yield from read_stream(f"{name}/{member}", content, options, depth)
+            yield from _read_member(f"{name}/{member}", content, options, depth)
         else:
             left_out, example = left_out + 1, example or member
     way_out = "To read files with other names, pass format= (--format)"
@@ -164,6 +165,17 @@ def _read_tar(
             f"{name}: holds both training and held-out data ({clash}), and all of it is read. "
             "To choose one split, unpack it."
         )
+
+
+def _read_member(
+    name: str, file: io.BufferedReader, options: TextOptions, depth: int
+) -> Iterator[Chunk]:
+    """One that is not text is a malformed record, since it cannot be left out of the inputs."""
+    try:
+        yield from read_stream(name, file, options, depth)
+    except detection.NotText as error:
+        cause = str(error).removeprefix(f"{name}: ").removesuffix(".")
+        yield Values(Place(name), 1, [(1, Malformed(cause))], 0)
 
 
 def _held_out_among(files: list[PurePosixPath]) -> str:
