@@ -54,11 +54,12 @@ def decompressed(name: str, file: io.BufferedReader) -> Iterator[bytes]:
             )
         elif len(head) < 10 or head[:1] == b"<":
             raise _damaged(name, promised, "it has no header; is it an error page?")
+    damage: tuple[type[Exception], ...] = (lzma.LZMAError, *damage_errors(compression))
     try:
         stream = _open(compression, file) if compression else file
         while block := stream.read(BLOCK_BYTES):
             yield block
-    except (lzma.LZMAError, *damage_errors(compression)) as error:
+    except damage as error:
         if compression is None:
             raise DataError(f"{name}: cannot be read ({error}). Check the disk.") from None
         raise _damaged(name, compression, error) from None

@@ -102,4 +102,4 @@ def _checksums_of(shard: Entry) -> tuple[str, str]:
 
 
 def _ends(bounds: NDArray[np.int64]) -> bytes:
-    return (bounds[1:] - bounds[0]).astype("<u8").tobytes()
+    return np.asarray(bounds[1:] - bounds[0], "<u8").tobytes()
