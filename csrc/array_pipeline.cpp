@@ -61,13 +61,7 @@ void ArrayPipeline::fill(uint64_t step, size_t worker_number) {
   const size_t row_ids = layout.add("row_ids", "int64", 8, {count});
   const size_t source_ids = layout.add("source_ids", "int64", 8, {count});
   collator->plan(draws, count, layout);
-  uint8_t* memory = out.staging;
-  if (layout.bytes > out.capacity) {
-    if (!pool || pool->bytes() < layout.bytes) {
-      pool = std::make_shared<BufferPool>(layout.bytes + layout.bytes / 8, 1);
-    }
-    memory = static_cast<uint8_t*>((out.buffer = pool->take(0)).get());
-  }
+  uint8_t* memory = out.staging.room_for(layout.bytes, pool);
   write_per_row(draws.rows, count, -1, memory + row_ids);
   write_per_row(draws.sources, count, -1, memory + source_ids);
   collator->write(memory);

@@ -4,10 +4,10 @@
 
 #include <optional>
 
-#include "buffer_pool.h"
 #include "look_ahead.h"
 #include "prefetcher.h"
 #include "read_ahead.h"
+#include "staging.h"
 
 namespace torchshards {
 
@@ -49,10 +49,7 @@ struct ArrayRequest {
 class ArrayPipeline {
  public:
   struct Slot {
-    // The owner's pinned memory. A step that does not fit there goes to `buffer`.
-    uint8_t* staging = nullptr;
-    size_t capacity = 0;
-    BufferPool::Buffer buffer = {};
+    Staging staging = {};  // with no memory, as on the CPU, every step is handed over as overflow
     Layout layout = {};
   };
 

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "binding.h"
-#include "buffer_pool.h"
 #include "prefetcher.h"
+#include "staging.h"
 
 namespace torchshards {
 
@@ -57,5 +57,63 @@ inline py::capsule owner_of(BufferPool::Buffer buffer) {
   return py::capsule(new BufferPool::Buffer(std::move(buffer)),
                      [](void* held) { delete static_cast<BufferPool::Buffer*>(held); });
 }
+
+inline Staging staging_in(py::array& array, size_t least_bytes) {
+  require(array.dtype().kind() == 'u', "a slot must hold plain bytes");
+  require(array.flags() & py::array::c_style &&
+              static_cast<size_t>(array.nbytes()) >= least_bytes &&
+              reinterpret_cast<uintptr_t>(array.data()) % 16 == 0,
+          "a slot must be contiguous, aligned and large enough");
+  return {static_cast<uint8_t*>(array.mutable_data()), static_cast<size_t>(array.nbytes())};
+}
+
+// The consumer of a pipeline whose slots may have staging memory, which Python owns.
+template <class Pipeline>
+class StagingConsumer {
+ public:
+  // Gives the slot that was just taken other memory, for its later steps.
+  void set_staging(py::array array) {
+    require(taken_.has_value(), "no slot is taken");
+    Staging& staging = taken_slot().staging;
+    staging = staging_in(array, staging.capacity);
+    stagings_[taken_slot_number()] = std::move(array);
+  }
+
+  void release() {
+    taken_.reset();
+    consumer_.pipeline().ring().release();
+  }
+  void close() { consumer_.close(); }
+
+ protected:
+  template <class... Arguments>
+  explicit StagingConsumer(std::vector<py::object> stagings, Arguments&&... arguments)
+      : stagings_(std::move(stagings)), consumer_(std::forward<Arguments>(arguments)...) {}
+
+  auto& take_slot() {
+    taken_ = consumer_.take();
+    return taken_slot();
+  }
+
+  // What take() gives to Python: the slot's number, the step's bytes if they did not fit in the
+  // slot, how many they are, and what lies where.
+  py::tuple describe_taken(size_t bytes, py::tuple layout) {
+    py::object overflow = py::none();
+    if (BufferPool::Buffer& buffer = taken_slot().staging.overflow) {
+      const auto* data = static_cast<uint8_t*>(buffer.get());
+      overflow =
+          py::array_t<uint8_t>(static_cast<py::ssize_t>(bytes), data, owner_of(std::move(buffer)));
+    }
+    return py::make_tuple(taken_slot_number(), overflow, bytes, layout);
+  }
+
+ private:
+  auto& taken_slot() { return consumer_.pipeline().slot(*taken_); }
+  size_t taken_slot_number() const { return *taken_ % stagings_.size(); }
+
+  std::vector<py::object> stagings_;
+  std::optional<uint64_t> taken_;
+  Consumer<Pipeline> consumer_;  // last: its threads write to the stagings
+};
 
 }  // namespace torchshards

@@ -1,6 +1,5 @@
 // The one rule that turns narrow tokens and a table of spans into every field of a batch.
 // The CPU applies it a span at a time and the GPU an element at a time.
-// torchshards/device/fallback.py reads these structs as raw bytes: change the two together.
 #pragma once
 
 #include <cstddef>

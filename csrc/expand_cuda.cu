@@ -1,6 +1,7 @@
 // No shared memory and no warp operations, so that tests can run this very file on the host.
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -9,7 +10,7 @@
 namespace torchshards {
 namespace {
 
-// One thread an element, plus one: cu_seqlens can be an entry longer than the batch.
+// One thread an element, or an entry of cu_seqlens if those are more.
 template <class Token>
 __global__ void expand_kernel(const Batch batch, const Outputs out) {
   const int64_t thread = detail::thread_index();
@@ -60,9 +61,9 @@ void select_device(int device) {
 
 void expand_cuda(const Batch& batch, const Outputs& out, int device, void* stream) {
   select_device(device);
+  const int64_t threads = std::max(batch.num_rows * batch.width, batch.num_segments + 1);
   check(detail::launch(batch.token_bytes == 2 ? expand_kernel<uint16_t> : expand_kernel<uint32_t>,
-                       int64_t{batch.num_rows} * batch.width + 1, static_cast<cudaStream_t>(stream),
-                       batch, out));
+                       threads, static_cast<cudaStream_t>(stream), batch, out));
 }
 
 void gather_rows_cuda(const void* tokens, int token_bytes, int64_t num_tokens,

@@ -27,8 +27,9 @@ class Gatherer {
 
   // Tokens that lie in `row` from `column` on. With `one_more`, the token after them is copied too,
   // but only narrow. `reader` must not be refreshed until they have been copied.
-  void add(Reader& reader, const Corpus& corpus, Range tokens, bool one_more, uint32_t row,
-           uint32_t column) {
+  // Copying throws at an id above `largest_id`.
+  void add(Reader& reader, const Corpus& corpus, uint32_t largest_id, Range tokens, bool one_more,
+           uint32_t row, uint32_t column) {
     tokens.count += one_more;
     corpus.for_each_stretch(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
       const uint64_t size = count * shard.type().width;
@@ -38,7 +39,7 @@ class Gatherer {
       Stretch& stretch = stretches_.emplace_back();
       stretch.shard = &shard, stretch.mapping = mapping, stretch.offset = offset;
       stretch.count = stretch.wide_count = static_cast<uint32_t>(count);
-      stretch.row = row, stretch.column = column;
+      stretch.row = row, stretch.column = column, stretch.largest_id = largest_id;
       Bytes& bytes = bytes_.emplace_back();
       bytes.start = start, bytes.end = start + (mapping ? std::min(size, kMostWarmed) : 0);
       column += static_cast<uint32_t>(count);
@@ -58,7 +59,7 @@ class Gatherer {
     const Shard* shard;
     const Mapping* mapping;
     uint64_t offset;
-    uint32_t count, wide_count, row, column;
+    uint32_t count, wide_count, row, column, largest_id;
   };
 
   bool copy_mapped(size_t first, size_t end, Targets to, Warmer& warmer) const;

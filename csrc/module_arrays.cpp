@@ -25,52 +25,25 @@ py::tuple tuple_of(const std::vector<uint64_t>& shape) {
   return tuple;
 }
 
-class ArrayBatches {
+class ArrayBatches : public StagingConsumer<ArrayPipeline> {
  public:
   ArrayBatches(const ArrayRequest& request, const Schedule& schedule, size_t depth, size_t threads)
-      : stagings_(depth), consumer_(request, schedule, depth, threads) {}
+      : StagingConsumer(std::vector<py::object>(depth), request, schedule, depth, threads) {}
 
-  // The slot, its memory unless that is its staging, the bytes used, the arrays and the texts.
+  // The layout is the arrays and the texts.
   py::tuple take() {
-    taken_ = consumer_.take();
-    ArrayPipeline::Slot& slot = consumer_.pipeline().slot(*taken_);
-    py::object memory = py::none();
-    if (uint8_t* data = static_cast<uint8_t*>(slot.buffer.get())) {
-      memory = py::array_t<uint8_t>(static_cast<py::ssize_t>(slot.layout.bytes), data,
-                                    owner_of(std::move(slot.buffer)));
-    }
+    const Layout& layout = take_slot().layout;
     py::dict arrays, texts;
-    for (const auto& [name, dtype, shape, offset, bytes] : slot.layout.arrays) {
+    for (const auto& [name, dtype, shape, offset, bytes] : layout.arrays) {
       arrays[text_of(name)] = py::make_tuple(dtype, tuple_of(shape), offset, bytes);
     }
-    for (const auto& [name, rows] : slot.layout.texts) {
+    for (const auto& [name, rows] : layout.texts) {
       py::list list(rows.size());
       for (size_t i = 0; i < rows.size(); ++i) list[i] = rows[i] ? text_of(*rows[i]) : py::none();
       texts[text_of(name)] = list;
     }
-    return py::make_tuple(*taken_ % stagings_.size(), memory, slot.layout.bytes, arrays, texts);
+    return describe_taken(layout.bytes, py::make_tuple(arrays, texts));
   }
-
-  // For the slot that was just taken.
-  void set_staging(py::array_t<uint8_t, py::array::c_style> staging) {
-    require(taken_ && reinterpret_cast<uintptr_t>(staging.data()) % 16 == 0,
-            "a slot must be taken, and its staging aligned");
-    ArrayPipeline::Slot& slot = consumer_.pipeline().slot(*taken_);
-    slot.staging = staging.mutable_data();
-    slot.capacity = staging.size();
-    stagings_[*taken_ % stagings_.size()] = std::move(staging);
-  }
-
-  void release() {
-    taken_.reset();
-    consumer_.pipeline().ring().release();
-  }
-  void close() { consumer_.close(); }
-
- private:
-  std::vector<py::object> stagings_;
-  std::optional<uint64_t> taken_;
-  Consumer<ArrayPipeline> consumer_;  // last: its threads write to the stagings
 };
 
 // Each field's name, kind, type name, shape and values. Those are a view of `record`: of their own

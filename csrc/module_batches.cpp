@@ -17,7 +17,7 @@ class HostBatches {
       : batch_size_(request.batch_size),
         wrap_(std::move(wrap)),
         columns_(make_columns(request, fields)),
-        consumer_(request, schedule, std::vector<Slot>(depth), threads) {}
+        consumer_(request, schedule, Output::kHostFields, std::vector<Slot>(depth), threads) {}
 
   py::dict next() {
     const uint64_t step = consumer_.take();
@@ -75,51 +75,53 @@ class HostBatches {
   Consumer<Pipeline> consumer_;
 };
 
-// Narrow batches in the caller's (pinned) buffers, for a device to expand.
-class StagedBatches {
+Output staged_output(bool narrow) { return narrow ? Output::kStagedNarrow : Output::kStagedFields; }
+
+// Batches in the caller's (pinned) buffers: narrow, for a device to expand, or as finished fields.
+class StagedBatches : public StagingConsumer<Pipeline> {
  public:
-  StagedBatches(const Request& request, const Schedule& schedule, std::vector<py::array> buffers,
-                size_t threads)
-      : buffers_(std::move(buffers)), consumer_(request, schedule, make_slots(request), threads) {}
+  StagedBatches(const Request& request, const Schedule& schedule, bool narrow,
+                const std::vector<py::array>& buffers, size_t threads)
+      : StagingConsumer({buffers.begin(), buffers.end()}, request, schedule, staged_output(narrow),
+                        make_slots(request, narrow, buffers), threads) {}
 
   py::tuple take() {
-    const uint64_t step = consumer_.take();
-    const Slot& slot = consumer_.pipeline().slot(step);
-    return py::make_tuple(step % buffers_.size(), slot.layout.rows, slot.layout.spans,
-                          slot.layout.segment_starts, slot.layout.end, slot.width,
-                          slot.num_segments, slot.max_seqlen);
+    const Slot& slot = take_slot();
+    const auto& [rows, spans, segment_starts, end] = slot.layout;
+    return describe_taken(end, py::make_tuple(slot.width, slot.num_segments, slot.max_seqlen, rows,
+                                              spans, segment_starts));
   }
 
-  void release() { consumer_.pipeline().ring().release(); }
-  void close() { consumer_.close(); }
-
  private:
-  std::vector<Slot> make_slots(const Request& request) {
+  static std::vector<Slot> make_slots(const Request& request, bool narrow,
+                                      std::vector<py::array> buffers) {
+    require(narrow || !request.resident, "only a device can hold the corpus");
     std::vector<Slot> slots;
-    for (py::array& buffer : buffers_) {
-      require(buffer.dtype().kind() == 'u', "a slot must hold plain bytes");
-      require(buffer.flags() & py::array::c_style &&
-                  static_cast<size_t>(buffer.nbytes()) >= request.max_slot_bytes() &&
-                  reinterpret_cast<uintptr_t>(buffer.data()) % 16 == 0,
-              "a slot must be contiguous, aligned and large enough");
-      slots.push_back({buffer.mutable_data()});
+    for (py::array& buffer : buffers) {
+      slots.push_back({staging_in(buffer, staging_bytes(request, staged_output(narrow)))});
     }
     return slots;
   }
-
-  std::vector<py::array> buffers_;
-  Consumer<Pipeline> consumer_;  // last: its threads write to the buffers
 };
+
+py::array_t<uint8_t> narrow_bytes(const Sources& sources, size_t source, uint64_t start,
+                                  uint32_t count) {
+  py::array_t<uint8_t> bytes(py::ssize_t{count} * sources.token_bytes);
+  uint8_t* out = bytes.mutable_data();
+  without_gil([&] { sources.copy_narrow(source, {start, count}, out); });
+  return bytes;
+}
 
 Request make_request(std::shared_ptr<Sources> sources, uint32_t batch_size,
                      const std::vector<size_t>& fields, bool max_seqlen, bool mask_boundaries,
-                     bool resident, uint64_t fetch_ahead_bytes) {
+                     bool resident, uint64_t fetch_ahead_bytes, uint32_t max_segments) {
   Request request{std::move(sources), batch_size};
   for (const size_t field : fields) request.fields.at(field) = true;
   request.max_seqlen = max_seqlen;
   request.mask_boundaries = mask_boundaries;
   request.resident = resident;
   request.fetch_ahead_bytes = fetch_ahead_bytes;
+  request.max_segments = max_segments;
   request.validate();
   return request;
 }
@@ -139,22 +141,31 @@ py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& sources, const Numbe
 
 void bind_batches(py::module_& module) {
   py::class_<Sources, std::shared_ptr<Sources>>(module, "Sources")
-      .def(py::init([](const std::vector<std::shared_ptr<Rows>>& rows) {
-        return std::make_shared<Sources>(
-            std::vector<std::shared_ptr<const Rows>>(rows.begin(), rows.end()));
-      }));
+      .def(py::init([](const std::vector<std::shared_ptr<Rows>>& rows,
+                       std::vector<uint32_t> largest_ids) {
+             return std::make_shared<Sources>(
+                 std::vector<std::shared_ptr<const Rows>>(rows.begin(), rows.end()),
+                 std::move(largest_ids));
+           }),
+           py::arg("rows"), py::arg("largest_ids") = std::vector<uint32_t>())
+      .def("narrow_bytes", narrow_bytes);
   py::class_<Request>(module, "Request")
       .def(py::init(&make_request), py::arg("sources"), py::arg("batch_size"), py::arg("fields"),
            py::arg("max_seqlen"), py::arg("mask_boundaries"), py::arg("resident"),
-           py::arg("fetch_ahead_bytes"))
-      .def_property_readonly("max_slot_bytes", &Request::max_slot_bytes);
+           py::arg("fetch_ahead_bytes"), py::arg("max_segments") = 0)
+      .def("staging_bytes",
+           [](const Request& request, bool narrow) {
+             return staging_bytes(request, staged_output(narrow));
+           })
+      .def("staged_field_offsets", staged_field_offsets);
   py::class_<HostBatches>(module, "HostBatches")
       .def(py::init<const Request&, const Schedule&, size_t, size_t, const py::dict&, py::object>())
       .def("next", &HostBatches::next)
       .def("close", &HostBatches::close);
   py::class_<StagedBatches>(module, "StagedBatches")
-      .def(py::init<const Request&, const Schedule&, std::vector<py::array>, size_t>())
+      .def(py::init<const Request&, const Schedule&, bool, const std::vector<py::array>&, size_t>())
       .def("take", &StagedBatches::take)
+      .def("set_staging", &StagedBatches::set_staging)
       .def("release", &StagedBatches::release)
       .def("close", &StagedBatches::close);
   py::class_<Fetcher>(module, "Fetcher")

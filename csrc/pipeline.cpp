@@ -29,10 +29,7 @@ auto make_pools(const Request& request, size_t workers) {
   for (int number = 0; number < kFieldCount; ++number) {
     const auto field = static_cast<Field>(number);
     if (!request.fields[field]) continue;
-    const size_t elements = is_per_token(field)   ? request.elements()
-                            : field == kCuSeqlens ? request.max_spans() + 1
-                                                  : request.batch_size;
-    pools[field] = std::make_shared<BufferPool>(elements * element_bytes(field), workers);
+    pools[field] = std::make_shared<BufferPool>(request.max_field_bytes(field), workers);
   }
   return pools;
 }
@@ -45,9 +42,27 @@ Request validated(Request request, const Schedule& schedule) {
 
 }  // namespace
 
-Pipeline::Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, size_t threads)
+std::array<size_t, kFieldCount + 1> staged_field_offsets(const Request& request) {
+  constexpr size_t kLine = 64;
+  std::array<size_t, kFieldCount + 1> offsets = {};
+  for (int field = 0; field < kFieldCount; ++field) {
+    const size_t bytes = request.fields[field] ? request.max_field_bytes(Field(field)) : 0;
+    offsets[field + 1] = offsets[field] + (bytes + kLine - 1) / kLine * kLine;
+  }
+  return offsets;
+}
+
+size_t staging_bytes(const Request& request, Output output) {
+  if (output == Output::kStagedNarrow) return request.usual_slot_bytes();
+  return output == Output::kStagedFields ? staged_field_offsets(request).back() : 0;
+}
+
+Pipeline::Pipeline(Request request, Schedule schedule, Output output, std::vector<Slot> slots,
+                   size_t threads)
     : request_(validated(std::move(request), schedule)),
       schedule_(schedule),
+      output_(output),
+      field_offsets_(staged_field_offsets(request_)),
       slots_(std::move(slots)),
       workers_(make_workers(threads + 1)),
       pools_(make_pools(request_, threads + 1)),
@@ -77,23 +92,37 @@ void Pipeline::fill(uint64_t step, size_t worker_number) {
   schedule_.draw(step, worker.draws);
 
   Slot& out = slot(step);
-  Batch batch;
-  if (out.staging) {
-    batch = worker.stager.stage(worker.draws, out.staging);
-    out.layout = worker.stager.append_tables(out.staging);
-  } else {
-    Outputs outputs = {};
-    for (int field = 0; field < kFieldCount; ++field) {
-      if (pools_[field]) out.fields[field] = pools_[field]->take(worker_number);
-      outputs.fields[field] = out.fields[field].get();
-    }
-    worker.tokens.resize(request_.max_token_bytes() / sizeof(uint32_t) + 1);
-    batch = worker.stager.stage(worker.draws, worker.tokens.data(), &outputs);
-  }
+  const Batch batch = output_ == Output::kStagedNarrow ? write_narrow(worker, out)
+                                                       : write_fields(worker_number, out);
   out.width = batch.width;
   out.num_segments = batch.num_segments;
   out.max_seqlen = request_.max_seqlen ? worker.stager.max_seqlen() : 0;
   read_ahead_.after(step);
+}
+
+Batch Pipeline::write_narrow(Worker& worker, Slot& slot) {
+  const Batch batch = worker.stager.stage(worker.draws, slot.staging.memory);
+  slot.layout = worker.stager.slot_layout();
+  uint8_t* memory = slot.staging.room_for(slot.layout.end, worker.overflow_pool);
+  if (memory != slot.staging.memory) std::memcpy(memory, slot.staging.memory, slot.layout.rows);
+  worker.stager.append_tables(memory);
+  return batch;
+}
+
+Batch Pipeline::write_fields(size_t worker_number, Slot& slot) {
+  Outputs outputs = {};
+  for (int field = 0; field < kFieldCount; ++field) {
+    if (!request_.fields[field]) continue;
+    if (output_ == Output::kStagedFields) {
+      outputs.fields[field] = slot.staging.memory + field_offsets_[field];
+    } else {
+      slot.fields[field] = pools_[field]->take(worker_number);
+      outputs.fields[field] = slot.fields[field].get();
+    }
+  }
+  Worker& worker = workers_[worker_number];
+  worker.tokens.resize(request_.max_token_bytes() / sizeof(uint32_t) + 1);
+  return worker.stager.stage(worker.draws, worker.tokens.data(), &outputs);
 }
 
 void Fetcher::fetch(const Draws& draws, int64_t* out) {

@@ -6,14 +6,25 @@
 #include "prefetcher.h"
 #include "read_ahead.h"
 #include "stager.h"
+#include "staging.h"
 
 namespace torchshards {
 
+// What the threads make of a step.
+enum class Output {
+  kHostFields,    // each field in a buffer of its own, which the owner may take away with the step
+  kStagedFields,  // the fields side by side in the slot's staging memory, to be copied to a device
+  kStagedNarrow,  // narrow tokens and their tables in the staging memory, for a device to expand
+};
+
+// Where each field lies in a slot of Output::kStagedFields, in bytes, and then where they end.
+std::array<size_t, kFieldCount + 1> staged_field_offsets(const Request& request);
+// The least staging memory that a slot needs.
+size_t staging_bytes(const Request& request, Output output);
+
 // One step's memory, and what was put there.
 struct Slot {
-  // The owner's max_slot_bytes(), which get the narrow batch for a device to expand. If it is null,
-  // each field is written to a buffer instead, which the owner may take away with the step.
-  void* staging = nullptr;
+  Staging staging = {};
   std::array<BufferPool::Buffer, kFieldCount> fields = {};
 
   SlotLayout layout = {};
@@ -22,7 +33,8 @@ struct Slot {
 
 class Pipeline {
  public:
-  Pipeline(Request request, Schedule schedule, std::vector<Slot> slots, size_t threads);
+  Pipeline(Request request, Schedule schedule, Output output, std::vector<Slot> slots,
+           size_t threads);
 
   Prefetcher& ring() { return ring_; }
   size_t depth() const { return slots_.size(); }
@@ -33,13 +45,18 @@ class Pipeline {
     Stager stager;
     Draws draws = {};
     std::vector<uint32_t> tokens = {};
+    std::shared_ptr<BufferPool> overflow_pool = nullptr;
   };
 
   std::vector<Worker> make_workers(size_t count) const;
   void fill(uint64_t step, size_t worker_number);
+  Batch write_narrow(Worker& worker, Slot& slot);
+  Batch write_fields(size_t worker_number, Slot& slot);
 
   const Request request_;
   const Schedule schedule_;
+  const Output output_;
+  const std::array<size_t, kFieldCount + 1> field_offsets_;
   std::vector<Slot> slots_;
   std::vector<Worker> workers_;
   std::array<std::shared_ptr<BufferPool>, kFieldCount> pools_;

@@ -7,6 +7,9 @@ namespace {
 
 // Rows are copied and expanded in groups that stay in the nearest cache.
 constexpr size_t kGroupTokens = 2048;
+// Pinned memory starts with room for documents that average this. The worst case, a document for
+// each token, would take thirteen times as much.
+constexpr size_t kShortDocumentTokens = 48;
 
 constexpr size_t round_up(size_t value, size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -23,8 +26,11 @@ SlotLayout lay_out(size_t token_bytes, size_t rows, size_t spans, size_t segment
 
 }  // namespace
 
-Sources::Sources(std::vector<std::shared_ptr<const Rows>> all) : rows(std::move(all)) {
+Sources::Sources(std::vector<std::shared_ptr<const Rows>> all, std::vector<uint32_t> largest)
+    : rows(std::move(all)), largest_ids(std::move(largest)) {
   require(!rows.empty(), "there must be a source");
+  if (largest_ids.empty()) largest_ids.assign(rows.size(), UINT32_MAX);
+  require(largest_ids.size() == rows.size(), "each source needs its largest id");
   uint64_t tokens = 0;
   for (const auto& source : rows) {
     require(source && source->shape().length == rows[0]->shape().length,
@@ -42,9 +48,20 @@ Sources::Sources(std::vector<std::shared_ptr<const Rows>> all) : rows(std::move(
   }
 }
 
+void Sources::copy_narrow(size_t source, Range tokens, void* out) const {
+  require(tokens.count <= UINT32_MAX, "too many tokens");
+  Reader reader;
+  Gatherer gatherer;
+  Warmer none;
+  gatherer.add(reader, rows.at(source)->corpus(), largest_ids[source], tokens, false, 0, 0);
+  gatherer.copy(reader, 0, gatherer.size(), {static_cast<uint8_t*>(out), token_bytes, nullptr, 0},
+                none);
+}
+
 void Request::validate() const {
   require(sources && batch_size > 0, "a request needs rows and a batch size");
   require(elements() < INT32_MAX, "a batch holds fewer than 2^31 tokens");
+  require(max_segments < INT32_MAX, "a batch holds fewer than 2^31 segments");
   if (!needs_boundaries()) return;
   for (const auto& rows : sources->rows) {
     require(rows->corpus().has_index() || (rows->corpus().separator() && !resident),
@@ -66,8 +83,19 @@ size_t Request::max_spans() const {
   return size_t{batch_size} * std::min(sources->length, sources->max_pieces + 1);  // +1: padding
 }
 
-size_t Request::max_slot_bytes() const {
-  return lay_out(max_token_bytes(), batch_size + 1, max_spans() + 1, max_spans() + 1).end;
+size_t Request::max_field_bytes(Field field) const {
+  const size_t segments = max_segments ? max_segments : max_spans();
+  const size_t count = is_per_token(field)   ? elements()
+                       : field == kCuSeqlens ? segments + 1
+                                             : batch_size;
+  return count * element_bytes(field);
+}
+
+size_t Request::usual_slot_bytes() const {
+  const size_t spans =
+      std::min(max_spans(), 2 * size_t{batch_size} + elements() / kShortDocumentTokens);
+  const size_t segments = max_segments ? max_segments : spans;
+  return lay_out(max_token_bytes(), batch_size + 1, spans + 1, segments + 1).end;
 }
 
 Stager::Stager(const Request& request, int mapping_bits)
@@ -88,7 +116,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
 
   reader_.refresh();
   const int32_t width = locate(draws);
-  find_stretches();
+  find_stretches(draws);
   Batch batch{tokens,
               nullptr,
               nullptr,
@@ -128,6 +156,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   if (!needs_tables) return batch;
   rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size() - 1)});
   segment_starts_.push_back(filled_);
+  if (request_.max_segments && request_.fields[kCuSeqlens]) pad_segments();
   batch.rows = rows_.data();
   batch.segment_starts = segment_starts_.data();
   batch.num_segments = static_cast<int32_t>(segment_starts_.size() - 1);
@@ -191,7 +220,7 @@ int32_t Stager::locate(const Draws& draws) {
   return static_cast<int32_t>(std::min<size_t>(round_up(longest, multiple), sources.length));
 }
 
-void Stager::find_stretches() {
+void Stager::find_stretches(const Draws& draws) {
   gatherer_.clear();
   for (size_t number = 0; request_.sources->has_listed_runs && number < located_.size(); ++number) {
     const Located& row = located_[number];
@@ -201,11 +230,12 @@ void Stager::find_stretches() {
   }
   for (uint32_t number = 0; number < located_.size(); ++number) {
     Located& row = located_[number];
+    const uint32_t largest_id = request_.sources->largest_ids[draws.sources[number]];
     uint32_t column = 0;
     for (size_t i = row.first_piece; i < row.end_piece && !request_.resident; ++i) {
       const Range tokens{pieces_[i].tokens.start, pieces_[i].tokens.count};
-      gatherer_.add(reader_, row.rows->corpus(), tokens, row.has_next && i + 1 == row.end_piece,
-                    number, column);
+      gatherer_.add(reader_, row.rows->corpus(), largest_id, tokens,
+                    row.has_next && i + 1 == row.end_piece, number, column);
       column += static_cast<uint32_t>(tokens.count);
     }
     row.end_stretch = gatherer_.size();
@@ -275,18 +305,37 @@ inline void Stager::pad_to(int32_t end, int64_t pad_id) {
   filled_ = end;
 }
 
-SlotLayout Stager::append_tables(void* slot) const {
-  const size_t segment_starts = request_.fields[kCuSeqlens] ? segment_starts_.size() : 0;
-  const SlotLayout layout = lay_out(staged_tokens_ * request_.sources->token_bytes, rows_.size(),
-                                    spans_.size(), segment_starts);
+// The segments that are added are empty, which attention kernels pass over.
+void Stager::pad_segments() {
+  const size_t segments = segment_starts_.size() - 1;
+  if (segments > request_.max_segments) {
+    throw DataError(
+        "The next batch has " + std::to_string(segments) +
+        " segments, which is more than max_segments=" + std::to_string(request_.max_segments) +
+        ". A segment is a document's part of a row, or a row's padding. Raise "
+        "max_segments and resume from the same state: it does not change the rows.");
+  }
+  segment_starts_.resize(size_t{request_.max_segments} + 1, filled_);
+}
+
+SlotLayout Stager::slot_layout() const {
+  return lay_out(staged_tokens_ * request_.sources->token_bytes, rows_.size(), spans_.size(),
+                 request_.fields[kCuSeqlens] ? segment_starts_.size() : 0);
+}
+
+void Stager::append_tables(void* slot) const {
+  const SlotLayout layout = slot_layout();
   uint8_t* bytes = static_cast<uint8_t*>(slot);
   std::memcpy(bytes + layout.rows, rows_.data(), rows_.size() * sizeof(Row));
   std::memcpy(bytes + layout.spans, spans_.data(), spans_.size() * sizeof(Span));
-  std::memcpy(bytes + layout.segment_starts, segment_starts_.data(), segment_starts * 4);
-  return layout;
+  if (request_.fields[kCuSeqlens]) {
+    std::memcpy(bytes + layout.segment_starts, segment_starts_.data(),
+                segment_starts_.size() * sizeof(int32_t));
+  }
 }
 
 int32_t Stager::max_seqlen() const {
+  if (request_.max_segments) return static_cast<int32_t>(request_.sources->length);
   int32_t longest = 0;
   for (size_t i = 1; i < segment_starts_.size(); ++i) {
     longest = std::max(longest, segment_starts_[i] - segment_starts_[i - 1]);

@@ -19,9 +19,9 @@ struct TokenType {
   bool is_signed = false;
 
   uint32_t staged_width() const { return width <= 2 ? 2 : 4; }
-  // Given the OR of some values: whether none is negative or needs more than 32 bits.
-  bool are_ids(uint64_t bits) const {
-    return bits >> (width == 8 ? 32 : 8 * width - is_signed) == 0;
+  // Given the largest of some values, read as unsigned: whether none is negative or over 32 bits.
+  bool are_ids(uint64_t largest) const {
+    return largest >> (width == 8 ? 32 : 8 * width - is_signed) == 0;
   }
 
   // Gives work(0 of the unsigned type of this width).
@@ -34,19 +34,20 @@ struct TokenType {
   }
 };
 
-// These give the OR of all values. `from` need not be aligned.
+// These give the largest value, or any number over 32 bits if it is one. `from` need not be
+// aligned.
 
 // Not memcpy even where that would do: for a row's length, its `rep movsb` is slower.
 template <class Stored, class Out>
 uint64_t convert(const uint8_t* __restrict from, uint64_t count, Out* __restrict out) {
-  Stored bits = 0;
+  Stored largest = 0;
   for (uint64_t i = 0; i < count; ++i) {
     Stored token;
     std::memcpy(&token, from + i * sizeof token, sizeof token);
-    bits |= token;
+    largest = std::max(largest, token);
     out[i] = static_cast<Out>(token);
   }
-  return bits;
+  return largest;
 }
 
 #ifdef __x86_64__
@@ -64,23 +65,30 @@ __attribute__((target("avx2"))) __m256i widen_four(const uint8_t* from, uint64_t
   return wide;
 }
 
-// The first and last four overlap the rest, so that those can be aligned.
+// The first and last four overlap the rest, so that those can be aligned. AVX2 has no 64-bit
+// maximum, so each value's two halves have their own. The high ones are zero for any id.
 template <class Stored>
 __attribute__((target("avx2"))) uint64_t widen_avx2(const uint8_t* from, uint64_t count,
                                                     int64_t* out, Warmer& warmer) {
   if (count < 4) return convert<Stored>(from, count, out);
   constexpr uint64_t kLine = 64 / sizeof(Stored);
-  __m256i bits = widen_four<Stored>(from, 0, out);
+  __m256i largest = widen_four<Stored>(from, 0, out);
   uint64_t done = -(reinterpret_cast<uintptr_t>(out) / 8) % 4;
   for (; done + kLine <= count; done += kLine) {
     warmer.step();
 #pragma GCC unroll 8
-    for (uint64_t i = 0; i < kLine; i += 4) bits |= widen_four<Stored>(from, done + i, out);
+    for (uint64_t i = 0; i < kLine; i += 4) {
+      largest = _mm256_max_epu32(largest, widen_four<Stored>(from, done + i, out));
+    }
   }
   warmer.step();
-  for (; done + 4 < count; done += 4) bits |= widen_four<Stored>(from, done, out);
-  if (done < count) bits |= widen_four<Stored>(from, count - 4, out);
-  return bits[0] | bits[1] | bits[2] | bits[3];
+  for (; done < count; done += 4) {
+    largest = _mm256_max_epu32(largest, widen_four<Stored>(from, std::min(done, count - 4), out));
+  }
+  // Each step leaves the larger of two lanes in the lowest.
+  largest = _mm256_max_epu32(largest, _mm256_permute4x64_epi64(largest, 0b1110));
+  largest = _mm256_max_epu32(largest, _mm256_permute4x64_epi64(largest, 0b01));
+  return largest[0];
 }
 #endif
 
@@ -94,24 +102,26 @@ uint64_t widen(const uint8_t* from, uint64_t count, int64_t* out, Warmer& warmer
   }
 #endif
   constexpr uint64_t kChunk = 256 / sizeof(Stored);
-  uint64_t bits = 0;
+  uint64_t largest = 0;
   for (uint64_t done = 0; done < count; done += kChunk) {
     for (int line = 0; line < 4; ++line) warmer.step();
-    bits |=
-        convert<Stored>(from + done * sizeof(Stored), std::min(kChunk, count - done), out + done);
+    largest = std::max(largest, convert<Stored>(from + done * sizeof(Stored),
+                                                std::min(kChunk, count - done), out + done));
   }
-  return bits;
+  return largest;
 }
 
-// To 2, 4 or 8 bytes each, which is at least the staged width. False unless all are ids.
+// To 2, 4 or 8 bytes each, which is at least the staged width. False unless all are ids, and none
+// is above `largest_id`.
 inline bool copy_tokens(const uint8_t* from, TokenType type, uint64_t count, void* out,
-                        uint32_t out_width, Warmer& warmer) {
-  return type.are_ids(type.visit([&](auto zero) {
+                        uint32_t out_width, Warmer& warmer, uint32_t largest_id = UINT32_MAX) {
+  const uint64_t largest = type.visit([&](auto zero) {
     using Stored = decltype(zero);
     return out_width == 8   ? widen<Stored>(from, count, static_cast<int64_t*>(out), warmer)
            : out_width == 4 ? convert<Stored>(from, count, static_cast<uint32_t*>(out))
                             : convert<Stored>(from, count, static_cast<uint16_t*>(out));
-  }));
+  });
+  return type.are_ids(largest) && largest <= largest_id;
 }
 
 }  // namespace torchshards

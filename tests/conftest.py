@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import torchshards as ts
 
+import cuda_simulator
 from support import write_tokens
 from support.servers import FlakyServer, S3Server, find_weed
 
@@ -30,8 +31,11 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
-def pytest_collection_modifyitems(items):
-    """The files that compile for minutes go first, or one worker would be left alone with them."""
+def pytest_collection_modifyitems(config, items):
+    cannot_run = "real_gpu" if cuda_simulator.FOLDER else "simulator"
+    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(cannot_run)])
+    items[:] = [item for item in items if not item.get_closest_marker(cannot_run)]
+    # The files that compile for minutes go first, or one worker would be left alone with them.
     items.sort(key=lambda item: item.path.name not in ("test_packaging.py", "test_sanitizers.py"))
 
 
@@ -53,6 +57,35 @@ def isolated(monkeypatch, tmp_path_factory):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TORCHSHARDS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def simulated_devices():
+    if not cuda_simulator.FOLDER:
+        yield
+        return
+    from cuda_simulator.host_operators import HostOperators
+
+    with HostOperators():
+        yield
+    for index in range(torch.cuda.device_count()):
+        torch.cuda.synchronize(index)
+    assert not cuda_simulator.take_faults()
+
+
+@pytest.fixture(autouse=True)
+def kernel_launches(request):
+    """The fallback gives right batches too, so a test of the kernel must show that it ran."""
+    if not request.node.get_closest_marker("kernel"):
+        yield
+        return
+    from torchshards.device.kernel import checked_kernels
+
+    kernels = checked_kernels(torch.device("cuda", 0))
+    assert kernels, "the kernel never launched: see `torchshards doctor`"
+    before = kernels.launches()
+    yield
+    assert kernels.launches() > before, "the kernel never launched"
 
 
 @pytest.fixture

@@ -1,24 +1,55 @@
 #!/usr/bin/env bash
 # On a GPU machine: builds in place, runs the GPU tests with skips as failures, and benchmarks.
-# It installs nothing and needs no network. It uses the machine's own Python, which must have
-# torch, numpy, setuptools, pybind11, pytest, pytest-timeout and hypothesis, and nvcc.
-#   --sanitize   run the field and operator tests under compute-sanitizer instead
+# It needs nvcc and no network, and uses the machine's own Python ($PYTHON, or python3).
+#   --wheels DIR   install the packages below that Python lacks from this folder, into build/
+#   --sanitize     run the tests of the kernel under compute-sanitizer instead
+#   --quick        run the benchmark at a toy size, only to see that it works
 set -euo pipefail
+needed=(torch numpy setuptools pybind11 pytest pytest-timeout hypothesis)
+wanted=(orjson backports.zstd) # for the test that prepares text, and for zstd data
+
+wheels='' sanitize='' benchmark_options=()
+while (($#)); do
+  case $1 in
+    --wheels) wheels=$(realpath -e "${2:?--wheels needs a folder}") && shift ;;
+    --sanitize) sanitize=yes ;;
+    --quick) benchmark_options=(--quick) ;;
+    *) echo "usage: $0 [--wheels DIR] [--sanitize] [--quick]" >&2 && exit 2 ;;
+  esac
+  shift
+done
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+packages=$PWD/build/gpu-packages
+export PYTHONPATH=$PWD:$packages${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+
+has() { "$python" -c 'import sys, importlib.metadata as m; m.version(sys.argv[1])' "$1" 2>/dev/null; }
+for package in "${needed[@]}" "${wanted[@]}"; do
+  has "$package" && continue
+  # --upgrade lets a package share a folder, such as bin/, with one that is there already.
+  [[ $wheels ]] && "$python" -m pip install --quiet --no-index --find-links "$wheels" \
+    --target "$packages" --upgrade "$package" && continue
+  if [[ " ${needed[*]} " == *" $package "* ]]; then
+    echo "$python lacks $package. Put its wheel in a folder, and pass --wheels FOLDER." >&2
+    exit 1
+  fi
+  echo "Going on without $package."
+done
 
 TORCHSHARDS_CUDA=1 "$python" setup.py --quiet build_ext --inplace
 "$python" -m torchshards doctor
-tests=("$python" -m pytest -q -m gpu --no-skips --timeout 100
-  -W 'error:torchshards falls back')
-if [[ ${1:-} == --sanitize ]]; then
+tests=("$python" -m pytest -q --no-skips --timeout 100 -W 'error:torchshards falls back')
+if [[ $sanitize ]]; then
   # Without torch's pool, each tensor is an allocation with bounds of its own.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --error-exitcode 1 \
-    "${tests[@]}" -k 'not compile' tests/test_fields.py tests/test_ops.py
+    "${tests[@]}" -m kernel --exitfirst tests/test_fields.py tests/test_ops.py
+fi
+files=(tests/device tests/test_{fields,ops,block_mask}.py tests/records/test_batches.py)
+if ! has orjson; then
+  echo "The test that prepares text is left out, since it needs orjson."
+  files+=(--ignore tests/device/test_text_to_gpu.py)
 fi
 status=0
-timeout 240 "${tests[@]}" tests/device/test_gpu.py tests/test_fields.py tests/test_ops.py \
-  tests/records/test_batches.py tests/device/test_series_gpu.py || status=$?
-timeout 150 "$python" benchmarks/gpu.py || status=$?
+timeout 300 "${tests[@]}" -m gpu "${files[@]}" || status=$?
+timeout 180 "$python" benchmarks/gpu.py "${benchmark_options[@]}" || status=$?
 exit $status

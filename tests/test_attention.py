@@ -53,6 +53,31 @@ def test_padding_free_loss_equals_that_of_separate_documents(model, separate_los
     assert float(model(**ts.padding_free_kwargs(batch)).loss) == separate_loss
 
 
+@pytest.mark.parametrize("family", ["Lfm2", "Bamba"])
+def test_padding_free_documents_do_not_leak_through_convolutions_or_state(family):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
+    layers = {
+        "Lfm2": {"layer_types": ["conv", "full_attention"]},
+        "Bamba": {
+            "attn_layer_indices": [1],
+            "mamba_n_heads": 4,
+            "mamba_d_state": 8,
+            "mamba_chunk_size": 8,
+        },
+    }
+    config = getattr(transformers, f"{family}Config")(**sizes, **layers[family])
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    inputs = ts.padding_free_kwargs(whole_batch(ts.from_tokens(DOCUMENTS).windows(sum(LENGTHS))))
+    apart = torch.cat([model(torch.tensor([document])).logits for document in DOCUMENTS], 1)
+    torch.testing.assert_close(model(**inputs).logits, apart, atol=1e-4, rtol=1e-4)
+    del inputs["seq_idx"]
+    assert not torch.allclose(model(**inputs).logits, apart, atol=1e-2)
+
+
 def test_packed_rows_give_that_loss_through_labels_and_through_targets(model, separate_loss):
     batch = whole_batch(ts.from_tokens(DOCUMENTS).packed(40))
     ids, labels = batch["input_ids"], batch["labels"]
@@ -74,7 +99,7 @@ def test_padded_rows_give_that_loss(model, separate_loss):
 def test_padding_free_kwargs_equal_hugging_faces_own_collator():
     from transformers import DataCollatorWithFlattening
 
-    collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     expected = collator([{"input_ids": document} for document in DOCUMENTS])
     found = ts.padding_free_kwargs(whole_batch(ts.from_tokens(DOCUMENTS).windows(sum(LENGTHS))))
     assert found.keys() - expected.keys() == {"use_cache"}
@@ -98,6 +123,23 @@ def test_flex_attention_equals_attention_within_each_cu_seqlens_segment(causal):
         x.transpose(0, 1).flatten(1, 2) for x in (q, k, v, flex_attention(q, k, v, block_mask=mask))
     ]
     torch.testing.assert_close(flat[3], attend_separately(*flat[:3], batch["cu_seqlens"], causal))
+
+
+def test_a_step_with_max_segments_compiles_once():
+    def count_graphs(**options):
+        graphs = []
+
+        @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, dynamic=False)
+        def step(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
+            return cu_seqlens_q.diff() / max_seqlen_q
+
+        rows = ts.from_tokens(DOCUMENTS).windows(20)
+        for batch in ts.Loader(rows, 1, fields=["cu_seqlens", "max_seqlen"], **options):
+            step(**ts.varlen_kwargs(batch))
+        torch.compiler.reset()
+        return len(graphs)
+
+    assert count_graphs(max_segments=7) == 1 < count_graphs()
 
 
 def test_varlen_kwargs_are_what_transformers_hands_to_flash_attn():

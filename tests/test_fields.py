@@ -10,28 +10,32 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import torchshards as ts
-from torchshards import _C
+from torchshards import _C, device
 from torchshards.formats.base import Description, TokenFile
 
 from support import no_warnings_shown, plain, reference, write_tokens
+from support.devices import ON_THE_KERNEL
 from support.doubles import LateLink, host_kernels, loader_through
 
 EOS = 9
 PATHS = [
     *(f"cpu {level}" for level in _C.simd_levels()),
-    *(f"{path}{where}" for path in ("kernel on host", "fallback") for where in ("", " resident")),
-    *(pytest.param(path, marks=pytest.mark.gpu) for path in ("cuda", "cuda resident")),
+    *("kernel on host", "kernel on host resident", "fallback"),
+    *(pytest.param(path, marks=ON_THE_KERNEL) for path in ("cuda", "cuda resident")),
+    pytest.param("cuda fallback resident", marks=pytest.mark.gpu),
 ]
 
 
 @pytest.fixture(params=PATHS)
-def make_loader(request):
+def make_loader(request, monkeypatch):
     path, resident = request.param, request.param.endswith("resident")
     if path.startswith("cpu"):
         _C.set_simd_level(path.split()[1])
         yield ts.Loader
         _C.set_simd_level(_C.simd_levels()[0])
     elif path.startswith("cuda"):
+        if "fallback" in path:
+            monkeypatch.setattr(device, "checked_kernels", lambda device: None)
         yield lambda *args, **options: ts.Loader(*args, device="cuda", resident=resident, **options)
     else:
         kernels = host_kernels() if path.startswith("kernel") else None
@@ -126,9 +130,9 @@ def check_one_case(make_loader, kind, draw, folder):
     size, masked = draw(st.integers(1, 9)), draw(st.booleans())
     size = max(size, len(rows) // 6)
     pad_id = options.get("pad_id", EOS)
-    loader = make_loader(
-        rows, size, seed=1, epochs=2, drop_last=False, fields=fields, mask_boundaries=masked
-    )
+    max_segments = draw(st.none() | st.integers(size * length, size * length + 300))
+    asked = {"fields": fields, "mask_boundaries": masked, "max_segments": max_segments}
+    loader = make_loader(rows, size, seed=1, epochs=2, drop_last=False, **asked)
     steps = [(epoch, first) for epoch in (0, 1) for first in range(0, len(rows), size)]
     for (epoch, first), batch in zip(steps, loader, strict=True):
         positions = range(first, first + size)
@@ -145,6 +149,9 @@ def check_one_case(make_loader, kind, draw, folder):
         expected = reference.batch(
             expected_rows, ids, width, pad_id, masked, prompts, options.get("mask_prompt")
         )
+        if max_segments:
+            bounds = expected["cu_seqlens"] + [size * width] * max_segments
+            expected |= {"cu_seqlens": bounds[: max_segments + 1], "max_seqlen": length}
         assert plain(batch) == {name: expected[name] for name in fields}
     everything = reference.batch(expected_rows, range(len(rows)), length, pad_id)
     assert torch.stack(rows.__getitems__(range(len(rows)))).tolist() == everything["input_ids"]
@@ -174,11 +181,55 @@ def test_types_and_a_worked_example(make_loader):
 
 
 def test_out_receives_every_batch_at_one_address(make_loader, counting, request):
-    device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
-    rows, out = counting(12), {"input_ids": torch.zeros(3, 4, dtype=torch.int64, device=device)}
+    where = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    rows, out = counting(12), {"input_ids": torch.zeros(3, 4, dtype=torch.int64, device=where)}
     for batch, expected in zip(make_loader(rows, 3, out=out), ts.Loader(rows, 3), strict=True):
         assert batch["input_ids"] is out["input_ids"]
         assert plain(batch) == plain(expected)
+
+
+def test_out_takes_cu_seqlens_of_a_fixed_size(make_loader, request):
+    where = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    rows = ts.from_tokens([[1, 2, 3], [4], [5, 6, 7, 8], [9], [10], [11, 12]]).windows(4)
+    out = {"cu_seqlens": torch.zeros(4, dtype=torch.int32, device=where)}
+    options = {"fields": ["cu_seqlens", "max_seqlen"], "shuffle": False, "out": out}
+    found = [
+        (out["cu_seqlens"].tolist(), batch["max_seqlen"])
+        for batch in make_loader(rows, 1, max_segments=3, **options)
+    ]
+    assert found == [([0, 3, 4, 4], 4), ([0, 4, 4, 4], 4), ([0, 1, 2, 4], 4)]
+    with pytest.raises(ValueError, match="Pass max_segments="):
+        make_loader(rows, 1, **options)
+
+
+def test_more_segments_than_max_segments_are_an_error_that_loses_no_batch(make_loader):
+    rows = ts.from_tokens([[1, 2, 3], [4], [5], [6], [7, 8]]).windows(4)
+    options = {"fields": ["cu_seqlens"], "shuffle": False}
+    batches = iter(loader := make_loader(rows, 1, max_segments=2, **options))
+    assert plain(next(batches)) == {"cu_seqlens": [0, 3, 4]}
+    with pytest.raises(ts.DataError, match="has 3 segments, which is more than max_segments=2"):
+        next(batches)
+    roomier = make_loader(rows, 1, max_segments=3, **options)
+    roomier.load_state_dict(loader.state_dict())
+    assert list(map(plain, roomier)) == [{"cu_seqlens": [0, 1, 2, 4]}]
+    with pytest.raises(ValueError, match="too few for 2 rows"):
+        make_loader(rows, 2, max_segments=1, **options)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int64"])
+def test_an_id_outside_the_vocabulary_is_an_error_with_its_place(make_loader, tmp_path, dtype):
+    tokens = np.arange(4500) % 200
+    size, length, options = np.dtype(dtype).itemsize, 45, {"shuffle": False}
+    for place in range(4051, 4051 + length, 1 if make_loader is ts.Loader else 11):
+        damaged = np.where(np.arange(4500) == place, 200, tokens)
+        path = write_tokens(tmp_path / f"{place}.bin", damaged, dtype)
+        rows = ts.open(path, dtype=dtype, vocab_size=200).windows(length)
+        with pytest.raises(ts.DataError, match=rf"{place}\.bin: .* 200 at byte {place * size},"):
+            list(make_loader(rows, 50, **options))
+    unchecked = make_loader(rows, 50, check_ids=False, **options)
+    assert [
+        t for b in unchecked for row in b["input_ids"].tolist() for t in row
+    ] == damaged.tolist()
 
 
 @pytest.mark.parametrize(
@@ -192,10 +243,10 @@ def test_unknown_boundaries_are_an_error_that_says_what_to_pass(counting, asked)
 
 
 def test_autograd_refuses_a_batch_that_out_has_overwritten(make_loader, counting, request):
-    device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
-    out = {"input_ids": torch.zeros(1, 4, dtype=torch.int64, device=device)}
+    where = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    out = {"input_ids": torch.zeros(1, 4, dtype=torch.int64, device=where)}
     batches = iter(make_loader(counting(4), 1, out=out))
-    loss = torch.nn.Embedding(16, 2, device=device)(next(batches)["input_ids"]).sum()
+    loss = torch.nn.Embedding(16, 2, device=where)(next(batches)["input_ids"]).sum()
     next(batches)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
@@ -229,3 +280,25 @@ def test_a_mix_of_kinds_and_widths_gives_each_row_as_its_source_does(make_loader
         ]
         assert found == wanted | {"source_ids": origins, "row_ids": found["row_ids"]}
         assert set(origins) == {0, 1, 2}
+
+
+@pytest.mark.filterwarnings("ignore:the sources of this Mix have different vocabularies")
+def test_each_source_is_checked_against_its_own_vocabulary_in_every_field(tmp_path):
+    def source(name, last, **options):
+        path = write_tokens(tmp_path / name, [1] * 4000 + [last, 1, 1, 1])
+        return ts.open(path, **options).windows(4)
+
+    sound = {
+        "large": source("a.bin", 900, vocab_size=1000),
+        "unknown": source("b.bin", 60_000),
+        "end of text past the vocabulary": source("c.bin", 50, vocab_size=50, eos_id=50),
+    }
+    assert len(list(ts.Loader(ts.Mix(sound), 3))) == 1001
+    damaged = source("d.bin", 900, vocab_size=900)
+    for read in (
+        lambda: list(ts.Loader(ts.Mix(sound | {"small": damaged}), 4)),
+        lambda: list(ts.Loader(damaged, 1000, shuffle=False)),  # only as the last row's target
+        lambda: damaged[1000],
+    ):
+        with pytest.raises(ts.DataError, match=r"d\.bin: has the id 900 at byte 8000"):
+            read()

@@ -55,7 +55,7 @@ def samples():
 
 def good_calls(s):
     """Each function, with arguments that work."""
-    slots = [np.zeros(s.request.max_slot_bytes, np.uint8) for _ in range(2)]
+    slots = [np.zeros(s.request.staging_bytes(False), np.uint8) for _ in range(2)]
     fields = {"input_ids": 0, "cu_seqlens": 10, "max_seqlen": None}
     descriptor = os.open("tokens.bin", os.O_RDONLY)
     return [
@@ -99,10 +99,11 @@ def good_calls(s):
         (_C.windows, s.corpus, 10, 0, True),
         (_C.padded, s.corpus, 10, 0, False, 0, 4, s.prompt),
         (_C.packed, s.corpus, 10, 0),
-        (_C.Sources, [s.rows, s.packed]),
-        (_C.Request, s.sources, 2, [0, 10], True, True, False, 0),
+        (_C.Sources, [s.rows, s.packed], [99, 99]),
+        (s.sources.narrow_bytes, 1, 5, 5),
+        (_C.Request, s.sources, 2, [0, 10], True, True, False, 0, 30),
         (_C.HostBatches, s.request, s.schedule, 2, 1, fields, np.copy),
-        (_C.StagedBatches, s.request, s.schedule, slots, 1),
+        *[(_C.StagedBatches, s.request, s.schedule, narrow, slots, 1) for narrow in (True, False)],
         (_C.Fetcher, s.sources),
         (s.fetcher.fetch, [0, 1], [9, 9]),
     ]

@@ -7,10 +7,11 @@ from torch.utils import cpp_extension
 
 import torchshards as ts
 
+from support.devices import ON_THE_KERNEL
 from support.doubles import host_kernels
 
 gather = ts.gather  # importing it registers the operators
-on_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_THE_KERNEL)])
 
 
 def example(device):
@@ -72,7 +73,9 @@ def test_both_operators_pass_opcheck(device):
         assert set(results.values()) == {"SUCCESS"}
 
 
-@on_devices
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])]
+)
 @pytest.mark.slow
 def test_gather_works_under_torch_compile(device):
     def step(tokens, starts, out):

@@ -106,8 +106,8 @@ PUBLIC = {
     "Tokenizer": "bos_id decode encode eos_id pad_id",
 }
 FUNCTIONS = """
-    build_vocabulary document_mask_mod from_texts from_tokens gather include_paths load_tokenizer
-    open open_series padding_free_kwargs prepare stream varlen_kwargs write_series
+    block_mask build_vocabulary document_mask_mod from_texts from_tokens gather include_paths
+    load_tokenizer open open_series padding_free_kwargs prepare stream varlen_kwargs write_series
 """
 PUBLIC |= dict.fromkeys(FUNCTIONS.split())
 

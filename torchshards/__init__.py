@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchshards.arrays import ArrayRows
-    from torchshards.attention import document_mask_mod, padding_free_kwargs, varlen_kwargs
+    from torchshards.attention import (
+        block_mask,
+        document_mask_mod,
+        padding_free_kwargs,
+        varlen_kwargs,
+    )
     from torchshards.corpus import Corpus, from_tokens
     from torchshards.errors import DataError
     from torchshards.formats.base import Description, TokenFile
@@ -48,6 +53,7 @@ __all__ = [
     "TextStream",
     "TokenFile",
     "Tokenizer",
+    "block_mask",
     "build_vocabulary",
     "document_mask_mod",
     "from_texts",
@@ -67,7 +73,7 @@ __all__ = [
 # Imported on first use: torch takes seconds to import, and most commands need no tensors.
 _MODULES = {
     "arrays": ("ArrayRows",),
-    "attention": ("document_mask_mod", "padding_free_kwargs", "varlen_kwargs"),
+    "attention": ("block_mask", "document_mask_mod", "padding_free_kwargs", "varlen_kwargs"),
     "corpus": ("Corpus", "from_tokens"),
     "formats.base": ("Description", "TokenFile"),
     "opening": ("open",),

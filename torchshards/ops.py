@@ -3,7 +3,6 @@
 import torch
 
 from torchshards import _C
-from torchshards.device.fallback import widen
 from torchshards.device.kernel import checked_kernels
 
 # Signed types are read as their unsigned bits: torch could long hold uint16 no other way.
@@ -88,7 +87,11 @@ def _run(tokens: torch.Tensor, starts: torch.Tensor, length: int, out: torch.Ten
         with torch.cuda.device(device):
             kernels.gather(*call, device.index, torch.cuda.current_stream(device).cuda_stream)
     else:
-        out.copy_(widen(tokens, starts[:, None] + torch.arange(length, device=device), token_bytes))
+        # Unsigned types lack most operators, so this picks from signed ones and masks the result.
+        signed = tokens.view(torch.int16 if token_bytes == 2 else torch.int32)
+        places = starts[:, None] + torch.arange(length, device=device)
+        out.copy_(signed.index_select(0, places.flatten()).view_as(out))
+        out.bitwise_and_(256**token_bytes - 1)
 
 
 torch.library.custom_op("torchshards::gather", _gather, mutates_args=()).register_fake(_allocate)

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from torchshards import _C, arguments
 from torchshards.arrays import ArrayCut
 from torchshards.cuts import AnyCut, Cut
+from torchshards.fields import largest_id
 
 if TYPE_CHECKING:
     from torchshards.corpus import Corpus
@@ -24,8 +25,9 @@ class NativeDataset(Dataset[Any]):
         self._size = size
         self._array_cuts = [cut for cut in cuts if isinstance(cut, ArrayCut)]
         if not self._array_cuts:
+            token_cuts = [cut for cut in cuts if isinstance(cut, Cut)]
             self._fetcher = _C.Fetcher(
-                _C.Sources([cut.native for cut in cuts if isinstance(cut, Cut)])
+                _C.Sources([cut.native for cut in token_cuts], list(map(largest_id, token_cuts)))
             )
 
     def _locate(self, numbers: list[int]) -> tuple[list[int], list[int]]:

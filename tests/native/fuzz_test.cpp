@@ -377,10 +377,11 @@ struct Run {
 
   // A device follows the spans with no check of its own.
   void stage_for_a_device(Stager& stager, const Draws& draws) const {
-    const auto slot = exactly<uint8_t>(request.max_slot_bytes());
+    const auto slot = exactly<uint8_t>(request.usual_slot_bytes());
     const Batch batch = stager.stage(draws, slot.get());
-    const SlotLayout layout = stager.append_tables(slot.get());
-    CHECK(layout.end <= request.max_slot_bytes());
+    const SlotLayout layout = stager.slot_layout();
+    CHECK(layout.rows <= request.usual_slot_bytes());
+    stager.append_tables(exactly<uint8_t>(layout.end).get());
     const int64_t tokens = request.resident
                                ? request.sources->token_starts.back() + corpora.back().tokens.size()
                                : layout.rows / batch.token_bytes;

@@ -82,6 +82,7 @@ bool compare_one_batch() {
   Request request{sources, between(1, 9)};
   for (bool& field : request.fields) field = between(0, 2);
   request.mask_boundaries = between(0, 1);
+  if (between(0, 2) == 0) request.max_segments = request.elements() + between(0, 300);
   Draws draws;
   for (uint32_t left = between(0, 3) ? request.batch_size : between(0, request.batch_size);
        left > 0; --left) {
@@ -92,7 +93,7 @@ bool compare_one_batch() {
 
   Buffers expected, found;
   Stager stager(request, 2);
-  std::vector<uint8_t> slot(request.max_slot_bytes());
+  std::vector<uint8_t> slot(request.usual_slot_bytes());
   Batch batch = stager.stage(draws, slot.data());
   const Outputs on_cpu = allocate(request, batch, 0xAA, expected);
   stager.stage(draws, slot.data(), &on_cpu);
@@ -107,10 +108,12 @@ bool compare_one_batch() {
       rows->corpus().copy(reader, {0, count}, resident.data() + start, sources->token_bytes);
     }
     resident.shrink_to_fit();
-    slot = std::vector<uint8_t>(request.max_slot_bytes());
+    slot = std::vector<uint8_t>(request.usual_slot_bytes());
     batch = stager.stage(draws, slot.data());
   }
-  const SlotLayout layout = stager.append_tables(slot.data());
+  const SlotLayout layout = stager.slot_layout();
+  slot.resize(layout.end);
+  stager.append_tables(slot.data());
   const std::vector<uint8_t> uploaded(slot.begin(), slot.begin() + layout.end);
   batch.tokens = request.resident ? resident.data() : uploaded.data();
   batch.rows = reinterpret_cast<const Row*>(uploaded.data() + layout.rows);

@@ -104,7 +104,7 @@ void read_and_check(const std::shared_ptr<Rows>& rows, uint64_t seed, int steps)
   request.fields[kInputIds] = request.fields[kRowIds] = true;
   const Order order{rows->size(), Shuffle::kFeistel, seed};
   Pipeline pipeline(request, {order, {rows->size(), kBatch, Tail::kCarryOver, {}}, 0, 1},
-                    std::vector<Slot>(6), 3);
+                    Output::kHostFields, std::vector<Slot>(6), 3);
   for (int step = 0; step < steps; ++step, pipeline.ring().release()) {
     const auto fields = std::move(pipeline.slot(take(pipeline.ring())).fields);
     const auto* tokens = static_cast<const int64_t*>(fields[kInputIds].get());

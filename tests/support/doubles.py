@@ -1,10 +1,11 @@
-"""Stand-ins for a GPU. Nothing that uses them is a GPU run."""
+"""Stand-ins for a GPU under the CPU build of torch. Nothing that uses them is a GPU run."""
 
 import importlib.util
 import random
 from collections import deque
 from contextlib import nullcontext
 from functools import cache, partial
+from types import SimpleNamespace
 
 import torch
 
@@ -29,52 +30,58 @@ class LateLink:
     """
 
     device, index = torch.device("cpu"), 0
+    stream = SimpleNamespace(cuda_stream=0)
 
     def __init__(self, lateness=0):
         self.lateness, self.random = lateness, random.Random(0)
-        self.in_flight = deque()
-        self.sizes, self.waits, self.overwritten = [], 0, 0
+        self.in_flight = deque()  # of each copy, its source and what that held
+        self.sizes, self.pinned_sizes, self.waits, self.overwritten = [], [], 0, 0
 
     def pinned(self, size):
+        self.pinned_sizes.append(size)
         return torch.full((size,), 0xAB, dtype=torch.uint8)
 
-    def upload(self, pinned):
+    def upload(self, pinned, out=None):
         assert pinned.is_contiguous()
-        self.sizes.append(len(pinned))
-        self.in_flight.append(_LateCopy(self, pinned))
-        return self.in_flight[-1].content.clone(), self.in_flight[-1]
+        self.sizes.append(pinned.nbytes)
+        self.in_flight.append((pinned, pinned.clone()))
+        return pinned.clone() if out is None else out.copy_(pinned)
 
-    def guard(self):
-        return nullcontext()
+    def finish_copies(self, count):
+        """Until `count` have finished since the start."""
+        while len(self.sizes) - len(self.in_flight) < count:
+            self.overwritten += not torch.equal(*self.in_flight.popleft())
 
-    waiting_allowed = guard
+    def event(self):
+        return _LateEvent(self)
 
-    def note_use(self, tensor):
-        pass
+    def is_capturing(self):
+        return False
 
-    def stream(self):
-        return 0
+    def current_stream(self):
+        return self.stream
+
+    def setting_up(self):
+        return nullcontext(self.stream)
 
 
-class _LateCopy:
-    def __init__(self, link, source):
-        self.link, self.source, self.content = link, source, source.clone()
-        self.looks_left = link.random.randint(link.lateness // 2, link.lateness)
+class _LateEvent:
+    def __init__(self, link):
+        self.link = link
+
+    def record(self, stream):
+        self.copies_before = len(self.link.sizes)
+        self.looks_left = self.link.random.randint(self.link.lateness // 2, self.link.lateness)
 
     def query(self):
         self.looks_left -= 1
         if self.looks_left < 0:
-            self._finish()
-        return self not in self.link.in_flight
+            self.link.finish_copies(self.copies_before)
+        return len(self.link.sizes) - len(self.link.in_flight) >= self.copies_before
 
     def synchronize(self):
         self.link.waits += 1
-        self._finish()
-
-    def _finish(self):
-        while self in self.link.in_flight:
-            copy = self.link.in_flight.popleft()
-            self.link.overwritten += not torch.equal(copy.source, copy.content)
+        self.link.finish_copies(self.copies_before)
 
 
 def loader_through(link, kernels, rows, batch_size, resident=False, **options):

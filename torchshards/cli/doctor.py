@@ -67,15 +67,15 @@ def _cuda() -> str:
     import torch
 
     from torchshards.device.kernel import load_kernels
-    from torchshards.device.link import CudaLink
+    from torchshards.device.link import Link
 
     if not torch.cuda.is_available():
         cause = "sees no device" if torch.version.cuda else "was built without CUDA"
         return f"off: torch {cause}; {kernel}"
     try:
-        load_kernels(CudaLink(torch.device("cuda")))
-    except (ImportError, RuntimeError) as error:
-        return f"torch operators on {torch.cuda.get_device_name()}. The kernel: {error}"
+        load_kernels(Link(torch.device("cuda", torch.cuda.current_device())))
+    except RuntimeError as error:
+        return f"fields made on the CPU for {torch.cuda.get_device_name()}. The kernel: {error}"
     return f"kernel on {torch.cuda.get_device_name()}; it matches the CPU"
 
 

@@ -1,29 +1,37 @@
 """Getting batches to where the model is."""
 
+from dataclasses import replace
 from types import ModuleType
 
 import torch
 
 from torchshards.arrays import ArraySpec
-from torchshards.device.arrays import ArrayFeed
-from torchshards.device.feed import DeviceFeed, Feed, HostFeed, upload_corpora
-from torchshards.device.kernel import checked_kernels, expand_with
-from torchshards.device.link import CudaLink
+from torchshards.device.arrays import Arrays, HostArrayFeed
+from torchshards.device.feed import DeviceFeed, Feed, HostFeed, Transfer
+from torchshards.device.kernel import checked_kernels
+from torchshards.device.link import CurrentDevice, Link
+from torchshards.device.tokens import ExpandedTokens, NarrowTokens, ResidentCorpora
 from torchshards.fields import Batch, BatchSpec
 
 
 def check_device(device: str | int | torch.device) -> torch.device:
     resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if resolved.type not in ("cpu", "cuda"):
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    if resolved.type == "cuda":
+        if not torch.cuda.is_available():
+            raise RuntimeError(
+                f"device={device!r}, but torch {torch.__version__} sees no CUDA device. "
+                "Use device='cpu', or run `torchshards doctor` to see why."
+            )
+    elif not torch.accelerator.is_available() or (
+        torch.accelerator.current_accelerator() != torch.device(resolved.type)
+    ):
         raise ValueError(
-            f"device must be 'cpu' or 'cuda', not {device!r}. Load on the CPU and move each batch."
+            f"device must be 'cpu' or 'cuda', or the accelerator that torch finds here, not "
+            f"{device!r}. Load on the CPU and move each batch."
         )
-    if resolved.type == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError(
-            f"device={device!r}, but torch {torch.__version__} sees no CUDA device. "
-            "Use device='cpu', or run `torchshards doctor` to see why."
-        )
-    return torch.device("cpu") if resolved.type == "cpu" else resolved
+    return resolved
 
 
 class Destination:
@@ -31,37 +39,42 @@ class Destination:
 
     def __init__(self, device: torch.device, threads: int, out: Batch) -> None:
         self._device, self._threads, self._out = device, threads, out
-        self._resident: torch.Tensor | None = None
-        self._callers_index = 0
-        self.note_current_device()
+        self._resident: ResidentCorpora | None = None
+        is_unchosen = device.type != "cpu" and device.index is None
+        self._current = CurrentDevice(device.type) if is_unchosen else None
 
     def note_current_device(self) -> None:
-        """The current device belongs to a thread, and another thread may take the batches."""
-        if self._device.type == "cuda" and torch.cuda.is_initialized():
-            self._callers_index = torch.cuda.current_device() or self._callers_index
+        """Call it from each thread that handles the loader before its first batch."""
+        if self._current:
+            self._current.note()
 
     def make_feed(self, spec: BatchSpec | ArraySpec) -> Feed:
         if self._device.type == "cpu":
             if isinstance(spec, ArraySpec):
-                return ArrayFeed(spec, self._threads, None)
+                return HostArrayFeed(spec, self._threads)
             spec.check_out(self._out, self._device)
             return HostFeed(spec, self._threads, self._out)
-        index = self._device.index
-        if index is None:
-            index = torch.cuda.current_device() or self._callers_index
-        link = CudaLink(torch.device("cuda", index))
-        self._device = link.device  # a plain "cuda" now has an index
-        kernels = checked_kernels(link.device) if isinstance(spec, BatchSpec) else None
-        return self.make_device_feed(spec, link, kernels)
+        if self._current:
+            self._device, self._current = self._current.choose(), None
+        link = Link(self._device)
+        with link.setting_up():
+            has_kernel = self._device.type == "cuda" and isinstance(spec, BatchSpec)
+            kernels = checked_kernels(self._device) if has_kernel else None
+            return self.make_device_feed(spec, link, kernels)
 
     def make_device_feed(
-        self, spec: BatchSpec | ArraySpec, link: CudaLink, kernels: ModuleType | None
+        self, spec: BatchSpec | ArraySpec, link: Link, kernels: ModuleType | None
     ) -> Feed:
+        return DeviceFeed(link, self._transfer(spec, link, kernels))
+
+    def _transfer(
+        self, spec: BatchSpec | ArraySpec, link: Link, kernels: ModuleType | None
+    ) -> Transfer:
         if isinstance(spec, ArraySpec):
-            return ArrayFeed(spec, self._threads, link)
+            return Arrays(spec, self._threads, link)
         spec.check_out(self._out, link.device)
+        if kernels is None:  # then nothing on the device could read a resident corpus
+            return ExpandedTokens(replace(spec, resident=False), self._threads, self._out, link)
         if spec.resident and self._resident is None:
-            with link.waiting_allowed():
-                self._resident = upload_corpora(spec, link.device)
-        expand = expand_with(kernels, link)
-        return DeviceFeed(spec, self._threads, self._out, link, expand, self._resident)
+            self._resident = ResidentCorpora(spec, link)
+        return NarrowTokens(spec, self._threads, self._out, link, kernels, self._resident)

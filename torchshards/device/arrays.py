@@ -1,52 +1,61 @@
 """The feed of records and series: a step is one block of memory, and its fields are views of it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from torchshards import _C
 from torchshards.arrays import ArraySpec
-from torchshards.device.feed import Uploads
-from torchshards.device.link import CudaLink
+from torchshards.device.feed import StagingRing
+from torchshards.device.link import Link
 from torchshards.fields import Batch
 
 
-class ArrayFeed:
-    def __init__(self, spec: ArraySpec, threads: int, link: CudaLink | None) -> None:
-        self._collation, self._threads, self._link = spec.collation(), threads, link
-        self._request = self._collation.request(for_device=link is not None)
-        self._depth = 2 * threads + 2
-        self._uploads = link and Uploads(link, self._depth)
-        self._pinned: dict[int, torch.Tensor] = {}
+def _ring_depth(threads: int) -> int:
+    return 2 * threads + 2
+
+
+class HostArrayFeed:
+    def __init__(self, spec: ArraySpec, threads: int) -> None:
+        self._collation, self._threads = spec.collation(), threads
+        self._request = self._collation.request(for_device=False)
         self._batches: _C.ArrayBatches | None = None
 
     def start(self, schedule: _C.Schedule) -> Callable[[], Batch]:
-        self._batches = _C.ArrayBatches(self._request, schedule, self._depth, self._threads)
+        depth = _ring_depth(self._threads)
+        self._batches = _C.ArrayBatches(self._request, schedule, depth, self._threads)
         return self._next
 
     def stop(self) -> None:
         batches, self._batches = self._batches, None
         if batches is not None:
             batches.close()
-        if self._uploads:
-            self._uploads.finish()
 
     def _next(self) -> Batch:
-        batches, link, uploads = self._batches, self._link, self._uploads
+        batches = self._batches
         assert batches is not None
-        if uploads:
-            uploads.release_finished(batches.release)
-        slot, memory, size, arrays, texts = batches.take()
-        if link and uploads:
-            if memory is not None:  # sizes are not known ahead, so pinned slots grow to fit
-                self._pinned[slot] = link.pinned(size + size // 4)
-                self._pinned[slot].numpy()[:size] = memory
-                batches.set_staging(self._pinned[slot].numpy())
-            data = uploads.start(self._pinned[slot][:size])
-        else:
-            data = torch.from_numpy(memory)
-            batches.release()
-        return self._collation.finish(_Views(data, arrays, texts))
+        _, memory, _, layout = batches.take()
+        batches.release()
+        return self._collation.finish(_Views(torch.from_numpy(memory), *layout))
+
+
+class Arrays:
+    """Sends a step to a device in one copy."""
+
+    def __init__(self, spec: ArraySpec, threads: int, link: Link) -> None:
+        self._collation, self._threads, self._link = spec.collation(), threads, link
+        self._request = self._collation.request(for_device=True)
+
+    def make_slots(self) -> list[torch.Tensor]:
+        """Sizes are known only once rows have been read, so the slots start empty and grow."""
+        return [torch.empty(0, device="cpu")] * _ring_depth(self._threads)
+
+    def start_ring(self, schedule: _C.Schedule, slots: list[torch.Tensor]) -> StagingRing:
+        return _C.ArrayBatches(self._request, schedule, len(slots), self._threads)
+
+    def send(self, slot: torch.Tensor, size: int, layout: Any, stream: Any) -> Batch:
+        return self._collation.finish(_Views(self._link.upload(slot[:size]), *layout))
 
 
 class _Views(dict[str, object]):

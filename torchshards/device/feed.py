@@ -1,18 +1,17 @@
 """Feeds: the native ring, ending in host memory or on a device."""
 
-from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from torchshards import _C
-from torchshards.device.link import CudaLink, Event
+from torchshards.device.link import Link
 from torchshards.fields import FIELD_NUMBERS, Batch, BatchSpec
 
-_RING_BYTES = 4 << 20
-_RESIDENT_CHUNK_TOKENS = 1 << 25
+RING_BYTES = 4 << 20
 
 
 class Feed(Protocol):
@@ -22,9 +21,9 @@ class Feed(Protocol):
     def stop(self) -> None: ...
 
 
-def _ring_depth(slot_bytes: int, threads: int) -> int:
+def ring_depth(slot_bytes: int, threads: int) -> int:
     """Deep enough to keep the threads busy and wake them rarely; small enough to stay cached."""
-    return max(threads + 3, min(16, _RING_BYTES // slot_bytes))
+    return max(threads + 3, min(16, RING_BYTES // slot_bytes))
 
 
 class HostFeed:
@@ -35,7 +34,7 @@ class HostFeed:
         slot_bytes = 8 * sum(
             int(np.prod(spec.shape_of(name, spec.length, 0))) for name in spec.fields
         )
-        self._depth = _ring_depth(slot_bytes, threads)
+        self._depth = ring_depth(slot_bytes, threads)
         self._batches: _C.HostBatches | None = None
 
     def start(self, schedule: _C.Schedule) -> Callable[[], Batch]:
@@ -56,106 +55,83 @@ class HostFeed:
             batches.close()
 
 
-class Staged(NamedTuple):
-    """A slot's bytes on the device: narrow tokens, then the tables of csrc/expand.h."""
+class StagingRing(Protocol):
+    """A native ring whose threads write each step to a slot of pinned memory."""
 
-    data: torch.Tensor
-    tokens: torch.Tensor  # bytes: `data` itself, or the resident corpus
-    rows_at: int
-    spans_at: int
-    segment_starts_at: int
-    width: int
-    num_segments: int
-    max_seqlen: int
+    def take(self) -> tuple[int, NDArray[np.uint8] | None, int, Any]:
+        """The slot's number, the step's bytes if they did not fit, their count, and the layout."""
+
+    def set_staging(self, staging: NDArray[np.uint8], /) -> None: ...
+    def release(self) -> None: ...
+    def close(self) -> None: ...
 
 
-# Makes the fields of a staged batch on the caller's stream, writing to `out` where it has them.
-Expand = Callable[[BatchSpec, Staged, Batch], Batch]
+class Transfer(Protocol):
+    """How one kind of step gets from a slot to a batch on the device."""
 
+    def make_slots(self) -> list[torch.Tensor]: ...
 
-class Uploads:
-    """The copies in flight: one for each slot taken, oldest first."""
+    def start_ring(self, schedule: _C.Schedule, slots: list[torch.Tensor]) -> StagingRing: ...
 
-    def __init__(self, link: CudaLink, slots: int) -> None:
-        self._link, self._slots = link, slots
-        self._copies: deque[Event] = deque()
-
-    def release_finished(self, release: Callable[[], None]) -> None:
-        copies = self._copies
-        if len(copies) == self._slots:
-            copies[0].synchronize()  # the bus is behind; this never waits for the model's work
-        while copies and copies[0].query():
-            copies.popleft()
-            release()
-
-    def start(self, pinned: torch.Tensor) -> torch.Tensor:
-        data, copied = self._link.upload(pinned)
-        self._copies.append(copied)
-        return data
-
-    def finish(self) -> None:
-        """Before the slots are filled again from the start."""
-        while self._copies:
-            self._copies.popleft().synchronize()
+    def send(self, slot: torch.Tensor, size: int, layout: Any, stream: Any) -> Batch:
+        """Queues the work on `stream`, which is the current one, and does not wait for it."""
 
 
 class DeviceFeed:
-    """One copy a step on a side stream, then `expand` on the caller's stream.
+    """Sends each step on the caller's stream, and refills a slot only once it has been copied."""
 
-    Outputs are made on the stream that uses them, so they need no events, even with `out`.
-    """
-
-    def __init__(
-        self,
-        spec: BatchSpec,
-        threads: int,
-        out: Batch,
-        link: CudaLink,
-        expand: Expand,
-        resident: torch.Tensor | None = None,
-    ) -> None:
-        self._spec, self._threads, self._out = spec, threads, out
-        self._link, self._expand = link, expand
-        self._request = spec.request()
-        size = self._request.max_slot_bytes
-        self._slots = [link.pinned(size) for _ in range(_ring_depth(size, threads))]
-        self._resident = resident
-        self._uploads = Uploads(link, len(self._slots))
-        self._batches: _C.StagedBatches | None = None
+    def __init__(self, link: Link, transfer: Transfer) -> None:
+        self._link, self._transfer = link, transfer
+        self._slots = transfer.make_slots()
+        self._depth = len(self._slots)
+        self._events = [link.event() for _ in self._slots]  # each behind its slot's last copy
+        self._taken = self._released = 0  # steps since the ring started
+        self._ring: StagingRing | None = None
 
     def start(self, schedule: _C.Schedule) -> Callable[[], Batch]:
-        buffers = [slot.numpy() for slot in self._slots]
-        self._batches = _C.StagedBatches(self._request, schedule, buffers, self._threads)
+        with self._link.setting_up():
+            self._wait_for_copies()  # a new ring starts by filling every slot
+        self._taken = self._released = 0
+        self._ring = self._transfer.start_ring(schedule, self._slots)
         return self._next
 
     def stop(self) -> None:
-        batches, self._batches = self._batches, None
-        if batches is not None:
-            batches.close()
-        self._uploads.finish()
+        """Asks nothing of the device, since it also follows an error in a graph capture."""
+        ring, self._ring = self._ring, None
+        if ring is not None:
+            ring.close()
+
+    def _wait_for_copies(self) -> None:
+        for step in range(self._released, self._taken):
+            self._events[step % self._depth].synchronize()
 
     def _next(self) -> Batch:
-        batches = self._batches
-        assert batches is not None
-        self._uploads.release_finished(batches.release)
-        slot, rows_at, spans_at, segment_starts_at, size, *shape = batches.take()
-        data = self._uploads.start(self._slots[slot][:size])
-        tokens = data
-        if self._resident is not None:
-            self._link.note_use(tokens := self._resident)
-        staged = Staged(data, tokens, rows_at, spans_at, segment_starts_at, *shape)
-        return self._expand(self._spec, staged, self._out)
+        if (stream := self._link.current_stream()) is None:
+            with self._link.guard():
+                return self._next()
+        ring, events, depth = self._ring, self._events, self._depth
+        assert ring is not None
+        if self._taken - self._released == depth:  # the host is a whole ring ahead of the device
+            events[self._released % depth].synchronize()
+        while self._released < self._taken and events[self._released % depth].query():
+            ring.release()
+            self._released += 1
+
+        number, overflow, size, layout = ring.take()
+        if overflow is not None:
+            self._grow(ring, number, overflow)
+        try:
+            return self._transfer.send(self._slots[number], size, layout, stream)
+        finally:  # after an interrupt too: a kernel may be queued, and it trusts the slot's tables
+            events[number].record(stream)
+            self._taken += 1
+
+    def _grow(self, ring: StagingRing, number: int, step: NDArray[np.uint8]) -> None:
+        slot = self._slots[number] = self._link.pinned(power_of_two_from(len(step)))
+        slot.numpy()[: len(step)] = step
+        ring.set_staging(slot.numpy())
 
 
-def upload_corpora(spec: BatchSpec, device: torch.device) -> torch.Tensor:
-    """The bytes of every source's tokens, end to end and all of one width."""
-    corpora, width = [cut.corpus._native for cut in spec.cuts], spec.token_bytes
-    size = max(1, sum(corpus.num_tokens for corpus in corpora)) * width
-    resident = rest = torch.empty(size, dtype=torch.uint8, device=device)
-    for corpus in corpora:
-        for start in range(0, corpus.num_tokens, _RESIDENT_CHUNK_TOKENS):
-            tokens = corpus.tokens(start, min(_RESIDENT_CHUNK_TOKENS, corpus.num_tokens - start))
-            data = torch.from_numpy(tokens.astype(f"<u{width}", copy=False).view(np.uint8))
-            rest[: len(data)] = data  # a blocking copy, so that any stream may read the result
-            rest = rest[len(data) :]
-    return resident
+def power_of_two_from(size: int) -> int:
+    """What torch's pinned allocator takes for a request of this size."""
+    return 1 << (size - 1).bit_length()

@@ -1,5 +1,11 @@
-"""Everything that the loader asks of a GPU. Tests put a double in its place."""
+"""Everything that the loader asks of an accelerator. Tests put a double in its place.
 
+All work goes on the caller's current stream. Device memory is then allocated, written, read and
+freed in one order, which is right under any allocator. A side stream would need `record_stream`,
+and that does nothing under a pluggable one.
+"""
+
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
@@ -8,52 +14,99 @@ import torch
 
 
 class Event(Protocol):
+    def record(self, stream: Any) -> None: ...
     def query(self) -> bool: ...
     def synchronize(self) -> None: ...
 
 
-class CudaLink:
+class Link:
     def __init__(self, device: torch.device) -> None:
-        self.index: int = torch.cuda.current_device() if device.index is None else device.index
-        self.device = torch.device("cuda", self.index)
-        self._copy_stream: Any = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self.device, self.index = device, device.index
+        self._backend = torch.get_device_module(device)
+        self._is_cuda = device.type == "cuda"
+        # The caller's stream, as torch.accelerator and as the back end name it. Making the second
+        # takes several times as long, so it is kept until the first changes.
+        self._generic_stream: torch.Stream | None = None
+        self._stream: Any = None
 
     def pinned(self, size: int) -> torch.Tensor:
+        """torch does not reuse it while a copy from it is pending, even after it has been freed."""
         with self.guard():
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def upload(self, pinned: torch.Tensor) -> tuple[torch.Tensor, Event]:
-        """Starts a copy that the caller's stream waits for. The host does not wait.
+    def upload(self, pinned: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Queues a copy. `pinned` must not change until an event behind it has completed."""
+        if out is None:
+            return pinned.to(self.device, non_blocking=True)
+        return out.copy_(pinned, non_blocking=True)
 
-        `pinned` must not change until the event has completed.
-        """
-        consumer = torch.cuda.current_stream(self.device)
-        # Without the guard, leaving the stream would create a context on the previous device.
-        with self.guard(), torch.cuda.stream(self._copy_stream):
-            copy = pinned.to(self.device, non_blocking=True)
-        copied = self._copy_stream.record_event()
-        consumer.wait_event(copied)
-        copy.record_stream(consumer)  # else the next upload could reuse it while it is being read
-        return copy, copied
-
-    def note_use(self, tensor: torch.Tensor) -> None:
-        """Keeps its memory from being reused before the caller's stream has caught up."""
-        tensor.record_stream(torch.cuda.current_stream(self.device))
-
-    @contextmanager
-    def waiting_allowed(self) -> Iterator[None]:
-        """For set-up, in programs that have made every wait for the device an error."""
-        if mode := torch.cuda.get_sync_debug_mode():
-            torch.cuda.set_sync_debug_mode(0)
-        try:
-            yield
-        finally:
-            if mode:
-                torch.cuda.set_sync_debug_mode(mode)
+    def event(self) -> Event:
+        event: Event = self._backend.Event()
+        return event
 
     def guard(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self.index)
+        """Makes this device the current one."""
+        guard: AbstractContextManager[Any] = self._backend.device(self.index)
+        return guard
 
-    def stream(self) -> int:
-        """The caller's current stream, as a raw handle."""
-        return int(torch.cuda.current_stream(self.device).cuda_stream)
+    def is_capturing(self) -> bool:
+        with self.guard():
+            return self._is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def current_stream(self) -> Any:
+        """The caller's stream, or None if another device is current."""
+        if torch.accelerator.current_device_index() != self.index:
+            return None
+        if self._is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a batch cannot be loaded while a CUDA graph is being captured, since every replay "
+                "would get that same batch. Give the Loader out= tensors, capture a step that "
+                "reads those, and call next() before each replay."
+            )
+        if (stream := torch.accelerator.current_stream(self.index)) != self._generic_stream:
+            self._generic_stream, self._stream = stream, self._backend.current_stream(self.device)
+        return self._stream
+
+    @contextmanager
+    def setting_up(self) -> Iterator[Any]:
+        """Gives the caller's stream. Waits are allowed, in programs that have made them errors."""
+        with self.guard():
+            stream = self.current_stream()
+            if mode := self._is_cuda and torch.cuda.get_sync_debug_mode():
+                torch.cuda.set_sync_debug_mode(0)
+            try:
+                yield stream
+            finally:
+                if mode:
+                    torch.cuda.set_sync_debug_mode(mode)
+
+
+class CurrentDevice:
+    """Which device a name with no index, such as "cuda", stands for.
+
+    The current device belongs to a thread, and is 0 in a new one. So a thread that prefetches
+    batches, and has chosen no device, must go by the thread that set the Loader up.
+    """
+
+    def __init__(self, device_type: str) -> None:
+        self._type, self._backend = device_type, torch.get_device_module(device_type)
+        self._thread, self._index = threading.current_thread(), 0
+        self.note()
+
+    def note(self) -> None:
+        """Starts no driver, so that the process can still fork."""
+        if self._backend.is_initialized():
+            thread, index = threading.current_thread(), torch.accelerator.current_device_index()
+            if index or thread is self._thread:
+                self._thread, self._index = thread, index
+
+    def choose(self) -> torch.device:
+        self.note()
+        if not self._index and self._type == "cuda" and threading.current_thread() != self._thread:
+            # That thread may have called set_device since it was noted, which makes a context.
+            in_use = list(
+                filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+            )
+            if len(in_use) == 1:
+                return torch.device("cuda", in_use[0])
+        return torch.device(self._type, self._index)
