@@ -1,12 +1,14 @@
-# `make demo` and `make test` do all of their own set-up, in .venv.
+# `make demo`, `make test` and `make test-cuda` do all of their own set-up, in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(wildcard csrc/*.* csrc/include/*/*.h)
 CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h tests/native/*/*.h benchmarks/*.cpp benchmarks/*/*/*.cpp)
+CXX_FILES += $(wildcard tests/cuda_simulator/*.cpp tests/cuda_simulator/runtime/*)
+WITHOUT_VENV := PATH="$(subst $(BIN):,,$(PATH))"
 
-.PHONY: demo test lint format setup gpu clean
+.PHONY: demo test test-cuda lint format setup gpu clean
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
@@ -16,6 +18,10 @@ test: setup
 	  -m "not torchrun"
 	$(BIN)/python -m pytest -m torchrun
 	PYTHONPATH=.venv/tokenizers-1 $(BIN)/python -m pytest tests/tokenizers
+
+# The GPU tests on a simulated runtime. It needs nvcc from CUDA 13, and 5 GB for torch's CUDA build.
+test-cuda: .venv/cuda/ready
+	$(WITHOUT_VENV) bash tests/cuda_simulator/run.sh .venv/cuda
 
 lint: setup
 	$(BIN)/ruff check .
@@ -31,7 +37,7 @@ setup: .venv/dev .venv/built
 
 # For a GPU machine, with its own Python and no network.
 gpu:
-	PATH="$(subst $(BIN):,,$(PATH))" PYTHON=$(PYTHON) bash tests/gpu.sh
+	$(WITHOUT_VENV) PYTHON=$(PYTHON) bash tests/gpu.sh
 
 clean:
 	rm -rf .venv build torchshards/*.so *.egg-info
@@ -46,6 +52,14 @@ clean:
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 11))' || \
 	  $(BIN)/pip install --quiet --no-deps --upgrade --target .venv/tokenizers-1 'tokenizers==1.*'
+	touch $@
+
+# Like a bare GPU machine: only what gpu.sh needs is installed, and what it wants lies there as wheels.
+packages = $(shell sed -n 's/^$(1)=(\([^)]*\)).*/\1/p' tests/gpu.sh)
+.venv/cuda/ready: tests/gpu.sh
+	$(WITHOUT_VENV) $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torch==2.11.0 $(call packages,needed)
+	$(@D)/bin/pip download --quiet --dest $(@D)/wheels $(call packages,wanted)
 	touch $@
 
 .venv/built: .venv/base setup.py pyproject.toml $(NATIVE)

@@ -10,10 +10,12 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pybind11
+from pybind11.setup_helpers import ParallelCompile
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
@@ -93,14 +95,13 @@ def compile_kernels(nvcc: str, folder: Path) -> Path:
 
 
 def build_base() -> Any:
-    try:
-        from torch.utils.cpp_extension import BuildExtension
-    except (ImportError, OSError):
-        from pybind11.setup_helpers import ParallelCompile
+    with suppress(ImportError, OSError):
+        from torch.utils.cpp_extension import BuildExtension, is_ninja_available
 
-        ParallelCompile("MAX_JOBS", max=8).install()
-        return build_ext
-    return BuildExtension
+        if is_ninja_available():  # without it, torch compiles one file at a time
+            return BuildExtension
+    ParallelCompile("MAX_JOBS", max=8).install()
+    return build_ext
 
 
 class BuildNative(build_base()):

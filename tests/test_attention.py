@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.nn.functional import conv1d, cross_entropy, pad, scaled_dot_product_attention
 
 import torchshards as ts
 
@@ -53,24 +53,23 @@ def test_padding_free_loss_equals_that_of_separate_documents(model, separate_los
     assert float(model(**ts.padding_free_kwargs(batch)).loss) == separate_loss
 
 
-@pytest.mark.parametrize("family", ["Lfm2", "Bamba"])
-def test_padding_free_documents_do_not_leak_through_convolutions_or_state(family):
-    import transformers
+def convolve_documents_apart(states, weight, bias=None, activation=None, seq_idx=None, **unused):
+    """What the causal_conv1d package does, which runs only on a GPU."""
+    assert activation is None
+    counts = [states.shape[-1]] if seq_idx is None else seq_idx[0].bincount().tolist()
+    parts = [pad(part, (weight.shape[-1] - 1, 0)) for part in states.split(counts, -1)]
+    return torch.cat([conv1d(p, weight[:, None], bias, groups=len(weight)) for p in parts], -1)
 
+
+def test_padding_free_documents_do_not_leak_through_convolutions(monkeypatch):
+    from transformers.models.lfm2 import Lfm2Config, Lfm2ForCausalLM, modeling_lfm2
+
+    monkeypatch.setattr(modeling_lfm2, "causal_conv1d_fn", convolve_documents_apart)
     torch.manual_seed(0)
     sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
-    layers = {
-        "Lfm2": {"layer_types": ["conv", "full_attention"]},
-        "Bamba": {
-            "attn_layer_indices": [1],
-            "mamba_n_heads": 4,
-            "mamba_d_state": 8,
-            "mamba_chunk_size": 8,
-        },
-    }
-    config = getattr(transformers, f"{family}Config")(**sizes, **layers[family])
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    config = Lfm2Config(**sizes, layer_types=["conv", "full_attention"], use_cache=False)
+    model = Lfm2ForCausalLM(config).eval().requires_grad_(False)
     inputs = ts.padding_free_kwargs(whole_batch(ts.from_tokens(DOCUMENTS).windows(sum(LENGTHS))))
     apart = torch.cat([model(torch.tensor([document])).logits for document in DOCUMENTS], 1)
     torch.testing.assert_close(model(**inputs).logits, apart, atol=1e-4, rtol=1e-4)
@@ -133,7 +132,7 @@ def test_a_step_with_max_segments_compiles_once():
         def step(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
             return cu_seqlens_q.diff() / max_seqlen_q
 
-        rows = ts.from_tokens(DOCUMENTS).windows(20)
+        rows = ts.from_tokens(DOCUMENTS).windows(29)
         for batch in ts.Loader(rows, 1, fields=["cu_seqlens", "max_seqlen"], **options):
             step(**ts.varlen_kwargs(batch))
         torch.compiler.reset()

@@ -16,8 +16,16 @@ SPECIAL_REGISTERS = {
     "%tid.x": "thread.thread_index",
 }
 OPERATORS = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%",
-    "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "rem": "%",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
 }
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 

@@ -24,9 +24,9 @@ class Link:
         self.device, self.index = device, device.index
         self._backend = torch.get_device_module(device)
         self._is_cuda = device.type == "cuda"
-        # The caller's stream, as torch.accelerator and as the back end name it. Making the second
-        # takes several times as long, so it is kept until the first changes.
-        self._generic_stream: torch.Stream | None = None
+        # The back end's own object for the caller's stream takes several times as long to get as
+        # the stream's id, so it is kept until that changes.
+        self._stream_id: int | None = None
         self._stream: Any = None
 
     def pinned(self, size: int) -> torch.Tensor:
@@ -63,8 +63,8 @@ class Link:
                 "would get that same batch. Give the Loader out= tensors, capture a step that "
                 "reads those, and call next() before each replay."
             )
-        if (stream := torch.accelerator.current_stream(self.index)) != self._generic_stream:
-            self._generic_stream, self._stream = stream, self._backend.current_stream(self.device)
+        if (stream_id := torch.accelerator.current_stream(self.index).stream_id) != self._stream_id:
+            self._stream_id, self._stream = stream_id, self._backend.current_stream(self.device)
         return self._stream
 
     @contextmanager
