@@ -55,7 +55,7 @@ clean:
 	touch $@
 
 # Like a bare GPU machine: only what gpu.sh needs is installed, and what it wants lies there as wheels.
-packages = $(shell sed -n 's/^$(1)=(\([^)]*\)).*/\1/p' tests/gpu.sh)
+packages = $(shell awk -F '[()]' '/^$(1)=/ { print $$2 }' tests/gpu.sh)
 .venv/cuda/ready: tests/gpu.sh
 	$(WITHOUT_VENV) $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile torch==2.11.0 $(call packages,needed)

@@ -39,15 +39,16 @@ done
 TORCHSHARDS_CUDA=1 "$python" setup.py --quiet build_ext --inplace
 "$python" -m torchshards doctor
 tests=("$python" -m pytest -q --no-skips --timeout 100 -W 'error:torchshards falls back')
-if [[ $sanitize ]]; then
-  # Without torch's pool, each tensor is an allocation with bounds of its own.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --error-exitcode 1 \
-    "${tests[@]}" -m kernel --exitfirst tests/test_fields.py tests/test_ops.py
-fi
 files=(tests/device tests/test_{fields,ops,block_mask}.py tests/records/test_batches.py)
 if ! has orjson; then
   echo "The test that prepares text is left out, since it needs orjson."
   files+=(--ignore tests/device/test_text_to_gpu.py)
+fi
+if [[ $sanitize ]]; then
+  # Without torch's pool, each tensor is an allocation with bounds of its own. Graphs and the
+  # tests of waiting need that pool.
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --error-exitcode 1 \
+    "${tests[@]}" -m kernel --exitfirst --ignore tests/device/test_gpu.py "${files[@]}"
 fi
 status=0
 timeout 300 "${tests[@]}" -m gpu "${files[@]}" || status=$?

@@ -18,11 +18,8 @@ tar --create --exclude='*.so' --exclude=__pycache__ \
   benchmarks csrc tests torchshards setup.py pyproject.toml README.md | tar --extract -C "$tree"
 cd "$tree"
 
-# Only Python gets the simulator, and not the compilers. The linker meets it before the static
-# cudart, and so takes nothing from that.
-printf '#!/bin/sh\nLD_PRELOAD="%s" exec "%s" "$@"\n' "$library" "$environment/bin/python" >python
-chmod +x python
-export PYTHON=$tree/python PATH=$tree/tests/cuda_simulator/bin:$PATH
+export LD_PRELOAD=$library PYTHON=$environment/bin/python PATH=$tree/tests/cuda_simulator/bin:$PATH
+# The linker meets the simulator before the static cudart, and so takes nothing from that.
 export LDFLAGS="-Wl,--no-as-needed $library" TORCHSHARDS_OPTIMISE=0
 unset PYTHONPATH
 
@@ -30,9 +27,9 @@ if (($#)); then
   TORCHSHARDS_CUDA=1 "$PYTHON" setup.py --quiet build_ext --inplace >build.log
   PYTHONPATH=$tree:$tree/tests exec "$@"
 fi
-SIMULATOR_SCHEDULE=late bash tests/gpu.sh --wheels "$environment/wheels" --quick
-SIMULATOR_SCHEDULE=early bash tests/gpu.sh --quick
-SIMULATOR_SCHEDULE=late bash tests/gpu.sh --sanitize
+SIMULATOR_SCHEDULE=early bash tests/gpu.sh --quick # on a bare machine
+SIMULATOR_SCHEDULE=late bash tests/gpu.sh --quick --wheels "$environment/wheels"
+SIMULATOR_SCHEDULE=early bash tests/gpu.sh --sanitize
 
 echo "With a kernel that cannot be launched, --sanitize has to fail:"
 if SIMULATOR_REFUSE_KERNELS=1 bash tests/gpu.sh --sanitize >refused.log 2>&1; then
