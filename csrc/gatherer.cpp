@@ -39,6 +39,7 @@ inline bool Gatherer::copy_mapped(size_t first, size_t end, Targets to, Warmer& 
     }
     std::atomic_signal_fence(std::memory_order_seq_cst);
     if (mapping->read_canary() != mapping->canary) return false;
+    if (shard->may_be_zeroed(*mapping, from, count)) return false;
   }
   shared = warmer;
   return true;

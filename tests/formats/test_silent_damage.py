@@ -47,6 +47,30 @@ def test_a_zeroed_shard_is_refused_whichever_of_its_zeros_are_read(many_shards):
     assert corpus.tokens(0, first).min() > 0
 
 
+@pytest.mark.parametrize("kind", ["windows", "padded", "packed"])
+@pytest.mark.parametrize("replaced", ["before opening", "in mid-run"])
+def test_a_loader_serves_none_of_a_zeroed_shards_zeros(many_shards, kind, replaced):
+    """The zeros lie between the blocks that the fingerprint samples."""
+    corpus = ts.open(many_shards)
+    path = corpus.files[399]
+
+    def damage():
+        zero(path, 2048, 4096)
+        zero(path, 6144, 8192)
+
+    if replaced == "before opening":
+        damage()
+        corpus = ts.open(many_shards)
+    rows = getattr(corpus, kind)(2500)
+    with ts.Loader(rows, 4, shuffle=False) as loader:
+        next(iter(loader))
+        if replaced == "in mid-run":
+            damage()
+        with pytest.raises(ts.DataError, match=path.name):
+            for batch in loader:
+                assert batch["input_ids"].min() > 0
+
+
 @pytest.mark.parametrize("count", [27, 28, 31, 32, 33, 60, 700_000])
 def test_zeros_that_were_prepared_are_served(tmp_path, count):
     """These sizes end on each side of SHA-256's blocks and padding."""
