@@ -17,6 +17,8 @@ MAX_LENGTH = 2**24
 _UNUSED_SHARE_TO_WARN_OF = 0.01
 # The options that decide which tokens a row number stands for.
 IDENTIFYING_OPTIONS = ("across_files", "overflow", "min_length")
+# Keys of an identity that the first release did not save. A state without them still loads.
+LATER_KEYS = ("document_lengths",)
 
 
 class AnyCut(ABC):
@@ -101,7 +103,17 @@ class Cut(AnyCut):
             "length": self.length,
             **{key: self.options[key] for key in IDENTIFYING_OPTIONS if key in self.options},
             "num_rows": len(self),
+            **self._lengths_identity(),
         }
+
+    def _lengths_identity(self) -> dict[str, str]:
+        """The fingerprint only samples a side index, or the tokens that separators are found in.
+
+        Any other index is hashed in full, or has a checksum that has been checked.
+        """
+        if self.kind == "windows" or self.corpus._boundaries() == "index":
+            return {}
+        return {"document_lengths": f"{self.native.lengths_hash:016x}"}
 
     def _over(self, corpus: _C.Corpus) -> _C.Rows:
         options = self.options

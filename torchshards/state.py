@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from torchshards import _C, arguments, fingerprint
-from torchshards.cuts import AnyCut
+from torchshards.cuts import LATER_KEYS, AnyCut
 from torchshards.errors import DataError, warn
 from torchshards.formats.reading import read_bytes
 from torchshards.mixing.plan import Plan
@@ -108,12 +108,12 @@ class Run:
     def renamed_in(self, wanted: "Run") -> list[tuple[str, str]]:
         """(old, new) for each source that has gone while its rows came back under a new name."""
         gone = {
-            fingerprint.of_json(identity): name
+            _key_of(identity): name
             for name, identity in self.sources.items()
             if name not in wanted.sources
         }
         added = (name for name in wanted.sources if name not in self.sources)
-        found = ((gone.get(fingerprint.of_json(wanted.sources[new])), new) for new in added)
+        found = ((gone.get(_key_of(wanted.sources[new])), new) for new in added)
         return [(old, new) for old, new in found if old is not None]
 
     def differences(self, wanted: "Run") -> list[str]:
@@ -268,10 +268,18 @@ def _identity_from_json(saved: dict[str, Any]) -> dict[str, Any]:
     return dict(identity)
 
 
+def _key_of(identity: Mapping[str, Any]) -> str:
+    """The same for the same rows, whichever release saved their identity."""
+    return fingerprint.of_json({key: identity[key] for key in identity if key not in LATER_KEYS})
+
+
 def differences_between(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    names = {"fingerprint": "the content's fingerprint"}
+    names = {
+        "fingerprint": "the content's fingerprint",
+        "document_lengths": "the hash of the documents' lengths",
+    }
     return [
         f"{names.get(key, key)} was {saved.get(key)} and is now {wanted.get(key)}"
         for key in dict.fromkeys([*wanted, *saved])
-        if saved.get(key) != wanted.get(key)
+        if saved.get(key) != wanted.get(key) and (key in saved or key not in LATER_KEYS)
     ]

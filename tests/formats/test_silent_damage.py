@@ -99,6 +99,22 @@ def test_a_flipped_bit_in_an_index_too_large_to_check_at_open(tmp_path, monkeypa
         read()
 
 
+@pytest.mark.parametrize("kind", ["packed", "padded"])
+def test_a_state_notices_a_flipped_bit_in_an_index_that_has_no_checksum(tmp_path, kind):
+    ends = np.arange(1, 300_001, dtype="<u8") * 4
+    write_tokens(tmp_path / "a.ds", np.ones(ends[-1]))
+
+    def loader():
+        ends.tofile(tmp_path / "a.ds.index")
+        return ts.Loader(getattr(ts.open(tmp_path), kind)(70), 2)
+
+    state = loader().state_dict()
+    loader().load_state_dict(state)
+    ends[600] ^= 1  # between two of the blocks that the fingerprint samples
+    with pytest.raises(ts.DataError, match="the hash of the documents' lengths was"):
+        loader().load_state_dict(state)
+
+
 def faults_in(path):
     return verify.find_faults(ts.open(path), None, lambda count: None)
 
