@@ -13,6 +13,7 @@ import torchshards as ts
 from torchshards import _C, device
 from torchshards.formats.base import Description, TokenFile
 
+import cuda_simulator
 from support import no_warnings_shown, plain, reference, write_tokens
 from support.devices import ON_THE_KERNEL
 from support.doubles import LateLink, host_kernels, loader_through
@@ -93,7 +94,7 @@ def draw_corpus(draw, folder):
 
 
 @pytest.mark.parametrize("kind", ["windows", "padded", "packed"])
-@settings(max_examples=60)
+@settings(max_examples=15 if cuda_simulator.FOLDER else 60)  # it runs these three times
 @given(data=st.data())
 def test_batches_match_the_reference(make_loader, kind, data):
     with tempfile.TemporaryDirectory() as folder, no_warnings_shown():

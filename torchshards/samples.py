@@ -48,15 +48,18 @@ class Samples(Iterator[dict[str, Any]]):
 
     def take(self, count: int) -> list[dict[str, Any]]:
         """This rank's next `count` rows. If that fails, none of them is lost."""
-        count, step = arguments.integer("count", count), self._loader.step
+        count, rows, first_step = arguments.integer("count", count), [], None
+        batches = iter(self._loader)
         try:
-            return [
-                self._cuts[int(drawn["source_ids"])].item(int(drawn["row_ids"]))
-                for drawn in islice(self._loader, count)
-            ]
+            for drawn in islice(batches, count):
+                if first_step is None:
+                    first_step = self._loader.step - 1
+                rows.append(self._cuts[int(drawn["source_ids"])].item(int(drawn["row_ids"])))
         except BaseException:
-            self._loader.seek(step)
+            if first_step is not None:  # a second thread that was refused must not rewind the first
+                self._loader.seek(first_step)
             raise
+        return rows
 
     def progress(self) -> dict[str, Any]:
         """As a Loader's. Each source's `epochs` is its number of finished cycles."""

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import torchshards as ts
 from torchshards import device
+from torchshards.cli import doctor
 from torchshards.device import kernel
 from torchshards.device.link import Link
 
@@ -49,6 +50,13 @@ def test_the_kernel_is_built_and_right_on_every_device(rows, index):
     batch = next(iter(ts.Loader(rows, 8, device=f"cuda:{index}")))
     assert batch["input_ids"].device.index == index and torch.cuda.current_device() == 0
     assert plain(batch) == plain(next(iter(ts.Loader(rows, 8))))
+
+
+def test_doctor_checks_the_kernel(monkeypatch):
+    monkeypatch.setattr(
+        doctor.os.path, "exists", lambda path: True
+    )  # the simulator has no /dev file
+    assert doctor._cuda() == f"kernel on {torch.cuda.get_device_name()}; it matches the CPU"
 
 
 def test_a_plain_cuda_is_the_callers_device_in_a_prefetching_thread(rows):

@@ -77,12 +77,12 @@ void read_and_check(const ArrayRequest& request, void (*check)(const Step&), uin
     while (!pipeline.ring().wait(1ms)) {
     }
     const uint64_t number = pipeline.ring().take();
-    ArrayPipeline::Slot& slot = pipeline.slot(number);
-    const BufferPool::Buffer overflow = std::move(slot.buffer);
-    check({slot.layout, overflow ? static_cast<uint8_t*>(overflow.get()) : slot.staging});
+    auto& [staging, layout] = pipeline.slot(number);
+    const BufferPool::Buffer overflow = std::move(staging.overflow);
+    check({layout, overflow ? static_cast<uint8_t*>(overflow.get()) : staging.memory});
     if (overflow && seed % 2) {
-      slot.staging = (stagings[number % kDepth] = Buffer(slot.layout.bytes)).data();
-      slot.capacity = slot.layout.bytes;
+      staging.memory = (stagings[number % kDepth] = Buffer(layout.bytes)).data();
+      staging.capacity = layout.bytes;
     }
   }
 }

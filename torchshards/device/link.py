@@ -104,9 +104,8 @@ class CurrentDevice:
         self.note()
         if not self._index and self._type == "cuda" and threading.current_thread() != self._thread:
             # That thread may have called set_device since it was noted, which makes a context.
-            in_use = list(
-                filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
-            )
+            has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+            in_use = list(filter(has_context, range(torch.cuda.device_count())))
             if len(in_use) == 1:
                 return torch.device("cuda", in_use[0])
         return torch.device(self._type, self._index)

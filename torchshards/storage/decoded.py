@@ -72,7 +72,7 @@ class _Turns:
     @contextmanager
     def take(self, source: object) -> Iterator[None]:
         with self._changed:
-            self._most = self._most or max(1, machine.usable_cpus() // machine.local_ranks())
+            self._most = self._most or machine.rank_cpus()
             self._changed.wait_for(lambda: self._is_exiting or self._running < self._most)
             if self._is_exiting:
                 raise DataError(f"{source}: is not decoded once Python has begun to exit.")
