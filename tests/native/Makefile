@@ -8,7 +8,7 @@ ON_HOST := -D__CUDACC__ -Icuda_shim
 HEADERS := $(wildcard $(ROOT)/csrc/*.h $(ROOT)/csrc/include/*/*.h *.h cuda_shim/*.h)
 SOURCES := $(notdir $(basename $(wildcard $(ROOT)/csrc/*.cpp)))
 BINDINGS := $(filter-out module_cuda,$(filter module%,$(SOURCES)))
-ARRAYS := $(filter array_% record% series% crc32c,$(SOURCES))
+ARRAYS := $(filter array_% record% series%,$(SOURCES))
 CORE := $(filter-out module% $(ARRAYS),$(SOURCES))
 PYBIND = -fvisibility=hidden $(patsubst -I%,-isystem %,$(shell $(PYTHON) -m pybind11 --includes))
 FLAGS_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS

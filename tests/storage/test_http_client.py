@@ -50,6 +50,15 @@ def test_a_redirect_within_the_server_keeps_the_credentials(http, read):
     assert sent_to(http, "/moved%20here.bin") == {("Basic bWU6aHVudGVyMg==", None)}
 
 
+def test_prepare_sends_its_headers_across_a_redirect_too(http, tmp_path):
+    (http.root / "moved.txt").write_text("hi")
+    http.fault = redirect("/a.txt", "moved.txt")
+    options = {"storage_options": {"headers": HEADERS}, "workers": 1}
+    corpus = ts.prepare(f"{http.url}/a.txt", tmp_path / "out", "bytes", **options)
+    assert corpus.tokens().tolist() == [*b"hi", 256]
+    assert sent_to(http, "/moved.txt") == {("Bearer hush", "hush")}
+
+
 def test_a_redirect_to_another_server_drops_them_for_good(http, tmp_path, read):
     write_tokens(http.root / "back.bin", IDS)
     with FlakyServer(tmp_path / "other") as other:

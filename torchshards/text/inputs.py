@@ -125,7 +125,8 @@ def resolve(
         elif isinstance(entry, str) and is_url(entry):
             waiting = partial(progress.notice, "waiting for another process that is downloading")
             with progress.bar("Downloading", None, show_progress) as advance:
-                inputs.sources.append(download(entry, advance, waiting))
+                headers = (storage_options or {}).get("headers")
+                inputs.sources.append(download(entry, advance, waiting, headers=headers))
         else:
             place = locate(entry, storage_options, Cache.of())
             if not exists(place) or is_folder(place):
