@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import torchshards as ts
 
-from support import DATA, no_warnings_shown, write_jsonl
+from support import DATA, no_warnings_shown, run_python, write_jsonl
 
 FROZEN = DATA / "frozen"
 RELEASED = json.loads((FROZEN / "states-v1.json").read_text())["stream"]
@@ -77,6 +77,22 @@ def test_a_stream_resumes_with_a_filter_that_cannot_be_pickled():
     take(first)
     second.load_state_dict(first.state_dict())
     assert take(second) == take(first)
+
+
+LEFT_OPEN_AT_EXIT = """
+import atexit, itertools, threading
+atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))  # runs last
+from torchshards.text.background import in_background, until_stopped
+def items():
+    yield "first"
+    yield sum(until_stopped(itertools.count()))
+busy, blocked = in_background(items()), in_background(n for n in itertools.count())
+next(busy), next(blocked)
+"""
+
+
+def test_the_background_threads_have_ended_before_python_does():
+    assert run_python(LEFT_OPEN_AT_EXIT) == "['MainThread']\n"
 
 
 def test_set_epoch_warns_when_it_goes_back_from_a_loaded_state():

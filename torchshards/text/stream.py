@@ -1,7 +1,5 @@
 """Rows straight from text, with no preparation."""
 
-import queue
-import threading
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
@@ -20,6 +18,7 @@ from torchshards.shards import sample_of
 from torchshards.state_checksum import StateFormat
 from torchshards.storage.remote import AnyPath
 from torchshards.text.accelerate_check import processes_sharing_the_caller
+from torchshards.text.background import in_background, until_stopped
 from torchshards.text.encoder import Encoder, bundles
 from torchshards.text.inputs import Feed, Inputs, chunks_of, resolve
 from torchshards.text.options import TextOptions
@@ -230,7 +229,7 @@ class TextStream(IterableDataset[torch.Tensor]):
         end = None if epochs is None else (self._cursor.epoch // epochs + 1) * epochs
         while self._cursor.epoch != end:
             start, handed_out = self._cursor, False
-            with closing(_in_background(self._buffers(start, worker, workers))) as buffers:
+            with closing(in_background(self._buffers(start, worker, workers))) as buffers:
                 rows = (
                     (cursor._replace(used=used + 1), buffer[used])
                     for cursor, buffer in buffers
@@ -279,7 +278,7 @@ class TextStream(IterableDataset[torch.Tensor]):
         encoder.tokenizer._prepare_for_bulk()
         sources = self._shuffled(self._inputs.sources, start.epoch)
         chunks = (chunk for source in sources for chunk in chunks_of(source, encoder.options))
-        own = islice(bundles(chunks), worker + start.bundle * workers, None, workers)
+        own = islice(bundles(until_stopped(chunks)), worker + start.bundle * workers, None, workers)
         carried, origin = np.zeros(0, encoder.dtype), (start.bundle, start.offset)
         for number, bundle in enumerate(own, start.bundle):
             encoded = encoder.encode(bundle)[0]
@@ -302,32 +301,3 @@ class TextStream(IterableDataset[torch.Tensor]):
 def _worker() -> list[int]:
     info = get_worker_info()
     return [info.id, info.num_workers] if info else [0, 1]
-
-
-def _in_background(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
-    """`items`, made a little ahead on a thread. Its errors are raised here, in their place."""
-    ready: queue.Queue[tuple[Item] | BaseException | None] = queue.Queue(2)
-    stopping = threading.Event()
-
-    def produce() -> None:
-        try:
-            for item in items:
-                ready.put((item,))
-                if stopping.is_set():
-                    return
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
-        finally:
-            items.close()
-
-    threading.Thread(target=produce, name="torchshards-stream", daemon=True).start()
-    try:
-        while (entry := ready.get()) is not None:
-            if isinstance(entry, BaseException):
-                raise entry
-            yield entry[0]
-    finally:
-        stopping.set()
-        while not ready.empty():  # makes room for the producer's last put
-            ready.get_nowait()
