@@ -43,12 +43,12 @@ def test_a_version_and_its_cached_pieces_follow_the_content_and_not_the_commit(h
     assert ts.open(URL, storage_options=hub.options).tokens().tolist() == list(range(400, 500))
 
 
-def test_after_a_time_out_it_asks_for_less_at_once(hub, monkeypatch):
+def test_after_a_time_out_it_asks_for_less_at_once(hub, hurry):
     content = np.random.default_rng(0).bytes(1 << 20)
     (hub.root / "a.bin").write_bytes(content)
     path, faults = remote_file(hub), iter(["stall"])
     assert path.is_file()
-    monkeypatch.setenv("TORCHSHARDS_RETRY_SECONDS", "3")
+    hurry(3)
     hub.fault = lambda name: next(faults, None)
     assert path.fetch(0, len(content)) == content
     assert hub.log[0][2] == len(content) // 8 and hub.sent() == len(content)

@@ -16,7 +16,7 @@ from torchshards.storage.cache import Cache
 from torchshards.storage.download import download
 from torchshards.storage.lock import exclusive
 from torchshards.storage.remote import locate
-from torchshards.storage.retry import Unavailable
+from torchshards.storage.retry import Unavailable, retried
 
 from support import start_python, write_tokens
 from support.stand_ins import s3_error
@@ -73,12 +73,18 @@ def test_a_download_ends_at_the_deadline_and_its_attempt_writes_no_more(http, fa
     assert download(f"{http.url}/a.txt").read_bytes() == content
 
 
-def test_one_silent_connection_is_replaced_before_the_deadline(http, monkeypatch):
+def test_one_silent_connection_is_replaced_before_the_deadline(http, hurry):
     write_tokens(http.root / "a.bin", IDS)
     corpus = ts.open(f"{http.url}/a.bin")
-    monkeypatch.setenv("TORCHSHARDS_RETRY_SECONDS", "3")
+    hurry(3)
     http.fault = once("stall")
     assert corpus.tokens().tolist() == IDS.tolist()
+
+
+def test_turning_retries_off_leaves_a_server_three_seconds(monkeypatch):
+    monkeypatch.setenv("TORCHSHARDS_RETRY_SECONDS", "0")
+    monkeypatch.setattr(deadline.Deadline, "run", lambda self, work, silence: (self.left, silence))
+    assert retried("a", list, lambda error: True) == (3, 3)
 
 
 def test_a_transfer_that_moves_may_outlast_the_deadline(monkeypatch):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torchshards.errors import DataError
 from torchshards.storage.cache import Cache
 from torchshards.storage.codecs import damage_errors, open_compressed
+from torchshards.storage.codecs import zstd as zstd  # release 0.1 had it here
 from torchshards.storage.remote import AnyPath, RemotePath
 
 

@@ -74,6 +74,7 @@ class Deadline:
     def __init__(self, name: str, grace: float = 0.0) -> None:
         self._name, self._told = name, False
         self.limit = time_limit()
+        self.first_patience = max(self.limit / 3, _FEWEST_SECONDS)  # with a silent connection
         self._most = self.left = self.limit + grace
         self._tell_below = self._most - notice_seconds() - grace / 32
         self.silence = 0.0  # at the end of the last attempt

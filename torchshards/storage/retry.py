@@ -52,7 +52,7 @@ def retried(
             for work that reports no progress and may take long.
     """
     deadline, backoff = Deadline(name, grace), _Backoff()
-    longest_silence = deadline.limit / 3 if drops_silent else float("inf")
+    longest_silence = deadline.first_patience if drops_silent else float("inf")
     furthest = position() if position else 0
     while True:
         left_before = deadline.left
