@@ -1,8 +1,9 @@
-"""Manifests and indexes past the limits are refused before they can fill the memory."""
+"""Manifests, indexes and listings past the limits are refused before they can fill the memory."""
 
 import gzip
 import json
 import os
+import re
 
 import pytest
 
@@ -10,6 +11,7 @@ import torchshards as ts
 from torchshards.formats.reading import MAX_JSON_BYTES, MAX_JSON_DEPTH
 
 from support import run_python, write_tokens
+from support.servers import FileHandler, FlakyServer
 
 START = '{"format": "mini-diffusion-lm-packed-tokens-v1", "dtype": "uint16", "token_count": 1'
 
@@ -29,7 +31,37 @@ def test_nesting_is_allowed_up_to_the_limit_and_brackets_in_strings_do_not_count
         ts.open(path)
 
 
-def test_huge_manifests_and_indexes_are_refused_under_a_memory_cap(tmp_path):
+class Endless(FileHandler):
+    """/long/ is a page without end, and /deep/ has two links to itself."""
+
+    def serve(self, name):
+        if re.fullmatch("/deep/([ab]/)*", name):
+            return self.answer(200, {"Content-Type": "text/html"}, b'<a href="a/"><a href="b/">')
+        if name != "/long/":
+            return self.send_error(404)
+        self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n")
+        while True:  # until the client hangs up
+            self.wfile.write(b'<a href="a.bin">' * 2**16)
+
+
+@pytest.fixture
+def endless(tmp_path_factory):
+    with FlakyServer(tmp_path_factory.mktemp("endless") / "served", Endless) as server:
+        yield server.url
+
+
+def test_folders_are_searched_down_to_the_limit(tmp_path):
+    (deepest := tmp_path.joinpath(*"a" * 128)).mkdir(parents=True)
+    (deepest / "a.txt").write_text("text")
+    for inputs in (tmp_path, tmp_path / "**/*.txt"):
+        assert len(list(ts.stream(inputs, "bytes", 5))) == 1
+    (deepest / "a").mkdir()
+    for inputs in (tmp_path, tmp_path / "**/*.txt"):
+        with pytest.raises(ts.DataError, match="more than 128 folders deep"):
+            ts.stream(inputs, "bytes", 5)
+
+
+def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path, endless):
     def case(name, content, size=None):
         folder = tmp_path / str(len(os.listdir(tmp_path)))
         folder.mkdir()
@@ -48,6 +80,8 @@ def test_huge_manifests_and_indexes_are_refused_under_a_memory_cap(tmp_path):
         case("a.csv.gz", gzip.compress(b'"\n",' * megabyte) * 1000): "row is over 1 MiB",
         case("a.csv.gz", gzip.compress(b"0,0\n" * megabyte) * 1000): "far more documents",
         case("index.json", b"someone else's", 8 << 30): "opened",
+        f"{endless}/long/*.bin": "longer than 64 MiB",
+        f"{endless}/deep/**/*.bin": "more than 128 folders deep",
     }
     code = """
         import resource, sys

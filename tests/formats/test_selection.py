@@ -120,6 +120,61 @@ def test_a_readme_is_data_only_among_other_prose():
     assert chosen("data/README*") == ["data/README.md"]
 
 
+def test_a_corpus_of_readmes_or_licences_is_data():
+    write(*(f"{name}.{ending}" for name in ("code", "readme") for ending in ("bin", "jsonl")))
+    write("parts/code/a.bin", "parts/license/a.bin")
+    assert len(ts.open("*.bin").files) == len(ts.open(".").files) == len(chosen("*.jsonl")) == 2
+    assert len(ts.open("parts/*").files) == 2
+
+
+@pytest.mark.parametrize(("read", "ending"), [(chosen, "jsonl"), (ts.open, "bin")])
+def test_names_that_only_resemble_a_split_are_ordinary(read, ending):
+    write(*(f"{name}.{ending}" for name in ("web", "contest", "latest", "dev-docs", "medieval")))
+    read(".")
+    for held_out in ("dev", "dev_data", "web-dev-00"):
+        write(name := f"{held_out}.{ending}")
+        with pytest.warns(UserWarning, match="held-out"):
+            read(f"*.{ending}")
+        os.remove(name)
+    write(f"train-docs.{ending}")
+    with pytest.warns(UserWarning, match=r"held-out data \(dev-docs"):
+        read(f"*.{ending}")
+
+
+def test_megatron_prefixes_that_differ_by_a_number_are_ordinary():
+    for start, prefix in enumerate(["wiki", "wiki_2023", "wiki_2024"]):
+        write_megatron(f"{prefix}_text_document", np.arange(100, dtype="u2") + start, [100])
+    assert ts.open(".").num_documents == 3
+
+
+def test_a_merge_of_any_name_is_warned_of():
+    tokens = np.random.default_rng(0).integers(1, 50257, 900)
+    for name, part in (("books", tokens[:400]), ("web", tokens[400:]), ("all", tokens[::-1])):
+        write_tokens(f"{name}.bin", part)
+    ts.open(".")
+    write_tokens("all.bin", tokens)
+    with pytest.warns(UserWarning, match=r"all\.bin: looks like the merge of books"):
+        ts.open(".")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("a.bin", "a - Copy.bin"),
+        ("a.bin", "a.bin.1"),
+        ("a.bin", "a_backup.bin"),
+        ("0_unshuffled.ds", "0_doc_shuffled.ds"),
+        tuple(f"train-00000-of-00001-{digit * 16}.bin" for digit in "ab"),
+    ],
+)
+def test_a_second_copy_or_upload_is_warned_of(names):
+    for name in (*names, "b (1).bin", "b (2).bin"):
+        write_tokens(name, [5, 6])
+    ts.open("b*")
+    with pytest.warns(UserWarning, match="may be read twice"):
+        ts.open(names, dtype="uint16")
+
+
 def test_megatrons_partitions_are_not_read_beside_their_merge():
     tokens = np.random.default_rng(0).integers(1, 50257, 2000).astype("u2")
     write_megatron("P_text_document", tokens, [10] * 200)

@@ -8,6 +8,7 @@ import pickle
 import shutil
 import struct
 import tarfile
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -48,9 +49,14 @@ NOT_TOKENS = [
     ("safetensors", lambda: safetensors.numpy.save({"ids": IDS}, {"note": "x" * 9000})),
     *(
         ("pickle", lambda value=value, protocol=protocol: pickle.dumps(value, protocol))
-        for value in (IDS, IDS.tolist(), [IDS.tolist()], {"ids": IDS})
-        for protocol in (2, 5)
+        for value in (IDS, IDS.tolist(), [IDS.tolist()], {"ids": IDS}, [IDS], IDS.tobytes() * 7)
+        for protocol in (0, 1, 3, 5)
     ),
+    ("pickle", lambda: pickle.dumps(tuple(IDS.tolist()), 2)),
+    ("zlib", lambda: zlib.compress(IDS)),
+    ("MessagePack", lambda: b"\xdc\0\x20" + b"".join(b"\xcd" + id.tobytes() for id in IDS[:32])),
+    ("Avro", lambda: b"Obj\1\4\x14avro.codec\x08null" + IDS.tobytes()),
+    ("llm.c", lambda: struct.pack("<3i", 12345678, 1, len(IDS)).ljust(1024, b"\0") + IDS.tobytes()),
     ("torch.save", lambda: written_by(lambda file: torch.save(torch.ones(9), file))),
     (
         "pickle",
@@ -93,6 +99,7 @@ def test_what_is_not_tokens_is_refused_by_name(tmp_path, name, content):
     [
         *(b"GGUF", b"PAR1", b"PK\3\4", b"\x1f\x8b\x08\0", b"\x28\xb5\x2f\xfd", b"BZh9", b"\x89HDF"),
         *(b"\x80\2", b"\x80\4\x95\0", b"\xff" * 4, b'{"', b"<htm", b"%PDF", b'\4"M\x18'),
+        *(b"\x78\x9c", b"\x78\1", b"\x80\4B\0", b"]q\0(", b"FEA1", b"Obj\1", b"\xdc\0"),
         *(struct.pack("<i", magic) for magic in (20240520, 20240326)),
     ],
 )
@@ -111,9 +118,44 @@ def test_no_first_id_makes_tokens_look_like_anything():
 def test_text_is_tokens_only_as_bytes(tmp_path):
     (tmp_path / "page.bin").write_bytes(page := b"<!DOCTYPE html><p>Bytes are tokens too.")
     assert ts.open(tmp_path / "page.bin", dtype="uint8").tokens().tolist() == list(page)
-    (tmp_path / "prose.bin").write_bytes(b"First Citizen:\n" * 10)
-    with pytest.warns(UserWarning, match="looks like text"):
-        ts.open(tmp_path / "prose.bin")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("text", b"First Citizen:\n" * 10),
+        ("text", "你好，世界".encode() * 1000),  # noqa: RUF001
+        ("text", b"<h1>Not Found</h1>"),
+        ("a mask", (IDS > 9000).tobytes()),
+        ("ids stored as float32", IDS.astype("<f4").tobytes()),
+        ("ids stored as float64", np.concatenate([[], IDS]).tobytes()),
+        ("big-endian", IDS.astype(">u4").tobytes()),
+        ("a count of 4 bytes", struct.pack("<I", len(IDS)) + IDS.tobytes()),
+        ("a count of 8 bytes", struct.pack("<Q", len(IDS)) + IDS.astype("<u4").tobytes()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_has_no_magic_number_is_warned_of(tmp_path, name, content):
+    (tmp_path / "a.bin").write_bytes(content)
+    with pytest.warns(UserWarning, match=f"looks like {name}"):
+        ts.open(tmp_path / "a.bin")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
+def test_real_ids_look_like_nothing_else(tmp_path, dtype):
+    characters = list(b"The quick brown fox jumps over the lazy dog. " * 9)
+    for ids in (IDS, characters, [len(IDS) - 1, *IDS[1:]], [1] * 99):
+        path = write_tokens(tmp_path / "a.bin", ids, dtype)
+        assert ts.open(path, dtype=dtype).num_tokens == len(ids)
+
+
+def test_a_pointer_to_the_text_beside_tokens_is_no_obstacle(tmp_path):
+    path = write_tokens(tmp_path / "a.bin", IDS)
+    (tmp_path / "a.json").write_text(POINTER)
+    assert ts.open(path).num_tokens == len(IDS)
+    (tmp_path / "a.json").write_text(POINTER.replace("99999", "200"))  # it may be a sidecar
+    with pytest.raises(ts.DataError, match="Git LFS pointer"):
+        ts.open(path)
 
 
 def test_an_arrow_stream_and_lit_gpts_chunks_are_read_without_their_headers(tmp_path):

@@ -1,6 +1,5 @@
 """Redirects, proxies, certificates and connections, for ts.open and for downloads alike."""
 
-import re
 import shutil
 import ssl
 import subprocess
@@ -161,21 +160,3 @@ def test_a_glob_finds_every_file_however_its_link_is_written(http):
         (200, {"Content-Type": "text/html"}, page) if path[-1] == "/" else None
     )
     assert {file.name for file in ts.open(f"{http.url}/a=b/*.bin").files} == set(links)
-
-
-def test_pages_without_end_are_refused(tmp_path):
-    class Endless(FileHandler):
-        def serve(self, name):
-            if re.fullmatch("/deep/(again/)*", name):
-                return self.answer(200, {"Content-Type": "text/html"}, b'<a href="again/">')
-            if name != "/long/":
-                return self.send_error(404)
-            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n")
-            while True:  # until the client hangs up
-                self.wfile.write(b" " * 2**20)
-
-    with FlakyServer(tmp_path / "served", Endless) as server:
-        with pytest.raises(ts.DataError, match="longer than 64 MiB"):
-            ts.open(f"{server.url}/long/*.bin")
-        with pytest.raises(ts.DataError, match="more than 128 folders deep"):
-            ts.open(f"{server.url}/deep/**/*.bin")

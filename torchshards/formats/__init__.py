@@ -88,7 +88,7 @@ class _Finder:
             raise DataError(
                 f"{folder}: is a record cache, not tokens. Open it with ts.RecordCache."
             )
-        suffixes = {path.suffix for path in names if not selection.is_side_file(path.name)}
+        suffixes = {path.suffix for path in names if not selection.is_surely_side_file(path)}
         endings = [ending for ending in _ENDINGS if ending in suffixes]
         if not endings:
             raise DataError(

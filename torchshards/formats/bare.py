@@ -1,5 +1,6 @@
 """Headerless token files, as nanoGPT writes them: uint16 unless the user or the name says not."""
 
+import re
 import struct
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.errors import DataError
+from torchshards.formats import lookalikes
 from torchshards.formats.base import WIDTHS, WRITTEN_TYPES, Description, Details, Hints, TokenFile
 from torchshards.formats.reading import AnyPath, Source, exists, read_bytes, size_of
 from torchshards.storage import signatures
@@ -14,7 +16,6 @@ from torchshards.storage.remote import RemotePath
 
 NAME = "bare tokens"
 
-_TEXT_BYTES = bytes([*b"\t\n\r", *range(32, 127)])
 _LONGEST_TAIL = 64 << 10
 
 
@@ -42,7 +43,10 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
     named = next((name for name in WRITTEN_TYPES if path.name.endswith(f".{name}.bin")), None)
     dtype = named or hints.dtype or "uint16"
     # Text is what a file of byte tokens holds.
-    if (found := signatures.identify(head)) and (not found.is_text or WIDTHS[dtype] > 1):
+    found = (
+        signatures.PICKLE if _is_pickled_bytes(head, size_of(path)) else signatures.identify(head)
+    )
+    if found and (not found.is_text or WIDTHS[dtype] > 1):
         raise DataError(f"{path}: is not bare tokens but {found.what}. {found.way_out}.")
     if _is_modalities(path, head):
         raise DataError(
@@ -66,14 +70,10 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
         )
     if not named and (doubt := hints.doubts_of_width.get(path)):
         hints.suspect("sidecar", f"{path}: is read as uint16, though {doubt}. Pass dtype=.")
-    if not named:
+    if WIDTHS[dtype] > 1 and (content := lookalikes.other_content(head, size_of(path))):
+        hints.suspect("content", f"{path}: is read as {dtype} tokens, but looks like {content}.")
+    elif not named:
         warn_of_width(path, head, dtype, hints)
-    if WIDTHS[dtype] > 1 and len(head) >= 64 and not head.translate(None, _TEXT_BYTES):
-        hints.suspect(
-            "text",
-            f"{path}: is read as {dtype} tokens, but looks like text. If it is, run `torchshards "
-            'prepare` on it, or pass dtype="uint8" to take its bytes as tokens.',
-        )
     warn_of_zeros(path, hints)
     return Description(
         NAME,
@@ -94,6 +94,14 @@ def warn_of_zeros(path: AnyPath, hints: Hints) -> None:
             f"{path}: ends in a long run of zeros, as a file does whose writer was interrupted. "
             "They are read as tokens. Write it again, or check it with `torchshards verify`.",
         )
+
+
+def _is_pickled_bytes(head: bytes, size: int) -> bool:
+    """Three bytes are too few to go by, but the length after them reaches the pickle's end."""
+    found = re.match(rb"\x80[\2-\5](?:[BX](....)|\x96(.{8}))", head, re.DOTALL)
+    if found is None:
+        return False
+    return 0 < size - found.end() - int.from_bytes(found[1] or found[2], "little") <= 4
 
 
 def _is_modalities(path: AnyPath, head: bytes) -> bool:

@@ -8,7 +8,8 @@ from torchshards.formats.reading import AnyPath, size_of
 
 _HEADER_BYTES = 1024
 _KINDS = {20240520: (1, "uint16"), 20240801: (7, "uint32")}
-_OTHERS = {20240522: "an evaluation set", 20240326: "a model", 20240328: "a tokenizer"}
+_OTHERS = {20240522: "an evaluation set", 20240328: "a tokenizer"}
+_OTHERS |= dict.fromkeys((20240326, 20240803), "a model")
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
@@ -21,6 +22,12 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
             f"{path}: is {_OTHERS[magic]} of llm.c, not tokens. Leave it out with a glob."
         )
     if magic not in _KINDS:
+        is_padded = count > 0 and not any(head[64:_HEADER_BYTES])
+        if is_padded and size_of(path) - _HEADER_BYTES in (2 * count, 4 * count):
+            raise DataError(
+                f"{path}: has a header like llm.c's, but with the unknown magic number {magic}. "
+                f"Copy its tokens, from byte {_HEADER_BYTES:,}, to a .bin file, or pass format=."
+            )
         return None
     known_version, dtype = _KINDS[magic]
     size = _HEADER_BYTES + count * WIDTHS[dtype]

@@ -1,5 +1,7 @@
 """Packed tokens: a bare file with a JSON sidecar, or a manifest of bare files."""
 
+import re
+
 from torchshards.errors import DataError
 from torchshards.formats.base import WIDTHS, Description, Details, Hints, TokenFile
 from torchshards.formats.reading import (
@@ -61,6 +63,8 @@ def _sidecar_of(path: AnyPath, hints: Hints) -> Json | None:
             candidate != others[0] and _file_described_by(candidate) != path and _has_bin(path)
         ):
             continue
+        if _is_pointer_to_large_file(candidate):
+            continue
         if _FAMILY.encode() in read_bytes(candidate, _LONGEST_SIDECAR):
             sidecar = Json.load(candidate)
             if (stated := sidecar.raw.get("format")) == _SINGLE:
@@ -70,6 +74,14 @@ def _sidecar_of(path: AnyPath, hints: Hints) -> Json | None:
         elif candidate.name.endswith(".meta.json") and not hints.dtype:
             _suspect_width(path, candidate, hints)
     return None
+
+
+def _is_pointer_to_large_file(path: AnyPath) -> bool:
+    """A Git clone may have fetched X.bin, but not the text in X.json that it was made from."""
+    after_first_byte = read_bytes(path, 256, offset=1)  # from the start, a pointer is refused
+    found = re.search(rb"\noid sha256:[0-9a-f]{64}\nsize ([0-9]+)\n", after_first_byte)
+    is_large = found is not None and int(found[1]) > _LONGEST_SIDECAR
+    return is_large and not path.name.endswith(".meta.json")
 
 
 def _has_bin(path: AnyPath) -> bool:

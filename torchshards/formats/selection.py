@@ -21,8 +21,9 @@ from torchshards.storage.remote import RemotePath, locate
 
 Suspect = Callable[[str, str], None]  # takes the kind of a doubt, and the warning about it
 
-_SIDE_FILE = re.compile(
-    r"(readme|licen[cs]e|copying)(\..*)?|(state|dataset_infos?|dataset_dict)\.json"
+_NOTICE = re.compile(r"(readme|licen[cs]e|copying)(\..*)?", re.IGNORECASE)
+_METADATA = re.compile(
+    r"(state|dataset_infos?|dataset_dict)\.json"
     r"|.*[_-](doc|document|sample|shuffle)_(idx|index)\.npy",  # Megatron's cached orders
     re.IGNORECASE,
 )
@@ -33,7 +34,9 @@ _COMPANION = re.compile(
     r"(?<![a-z])(masks?|labels?|offsets|lengths|(position|segment|token_type)_ids)(?![a-z])"
 )
 _TOKEN_WORDS = ("tokens", "token_ids", "input_ids", "ids", "text", "data", "")
-_UNFINISHED = re.compile(r".+\.[a-z0-9]+\.(part|partial|incomplete|crdownload|aria2|filepart)")
+_UNFINISHED = re.compile(
+    r".+\.[a-z0-9]+(\.(part|partial|incomplete|crdownload|aria2|filepart)|_\.gstmp)"
+)
 
 
 @dataclass
@@ -110,8 +113,11 @@ def children(folder: AnyPath) -> list[AnyPath]:
     return [path for path in found if not path.name.startswith(".")]
 
 
-def _walk(folder: AnyPath, recursive: bool, visited: set[str]) -> Iterator[list[AnyPath]]:
+def _walk(
+    folder: AnyPath, recursive: bool, visited: set[str], depth: int = 0
+) -> Iterator[list[AnyPath]]:
     """The files of each folder. A folder that several links lead to is read once."""
+    paths.check_depth(folder, depth)
     if isinstance(folder, RemotePath):
         kinds = {path: is_folder(path) for path in children(folder)}
     elif (real := os.path.realpath(folder)) in visited:
@@ -126,7 +132,7 @@ def _walk(folder: AnyPath, recursive: bool, visited: set[str]) -> Iterator[list[
     yield [path for path, is_subfolder in kinds.items() if not is_subfolder]
     for path, is_subfolder in kinds.items():
         if is_subfolder and recursive:
-            yield from _walk(path, recursive, visited)
+            yield from _walk(path, recursive, visited, depth + 1)
 
 
 def _choose(names: list[AnyPath], is_data: Callable[[str], bool]) -> Selection:
@@ -160,7 +166,15 @@ def saved_files(state: Json | None) -> list[AnyPath] | None:
 
 
 def is_side_file(name: str) -> bool:
-    return bool(_SIDE_FILE.fullmatch(name))
+    """In a folder or an archive of text."""
+    return bool(_METADATA.fullmatch(name) or _NOTICE.fullmatch(name))
+
+
+def is_surely_side_file(path: AnyPath) -> bool:
+    """readme.bin, license.jsonl or a folder named license may be a corpus of such texts."""
+    return bool(
+        _METADATA.fullmatch(path.name) or (_NOTICE.fullmatch(path.name) and _is_prose(path))
+    )
 
 
 def check_finished(names: Sequence[AnyPath], suspect: Suspect = _warn_now) -> None:
@@ -192,7 +206,7 @@ def screen(
 
     Files that accompany nothing in `found` were asked for, so they stay.
     """
-    others = [path for path in found if not is_side_file(path.name)]
+    others = [path for path in found if not is_surely_side_file(path)]
     # Among other prose, a README that a glob matches is one more document.
     files = others if others and not any(map(_is_prose, others)) else list(found)
     companions = companions_among(files)

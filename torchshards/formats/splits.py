@@ -7,6 +7,10 @@ from collections.abc import Sequence
 _SPLIT = re.compile(
     r"(?<![a-z])(train|val|valid|validation|dev|eval|test|held.?out|holdout)(?:ing|set)?(?![a-z])"
 )
+# In dev-docs or dev_blog, the word is the topic. In dev_data, it is a split.
+_DEV_AS_TOPIC = re.compile(
+    r"dev(?=[ _-](?!data|set|split|text|part|shard|chunk|token|ids)[a-z]{2})"
+)
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
@@ -27,9 +31,14 @@ def two_splits(files: Sequence[object]) -> str:
     It goes by the last such word below their common folder, as in train_data/val.bin.
     """
     names = _below_common_folder(files)[::-1]
+    states_train = any("train" in _SPLIT.findall(name.lower()) for name in names)
+
+    def words_in(name: str) -> list[str]:
+        return _SPLIT.findall(name.lower() if states_train else _DEV_AS_TOPIC.sub("", name.lower()))
+
     # Files that state no split count as training data, but one that says so is the better example.
-    names.sort(key=lambda name: bool(_SPLIT.search(name.lower())))
-    splits = {["train", *_SPLIT.findall(name.lower())][-1]: name for name in names}
+    names.sort(key=lambda name: bool(words_in(name)))
+    splits = {["train", *words_in(name)][-1]: name for name in names}
     if len(splits) == 1:
         # Random names can spell a word in camel case, so there both sides must have one.
         parted = {name: _SPLIT.findall(_HUMP.sub("_", name).lower()) for name in names}

@@ -18,6 +18,7 @@ from torchshards.errors import DataError, warn
 
 PathLike = str | os.PathLike[str]
 Named = TypeVar("Named")
+_DEEPEST_FOLDER = 128  # a server that follows a loop of links has folders without end
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _FILE_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]*\Z")
 
@@ -97,6 +98,14 @@ def leads_to_folder(entry: os.DirEntry[str]) -> bool:
     return is_folder(entry.path)
 
 
+def check_depth(folder: object, depth: int) -> None:
+    if depth > _DEEPEST_FOLDER:
+        raise DataError(
+            f"{str(folder)[:200]}...: lies more than {_DEEPEST_FOLDER} folders deep. Remove any "
+            "loop of links, or use a glob without **."
+        )
+
+
 def matches(pattern: PathLike) -> list[Path]:
     """What glob.glob finds with recursive=True, but `**` never goes round a loop of links."""
     parts = absolute_pattern(pattern).split("/")
@@ -119,6 +128,7 @@ def _matches(folder: str, parts: list[str], above: tuple[str, ...] = ()) -> Iter
     if first == "**":
         if (real := os.path.realpath(folder)) in above:
             return
+        check_depth(folder, len(above))
         above = (*above, real)
         yield from _matches(folder, rest)
     for entry in entries(folder):

@@ -20,7 +20,6 @@ from torchshards.storage.cache import Cache
 from torchshards.storage.store import AccessError, Info, Store
 
 _LARGEST_READ_AHEAD = 16 << 20
-_DEEPEST_KEY = 128  # a server that follows a loop of links has folders without end
 
 
 class _Status(NamedTuple):
@@ -149,11 +148,7 @@ class RemotePath:
                 yield from child._matches(parts if first == "**" else rest)
 
     def _check_can_be_searched(self) -> None:
-        if self.key.count("/") > _DEEPEST_KEY:
-            raise DataError(
-                f"{str(self)[:200]}...: lies more than {_DEEPEST_KEY} folders deep. Remove the "
-                "loop of links on the server, or use a glob without **."
-            )
+        paths.check_depth(self, self.key.count("/"))
         # A web server can link to a folder and then give no page for it.
         if self.store.listing(self.key) is None and not self.store.lists_everything:
             raise DataError(

@@ -40,6 +40,18 @@ def _is_gzip(head: bytes) -> bool:
     return True
 
 
+def _is_zlib(head: bytes) -> bool:
+    """Its header is only two bytes, so a good deal of what follows has to unpack too."""
+    if not re.match(rb"\x78[\x01\x5e\x9c\xda]", head):
+        return False
+    stream = zlib.decompressobj()
+    try:
+        stream.decompress(head)
+    except zlib.error:
+        return False
+    return stream.eof or len(head) == HEAD_BYTES
+
+
 def _is_zstd(head: bytes) -> bool:
     if re.match(rb"\x50\x2a\x4d\x18\x04\0\0\0", head):  # pzstd's note of the next frame's size
         head = head[12:]
@@ -104,6 +116,10 @@ def _is_tfrecord(head: bytes) -> bool:
 _PICKLE = (
     rb"\x80[\x04\x05]\x95...\0\0\0\0\0(?:[\]})(\x8f]|\x8c.[\w.]+\x94|[BC\x8a\x96]|\x8c.\w+)"
     rb"|\x80[\x02\x03]\(?(?:c[\w.]+\n[\w.]+\n|[\]}]q[\0\1](?:\(|[\]}]q[\1\2]|X..\0\0))"
+    rb"|\x80[\x04\x05]\]\x94\(?[BX\x96]"  # a list of large strings has no frame
+    rb"|(?:\x80[\x02\x03]|[\]}]q\0.{0,32}?)\((?:K.|M..|J....){3}"  # integers
+    rb"|(?:[\x80(\]}].{0,64}?)?c[\w.]{5,}\n[\w.]+\n(?:p[0-9]+\n|q[\0-\x09])"  # a class's name
+    rb"|\(lp0\n(?:\(lp1\n)?[IL][0-9]+L?\n"  # protocol 0
     rb"|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8"  # torch.save before ZIP archives
 )
 _SPACE = rb"(?:\xef\xbb\xbf)?\s*"
@@ -131,6 +147,7 @@ ANNEX_POINTER = Signature(
     "Run `git annex get`",
     _starts(rb"(?:(?:\.\./)*\.git)?/annex/objects/[!-~]+\s*\Z"),
 )
+PICKLE = Signature("pickle", "a pickle", _EXPORT, _starts(_PICKLE))
 
 # The first that matches counts.
 # fmt: off
@@ -139,6 +156,7 @@ SIGNATURES = (
     ANNEX_POINTER,
     Signature("gzip", "gzip-compressed", _DECOMPRESS, _is_gzip),
     Signature("zstd", "zstd-compressed", _DECOMPRESS, _is_zstd),
+    Signature("zlib", "zlib-compressed, as joblib.dump can leave it", _EXPORT, _is_zlib),
     Signature("bz2", "bzip2-compressed", _DECOMPRESS, _starts(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)")),
     Signature("xz", "xz-compressed", _DECOMPRESS, _starts(rb"\xfd7zXZ\0\0[\0\1\4\x0a]")),
     Signature("lz4", "lz4-compressed", _DECOMPRESS, _starts(rb'\x04"M\x18[@-}][@P`p]')),
@@ -150,8 +168,14 @@ SIGNATURES = (
     Signature("tar", "a tar archive", _UNPACK, _starts(rb".{257}ustar(?:\x0000|  \0)")),
     Signature("safetensors", "a safetensors file", _EXPORT,
               _starts(rb'....\0\0\0\0\{\s*"(?:__metadata__"|.*?"(?:dtype|shape|data_offsets)")')),
-    Signature("pickle", "a pickle", _EXPORT, _starts(_PICKLE)),
-    Signature("gguf", "a GGUF model", "Leave it out", _starts(rb"GGUF[\1-\4]\0\0\0..\0\0")),
+    PICKLE,
+    Signature("gguf", "a GGUF model", "Leave it out", _starts(rb"GGUF[\1-\4]\0\0\0")),
+    Signature("ggml", "a GGML model", "Leave it out", _starts(rb"(?:tj|fm)gg[\1-\3]\0\0\0")),
+    Signature("msgpack", "a MessagePack file", _EXPORT,
+              _starts(rb"[\x81-\x9f\xdc\xdd].{0,64}?(?:\xcd..){8}")),
+    Signature("avro", "an Avro file", _EXPORT, _starts(rb"Obj\x01..avro\.")),
+    Signature("feather", "a Feather file of version 1", _EXPORT, _starts(rb"FEA1\0\0\0\0")),
+    Signature("matlab", "a MATLAB file", _EXPORT, _starts(rb"MATLAB 5\.0 MAT-file,? Platform")),
     Signature("hdf5", "an HDF5 file", _EXPORT, _is_hdf5),
     Signature("npy", "a NumPy array", "Open it with ts.open",
               _starts(rb"\x93NUMPY[\1-\3]\0")),

@@ -1,0 +1,59 @@
+"""Content that has no magic number, and so passes for bare tokens. It is only warned of."""
+
+import codecs
+import re
+
+import numpy as np
+
+_FEWEST_BYTES, _FEWEST_BYTES_OF_TEXT = 64, 16  # less than this can look like anything
+_HIGHEST_ID = 2**20
+_CONTROL_CHARACTER = re.compile(rb"[\0-\x08\x0e-\x1f\x7f]")
+_CONVERT = 'If it is, save array.astype("<u4") with numpy.save'
+
+
+def other_content(head: bytes, size: int) -> str | None:
+    """What a file of `size` bytes that starts with `head` looks like, and the way out."""
+    if _is_text(head):
+        return (
+            'text. If it is, run `torchshards prepare` on it, or pass dtype="uint8" to take its '
+            "bytes as tokens"
+        )
+    if len(head) < _FEWEST_BYTES:
+        return None
+    if b"\1\1\1\1" in head and not head.translate(None, b"\0\1"):
+        return "a mask of booleans. If it is one, leave it out"
+    for width in (4, 8):
+        if _is_count_of_rest(head[:width], size - width):
+            return (
+                f"a count of {width} bytes and then tokens. If it is, copy the tokens alone to a "
+                ".bin file"
+            )
+        if _holds_ids(head, f"<f{width}"):
+            return f"ids stored as float{8 * width}. {_CONVERT}"
+    return f"big-endian ids. {_CONVERT}" if _holds_ids(head, ">u4") else None
+
+
+def _is_text(head: bytes) -> bool:
+    if len(head) < _FEWEST_BYTES_OF_TEXT or _CONTROL_CHARACTER.search(head):
+        return False
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)  # the last character may be cut
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _is_count_of_rest(field: bytes, rest: int) -> bool:
+    """Of its bytes, or of its tokens. Rust's bincode writes a vector that way."""
+    count = int.from_bytes(field, "little")
+    # A lower count could well be the first of some wide ids, unless the rest is narrower.
+    widths = (1, 2, 4) if count >= _HIGHEST_ID else (2,) if len(field) == 4 else (2, 4)
+    return any(count * width == rest for width in widths)
+
+
+def _holds_ids(head: bytes, dtype: str) -> bool:
+    """Whole numbers in the range of ids, and more different ones than chance would give."""
+    values = np.frombuffer(head, dtype, len(head) // np.dtype(dtype).itemsize)
+    with np.errstate(invalid="ignore"):  # any bytes are read as floats here, even a NaN's
+        are_ids = ((values >= 0) & (values < _HIGHEST_ID) & (np.rint(values) == values)).all()
+    return bool(are_ids) and len(np.unique(values)) > 16
