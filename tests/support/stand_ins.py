@@ -53,20 +53,22 @@ class S3Handler(FileHandler):
 
 
 class HubHandler(FileHandler):
-    """The served folder is the dataset owner/data. Its commit changes with any of its files."""
+    """The served folder is the dataset owner/data, or owner/name. Any change is a new commit."""
 
     def serve(self, name):
         root = self.server.root
-        if found := re.fullmatch(r"/datasets/owner/data/resolve/\w+/(.*)", name):
+        if found := re.fullmatch(r"/datasets/owner/\w+/resolve/\w+/(.*)", name):
             return super().serve(found[1])
-        if found := re.fullmatch(r"/api/datasets/owner/data/tree/\w+/?(.*)", name):
+        if found := re.fullmatch(r"/api/datasets/owner/\w+/tree/\w+/?(.*)", name):
             if not (root / found[1]).is_dir():
                 return self.answer(404, {"X-Error-Code": "EntryNotFound"})
             return self._json([self._entry(path) for path in (root / found[1]).iterdir()])
-        if re.fullmatch(r"/api/datasets/owner/data(/revision/\w+)?", name):
-            entries = [self._entry(path) for path in sorted(root.rglob("*"))]
-            commit = hashlib.sha1(json.dumps(entries).encode()).hexdigest()
-            return self._json({"id": "owner/data", "sha": commit})
+        if found := re.fullmatch(r"/api/datasets/(owner/(?:data|name))(/revision/\w+)?", name):
+            # A frozen corpus knows its inputs by a commit that was named in this way.
+            files = [path for path in root.rglob("*") if path.is_file()]
+            contents = sorted((str(path.relative_to(root)), path.read_bytes()) for path in files)
+            commit = hashlib.sha1(repr(contents).encode()).hexdigest()
+            return self._json({"id": found[1], "sha": commit})
         return self.answer(401, {"X-Error-Code": "RepoNotFound"})
 
     def _entry(self, path):

@@ -13,10 +13,12 @@ import torchshards as ts
 
 from support import DATA, documents_of, snapshot, texts_of, write_jsonl
 from support.appends import append_everything
-from support.hub_repository import URL, HubRepository
+from support.servers import FlakyServer
+from support.stand_ins import HubHandler
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 FROZEN = DATA / "frozen"
+URL = "hf://datasets/owner/name"
 FIRST_COMMIT = {
     "README.md": b"first",
     "data/a.jsonl": b'{"text": "one"}\n',
@@ -40,9 +42,17 @@ def append(out):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHSHARDS_CACHE", str(tmp_path / "cache"))
-    with HubRepository() as server:
-        server.commit(FIRST_COMMIT)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with FlakyServer(tmp_path / "hub", HubHandler) as server:
+        server.options = {"endpoint": server.url, "token": False, "skip_instance_cache": True}
+        commit(server, FIRST_COMMIT)
         yield server
+
+
+def commit(hub, files):
+    for name, content in files.items():
+        (hub.root / name).parent.mkdir(exist_ok=True)
+        (hub.root / name).write_bytes(content)
 
 
 @pytest.mark.parametrize("make_unpicklable", [threading.Lock, threading.local])
@@ -93,6 +103,23 @@ def test_a_file_that_has_grown_is_added_whole_with_a_warning(append, tmp_path):
         found = append(write_jsonl(tmp_path / "a.jsonl", ["one", "two", "three"]))
     assert found == ["one", "two", "one", "two", "three"]
     assert append(write_jsonl(tmp_path / "a.jsonl", ["eno", "owt", "x"]))[5:] == ["eno", "owt", "x"]
+
+
+def test_a_new_file_that_starts_like_the_corpus_is_kept_whole_under_the_same_filter(
+    append, tmp_path
+):
+    append(write_jsonl(tmp_path / "a.jsonl", ["notice"]), filter=str.isalpha)
+    with pytest.warns(UserWarning, match="first 1 documents are already in"):
+        found = append(write_jsonl(tmp_path / "b.jsonl", ["notice", "new"]), filter=str.isalpha)
+    assert found == ["notice", "notice", "new"]
+
+
+@pytest.mark.parametrize("shard_size", [2, 1000])
+def test_no_more_copies_are_dropped_than_the_corpus_holds(append, tmp_path, shard_size):
+    source = f"local://{tmp_path}/a.jsonl"
+    for texts in (["a"], ["a", "a", "a", "b"]):
+        write_jsonl(tmp_path / "a.jsonl", texts)
+        assert append(source, shard_size=shard_size) == texts
 
 
 def test_a_damaged_list_of_inputs_does_not_make_them_look_new(append, out, tmp_path):
@@ -153,12 +180,12 @@ def test_objects_that_were_uploaded_again_are_not_added_again(append, out, tmp_p
 def test_hub_files_are_known_by_content_and_not_by_commit(append, hub, out):
     options = {"storage_options": hub.options}
     assert append(f"{URL}/data", **options) == ["one", "two"]
-    hub.commit({"README.md": b"second"})
-    before, downloads = snapshot(out, hidden=False), hub.downloads
+    commit(hub, {"README.md": b"second"})
+    before, downloads = snapshot(out, hidden=False), len(hub.log)
     assert append(f"{URL}/data", **options) == ["one", "two"]
     ts.prepare(f"{URL}/data", out, "bytes", **options)
-    assert (snapshot(out, hidden=False), hub.downloads) == (before, downloads)
-    hub.commit({"data/0.jsonl": b'{"text": "new"}\n', "data/b.jsonl": b'{"text": "TWO"}\n'})
+    assert (snapshot(out, hidden=False), len(hub.log)) == (before, downloads)
+    commit(hub, {"data/0.jsonl": b'{"text": "new"}\n', "data/b.jsonl": b'{"text": "TWO"}\n'})
     assert append(f"{URL}/data", **options) == ["one", "two", "new", "TWO"]
 
 
@@ -168,15 +195,15 @@ def test_a_released_corpus_of_hub_files_is_finished_and_outlives_commits(
 ):
     shutil.copytree(FROZEN / "corpus-v1-hub", out)
     ts.prepare(f"{URL}/data", out, "bytes", append=appending, storage_options=hub.options)
-    assert hub.downloads == 0
-    hub.commit({"data/0.jsonl": b'{"text": "new"}\n'})
+    assert len(hub.log) == 0
+    commit(hub, {"data/0.jsonl": b'{"text": "new"}\n'})
     assert append(f"{URL}/data", storage_options=hub.options) == ["one", "two", "new"]
 
 
 @pytest.mark.parametrize("added", [{}, {"data/c.jsonl": b'{"text": "three"}\n'}])
 def test_a_released_corpus_does_not_double_after_a_commit(append, hub, out, added):
     shutil.copytree(FROZEN / "corpus-v1-hub", out)
-    hub.commit({"README.md": b"second", **added})
+    commit(hub, {"README.md": b"second", **added})
     for _ in range(2):
         found = append(f"{URL}/data", storage_options=hub.options)
         assert found == ["one", "two", "three"][: 2 + len(added)]

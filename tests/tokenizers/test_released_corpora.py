@@ -41,11 +41,14 @@ def copy_of(name, tmp_path):
     return shutil.copytree(FROZEN / "corpora" / name, tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["typed", "ranks"])
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in WRONG])
 def test_a_right_corpus_is_neither_rebuilt_nor_doubled(tmp_path, name):
     folder = copy_of(name, tmp_path)
     assert prepare_again(name, folder) == [CALLS[name][3]]
-    assert snapshot(folder, hidden=False) == snapshot(FROZEN / "corpora" / name)
+    before = load_manifest(FROZEN / "corpora" / name).raw
+    assert load_manifest(folder).raw["tasks"] == before["tasks"]
+    if name in ("typed", "ranks", "untyped-plain"):
+        assert snapshot(folder, hidden=False) == snapshot(FROZEN / "corpora" / name)
     assert prepare_again(name, folder, append=True) == [CALLS[name][3]]
 
 
@@ -107,3 +110,10 @@ def test_the_names_that_reach_a_corpus_are_these(name, kind, class_name, state):
     assert (tokenizer._kind, type(tokenizer).__qualname__) == (kind, class_name)
     assert list(tokenizer.__getstate__()) == state.split()
     assert pickle.loads(pickle.dumps(tokenizer)).encode("ab") == ids
+
+
+def test_an_append_never_lowers_vocab_size(tmp_path):
+    wider = ts.load_tokenizer("bytes")
+    wider.vocab_size = 300
+    ts.prepare(iter([[290]]), tmp_path, wider)
+    assert ts.prepare(iter(["a"]), tmp_path, "bytes", append=True).vocab_size == 300

@@ -88,7 +88,7 @@ class Build:
         )
         done = list(self._run_tasks(planner, reusable))
         if base:
-            tasks = [*earlier, *self._without_repeats(done, earlier)]
+            tasks = [*earlier, *self._without_repeats(done, earlier, marks)]
         else:
             tasks = [result for _, result in done]
         if planner.passed_over:
@@ -106,11 +106,14 @@ class Build:
         ignored += base.child("summary").count("ignored_files") if base else 0
         manifest = self._manifest(base.raw["recipe"] if base else recipe, tasks, files, ignored)
         manifest["first_call_tasks"] = base.count("first_call_tasks") if base else len(tasks)
+        if base and (entry := manifest["tokenizer"]):  # it must still cover the earlier ids
+            earlier_size = base.child("tokenizer").count("vocab_size")
+            entry["vocab_size"] = max(entry["vocab_size"], earlier_size)
         added = tasks[len(earlier) :] if self._commit(manifest, files, current) else []
         return sum(task["summary"].get("repaired", 0) for task in added)
 
     def _without_repeats(
-        self, done: list[tuple[Task, Entry]], earlier: list[Entry]
+        self, done: list[tuple[Task, Entry]], earlier: list[Entry], marks: Marks
     ) -> Iterator[Entry]:
         """The results of an append. Only where marks cannot be relied on is anything taken out."""
         shards = [shard for task in earlier for shard in task["shards"]]
@@ -120,7 +123,7 @@ class Build:
             message = (
                 f"{task.name}: its first {repeated:,} documents are already in {self.folder.path}"
             )
-            if repeated and self._may_be_known(task, result, repeated):
+            if repeated and _may_be_known(task, result, repeated, marks.has_other_filter):
                 progress.notice(f"{message}, so they are passed over")
                 result = result | {"shards": held.without_first(result["shards"], repeated)}
             elif repeated:
@@ -136,17 +139,6 @@ class Build:
                 )
             if result["shards"] or not (repeated or task.was_read_before):
                 yield result
-
-    def _may_be_known(self, task: Task, result: Entry, repeated: int) -> bool:
-        """Whether repeated documents may come from an old input, rather than a similar new one.
-
-        A filter's hash changes with its state, and with the version of Python or of a library.
-        """
-        has_filter = self.encoder.options.filter is not None
-        if isinstance(task.parts, Spool):
-            is_whole = repeated == sum(shard["num_documents"] for shard in result["shards"])
-            return task.was_read_before or (has_filter and is_whole)
-        return task.was_read_before or has_filter or isinstance(task.parts[0].path, RemotePath)
 
     def _commit(self, manifest: Entry, files: dict[str, bytes], current: Json | None) -> bool:
         """Whether the corpus changed."""
@@ -288,6 +280,17 @@ class Build:
             f"{self.folder.path}: does not hold the result of these inputs, tokenizer and options, "
             f"and cannot be written to: {self.unwritable}"
         )
+
+
+def _may_be_known(task: Task, result: Entry, repeated: int, has_other_filter: bool) -> bool:
+    """Whether repeated documents may come from an old input, rather than a similar new one.
+
+    A filter's hash changes with its state, and with the version of Python or of a library.
+    """
+    if isinstance(task.parts, Spool):
+        is_whole = repeated == sum(shard["num_documents"] for shard in result["shards"])
+        return task.was_read_before or (has_other_filter and is_whole)
+    return task.was_read_before or has_other_filter or isinstance(task.parts[0].path, RemotePath)
 
 
 def _stored_marks(base: Json | None) -> list[str]:

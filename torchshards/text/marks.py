@@ -19,6 +19,7 @@ class Marks:
         self._first_recipe = fingerprint.of_json(first_recipe)
         self._field = recipe.get("text_field")
         self._first_field = first_recipe.get("text_field")
+        self.has_other_filter = recipe.get("filter") not in (None, first_recipe.get("filter"))
         # An input that was read to its end gave the same documents under either on_error.
         raising = {name: value for name, value in recipe.items() if name != "on_error"}
         self._equal_recipes = [

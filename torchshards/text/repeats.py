@@ -5,6 +5,7 @@ tokens can: the new shards then start with the very bytes of earlier ones.
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,13 +24,16 @@ class EarlierShards:
             np.array([shard[key] for shard in self._shards], np.int64)
             for key in ("num_documents", "num_tokens")
         )
-        self._checksums = {_checksums_of(shard) for shard in shards}
+        self._unmatched = Counter(map(_checksums_of, shards))
 
     def repeated_documents(self, shards: list[Entry]) -> int:
-        """How many documents at the start of `shards` are whole earlier shards over again."""
+        """How many documents at the start of `shards` are whole earlier shards over again.
+
+        Each earlier shard is matched only once, since any further copy of it is new data.
+        """
         total = 0
         for shard in shards:
-            is_copy = _checksums_of(shard) in self._checksums
+            is_copy = self._match(shard)
             count = shard["num_documents"] if is_copy else self._repeated_in(shard)
             total += count
             if count < shard["num_documents"]:
@@ -43,6 +47,11 @@ class EarlierShards:
                 return [self._rest_of(shard, count) if count else shard, *shards[number + 1 :]]
             count -= shard["num_documents"]
         return []
+
+    def _match(self, shard: Entry) -> bool:
+        """Uses up an earlier shard with the same bytes, if one is left."""
+        self._unmatched[_checksums_of(shard)] -= 1
+        return self._unmatched[_checksums_of(shard)] >= 0
 
     def _repeated_in(self, shard: Entry) -> int:
         bounds, count = self._bounds(shard), 0
@@ -63,7 +72,7 @@ class EarlierShards:
             digest = hashlib.sha256()
             for block in self._token_bytes(shard, bounds[0], bounds[count]):
                 digest.update(block)
-            if digest.hexdigest() == tokens_checksum:
+            if digest.hexdigest() == tokens_checksum and self._match(earlier):
                 return count
         return 0
 
