@@ -2,10 +2,13 @@
 
 import argparse
 import math
+import os
 from dataclasses import fields
 from decimal import Decimal
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchshards.errors import warn
 from torchshards.text.options import FORMATS, SPLITS, TextOptions
 
 if TYPE_CHECKING:
@@ -40,8 +43,25 @@ def add_corpus(parser: argparse.ArgumentParser) -> None:
 def open_corpus(options: argparse.Namespace, path: str | None = None) -> "Corpus":
     from torchshards import opening
 
+    warn_of_mixed_splits([] if path else options.paths)
     keys = ("dtype", "eos_id", "eos_first", "use_index", "column", "metadata")
     return opening.open(path or options.paths, **{key: getattr(options, key) for key in keys})
+
+
+def warn_of_mixed_splits(arguments: list[str]) -> None:
+    """In Python a list is the user's own choice, but here the shell may have made it of a glob."""
+    from torchshards.formats import selection, splits
+
+    found = [Path(argument).absolute() for argument in arguments if os.path.exists(argument)]
+    selection.check_splits(
+        "the paths",
+        found,
+        in_folder=False,
+        suspect=lambda kind, message: warn(
+            f"the paths hold both training and held-out data ({splits.two_splits(found)}), and "
+            "all of it is read. If that is not meant, choose one split, as in data/*train*."
+        ),
+    )
 
 
 def add_text(parser: argparse.ArgumentParser) -> None:

@@ -40,6 +40,7 @@ def run(options: argparse.Namespace) -> None:
     from torchshards.text.prepare import DEFAULT_SHARD_SIZE, prepare
     from torchshards.tokenizers import load_tokenizer
 
+    flags.warn_of_mixed_splits(options.inputs)
     tokenizer = None if options.tokenizer == "none" else options.tokenizer
     if tokenizer and (options.pattern or options.bos_id is not None):
         tokenizer = load_tokenizer(tokenizer, bos_id=options.bos_id, pattern=options.pattern)

@@ -20,6 +20,7 @@ def run(options: argparse.Namespace) -> None:
 
     if os.path.realpath(options.output) in map(os.path.realpath, options.inputs):
         raise ValueError(f"{options.output}: is also an input. Choose another output file.")
+    flags.warn_of_mixed_splits(options.inputs)
     vocabulary = build_vocabulary(options.inputs, options.size, **flags.text_options(options))
     vocabulary.save(options.output)
     print(f"Wrote {vocabulary.vocab_size:,} ids. Use them with --tokenizer {options.output}")

@@ -23,6 +23,7 @@ from torchshards.text.encoder import COUNTS, Encoder
 from torchshards.text.engines import make_engine
 from torchshards.text.folder import Folder, folder_at, is_in_hub_repository
 from torchshards.text.inputs import Feed, check_iterable, resolve
+from torchshards.text.mask_columns import warn_of_masks
 from torchshards.text.options import TextOptions
 from torchshards.text.progress import notice
 from torchshards.tokenizers import load_tokenizer
@@ -99,6 +100,7 @@ def prepare(
     dtype = None if dtype is None else opening.dtype_name(dtype, WRITTEN_TYPES)
     show_progress = sys.stderr.isatty() if progress is None else progress
     found = resolve(inputs, options, folder.path, show_progress, storage_options)
+    warn_of_masks(found, options)
     loaded = None if tokenizer is None else load_tokenizer(tokenizer, eos_id=eos_id)
     encoder = Encoder.of(loaded, options, dtype)
     if loaded:

@@ -21,6 +21,7 @@ from torchshards.text.accelerate_check import processes_sharing_the_caller
 from torchshards.text.background import in_background, until_stopped
 from torchshards.text.encoder import Encoder, bundles
 from torchshards.text.inputs import Feed, Inputs, chunks_of, resolve
+from torchshards.text.mask_columns import warn_of_masks
 from torchshards.text.options import TextOptions
 from torchshards.tokenizers import load_tokenizer
 from torchshards.tokenizers.special import warn_of_choices
@@ -77,6 +78,7 @@ def stream(
     }
     epochs = None if epochs is None else arguments.integer("epochs", epochs, 1)
     found = resolve(inputs, options)
+    warn_of_masks(found, options)
     loaded = load_tokenizer(tokenizer)
     encoder = Encoder.of(loaded, options)
     warn_of_choices(loaded, bos=options.bos, eos=options.eos, given=text_options)
