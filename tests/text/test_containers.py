@@ -116,6 +116,23 @@ def test_an_archives_files_are_chosen_and_read_as_a_folders_are(prepare):
         prepare("a.tar", tar({"b.jsonl": b'{"text": "one"}\n{'}))
 
 
+def test_a_folders_archives_are_read_unless_they_were_unpacked(tmp_path):
+    def prepare(source, **options):
+        return texts_of(ts.prepare(source, tmp_path / "out", "bytes", **options))
+
+    (folder := tmp_path / "in").mkdir()
+    (folder / "README.md").write_text("about")
+    (folder / "books.tar.gz").write_bytes(gzip.compress(tar({"books/a.txt": b"one"})))
+    (folder / "crawl.warc.wet.gz").write_bytes(wet())
+    assert prepare(folder) == ["one", *PAGES]
+    (folder / "crawl.warc.wet.gz").unlink()
+    (folder / "books").mkdir()
+    (folder / "books/a.txt").write_text("one")
+    assert prepare(folder) == prepare(folder, format="text") == ["one"]
+    with pytest.warns(UserWarning, match=r"a\.txt: may have been unpacked from books\.tar\.gz"):
+        assert prepare(folder / "books*") == ["one", "one"]
+
+
 def test_a_crawls_junk_does_not_stop_its_archive_from_being_read(prepare):
     content = tar({"a.txt": b"404 Not Found", "b.txt": b"%PDF-1.4\n", "c.txt": b"one"})
     with pytest.raises(ts.DataError, match=r"a\.tar/b\.txt, line 1: is a PDF.*--on-error skip"):
@@ -184,6 +201,7 @@ def test_text_that_a_failed_download_may_have_left_is_warned_of(prepare, content
 def test_markup_and_messages_that_are_meant_give_no_warning(prepare):
     assert prepare("a.html", HTML) == prepare("a.txt", HTML, format="text") == [HTML.decode()[:-1]]
     assert prepare("a.jsonl", b'{"message": "one"}', text_field="message") == ["one"]
+    assert prepare("a.xsd", b'<?xml version="1.0"?><a/>') == ['<?xml version="1.0"?><a/>']
     assert prepare("a.txt", b"WARC/1.0\nis a standard") == ["WARC/1.0\nis a standard"]
 
 
@@ -194,17 +212,16 @@ def test_skipping_does_not_hide_a_file_with_no_readable_record(tmp_path):
         ts.prepare(tmp_path, tmp_path / "out", "bytes", on_error="skip")
 
 
-def test_empty_parts_are_passed_over(tmp_path):
+def test_empty_parts_are_passed_over_but_not_a_download_that_left_nothing(tmp_path):
     for number, content in enumerate([b'{"text": "one"}', b"", b"\n"]):
         (tmp_path / f"part-{number}.json.gz").write_bytes(gzip.compress(content))
     (tmp_path / "part-3.csv").write_text("\n")
     pa.parquet.write_table(pa.table({}), tmp_path / "part-4.parquet")
     assert texts_of(ts.prepare(tmp_path, tmp_path / "out", "bytes")) == ["one"]
     (tmp_path / "part-5.json.gz").touch()
-    with pytest.warns(UserWarning, match=r"part-5\.json\.gz: has 0 bytes"):
-        assert texts_of(ts.prepare(tmp_path, tmp_path / "out", "bytes")) == ["one"]
-    with pytest.warns(UserWarning, match="0 bytes"):
-        assert len(list(ts.stream(tmp_path / "part-*", "bytes", 4))) == 1
+    with pytest.raises(ts.DataError, match=r"part-5\.json\.gz: .*cut short.*0 bytes"):
+        ts.prepare(tmp_path, tmp_path / "out", "bytes", on_error="skip")
+    assert texts_of(ts.open(tmp_path / "out")) == ["one"]
 
 
 def test_joined_arrow_streams_are_not_read_as_the_first_alone(prepare):
@@ -213,6 +230,14 @@ def test_joined_arrow_streams_are_not_read_as_the_first_alone(prepare):
         writer.write_table(table)
     with pytest.raises(ts.DataError, match="cannot be joined"):
         prepare("a.arrow", sink.getvalue() * 2)
+
+
+def test_a_categorical_column_as_polars_writes_it_is_read(prepare):
+    values = pa.array(["one", "two"], pa.string_view())
+    table = pa.table({"text": pa.DictionaryArray.from_arrays([1, None, 0, 1], values)})
+    sink = io.BytesIO()
+    pa.feather.write_feather(table, sink)
+    assert prepare("a.arrow", sink.getvalue()) == ["two", "one", "two"]
 
 
 NESTED = [

@@ -123,7 +123,6 @@ def test_joined_compressed_streams_give_the_documents_of_both(prepare, suffix):
     assert texts_of(prepare(f"a.jsonl.{suffix}", member + member)) == TEXTS * 2
 
 
-@pytest.mark.filterwarnings("ignore:.*has 0 bytes")
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_a_cut_or_damaged_compressed_file_is_never_a_shorter_corpus(prepare, suffix):
     member = COMPRESSORS[suffix](JSONL.encode())

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO
 
-from torchshards.errors import DataError, warn
+from torchshards.errors import DataError
 from torchshards.storage.codecs import damage_errors, zstd
 
 BLOCK_BYTES = 1 << 20
@@ -47,12 +47,9 @@ def decompressed(name: str, file: io.BufferedReader) -> Iterator[bytes]:
     promised = SUFFIXES.get("." + name.rpartition(".")[2].lower())
     # Plain text under such a name is fine: browsers decompress as they download.
     if promised and not compression:
-        if not (head := file.peek(16)):
-            warn(
-                f"{name}: has 0 bytes, so it is passed over as an empty part. If its download "
-                "failed, download it again."
-            )
-        elif len(head) < 10 or head[:1] == b"<":
+        if not (head := file.peek(16)):  # an empty part that was really compressed has a header
+            raise _damaged(name, promised, "it has 0 bytes; remove it if it is meant to be empty")
+        if len(head) < 10 or head[:1] == b"<":
             raise _damaged(name, promised, "it has no header; is it an error page?")
     damage: tuple[type[Exception], ...] = (lzma.LZMAError, *damage_errors(compression))
     try:

@@ -19,7 +19,7 @@ FORMAT_BY_SUFFIX = {
 }
 _WARC_SUFFIXES = (".warc", ".wet", ".wat")
 _TAR_SUFFIXES = (".tar", ".tgz", ".txz", ".tbz2", ".tzst")
-_MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".xml", ".svg", ".md", ".rst")
+_MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".xml", ".svg", ".md", ".rst", ".php", ".jsp")
 _TABLE_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _COMPRESSIONS = ("gzip", "zstd", "bz2", "xz")
 
@@ -50,6 +50,10 @@ def is_warc_name(name: str) -> bool:
     return _suffix(name) in _WARC_SUFFIXES
 
 
+def is_tar_name(name: str) -> bool:
+    return _suffix(name) in _TAR_SUFFIXES
+
+
 def is_archive_name(name: str) -> bool:
     """OpenWebText's archives are named for their compression alone, as in part_data.xz."""
     suffix = _suffix(name)
@@ -67,7 +71,7 @@ def archive_format(name: str, head: bytes, options: TextOptions) -> str | None:
     """Gives "tar", "warc" or None. `head` is the start of the decompressed content."""
     kind = found.kind if (found := signatures.identify(head)) else None
     # The oldest tar headers have no magic number, but they too pad a name with NUL bytes.
-    if kind == "tar" or (kind is None and _suffix(name) in _TAR_SUFFIXES and 0 in head[:512]):
+    if kind == "tar" or (kind is None and is_tar_name(name) and 0 in head[:512]):
         return "tar"
     if kind == "warc" and re.search(rb"(?im)^WARC-Type:", head[: signatures.HEAD_BYTES]):
         _check_has_no_fields(name, options)
@@ -110,6 +114,8 @@ def _object_to_page(
     if kind not in (None, "text") or is_named_as_archive or (is_error and is_named_as_compressed):
         raise found.error(name)
     is_expected = _suffix(name) in _MARKUP_SUFFIXES or options.format == "text"
+    # Source code holds XML under countless endings, such as .xsd, .plist and .csproj.
+    is_expected |= found.kind == "xml" and kind is None and _suffix(name) != ""
     if is_error or not is_expected:
         warn(f"{name}: looks like {found.what}, but is read as text. {found.way_out}.")
 

@@ -1,6 +1,7 @@
 """What the user gave as inputs -> files, and feeds that can only be read from their start."""
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
@@ -17,10 +18,10 @@ from torchshards.storage import paths
 from torchshards.storage.cache import Cache
 from torchshards.storage.download import download, is_url
 from torchshards.storage.remote import AnyPath, RemotePath, locate
-from torchshards.text import progress
+from torchshards.text import detection, progress
 from torchshards.text.chunks import Chunk, Place, field_of, find_field, in_chunks, no_such_field
 from torchshards.text.options import TextOptions
-from torchshards.text.readers import Part, format_by_name, read_part, read_stream
+from torchshards.text.readers import Part, read_part, read_stream
 
 _DATASET_PREFIX = "dataset:"
 
@@ -141,6 +142,7 @@ def resolve(
     files = Counter(source for source in inputs.sources if isinstance(source, AnyPath))
     if repeated := [path for path, count in files.items() if count > 1]:
         warn(f"{repeated[0]}: is among the inputs more than once, so its documents will be too.")
+    _warn_of_unpacked_archives(list(files))
     return inputs
 
 
@@ -208,9 +210,12 @@ def _add_selected(
     is_output: Callable[[AnyPath], bool],
 ) -> None:
     """A folder or a glob. Remote files are streamed, so they need no room on disk."""
-    is_data = partial(_is_data, wanted=options.format)
+    is_data = partial(_is_unpacked_data, wanted=options.format)
     source = place if isinstance(place, RemotePath) else entry
     found = selection.find(source, is_data, recursive=True, exclude=is_output)
+    # Beside other data, a folder's archives are most likely where that was unpacked from.
+    if found and not found.files:
+        found = selection.find(source, detection.is_archive_name, recursive=True, exclude=is_output)
     if found is None and isinstance(place, RemotePath):
         raise DataError(f"{place}: no such object, folder or match. Check it.{place.store.remark}")
     if found is None:
@@ -220,8 +225,8 @@ def _add_selected(
         )
     if not found.files:
         raise DataError(
-            f"{source}: holds no JSONL, JSON, text, CSV, Parquet or Arrow files. For other names, "
-            "use a glob, or pass format= (--format)."
+            f"{source}: holds no JSONL, JSON, text, CSV, Parquet, Arrow, WET or tar files. For "
+            "other names, use a glob, or pass format= (--format)."
         )
     inputs.ignored += found.ignored
     for path in found.files:
@@ -229,9 +234,21 @@ def _add_selected(
         inputs.sources.append(Feed(str(path), path) if is_pipe else path)
 
 
-def _is_data(name: str, wanted: str | None) -> bool:
-    """A stated format takes in files with unknown endings, and leaves out other known kinds."""
-    kind = format_by_name(name)
-    if wanted is None:
-        return kind is not None
-    return kind in (None, wanted) or {kind, wanted} in ({"json", "jsonl"}, {"csv", "tsv"})
+def _is_unpacked_data(name: str, wanted: str | None) -> bool:
+    return detection.is_data(name, wanted) and not detection.is_tar_name(name)
+
+
+def _warn_of_unpacked_archives(files: list[AnyPath]) -> None:
+    """`data/*` matches books.tar.gz, and also the folder that it was unpacked into."""
+    if not (archives := [path for path in files if detection.is_tar_name(path.name)]):
+        return
+    others = [str(path) for path in files if not detection.is_tar_name(path.name)]
+    by_stem = {name[: end.start()]: name for name in others for end in re.finditer("[/.]", name)}
+    for archive in archives:
+        plain = Path(duplicates.COMPRESSION_ENDING.sub("", archive.name))
+        if other := by_stem.get(str(archive.parent / plain.stem)):
+            warn(
+                f"{other}: may have been unpacked from {archive.name}, which is also an input, so "
+                "the same data may be read twice. Leave one of them out."
+            )
+            return

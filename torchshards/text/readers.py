@@ -25,7 +25,6 @@ from torchshards.text.chunks import (
     oversized,
 )
 from torchshards.text.delimited import read_delimited
-from torchshards.text.detection import format_by_name as format_by_name
 from torchshards.text.json_values import JsonValues
 from torchshards.text.options import MAX_DOCUMENT_BYTES, MAX_RECORD_BYTES, TextOptions
 

@@ -164,7 +164,11 @@ def _values(column: Any) -> Iterator[Any]:
     """Long values are converted one at a time, so that only one is ever copied."""
     types = extras.require("pyarrow.types", "Reading a table")
     is_coded = types.is_dictionary(column.type)
-    if is_coded and column.dictionary.nbytes * len(column) > MAX_DOCUMENT_BYTES:
+    # pyarrow cannot decode a dictionary of string views, which is how Polars writes a Categorical.
+    if is_coded and (
+        column.dictionary.nbytes * len(column) > MAX_DOCUMENT_BYTES
+        or str(column.type.value_type) == "string_view"
+    ):
         for index in column.indices.to_pylist():
             yield from [None] if index is None else _values(column.dictionary.slice(index, 1))
     elif is_coded:
