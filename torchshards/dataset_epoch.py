@@ -1,8 +1,10 @@
 """The epoch of a Dataset, which has to reach DataLoader workers that are already running."""
 
 import os
+import sys
 import weakref
 from multiprocessing.context import get_spawning_popen
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -64,6 +66,20 @@ class DatasetEpoch:
     def __setstate__(self, state: tuple[torch.Tensor, int]) -> None:
         self._shared, self._pid = state
         self._values = self._shared.numpy()
+
+
+def is_accelerate_starting_a_loop() -> bool:
+    """Whether `set_epoch` was called by the `__iter__` of a loader that Accelerate has prepared.
+
+    Such a loader passes on its own count of loops. That would change the rows of a validation set,
+    and undo the epoch that a resumed run has chosen. A call of the loader's `set_epoch` is meant.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_back:
+        if frame.f_globals.get("__name__") == "accelerate.data_loader":
+            return (frame.f_code.co_name, frame.f_back.f_code.co_name) == ("set_epoch", "__iter__")
+        frame = frame.f_back
+    return False
 
 
 def _share_all() -> None:

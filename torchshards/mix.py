@@ -6,7 +6,7 @@ from typing import Any
 from torchshards import _C, arguments
 from torchshards.arrays import ArrayCut, ArrayRows
 from torchshards.cuts import AnyCut, Cut
-from torchshards.dataset_epoch import DatasetEpoch
+from torchshards.dataset_epoch import DatasetEpoch, is_accelerate_starting_a_loop
 from torchshards.errors import DataError, warn
 from torchshards.mixing.file import read_mixture
 from torchshards.mixing.plan import Plan
@@ -84,7 +84,13 @@ class Mix(NativeDataset):
         One epoch holds only part of any source that has less weight than its size would give it.
         """
         epoch = arguments.integer("epoch", epoch, 0, NEVER // self._epoch_rows - 1)
-        if epoch * self._epoch_rows >= self._plan.end:
+        if is_accelerate_starting_a_loop():
+            if epoch and self._epoch.get() is None and self._may_warn:
+                self._warn_of_missed_rows()
+            return
+        if self._plan.end <= self._epoch_rows:
+            epoch = 0  # it holds every row that max_epochs allows, so a trainer may repeat it
+        elif epoch * self._epoch_rows >= self._plan.end:
             raise DataError(
                 f"the Mix has no rows for epoch {epoch}: every source has reached its max_epochs "
                 "by then. Raise max_epochs, or train for fewer epochs."
@@ -104,14 +110,13 @@ class Mix(NativeDataset):
 
     def _follow_epoch(self, rows_read: int) -> None:
         epoch = self._epoch.get()
-        if epoch is None and self._may_warn:
-            self._warn_if_repeating(self._epoch.count_rows(rows_read))
+        is_watched = epoch is None and self._may_warn
+        if is_watched and self._epoch.count_rows(rows_read) > _EPOCHS_TO_WARN_AFTER * self._size:
+            self._warn_of_missed_rows()
         self._first = (epoch or 0) * self._epoch_rows
         self._size = min(self._epoch_rows, self._plan.end - self._first)
 
-    def _warn_if_repeating(self, rows_read: int) -> None:
-        if rows_read <= _EPOCHS_TO_WARN_AFTER * self._size:
-            return
+    def _warn_of_missed_rows(self) -> None:
         self._may_warn = False
         in_epoch, in_all = self._plan.drawn_at(self._size), self._plan.drawn_at(NEVER)
         reachable = {name: min(rows, len(self._cuts[name])) for name, rows in in_all.items()}

@@ -76,6 +76,34 @@ def test_the_last_epoch_of_a_capped_mix_is_short_and_there_is_none_after_it():
         mix.set_epoch(2)
 
 
+def test_a_capped_mix_that_fits_in_one_epoch_gives_that_epoch_every_time():
+    mix = mix_of(max_epochs=1)
+    first = read(mix)
+    mix.set_epoch(3)
+    assert read(mix) == first and sorted(first) == [*range(18), *range(100, 106)]
+
+
+def prepared_by_accelerate(mix):
+    from accelerate.data_loader import prepare_data_loader
+
+    return prepare_data_loader(DataLoader(mix, 4), num_processes=1, process_index=0)
+
+
+def test_accelerates_own_count_of_loops_does_not_move_a_validation_mix():
+    batches = prepared_by_accelerate(mix_of())
+    first = read(batches)
+    with pytest.warns(UserWarning, match="6 others never appear"):
+        assert read(batches) == first == loaders_epochs(mix_of(), 1)[0]
+
+
+def test_under_accelerate_the_chosen_epoch_holds():
+    batches, epochs = prepared_by_accelerate(mix := mix_of()), loaders_epochs(mix, 4)
+    mix.set_epoch(2)  # as after a resume, when Accelerate counts from 0 again
+    assert read(batches) == read(batches) == epochs[2]
+    batches.set_epoch(3)  # as transformers' Trainer does, for training only
+    assert read(batches) == epochs[3]
+
+
 def test_a_second_epoch_without_set_epoch_is_warned_of_once():
     batches = DataLoader(mix_of(), 5, shuffle=True)
     next(iter(batches)), read(batches)
