@@ -70,6 +70,33 @@ def test_the_open_loop_of_a_thread_that_has_ended_holds_nothing_up():
     assert numbers(loader) == [1, 2]
 
 
+def test_a_refused_take_leaves_the_first_threads_samples_alone(tmp_path, monkeypatch, elsewhere):
+    ts.write_series(tmp_path, [[number] for number in range(9)])
+    samples, read = ts.Samples(ts.open_series(tmp_path), shuffle=False), ts.Series.__getitem__
+
+    def read_while_another_thread_takes(series, row):
+        with pytest.raises(RuntimeError, match="two threads at once"):
+            elsewhere(samples.take, 2)
+        return read(series, row)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(ts.Series, "__getitem__", read_while_another_thread_takes)
+        patched.delattr(ts.Loader, "seek")  # even a seek to the present step would be a race
+        rows = samples.take(3)
+    rows += elsewhere(samples.take, 2) + samples.take(1)
+    assert [row["series_id"] for row in rows] == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_take_that_fails_part_way_loses_no_samples(tmp_path, monkeypatch, elsewhere):
+    ts.write_series(tmp_path, [[number] for number in range(9)])
+    samples = ts.Samples(ts.open_series(tmp_path), shuffle=False)
+    samples.take(2)
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError) as kept_traceback:
+        patched.setattr(ts.Series, "__getitem__", lambda series, row: 1 / (row - 4))
+        samples.take(5)
+    assert kept_traceback and [row["series_id"] for row in elsewhere(samples.take, 3)] == [2, 3, 4]
+
+
 def test_of_two_threads_that_race_one_gets_every_batch():
     def run(loader, start, finish):
         seen, batches = [], None
