@@ -23,6 +23,7 @@ from torchshards.records.batches import RecordCut
 from torchshards.records.codec import Record, encode
 from torchshards.records.layout import Entries, Entry, Layout
 from torchshards.storage import paths
+from torchshards.storage.decoded import USUAL_DECODED_BYTES
 from torchshards.storage.local import local_name
 from torchshards.storage.lock import exclusive, exclusive_byte
 
@@ -64,12 +65,15 @@ class RecordCache(Dataset[Record]):
         if compression is not None:
             arguments.choice("compression", compression, ("zstd",))
         self.path = paths.absolute(path)
-        self._options = {
+        # These are pickled. The pickle is hashed for a `filter` of prepare that uses a cache, so
+        # a later option is left out at its default: else a repeated append would not be recognised.
+        self._options: dict[str, Any] = {
             "compression": compression,
             "durable": durable,
             "readonly": readonly,
-            "max_unpacked_bytes": most_bytes,
         }
+        if most_bytes != USUAL_DECODED_BYTES:
+            self._options["max_unpacked_bytes"] = most_bytes
         self._level = _ZSTD_LEVEL if compression else None
         self._layout = _open_layout(self.path, num_shards, readonly)
         self._layout.max_unpacked_bytes = most_bytes
