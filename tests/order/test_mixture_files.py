@@ -86,9 +86,10 @@ def test_the_files_folder_is_never_taken_for_a_pattern_and_a_file_url_is_underst
         assert mix.sources["web"][0].tolist() == row
 
 
-def test_a_source_that_repeats_another_is_warned_of(mix_from):
-    with pytest.warns(UserWarning, match="'web' and 'code' have the same path"):
-        mix_from(f'{WEB}weight = 1\n[sources.code]\nweight = 2\npath = "a.bin"')
+@pytest.mark.parametrize("path", ['"a.bin"', '"./a.bin"', '["*.bin"]\nrows = "windows"'])
+def test_a_source_that_repeats_another_is_warned_of(mix_from, path):
+    with pytest.warns(UserWarning, match="'web' and 'code' have the same files"):
+        mix_from(f"{WEB}weight = 1\n[sources.code]\nweight = 2\npath = {path}")
     assert len(mix_from(f'{WEB}[sources.code]\npath = "a.bin"\nrows = "packed"\neos_id = 0')) == 4
 
 

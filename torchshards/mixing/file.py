@@ -59,7 +59,7 @@ def read_mixture(path: paths.PathLike) -> tuple[dict[str, cuts.Cut], Recipe]:
         recipe = make_recipe(sources, weights or None, temperature, stages, max_epochs)
     except (TypeError, ValueError) as error:
         raise DataError(f"{place}: {error}") from None
-    _warn_of_repeats(file, tables)
+    _warn_of_repeats(file, tables, sources)
     return sources, recipe
 
 
@@ -129,14 +129,17 @@ def _from_folder(folder: Path, path: str) -> str | Path:
     return folder / given
 
 
-def _warn_of_repeats(file: Path, tables: dict[str, Any]) -> None:
+def _warn_of_repeats(file: Path, tables: dict[str, Any], sources: dict[str, cuts.Cut]) -> None:
     """A source that was copied, but whose path was never changed."""
     first_with: dict[str, str] = {}
-    for name, table in tables.items():
-        rows = sorted(item for item in table.items() if item[0] not in ("weight", "max_epochs"))
+    for name, cut in sources.items():
+        options = [
+            item for item in tables[name].items() if item[0] not in schema.Source.__annotations__
+        ]
+        rows = sorted(map(str, cut.corpus.files)), cut.kind, sorted(options)
         if (earlier := first_with.setdefault(repr(rows), name)) != name:
             warn(
-                f"{file}: the sources {earlier!r} and {name!r} have the same path and options, so "
-                "their rows are taken twice. Correct a path, or keep only one of them."
+                f"{file}: the sources {earlier!r} and {name!r} have the same files and options, "
+                "so their rows are taken twice. Correct a path, or keep only one of them."
             )
             return
