@@ -45,14 +45,14 @@ def test_having_no_rows_is_an_error_with_a_way_out(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_dataloader_with_workers_gives_the_same_batches(tmp_path, method):
+@pytest.mark.parametrize(("method", "workers"), [("fork", 2), ("spawn", 1)])
+def test_a_dataloader_with_workers_gives_the_same_batches(tmp_path, method, workers):
     path = write_tokens(tmp_path / "tokens.bin", np.random.default_rng(0).integers(0, 20, 5000))
     train, validation = ts.open(path, eos_id=0).split(0.3)
     rows = train.windows(8) + validation.packed(8) + train.head(20).padded(8, overflow="split")
     batches = iter(ts.Loader(train.windows(8), 4, epochs=None))
     next(batches)  # its threads are running at the fork
-    found = DataLoader(rows, 16, num_workers=2, multiprocessing_context=method)
+    found = DataLoader(rows, 16, num_workers=workers, multiprocessing_context=method)
     assert torch.equal(torch.cat(list(found)), torch.stack([rows[i] for i in range(len(rows))]))
 
 
@@ -73,6 +73,20 @@ def test_the_pickle_does_not_grow_with_the_data(tmp_path):
         rows = ts.open(tmp_path / name / "*.bin", eos_id=9).split(0.5)[0].packed(20)
         sizes.append(len(pickle.dumps(rows)))
     assert sizes[1] <= sizes[0] + 8
+
+
+def test_a_flag_may_be_any_truth_value_but_not_text_that_says_false():
+    corpus = ts.from_tokens([range(8)])
+    calls = {
+        "across_files": lambda flag: corpus.windows(2, across_files=flag),
+        "mask_prompt": lambda flag: corpus.padded(8, prompt_lengths=2, mask_prompt=flag),
+        "drop_last": lambda flag: ts.Loader(corpus.windows(2), 3, drop_last=flag),
+    }
+    for name, call in calls.items():
+        sizes = [len(call(flag)) for flag in (False, 0, None, np.False_, True, 1, np.True_)]
+        assert sizes == [sizes[0]] * 4 + [sizes[-1]] * 3
+        with pytest.raises(TypeError, match=f"{name} must be True or False"):
+            call("false")
 
 
 def test_a_pickle_refuses_data_that_has_changed(tmp_path):

@@ -136,9 +136,8 @@ class Cut(AnyCut):
 
 
 def windows(corpus: Corpus, length: int, *, across_files: bool = False) -> Cut:
-    cut = Cut(
-        corpus, "windows", *_check_shape(corpus, length, None), {"across_files": bool(across_files)}
-    )
+    options = {"across_files": arguments.flag("across_files", across_files)}
+    cut = Cut(corpus, "windows", *_check_shape(corpus, length, None), options)
     length = cut.length
     joining_helps = not across_files and corpus.num_tokens // length > len(cut)
     way_out = "Use a shorter length" + (", or across_files=True." if joining_helps else ".")
@@ -174,7 +173,9 @@ def padded(
         "overflow": arguments.choice("overflow", overflow, ("truncate", "split")),
         "min_length": arguments.integer("min_length", min_length),
         "trim_to_multiple": trim_to_multiple,
-        "prompt": _check_prompt(prompt_lengths, min_completion, mask_prompt),
+        "prompt": _check_prompt(
+            prompt_lengths, min_completion, arguments.flag("mask_prompt", mask_prompt)
+        ),
     }
     cut = Cut(corpus, "padded", *_check_shape(corpus, length, pad_id), options)
     if not len(cut):
@@ -213,4 +214,4 @@ def _check_prompt(lengths: Any, min_completion: int, masked: bool) -> tuple[int,
     if masked and not longest:
         raise ValueError("mask_prompt=True needs prompt_lengths=")
     min_completion = arguments.integer("min_completion", min_completion, 1, MAX_LENGTH)
-    return shortest, longest, min_completion, bool(masked)
+    return shortest, longest, min_completion, masked
