@@ -3,7 +3,7 @@ import math
 import pickle
 from collections import Counter
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
@@ -20,6 +20,7 @@ from support import plain, reference
 SIZES = {"web": 23, "code": 7, "books": 11, "math": 1}
 
 
+@cache
 def numbered(count, length=1):
     return ts.from_tokens([range(count * length)]).windows(length)
 

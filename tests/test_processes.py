@@ -2,8 +2,11 @@
 
 import json
 import signal
+from itertools import islice
 
 import pytest
+
+import torchshards as ts
 
 from support import reference, run_python, start_python, torchrun, write_tokens
 
@@ -37,10 +40,13 @@ def test_a_torchrun_job_resumes_on_other_world_and_batch_sizes(tmp_path):
     write_tokens(tmp_path / "tokens.bin", range(4 * 101))
     (tmp_path / "job.py").write_text(JOB)
     seen = []
-    for ranks, batch_size, steps in [(2, 5, 7), (3, 4, 6), (1, 9, 8)]:
+    for ranks, batch_size, steps in [(2, 5, 7), (3, 4, 6)]:
         result = torchrun(ranks, tmp_path / "job.py", tmp_path, batch_size, steps)
         assert result.returncode == 0, result.stderr
         seen += json.loads((tmp_path / "seen.json").read_text())
+    alone = ts.Loader(ts.open(tmp_path / "tokens.bin").windows(4), 9, seed=5, epochs=None)
+    alone.load_state_dict(json.loads((tmp_path / "state.json").read_text()))
+    seen += [int(row[0]) // 4 for batch in islice(alone, 8) for row in batch["input_ids"]]
     assert seen == [reference.shuffled_row(101, 5, *divmod(p, 101)) for p in range(70 + 72 + 72)]
 
 

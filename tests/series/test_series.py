@@ -314,7 +314,7 @@ def test_a_piece_that_is_supplied_twice_is_still_not_taken_from_its_readers(tmp_
 
     def read(row):
         pieces.fetch(row // 4)  # as a second request for it would
-        return series[row]["values"].unique().tolist() == [row]
+        return np.array_equal(series[row]["values"].numpy(), np.full((1, 2000), row))
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(read, rows))
