@@ -3,13 +3,14 @@
 import errno
 import functools
 import gc
+import multiprocessing.connection
 import os
 import pickle
 import shutil
 import signal
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
 from types import SimpleNamespace
 
 import pytest
@@ -24,7 +25,6 @@ from support import (
     run_python,
     sample_texts,
     snapshot,
-    start_python,
     texts_of,
     wait_until,
     write_jsonl,
@@ -237,17 +237,30 @@ def test_a_full_disk_at_any_write_leaves_nothing_that_opens_and_loses_no_shard(
     assert 10 < allowed < 99
 
 
-KILLED_AT_A_RENAME = """
-import os, signal, sys, torchshards as ts
-left, replace = int(sys.argv[3]), os.replace
-def replace_or_die(*paths):
-    global left
-    if (left := left - 1) < 0:
-        os.kill(os.getpid(), signal.SIGKILL)
-    replace(*paths)
-os.replace = replace_or_die
-ts.prepare(sys.argv[1], sys.argv[2], "bytes", shard_size=900_000, workers=2)
-"""
+def forked(function, *arguments):
+    """It starts much sooner than a new Python."""
+    process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    process.start()
+    return process
+
+
+def exit_code_of(process):
+    # This pipe closes only once its workers have gone too.
+    assert multiprocessing.connection.wait([process.sentinel], timeout=60)
+    process.join()
+    return process.exitcode
+
+
+def prepare_until_killed(source, out, renames):
+    allowed, replace = iter(range(renames)), os.replace
+
+    def replace_or_die(*paths):
+        if next(allowed, None) is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+        replace(*paths)
+
+    os.replace = replace_or_die
+    prepare(source, out, shard_size=900_000, workers=2)
 
 
 @pytest.mark.slow
@@ -259,9 +272,8 @@ def test_kill_9_before_any_rename_leaves_nothing_that_opens_and_keeps_finished_s
     whole, redone = snapshot(tmp_path / "whole", hidden=False), []
     for renames in range(100):
         out = tmp_path / str(renames)
-        with start_python(KILLED_AT_A_RENAME, source, out, renames) as process:
-            process.communicate(timeout=60)  # the pipes close only once its workers have gone too
-        if process.returncode != -signal.SIGKILL:
+        exit_code = exit_code_of(forked(prepare_until_killed, source, out, renames))
+        if exit_code != -signal.SIGKILL:
             break
         with pytest.raises(ts.DataError):
             ts.open(out)
@@ -269,41 +281,42 @@ def test_kill_9_before_any_rename_leaves_nothing_that_opens_and_keeps_finished_s
         prepare(source, out, shard_size=900_000)
         redone.append(sum(encoded))
         assert snapshot(out, hidden=False) == whole and not list(out.rglob("*.tmp"))
-    assert process.returncode == 0
+    assert exit_code == 0
     assert redone == sorted(redone, reverse=True) and len(set(redone)) >= 4 and redone[-1] == 0
 
 
-RANK = """
-import pathlib, sys, time, torchshards as ts
-def keep(text):
-    with open(sys.argv[3], "a") as log:
-        log.write("+")
-    while not pathlib.Path(sys.argv[3] + ".go").exists():
-        time.sleep(0.01)
-    return True
-print(ts.prepare(sys.argv[1], sys.argv[2], "bytes", filter=keep).fingerprint)
-"""
+def prepare_as_a_rank(source, out, log, report):
+    def keep(text):
+        with log.open("a") as file:
+            file.write("+")
+        while not log.with_suffix(".go").exists():
+            time.sleep(0.01)
+        return True
+
+    with report.open("w", buffering=1) as file, redirect_stderr(file):
+        print(ts.prepare(source, out, "bytes", filter=keep).fingerprint, file=file)
 
 
 @pytest.mark.slow
 def test_of_eight_ranks_one_builds_and_a_dead_holder_blocks_nobody(source, out, tmp_path):
-    log = tmp_path / "log"
+    log, reports = tmp_path / "log", [tmp_path / f"rank-{number}" for number in range(8)]
     with ExitStack() as stack:
 
-        def start():
-            process = stack.enter_context(start_python(RANK, source, out, log))
+        def start(report):
+            report.touch()
+            process = forked(prepare_as_a_rank, source, out, log, report)
             stack.callback(process.kill)
             return process
 
-        holder = start()
+        holder = start(tmp_path / "holder")
         wait_until(log.exists)
-        ranks = [start() for _ in range(8)]
-        assert all("waiting for another process" in rank.stderr.readline() for rank in ranks)
+        ranks = list(map(start, reports))
+        wait_until(lambda: all("waiting for another process" in r.read_text() for r in reports))
         holder.kill()
-        holder.wait()
-        (tmp_path / "log.go").touch()
-        results = {(rank.communicate(timeout=60)[0], rank.returncode) for rank in ranks}
-    assert results == {(ts.open(out).fingerprint + "\n", 0)}
+        holder.join()
+        log.with_suffix(".go").touch()
+        assert list(map(exit_code_of, ranks)) == [0] * 8
+    assert {report.read_text().split()[-1] for report in reports} == {ts.open(out).fingerprint}
     assert len(log.read_text()) == 1 + len(TEXTS)
 
 
