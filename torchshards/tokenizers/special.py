@@ -27,7 +27,8 @@ _END_OF_TEXT_ELSEWHERE = {
     199998: ("o200k_base", 199999),
     200000: ("Llama 4", 200001),
 }
-_CHOOSE = {"bos": "bos_id= to ts.load_tokenizer (--bos-id)", "eos": "eos_id= (--eos-id)"}
+# Not to the call that warns: stream and from_texts take neither.
+_CHOOSE = {role: f"{role}_id= to ts.load_tokenizer (--{role}-id)" for role in ("bos", "eos")}
 _ENDS_A_TURN = re.compile(r"(?i)turn|im_end|\beot(?![a-z])|<\|(?:end|user)\|>")
 _STARTS_A_TURN = re.compile(r"(?i)turn|im_start")
 
@@ -137,7 +138,7 @@ def _unsure_of_eos(guesses: list[str], definition: Definition) -> Doubt:
     chosen, *others = (f"{token} ({definition.ids[token]})" for token in guesses)
     message = (
         f"its files name no EOS, so {chosen} is a guess, and {' or '.join(others)} could be meant. "
-        "Put the model's tokenizer_config.json beside it, or pass eos_id= (--eos-id)."
+        f"Put the model's tokenizer_config.json beside it, or pass {_CHOOSE['eos']}."
     )
     return Doubt("eos", True, message)
 
