@@ -159,15 +159,17 @@ def test_hugging_face_datasets_in_memory_streamed_saved_and_by_name(tmp_path, mo
         ts.prepare(datasets.DatasetDict(train=dataset), tmp_path / "out", "bytes")
 
 
+@pytest.fixture(scope="module")
+def many_lines():
+    return [text.replace("\n", "") for text in sample_texts(9000, words=150)]
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.parquet"])
 def test_one_file_is_shared_out_and_the_bytes_do_not_depend_on_the_workers(
-    tmp_path, monkeypatch, name
+    tmp_path, monkeypatch, many_lines, name
 ):
     monkeypatch.setattr(plan, "_SMALLEST_TASK", 1)
-    texts, path = (
-        [text.replace("\n", "") for text in sample_texts(9000, words=150)],
-        tmp_path / name,
-    )
+    texts, path = many_lines, tmp_path / name
     if name == "a.parquet":
         pa.parquet.write_table(
             pa.table({"text": texts}), path, row_group_size=500, compression="none"
