@@ -68,7 +68,9 @@ def test_more_files_than_the_kernel_can_map(tmp_path):
     for number in range(2):
         write_tokens(tmp_path / f"{number}.bin", [number + 1])
     # Each entry is a file of its own to the reader, and gets its own mapping.
-    rows = ts.open([tmp_path / f"{number % 2}.bin" for number in range(count)]).windows(1)
+    files = [ts.TokenFile(tmp_path / f"{number}.bin", "uint16", [1]) for number in range(2)]
+    listed = ts.Description("listed", [files[number % 2] for number in range(count)])
+    rows = ts.open(tmp_path, format=lambda path, hints: listed).windows(1)
     loader = ts.Loader(rows, 1000, fields=["input_ids"], drop_last=False)
     assert sum(int(batch["input_ids"].sum()) for batch in loader) == count + count // 2
 

@@ -40,8 +40,10 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
 
 
 def _is_arrow(path: AnyPath, head: bytes) -> bool:
+    if not head.startswith((arrow_ipc.FILE_MAGIC, arrow_ipc.STREAM_MAGIC)):
+        return False
     if path.suffix == ".arrow":  # even if its header is damaged, which is then said
-        return head.startswith((arrow_ipc.FILE_MAGIC, arrow_ipc.STREAM_MAGIC))
+        return True
     found = signatures.identify(head)
     return found is not None and found.kind == "arrow"
 

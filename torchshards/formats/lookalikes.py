@@ -2,8 +2,7 @@
 
 import codecs
 import re
-
-import numpy as np
+import struct
 
 _FEWEST_BYTES, _FEWEST_BYTES_OF_TEXT = 64, 16  # less than this can look like anything
 _HIGHEST_ID = 2**20
@@ -22,15 +21,15 @@ def other_content(head: bytes, size: int) -> str | None:
         return None
     if b"\1\1\1\1" in head and not head.translate(None, b"\0\1"):
         return "a mask of booleans. If it is one, leave it out"
-    for width in (4, 8):
+    for width, float_code in ((4, "<f"), (8, "<d")):
         if _is_count_of_rest(head[:width], size - width):
             return (
                 f"a count of {width} bytes and then tokens. If it is, copy the tokens alone to a "
                 ".bin file"
             )
-        if _holds_ids(head, f"<f{width}"):
+        if _holds_ids(head, float_code):
             return f"ids stored as float{8 * width}. {_CONVERT}"
-    return f"big-endian ids. {_CONVERT}" if _holds_ids(head, ">u4") else None
+    return f"big-endian ids. {_CONVERT}" if _holds_ids(head, ">I") else None
 
 
 def _is_text(head: bytes) -> bool:
@@ -51,9 +50,11 @@ def _is_count_of_rest(field: bytes, rest: int) -> bool:
     return any(count * width == rest for width in widths)
 
 
-def _holds_ids(head: bytes, dtype: str) -> bool:
+def _holds_ids(head: bytes, code: str) -> bool:
     """Whole numbers in the range of ids, and more different ones than chance would give."""
-    values = np.frombuffer(head, dtype, len(head) // np.dtype(dtype).itemsize)
-    with np.errstate(invalid="ignore"):  # any bytes are read as floats here, even a NaN's
-        are_ids = ((values >= 0) & (values < _HIGHEST_ID) & (np.rint(values) == values)).all()
-    return bool(are_ids) and len(np.unique(values)) > 16
+    values = set()
+    for (value,) in struct.iter_unpack(code, head[: len(head) // 8 * 8]):
+        if not 0 <= value < _HIGHEST_ID or value != int(value):
+            return False
+        values.add(value)
+    return len(values) > 16

@@ -4,10 +4,16 @@ import hashlib
 from dataclasses import dataclass, field
 
 from torchshards.errors import DataError
+from torchshards.storage import codecs
 from torchshards.storage.cache import Cache
-from torchshards.storage.codecs import damage_errors, open_compressed
-from torchshards.storage.codecs import zstd as zstd  # release 0.1 had it here
 from torchshards.storage.remote import AnyPath, RemotePath
+
+
+def __getattr__(name: str) -> object:
+    """Release 0.1 had the zstd module here. It is now imported only when it is needed."""
+    if name == "zstd":
+        return codecs.zstd()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Compressed:
 
     def fetch_parts(self, start: int, stop: int) -> list[bytes]:
         try:
-            with self.path.open("rb") as file, open_compressed(self.codec, file) as unpacked:
+            with self.path.open("rb") as file, codecs.open_compressed(self.codec, file) as unpacked:
                 unpacked.seek(start)
                 # In steps, since `stop` comes from a manifest. One byte more shows a longer file.
                 parts, left = [], stop - start + (stop == self.size)
@@ -50,7 +56,7 @@ class Compressed:
                 cause = cause if digest.hexdigest() == self.checksum[1] else "it fails its checksum"
             if self._key_now() != self.cache_key:
                 cause = "it changed after it was opened"
-        except damage_errors(self.codec) as error:
+        except codecs.damage_errors(self.codec) as error:
             cause = str(error)
         if cause:
             raise DataError(f"{self.path}: cannot be unpacked ({cause}). Restore the file.")
