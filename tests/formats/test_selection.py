@@ -71,8 +71,11 @@ def test_a_folder_of_splits_is_refused_and_a_glob_of_them_is_warned_of(read, nam
     assert len(chosen([f"data/{name}" for name in names])) == len(names)
 
 
-def test_a_held_out_name_among_plain_ones_is_only_suspicious():
-    write("data/web.jsonl", "data/test.jsonl")
+@pytest.mark.parametrize(
+    "names", [("web.jsonl", "test.jsonl"), ("Training Day.txt", "The Acid Test.txt")]
+)
+def test_a_held_out_name_among_plain_ones_or_in_a_title_is_only_suspicious(names):
+    write(*(f"data/{name}" for name in names))
     with pytest.warns(UserWarning, match="held-out"):
         assert len(chosen("data")) == 2
 

@@ -141,6 +141,11 @@ def test_what_has_no_magic_number_is_warned_of(tmp_path, name, content):
         ts.open(tmp_path / "a.bin")
 
 
+def test_a_sentence_that_starts_with_a_number_is_no_status_line():
+    assert signatures.identify(b"503 Service Unavailable\n")
+    assert not signatures.identify(b"300 Spartans held the pass\n")
+
+
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
 def test_real_ids_look_like_nothing_else(tmp_path, dtype):
     characters = list(b"The quick brown fox jumps over the lazy dog. " * 9)

@@ -240,7 +240,8 @@ def check_splits(
         f"{name}: {'holds' if in_folder else 'matches'} both training and held-out data ({clash}). "
         "Choose one split, with a glob such as '*train*'. To take them all, list them one by one."
     )
-    if in_folder and "train" in stated and None not in stated:
+    has_titles = any(" " in path.name and _is_prose(path) for path in files)  # "Training Day.txt"
+    if in_folder and "train" in stated and None not in stated and not has_titles:
         raise DataError(message)
     suspect("splits", message)
 

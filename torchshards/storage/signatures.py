@@ -8,6 +8,7 @@ import re
 import struct
 import zlib
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import NamedTuple
 
 from torchshards.errors import DataError
@@ -123,8 +124,9 @@ _PICKLE = (
     rb"|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8"  # torch.save before ZIP archives
 )
 _SPACE = rb"(?:\xef\xbb\xbf)?\s*"
+_STATUS_LINES = "|".join(f"{status.value}:? {status.phrase}" for status in HTTPStatus).encode()
 _SHORT_REPLY = (
-    rb"(?i)(?:[345][0-9][0-9]:? [a-z][a-z ]{5,40}|(?:entry |repository |revision )?not found"
+    rb"(?i)(?:" + _STATUS_LINES + rb"|(?:entry |repository |revision )?not found"
     rb"|unauthorized|forbidden|access denied|too many requests|internal server error"
     rb"|invalid (?:username or password|credentials)[ -~]*"
     rb"|access to (?:model|dataset) \S+ is restricted[ -~]*"
