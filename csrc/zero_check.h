@@ -20,10 +20,11 @@ class ZeroCheck {
       : sha256_(std::move(sha256)), intact_bytes_(std::move(intact_bytes)) {}
 
   // Whether found(offset) holds for any of a few tokens among these bytes: the first, the last,
-  // and some between them, less than a page apart.
+  // and some between them, less than a page apart. Damage comes in whole disk sectors, so closer
+  // probes would only slow short rows down.
   template <class Found>
   static bool any_probe(uint64_t size, uint32_t token_width, Found&& found) {
-    const uint64_t stride = std::clamp<uint64_t>(size / 32 * 8, 8, 2048);
+    const uint64_t stride = std::clamp<uint64_t>(size / 32 * 8, 512, 2048);
     for (uint64_t offset = 0; offset < size; offset += stride) {
       if (found(offset)) return true;
     }

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,10 @@ from torchshards.series.columns import (
 from torchshards.storage.decoded import MOST_RATIO, USUAL_DECODED_BYTES, DecodedPieces
 
 _PROBES = 4  # part of the fingerprint that saved states hold
+_LZ4_MARK_BYTES = 12
+_LZ4_OWN_CHECKS = (
+    0x1C  # a frame's flags for block checksums, a stated size and a checksum of it all
+)
 
 
 @dataclass(frozen=True)
@@ -185,19 +190,26 @@ def _decode_buffer(pyarrow: Any, file: Any, place: tuple[int, int], codec: str, 
     offset, size = place
     if size < 8:
         return b""
-    file.seek(offset)
-    stored = file.read_buffer(size)
-    if stored.size < size:
+    if offset + size > file.size():
         raise ValueError("it is cut short")
-    stated, packed = int.from_bytes(stored[:8].to_pybytes(), "little", signed=True), stored[8:]
+    file.seek(offset)
+    stated = int.from_bytes(file.read(8), "little", signed=True)
     if not -1 <= stated <= most:
         raise ValueError(f"a buffer claims {stated:,} bytes")
+    room = memoryview(pyarrow.allocate_buffer(size - 8 + _LZ4_MARK_BYTES)).cast("B")
+    packed = room[: size - 8]
+    if file.readinto(packed) < len(packed):
+        raise ValueError("it is cut short")
     if stated <= 0:  # -1 marks a buffer that was not worth compressing
         return packed if stated else b""
-    if codec == "zstd":
+    if codec == "zstd" or len(packed) < 11 or packed[4] & _LZ4_OWN_CHECKS:
         return pyarrow.decompress(packed, stated, codec)
-    # For LZ4, decompress() does not notice too few bytes, and returns uninitialised memory.
-    decoded = pyarrow.CompressedInputStream(packed, codec).read_buffer(stated + 1)
-    if decoded.size != stated:
+    # decompress() does not notice an LZ4 frame that gives too few bytes, and leaves the rest as
+    # whatever was in memory. A stream would notice, but is a third slower. So the frame gets one
+    # more block, of random bytes stored as they are, which must come out in the right place.
+    mark = os.urandom(8)
+    room[len(packed) - 4 :] = struct.pack("<I8sI", 1 << 31 | len(mark), mark, 0)
+    decoded = pyarrow.decompress(room, stated + len(mark), codec)
+    if decoded[stated:].to_pybytes() != mark:
         raise ValueError(f"a buffer does not hold the {stated:,} bytes that it claims")
-    return decoded
+    return decoded[:stated]
