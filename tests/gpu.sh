@@ -47,8 +47,13 @@ fi
 if [[ $sanitize ]]; then
   # Without torch's pool, each tensor is an allocation with bounds of its own. Graphs and the
   # tests of waiting need that pool.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --error-exitcode 1 \
-    "${tests[@]}" -m kernel --exitfirst --ignore tests/device/test_gpu.py "${files[@]}"
+  # By default the tool gives up on a program that makes no CUDA call in its first ten seconds.
+  mkdir -p build
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --launch-timeout 0 --error-exitcode 1 \
+    "${tests[@]}" -m kernel --exitfirst --ignore tests/device/test_gpu.py "${files[@]}" |
+    tee build/sanitizer.log
+  grep --quiet 'ERROR SUMMARY: 0 errors' build/sanitizer.log # or else it never attached
+  exit
 fi
 status=0
 timeout 300 "${tests[@]}" -m gpu "${files[@]}" || status=$?

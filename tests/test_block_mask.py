@@ -67,8 +67,11 @@ def test_attention_equals_that_under_a_dense_mask(causal, compiled):
     expected = torch.nn.functional.scaled_dot_product_attention(
         q, k, v, dense.tril() if causal else dense
     )
-    attend = torch.compile(flex_attention) if compiled else flex_attention
-    found = attend(q, k, v, block_mask=ts.block_mask(batch, causal=causal))
+
+    def step(q, k, v, batch):
+        return flex_attention(q, k, v, block_mask=ts.block_mask(batch, causal=causal))
+
+    found = (torch.compile(step, fullgraph=True) if compiled else step)(q, k, v, batch)
     torch.testing.assert_close(found, expected)
 
 

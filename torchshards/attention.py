@@ -82,6 +82,8 @@ def block_mask(
         touched &= lasts[:, None] >= firsts
         full &= firsts[:, None] >= lasts
     partial = touched & ~full
+    # The mask_mod reads the batch's own tensor: within a compiled step, flex_attention's CPU kernel
+    # cannot read one that was computed there.
     return BlockMask(
         (length, length),
         *_listed(partial),
@@ -89,7 +91,7 @@ def block_mask(
         *_listed(partial.mT),
         *_listed(full.mT),
         BLOCK_SIZE=(block_size, block_size),
-        mask_mod=_within(documents, causal),
+        mask_mod=_within(lambda row, token: token - position_ids[row, token], causal),
     )
 
 
@@ -106,14 +108,16 @@ def document_mask_mod(batch: Mapping[str, Any], *, causal: bool = True) -> MaskM
     Padding attends to padding, so that no row of the mask is empty.
     """
     (documents,) = _fields(batch, "document_ids")
-    return _within(documents, causal)
+    return _within(lambda row, token: documents[row, token], causal)
 
 
-def _within(documents: torch.Tensor, causal: bool) -> MaskMod:
+def _within(
+    document_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], causal: bool
+) -> MaskMod:
     def mask_mod(
         row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor
     ) -> torch.Tensor:
-        together: torch.Tensor = documents[row, query] == documents[row, key]
+        together = document_of(row, query) == document_of(row, key)
         return together & (query >= key) if causal else together
 
     return mask_mod

@@ -316,7 +316,7 @@ class Loader:
         return {
             "step": self.step,
             **{key: sum(source[key] for source in sources.values()) for key in ("rows", "tokens")},
-            "wait_share": self._waited / elapsed,
+            "wait_share": (self._waited - self._destination.waits.seconds) / elapsed,
             "sources": sources,
         }
 
@@ -324,7 +324,8 @@ class Loader:
         """Ends the threads and frees the buffers. Batches and `state_dict` stay usable."""
         self._closed = True
         self._stop()
-        self._feed, self._destination = None, Destination(self._device, self._threads, self._out)
+        self._feed = None
+        self._destination.free_memory()
 
     def __enter__(self) -> "Loader":
         return self

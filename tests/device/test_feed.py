@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from itertools import islice
+from itertools import count, islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import torchshards as ts
-from torchshards.device import kernel
+from torchshards import loader as loader_module
+from torchshards.device import feed, kernel
 
 from support import plain, reference
 from support.doubles import LateLink, host_kernels, loader_through
@@ -46,6 +47,16 @@ def test_one_copy_a_step_and_no_wait_while_the_device_keeps_up(counting):
     loader = loader_through(link, host_kernels(), counting(600), 4)
     assert len(list(loader)) == len(link.sizes) == 150
     assert link.waits == 0
+
+
+def test_waiting_for_the_device_does_not_count_as_waiting_for_batches(counting, monkeypatch):
+    """The clock moves a second at each wait for the device, and a little at each other look."""
+    link, looks = LateLink(lateness=1000), count()
+    for module in (loader_module, feed):
+        monkeypatch.setattr(module, "perf_counter", lambda: 1 + link.waits + next(looks) * 1e-6)
+    with loader_through(link, None, counting(600), 4) as loader:
+        list(loader)
+    assert link.waits > 100 and 0 < loader.progress()["wait_share"] < 0.01
 
 
 @pytest.mark.parametrize(("resident", "most"), [(False, 8 * (2 * 100 + 110)), (True, 8 * 110)])

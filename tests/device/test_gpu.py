@@ -63,12 +63,16 @@ def test_a_plain_cuda_is_the_callers_device_in_a_prefetching_thread(rows):
     def first_device(batches):
         return next(iter(batches))["input_ids"].device.index
 
-    made_before = ts.Loader(rows, 8, device="cuda")
+    torch.empty(1, device="cuda:0")
+    made_before, never_seen = (ts.Loader(rows, 8, device="cuda") for _ in range(2))
     with torch.cuda.device(LAST_DEVICE):
         made_under, begun_under = ts.Loader(rows, 8, device="cuda"), iter(made_before)
         used_after = ts.Loader(rows, 8, device="cuda")
         assert in_a_new_thread(lambda: first_device(made_under)) == LAST_DEVICE
         assert in_a_new_thread(lambda: first_device(begun_under)) == LAST_DEVICE
+        if LAST_DEVICE:  # both have a context, and the thread that made it was last seen on 0
+            with pytest.warns(UserWarning, match="taken to mean cuda:0"):
+                assert in_a_new_thread(lambda: first_device(never_seen)) == 0
     assert first_device(used_after) == 0  # in its own thread, the current device decides
 
 

@@ -7,7 +7,7 @@ import torch
 
 from torchshards.arrays import ArraySpec
 from torchshards.device.arrays import Arrays, HostArrayFeed
-from torchshards.device.feed import DeviceFeed, Feed, HostFeed, Transfer
+from torchshards.device.feed import DeviceFeed, DeviceWaits, Feed, HostFeed, Transfer
 from torchshards.device.kernel import checked_kernels
 from torchshards.device.link import CurrentDevice, Link
 from torchshards.device.tokens import ExpandedTokens, NarrowTokens, ResidentCorpora
@@ -40,6 +40,7 @@ class Destination:
     def __init__(self, device: torch.device, threads: int, out: Batch) -> None:
         self._device, self._threads, self._out = device, threads, out
         self._resident: ResidentCorpora | None = None
+        self.waits = DeviceWaits()
         is_unchosen = device.type != "cpu" and device.index is None
         self._current = CurrentDevice(device.type) if is_unchosen else None
 
@@ -47,6 +48,9 @@ class Destination:
         """Call it from each thread that handles the loader before its first batch."""
         if self._current:
             self._current.note()
+
+    def free_memory(self) -> None:
+        self._resident = None
 
     def make_feed(self, spec: BatchSpec | ArraySpec) -> Feed:
         if self._device.type == "cpu":
@@ -65,7 +69,7 @@ class Destination:
     def make_device_feed(
         self, spec: BatchSpec | ArraySpec, link: Link, kernels: ModuleType | None
     ) -> Feed:
-        return DeviceFeed(link, self._transfer(spec, link, kernels))
+        return DeviceFeed(link, self._transfer(spec, link, kernels), self.waits)
 
     def _transfer(
         self, spec: BatchSpec | ArraySpec, link: Link, kernels: ModuleType | None

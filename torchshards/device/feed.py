@@ -1,6 +1,8 @@
 """Feeds: the native ring, ending in host memory or on a device."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -77,11 +79,18 @@ class Transfer(Protocol):
         """Queues the work on `stream`, which is the current one, and does not wait for it."""
 
 
+@dataclass
+class DeviceWaits:
+    """How long the host has waited for the device to catch up. That is the model's time."""
+
+    seconds: float = 0.0
+
+
 class DeviceFeed:
     """Sends each step on the caller's stream, and refills a slot only once it has been copied."""
 
-    def __init__(self, link: Link, transfer: Transfer) -> None:
-        self._link, self._transfer = link, transfer
+    def __init__(self, link: Link, transfer: Transfer, waits: DeviceWaits) -> None:
+        self._link, self._transfer, self._waits = link, transfer, waits
         self._slots = transfer.make_slots()
         self._depth = len(self._slots)
         self._events = [link.event() for _ in self._slots]  # each behind its slot's last copy
@@ -102,8 +111,10 @@ class DeviceFeed:
             ring.close()
 
     def _wait_for_copies(self) -> None:
+        began = perf_counter()
         for step in range(self._released, self._taken):
             self._events[step % self._depth].synchronize()
+        self._waits.seconds += perf_counter() - began
 
     def _next(self) -> Batch:
         if (stream := self._link.current_stream()) is None:
@@ -112,7 +123,11 @@ class DeviceFeed:
         ring, events, depth = self._ring, self._events, self._depth
         assert ring is not None
         if self._taken - self._released == depth:  # the host is a whole ring ahead of the device
+            began = perf_counter()
             events[self._released % depth].synchronize()
+            self._waits.seconds += perf_counter() - began
+            ring.release()
+            self._released += 1
         while self._released < self._taken and events[self._released % depth].query():
             ring.release()
             self._released += 1

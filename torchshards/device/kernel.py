@@ -8,7 +8,7 @@ import torch
 
 from torchshards import _C
 from torchshards.corpus import from_tokens
-from torchshards.device.feed import DeviceFeed, Feed, HostFeed
+from torchshards.device.feed import DeviceFeed, DeviceWaits, Feed, HostFeed
 from torchshards.device.link import Link
 from torchshards.device.tokens import NarrowTokens, ResidentCorpora
 from torchshards.errors import warn
@@ -79,7 +79,8 @@ def _check(kernels: ModuleType, link: Link, stream: int, highest: int) -> None:
     ):
         spec = BatchSpec((rows._cut,), len(rows) + 1, (*FIELDS, "max_seqlen"), mask_boundaries=True)
         expected = _first_batch(HostFeed(spec, 0, {}), spec)
-        found = _first_batch(DeviceFeed(link, NarrowTokens(spec, 0, {}, link, kernels)), spec)
+        transfer = NarrowTokens(spec, 0, {}, link, kernels)
+        found = _first_batch(DeviceFeed(link, transfer, DeviceWaits()), spec)
         for name in FIELDS:
             if not torch.equal(found[name].cpu(), expected[name]):
                 raise UnusableKernels(f"it gave wrong {name}")

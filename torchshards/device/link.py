@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import torch
 
+from torchshards.errors import warn
+
 
 class Event(Protocol):
     def record(self, stream: Any) -> None: ...
@@ -108,4 +110,9 @@ class CurrentDevice:
             in_use = list(filter(has_context, range(torch.cuda.device_count())))
             if len(in_use) == 1:
                 return torch.device("cuda", in_use[0])
+            if in_use:
+                warn(
+                    'device="cuda" is taken to mean cuda:0, since the thread that takes the batches '
+                    f'has chosen no other, but devices {in_use} are in use. Name one, as in "cuda:1".'
+                )
         return torch.device(self._type, self._index)
