@@ -316,7 +316,7 @@ class Loader:
         return {
             "step": self.step,
             **{key: sum(source[key] for source in sources.values()) for key in ("rows", "tokens")},
-            "wait_share": (self._waited - self._destination.waits.seconds) / elapsed,
+            "wait_share": max(0.0, self._waited - self._destination.waits.seconds) / elapsed,
             "sources": sources,
         }
 

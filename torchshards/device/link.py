@@ -112,7 +112,8 @@ class CurrentDevice:
                 return torch.device("cuda", in_use[0])
             if in_use:
                 warn(
-                    'device="cuda" is taken to mean cuda:0, since the thread that takes the batches '
-                    f'has chosen no other, but devices {in_use} are in use. Name one, as in "cuda:1".'
+                    'device="cuda" is taken to mean cuda:0, since the thread that takes the '
+                    f"batches has chosen no other, but devices {in_use} are in use. Name one, as "
+                    'in device="cuda:1".'
                 )
         return torch.device(self._type, self._index)
