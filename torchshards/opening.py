@@ -51,7 +51,7 @@ def open(
         use_index: False finds documents by `eos_id`, for files whose samples are packed windows.
         column: which column has the ids, if there are several and none is input_ids or tokens.
         metadata: the path of a single file's JSON sidecar.
-        vocab_size: refuse files whose width or first ids do not fit it.
+        vocab_size: refuse files whose width or first ids do not fit it. Rows check every id.
         format: your own `describe(path, hints)`, which is tried before the built-in ones.
         storage_options: for fsspec, such as {"anon": True} or {"endpoint_url": ...}.
         cache_dir, cache_size: where remote and compressed data is kept, and how much ("200GB").

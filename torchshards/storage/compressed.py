@@ -9,13 +9,6 @@ from torchshards.storage.cache import Cache
 from torchshards.storage.remote import AnyPath, RemotePath
 
 
-def __getattr__(name: str) -> object:
-    """Release 0.1 had the zstd module here. It is now imported only when it is needed."""
-    if name == "zstd":
-        return codecs.zstd()
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
 @dataclass(frozen=True)
 class Compressed:
     path: AnyPath
