@@ -49,11 +49,12 @@ Sources::Sources(std::vector<std::shared_ptr<const Rows>> all, std::vector<uint3
 }
 
 void Sources::copy_narrow(size_t source, Range tokens, void* out) const {
+  require(source < rows.size(), "there is no such source");
   require(tokens.count <= UINT32_MAX, "too many tokens");
   Reader reader;
   Gatherer gatherer;
   Warmer none;
-  gatherer.add(reader, rows.at(source)->corpus(), largest_ids[source], tokens, false, 0, 0);
+  gatherer.add(reader, rows[source]->corpus(), largest_ids[source], tokens, false, 0, 0);
   gatherer.copy(reader, 0, gatherer.size(), {static_cast<uint8_t*>(out), token_bytes, nullptr, 0},
                 none);
 }

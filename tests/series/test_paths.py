@@ -81,7 +81,7 @@ def test_a_broken_link_is_not_passed_over():
         ("<!DOCTYPE html><html>", "is an HTML page"),
         ("", "is empty"),
         ("Entry not found", "is a server's error message"),
-        ("FEA1" + "\0" * 20, "is Feather version 1"),
+        ("FEA1" + "\0" * 20, "is a Feather file of version 1"),
     ],
 )
 def test_what_is_not_arrow_is_named(content, message):

@@ -86,9 +86,9 @@ def _refuse_other_format(path: AnyPath, head: bytes) -> None:
     found = signatures.identify(head)
     if found and found.kind in ("error reply", "html", "xml"):
         raise found.error(path)
-    if found or head.startswith(b"FEA1"):
+    if found:
         raise DataError(
-            f"{path}: is {found.what if found else 'Feather version 1'}, not an Arrow IPC file. "
+            f"{path}: is {found.what}, not an Arrow IPC file. "
             "Read it with the tool for that, and write it with pyarrow.feather.write_feather."
         )
 
