@@ -3,9 +3,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-NATIVE := $(wildcard csrc/*.* csrc/include/*/*.h)
-CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h tests/native/*/*.h benchmarks/*.cpp benchmarks/*/*/*.cpp)
-CXX_FILES += $(wildcard tests/cuda_simulator/*.cpp tests/cuda_simulator/runtime/*)
+NATIVE := $(shell find csrc -type f)
+CXX_FILES := $(NATIVE) $(shell find tests benchmarks -name '*.cpp' -o -name '*.h')
 WITHOUT_VENV := PATH="$(subst $(BIN):,,$(PATH))"
 
 .PHONY: demo test test-cuda lint format setup gpu clean
@@ -17,7 +16,7 @@ test: setup
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder \
 	  -m "not torchrun"
 	$(BIN)/python -m pytest -m torchrun
-	PYTHONPATH=.venv/tokenizers-1 $(BIN)/python -m pytest tests/tokenizers
+	PYTHONPATH=.venv/tokenizers-1 $(BIN)/python -m pytest tests/text/tokenizers
 
 # The GPU tests on a simulated runtime. It needs nvcc from CUDA 13, and 5 GB for torch's CUDA build.
 test-cuda: .venv/cuda/ready

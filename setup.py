@@ -23,7 +23,7 @@ from setuptools.command.build_py import build_py
 CSRC = Path("csrc")
 PUBLIC_HEADERS = CSRC / "include"
 HEADERS = sorted(map(str, CSRC.rglob("*.h")))
-CUDA_BINDING, CUDA_KERNELS = CSRC / "module_cuda.cpp", CSRC / "expand_cuda.cu"
+CUDA_BINDING, CUDA_KERNELS = CSRC / "python/cuda_module.cpp", CSRC / "tokens/expand_cuda.cu"
 ARCHITECTURES = (80, 90, 100)
 
 CUDA_MODE = os.environ.get("TORCHSHARDS_CUDA", "auto")
@@ -46,7 +46,7 @@ def extension(name: str, sources: list[Path]) -> Extension:
         name,
         sorted(map(str, sources)),
         depends=[*HEADERS, str(CUDA_KERNELS)],
-        include_dirs=[str(PUBLIC_HEADERS.resolve())],
+        include_dirs=[str(CSRC.resolve()), str(PUBLIC_HEADERS.resolve())],
         extra_compile_args=[*CXX_FLAGS, "-isystem", pybind11.get_include()],
         extra_link_args=["-pthread"],
         language="c++",
@@ -81,7 +81,8 @@ def compile_kernels(nvcc: str, folder: Path) -> Path:
     if not targets:
         raise RuntimeError(f"{nvcc} is too old: it cannot compile for sm_{ARCHITECTURES[0]}")
     oldest = min(int(re.sub(r"\D", "", name)) for name in known)
-    command = [nvcc, "-std=c++17", "-O3", "-lineinfo", "--threads=0", f"-I{PUBLIC_HEADERS}"]
+    command = [nvcc, "-std=c++17", "-O3", "-lineinfo", "--threads=0"]
+    command += [f"-I{CSRC}", f"-I{PUBLIC_HEADERS}"]
     command += ["-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"]
     command += ["-Werror=all-warnings", "-Xcompiler=-Werror"] if WERROR else []
     command += [f"-gencode=arch=compute_{number},code=sm_{number}" for number in targets]
@@ -137,7 +138,7 @@ NVCC = None if CUDA_MODE == "0" else find_nvcc()
 if CUDA_MODE == "1" and NVCC is None:
     sys.exit("TORCHSHARDS_CUDA=1, but nvcc is not on PATH or under CUDA_HOME.")
 
-extensions = [extension("torchshards._C", [*set(CSRC.glob("*.cpp")) - {CUDA_BINDING}])]
+extensions = [extension("torchshards._C", [*set(CSRC.rglob("*.cpp")) - {CUDA_BINDING}])]
 if NVCC is not None:
     extensions.append(extension("torchshards._cuda", [CUDA_BINDING]))
     extensions[-1].optional = CUDA_MODE == "auto"

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 import torchshards as ts
-from torchshards.corpus import in_memory
+from torchshards.tokens.corpus import in_memory
 
 import harness
 

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchshards as ts
-from torchshards import device
+from torchshards.loading import feeds as device
 
 import harness
 

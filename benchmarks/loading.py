@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 import torchshards as ts
-from torchshards import measure as timing
+from torchshards.cli import measure as timing
 
 import harness
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import torchshards as ts
-from torchshards.storage.store import Store
+from torchshards.storage.remote.store import Store
 
 import harness
 

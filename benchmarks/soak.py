@@ -28,7 +28,7 @@ import torch
 from numpy.typing import NDArray
 
 import torchshards as ts
-from torchshards import Loader, Mix  # now, or else every forked rank would import them
+from torchshards import Loader, Mix
 
 LENGTH, PAD, IGNORED = 16, 0, -100
 KINDS = ("windows", "padded", "packed")

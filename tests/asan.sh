@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests of damaged records and series on a copy of the extension that is built with ASan
 # and UBSan. That covers the parsing which only Python reaches. Arguments replace the choice of
-# tests, so a long run is: TORCHSHARDS_FUZZ_ROUNDS=1000 bash tests/asan.sh -k damage tests/formats
+# tests, so a long run is: TORCHSHARDS_FUZZ_ROUNDS=1000 bash tests/asan.sh -k damage tests/tokens/formats
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$PWD/.venv/bin/python

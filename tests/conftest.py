@@ -79,7 +79,7 @@ def kernel_launches(request):
     if not request.node.get_closest_marker("kernel"):
         yield
         return
-    from torchshards.device.kernel import checked_kernels
+    from torchshards.loading.kernel import checked_kernels
 
     kernels = checked_kernels(torch.device("cuda", 0))
     assert kernels, "the kernel never launched: see `torchshards doctor`"

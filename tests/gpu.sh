@@ -5,8 +5,8 @@
 #   --sanitize     run the tests of the kernel under compute-sanitizer instead
 #   --quick        run the benchmark at a toy size, only to see that it works
 set -euo pipefail
-needed=(torch numpy setuptools pybind11 pytest pytest-timeout hypothesis)
-wanted=(orjson backports.zstd) # for the test that prepares text, and for zstd data
+needed=(torch numpy lazy_loader setuptools pybind11 pytest pytest-timeout hypothesis)
+wanted=(orjson msgspec webencodings backports.zstd) # for the test that prepares text, and for zstd data
 
 wheels='' sanitize='' benchmark_options=()
 while (($#)); do
@@ -39,10 +39,10 @@ done
 TORCHSHARDS_CUDA=1 "$python" setup.py --quiet build_ext --inplace
 "$python" -m torchshards doctor
 tests=("$python" -m pytest -q --no-skips --timeout 100 -W 'error:torchshards falls back')
-files=(tests/device tests/test_{fields,ops,block_mask}.py tests/records/test_batches.py)
-if ! has orjson; then
-  echo "The test that prepares text is left out, since it needs orjson."
-  files+=(--ignore tests/device/test_text_to_gpu.py)
+files=(tests/loading/{device,test_ops.py,test_block_mask.py} tests/tokens/test_fields.py tests/records/test_batches.py)
+if ! { has orjson && has msgspec && has webencodings; }; then
+  echo "The test that prepares text is left out, since it needs orjson, msgspec and webencodings."
+  files+=(--ignore tests/loading/device/test_text_to_gpu.py)
 fi
 if [[ $sanitize ]]; then
   # Without torch's pool, each tensor is an allocation with bounds of its own. Graphs and the
@@ -50,7 +50,7 @@ if [[ $sanitize ]]; then
   # By default the tool gives up on a program that makes no CUDA call in its first ten seconds.
   mkdir -p build
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --launch-timeout 0 --error-exitcode 1 \
-    "${tests[@]}" -m kernel --exitfirst --ignore tests/device/test_gpu.py "${files[@]}" |
+    "${tests[@]}" -m kernel --exitfirst --ignore tests/loading/device/test_gpu.py "${files[@]}" |
     tee build/sanitizer.log
   grep --quiet 'ERROR SUMMARY: 0 errors' build/sanitizer.log # or else it never attached
   exit

@@ -9,10 +9,10 @@ class Shuffle:
     feistel: ClassVar[Shuffle]
     affine: ClassVar[Shuffle]
 
-class Tail:
-    drop: ClassVar[Tail]
-    fill: ClassVar[Tail]
-    carry_over: ClassVar[Tail]
+class Remainder:
+    drop: ClassVar[Remainder]
+    fill: ClassVar[Remainder]
+    carry_over: ClassVar[Remainder]
 
 class Blocks:
     def __len__(self) -> int: ...
@@ -29,7 +29,7 @@ class Interleave:
     def counts(self, positions: int, /) -> NDArray[np.uint64]: ...
     def longest_within(self, limits: NDArray[np.uint64], most: int, /) -> int: ...
 
-class Stretch:
+class MixtureInterval:
     def __init__(
         self,
         start: int,
@@ -42,12 +42,14 @@ class Stretch:
     ) -> None: ...
 
 class Mixture:
-    def __init__(self, orders: Sequence[Order], stretches: Sequence[Stretch], /) -> None: ...
+    def __init__(
+        self, orders: Sequence[Order], stretches: Sequence[MixtureInterval], /
+    ) -> None: ...
     def draw(self, first: int, count: int, /) -> tuple[list[int], list[int]]: ...
 
 class Steps:
     def __init__(
-        self, epoch_rows: int, step_rows: int, tail: Tail, origin: Sequence[int], /
+        self, epoch_rows: int, step_rows: int, tail: Remainder, origin: Sequence[int], /
     ) -> None: ...
     def start_of(self, step: int, /) -> list[int]: ...
     def after(self, steps: int, /) -> list[int]: ...
@@ -265,7 +267,7 @@ def record_fields(
     path: bytes, key: int, offset: int, record: NDArray[np.uint8], types: dict[str, Any], /
 ) -> _Fields: ...
 
-class RecordSource:
+class RecordTable:
     def __init__(
         self,
         paths: Sequence[bytes],
@@ -289,7 +291,7 @@ class WantedField:
     ) -> None: ...
 
 def record_request(
-    sources: Sequence[RecordSource], fields: Sequence[WantedField], ahead_bytes: int, /
+    sources: Sequence[RecordTable], fields: Sequence[WantedField], ahead_bytes: int, /
 ) -> ArrayRequest: ...
 
 class ListLevel:
@@ -298,7 +300,7 @@ class ListLevel:
 class SeriesColumn:
     def __init__(self, name: str, dtype: str, item_bytes: int, is_text: bool, /) -> None: ...
 
-class SeriesBlock:
+class ArrowBatch:
     def __init__(
         self,
         name: bytes,
@@ -311,10 +313,10 @@ class SeriesBlock:
         /,
     ) -> None: ...
 
-class SeriesSource:
+class SeriesTable:
     def __init__(
         self,
-        blocks: Sequence[SeriesBlock],
+        blocks: Sequence[ArrowBatch],
         columns: Sequence[SeriesColumn],
         handle: int,
         largest_bytes: int,
@@ -323,8 +325,8 @@ class SeriesSource:
     def blocks(self) -> Blocks: ...
     def read(self, row: int, /) -> tuple[NDArray[np.floating[Any]], list[bytes | str | None]]: ...
 
-class CutSeries:
-    def __init__(self, source: SeriesSource, keep: int, columns: Sequence[int], /) -> None: ...
+class SeriesSource:
+    def __init__(self, source: SeriesTable, keep: int, columns: Sequence[int], /) -> None: ...
 
 class SeriesShape:
     def __init__(
@@ -338,5 +340,5 @@ class SeriesShape:
     ) -> None: ...
 
 def series_request(
-    sources: Sequence[CutSeries], shape: SeriesShape, ahead_bytes: int, ahead_rows: int, /
+    sources: Sequence[SeriesSource], shape: SeriesShape, ahead_bytes: int, ahead_rows: int, /
 ) -> ArrayRequest: ...

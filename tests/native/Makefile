@@ -5,11 +5,11 @@ PYTHON ?= python3
 
 FLAGS := -std=c++17 -O1 -g1 -fPIC -pthread -Wall -Wextra -Werror -I$(ROOT)/csrc -I$(ROOT)/csrc/include
 ON_HOST := -D__CUDACC__ -Icuda_shim
-HEADERS := $(wildcard $(ROOT)/csrc/*.h $(ROOT)/csrc/include/*/*.h *.h cuda_shim/*.h)
-SOURCES := $(notdir $(basename $(wildcard $(ROOT)/csrc/*.cpp)))
-BINDINGS := $(filter-out module_cuda,$(filter module%,$(SOURCES)))
-ARRAYS := $(filter array_% record% series%,$(SOURCES))
-CORE := $(filter-out module% $(ARRAYS),$(SOURCES))
+HEADERS := $(shell find $(ROOT)/csrc . -name '*.h')
+SOURCES := $(basename $(shell find $(ROOT)/csrc -name '*.cpp' -printf '%P\n'))
+BINDINGS := $(filter-out python/cuda_module,$(filter python/%,$(SOURCES)))
+ARRAYS := $(filter records/% series/%,$(SOURCES))
+CORE := $(filter-out python/% $(ARRAYS),$(SOURCES))
 PYBIND = -fvisibility=hidden $(patsubst -I%,-isystem %,$(shell $(PYTHON) -m pybind11 --includes))
 FLAGS_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 FLAGS_thread := -fsanitize=thread
@@ -28,7 +28,7 @@ $(eval $(call sanitizer,address))
 $(eval $(call sanitizer,thread))
 
 $(OUT)/address/kernel_test: $(OUT)/address/expand_cuda.o
-$(OUT)/address/expand_cuda.o: $(ROOT)/csrc/expand_cuda.cu $(HEADERS)
+$(OUT)/address/expand_cuda.o: $(ROOT)/csrc/tokens/expand_cuda.cu $(HEADERS)
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(FLAGS_address) $(ON_HOST) -x c++ -c $< -o $@
 
@@ -38,10 +38,10 @@ $(OUT)/address/_C.so: $(addprefix $(OUT)/address/,$(addsuffix .o,$(BINDINGS) $(A
 	$(CXX) $(FLAGS) $(FLAGS_address) -shared $^ -o $@
 $(BINDINGS:%=$(OUT)/address/%.o): $(OUT)/address/%.o: %.cpp $(HEADERS)
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -O0 $(if $(filter module_arrays,$*),$(FLAGS_address),-g0) $(PYBIND) -c $< -o $@
+	$(CXX) $(FLAGS) -O0 $(if $(filter python/arrays,$*),$(FLAGS_address),-g0) $(PYBIND) -c $< -o $@
 
 # torchshards._cuda, binding and all, with its kernels running on the host.
-$(OUT)/_cuda.so: $(ROOT)/csrc/expand_cuda.cu $(ROOT)/csrc/module_cuda.cpp $(HEADERS)
+$(OUT)/_cuda.so: $(ROOT)/csrc/tokens/expand_cuda.cu $(ROOT)/csrc/python/cuda_module.cpp $(HEADERS)
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(ON_HOST) -shared $(PYBIND) -x c++ $(filter-out %.h,$^) -o $@
 

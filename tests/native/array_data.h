@@ -6,9 +6,9 @@
 #include <mutex>
 #include <thread>
 
-#include "record.h"
-#include "record_batches.h"
-#include "series_batches.h"
+#include "records/collator.h"
+#include "records/record.h"
+#include "series/collator.h"
 
 namespace torchshards {
 
@@ -47,9 +47,9 @@ inline Buffer make_record(uint64_t row, uint32_t codec) {
   return record;
 }
 
-inline ArrayRequest request_records(RecordSource source, uint64_t decode_ahead_bytes) {
+inline ArrayRequest request_records(RecordTable source, uint64_t decode_ahead_bytes) {
   return record_request(
-      {std::make_shared<RecordSource>(std::move(source))},
+      {std::make_shared<RecordTable>(std::move(source))},
       {{"x", "int32", 4, 2, std::string("\1\0\0\x80", 4), 0}, {"name", "", 0, 0, "", 0}},
       decode_ahead_bytes);
 }
@@ -60,10 +60,10 @@ constexpr uint64_t kBlockRows = 8;
 // Even blocks are nested lists of float32, and odd ones are flattened int64. Each has a column of
 // text, and validity bits that are all set.
 inline Buffers make_block_buffers(uint64_t number) {
-  Buffers buffers(SeriesBlock::kColumns + 3);
-  Buffer &outer = buffers[SeriesBlock::kRows], &steps = buffers[SeriesBlock::kChannels];
-  Buffer &values = buffers[SeriesBlock::kValues], &extents = buffers[SeriesBlock::kExtents];
-  Buffer &text_offsets = buffers[SeriesBlock::kColumns + 1], &text = buffers.back();
+  Buffers buffers(ArrowBatch::kColumns + 3);
+  Buffer &outer = buffers[ArrowBatch::kRows], &steps = buffers[ArrowBatch::kChannels];
+  Buffer &values = buffers[ArrowBatch::kValues], &extents = buffers[ArrowBatch::kExtents];
+  Buffer &text_offsets = buffers[ArrowBatch::kColumns + 1], &text = buffers.back();
   const bool is_flattened = number % 2;
   int64_t count = 0;
   for (Buffer* offsets : {&outer, &text_offsets}) append<int32_t>(*offsets, 0);
@@ -83,16 +83,16 @@ inline Buffers make_block_buffers(uint64_t number) {
     for (const char letter : text_of(row)) append(text, letter);
     append<int32_t>(text_offsets, text.size());
   }
-  buffers[SeriesBlock::kRowsValid] = buffers[SeriesBlock::kColumns] = Buffer(kBlockRows / 8, 255);
-  buffers[SeriesBlock::kChannelsValid] = Buffer((steps.size() / 8 + 6) / 8, 255);
-  buffers[SeriesBlock::kValuesValid] = Buffer((count + 7) / 8, 255);
+  buffers[ArrowBatch::kRowsValid] = buffers[ArrowBatch::kColumns] = Buffer(kBlockRows / 8, 255);
+  buffers[ArrowBatch::kChannelsValid] = Buffer((steps.size() / 8 + 6) / 8, 255);
+  buffers[ArrowBatch::kValuesValid] = Buffer((count + 7) / 8, 255);
   return buffers;
 }
 
 // Its buffers lie end to end in a file, or with `is_compressed` come as a piece.
-inline SeriesBlock make_block(uint64_t number, const Buffers& buffers, bool is_compressed) {
-  const uint32_t type = number % 2 ? SeriesBlock::kInt64 : SeriesBlock::kFloat32;
-  SeriesBlock block{"a block", nullptr, {}, kBlockRows, {4, 0}, {8, 0}, type};
+inline ArrowBatch make_block(uint64_t number, const Buffers& buffers, bool is_compressed) {
+  const uint32_t type = number % 2 ? ArrowBatch::kInt64 : ArrowBatch::kFloat32;
+  ArrowBatch block{"a block", nullptr, {}, kBlockRows, {4, 0}, {8, 0}, type};
   const auto bytes = std::make_shared<Buffer>();
   for (const Buffer& buffer : buffers) {
     block.buffers.emplace_back(bytes->size(), buffer.size());
@@ -104,10 +104,10 @@ inline SeriesBlock make_block(uint64_t number, const Buffers& buffers, bool is_c
   return block;
 }
 
-inline ArrayRequest request_series(std::vector<SeriesBlock> blocks, const Pieces& pieces, Keep keep,
+inline ArrayRequest request_series(std::vector<ArrowBatch> blocks, const Pieces& pieces, Keep keep,
                                    SeriesShape shape, uint64_t decode_ahead_bytes) {
   const std::vector<SeriesColumn> columns{{"name", "text", 4, true}};
-  const auto source = std::make_shared<SeriesSource>(std::move(blocks), columns, pieces);
+  const auto source = std::make_shared<SeriesTable>(std::move(blocks), columns, pieces);
   return series_request({{source, keep, {0}}}, shape, decode_ahead_bytes, 64);
 }
 

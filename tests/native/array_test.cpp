@@ -8,9 +8,9 @@
 #include <random>
 
 #include "array_data.h"
+#include "base/crc32c.h"
+#include "base/simd.h"
 #include "check.h"
-#include "crc32c.h"
-#include "simd.h"
 
 using namespace torchshards;
 using namespace std::chrono_literals;
@@ -71,7 +71,7 @@ void read_and_check(const ArrayRequest& request, void (*check)(const Step&), uin
   constexpr size_t kDepth = 6;
   Buffers stagings(kDepth);
   const Order order{kRows, Shuffle::kFeistel, seed};
-  ArrayPipeline pipeline(request, {order, {kRows, kBatch, Tail::kCarryOver, {}}, 0, 1}, kDepth,
+  ArrayPipeline pipeline(request, {order, {kRows, kBatch, Remainder::kCarryOver, {}}, 0, 1}, kDepth,
                          seed % 4);
   for (int turn = 0; turn < 60; ++turn, pipeline.ring().release()) {
     while (!pipeline.ring().wait(1ms)) {
@@ -96,8 +96,8 @@ void loaders_share_a_source(const ArrayRequest& request, void (*check)(const Ste
 }
 
 // Every third record counts as compressed.
-RecordSource write_records(const std::string& folder) {
-  RecordSource source{{}, std::vector<RecordSource::Entry>(kRows), {}, false};
+RecordTable write_records(const std::string& folder) {
+  RecordTable source{{}, std::vector<RecordTable::Entry>(kRows), {}, false};
   for (uint32_t shard = 0; shard < 2; ++shard) {
     const std::string& path = source.paths.emplace_back(folder + "/" + std::to_string(shard));
     const int data = open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC, 0600);
@@ -115,7 +115,7 @@ RecordSource write_records(const std::string& folder) {
 }
 
 void records_arrive_whole_while_pieces_are_freed(const std::string& folder) {
-  RecordSource source = write_records(folder);
+  RecordTable source = write_records(folder);
   const Decoders decoders([](uint64_t row) { return Buffers{make_record(row, 0)}; });
   source.unpacked = decoders.source;
   for (const bool all_packed : {false, true}) {
@@ -130,7 +130,7 @@ void records_arrive_whole_while_pieces_are_freed(const std::string& folder) {
 void series_arrive_whole_while_pieces_are_freed() {
   const Decoders decoders(make_block_buffers);
   for (const bool has_compressed : {false, true}) {
-    std::vector<SeriesBlock> blocks;
+    std::vector<ArrowBatch> blocks;
     for (uint64_t number = 0; number < kBlocks; ++number) {
       blocks.push_back(
           make_block(number, make_block_buffers(number), has_compressed && number % 5));
@@ -193,8 +193,8 @@ bool read_damaged_series() {
   const uint64_t number = below(kBlocks);
   Buffers buffers = make_block_buffers(number);
   for (uint64_t left = 1 + below(2); left > 0; --left) damage(buffers[below(buffers.size())], 999);
-  SeriesBlock block = make_block(number, buffers, below(4));
-  if (below(4) == 0) block.value_type = below(SeriesBlock::kValueTypes);
+  ArrowBatch block = make_block(number, buffers, below(4));
+  if (below(4) == 0) block.value_type = below(ArrowBatch::kValueTypes);
   ListLevel& level = below(2) ? block.channels : block.steps;
   if (below(8) == 0) level = {0, below(2) ? below(4) : UINT32_MAX};
   const SuppliedPiece piece({source.handle, 0}, buffers);

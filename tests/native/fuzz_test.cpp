@@ -9,7 +9,7 @@
 #include <set>
 
 #include "check.h"
-#include "pipeline.h"
+#include "pipeline/pipeline.h"
 
 using namespace torchshards;
 
@@ -284,7 +284,7 @@ void shuffle_random_blocks() {
   for (const uint64_t row : sample(block_order(blocks))) CHECK(row < total);
 }
 
-Stretch random_stretch(uint64_t start, uint64_t stop, size_t num_sources) {
+MixtureInterval random_stretch(uint64_t start, uint64_t stop, size_t num_sources) {
   Numbers weights(1 + below(4)), drawn(weights.size());
   std::vector<uint32_t> sources(weights.size());
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -312,7 +312,7 @@ Schedule random_schedule(const Sources& sources, uint64_t batch_size) {
   const uint64_t world_size = wild(1 + below(3)), offset = below(orders[0].size);
   const Steps steps{wild(orders[0].size),
                     wild(batch_size * world_size),
-                    static_cast<Tail>(below(3)),
+                    static_cast<Remainder>(below(3)),
                     {wild(0), wild(offset), wild(offset)}};
   attempt([&] { CHECK(steps.after(wild(below(9))).offset <= steps.epoch_rows()); });
   return {sequence, steps, wild(below(world_size)), world_size};
@@ -327,11 +327,11 @@ struct Run {
   size_t check_row(const Draws& draws, size_t number, const int64_t* ids, size_t width) const {
     const Rows& rows = *request.sources->rows[draws.sources[number]];
     const Numbers& tokens = corpora[draws.sources[number]].tokens;
-    std::vector<Piece> pieces;
+    std::vector<RowPart> pieces;
     Reader reader;
     rows.locate(reader, draws.rows[number], pieces);
     size_t length = 0;
-    for (const Piece& piece : pieces) {
+    for (const RowPart& piece : pieces) {
       for (uint64_t at = piece.tokens.start; at < piece.tokens.end(); ++at, ++length) {
         CHECK(length < width && (!ids || static_cast<uint64_t>(ids[length]) == tokens[at]));
       }

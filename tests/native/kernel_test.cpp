@@ -3,9 +3,9 @@
 #include <random>
 
 #include "check.h"
-#include "expand_cpu.h"
-#include "expand_cuda.h"
-#include "stager.h"
+#include "tokens/expand_cpu.h"
+#include "tokens/expand_cuda.h"
+#include "tokens/stager.h"
 
 using namespace torchshards;
 

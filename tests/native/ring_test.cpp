@@ -6,14 +6,14 @@
 #include <random>
 
 #include "check.h"
-#include "pipeline.h"
+#include "pipeline/pipeline.h"
 
 using namespace torchshards;
 using namespace std::chrono_literals;
 
 namespace {
 
-uint64_t take(Prefetcher& ring) {
+uint64_t take(Ring& ring) {
   while (!ring.wait(1ms)) {
   }
   return ring.take();
@@ -24,7 +24,7 @@ void steps_arrive_in_order_and_taken_slots_are_left_alone() {
   for (const size_t threads : {0, 1, 2, 7}) {
     for (const size_t depth : {1, 2, 5, 16}) {
       std::vector<uint64_t> slots(depth);  // not atomic: the ring alone must order the accesses
-      Prefetcher ring(depth, threads, [&](uint64_t step, size_t) {
+      Ring ring(depth, threads, [&](uint64_t step, size_t) {
         if (splitmix64(step) % 64 == 0) std::this_thread::sleep_for(100us);
         slots[step % depth] = step;
       });
@@ -43,7 +43,7 @@ void steps_arrive_in_order_and_taken_slots_are_left_alone() {
 }
 
 void a_consumer_that_does_not_help_is_never_left_waiting() {
-  Prefetcher ring(8, 1, [](uint64_t, size_t) {}, /*consumer_helps=*/false);
+  Ring ring(8, 1, [](uint64_t, size_t) {}, /*consumer_helps=*/false);
   for (int step = 0; step < 2; ++step) take(ring);
   std::this_thread::sleep_for(20ms);  // the ring fills, and its thread goes to sleep
   ring.release();                     // too little work to wake it for
@@ -51,7 +51,7 @@ void a_consumer_that_does_not_help_is_never_left_waiting() {
 }
 
 void an_error_arrives_at_its_own_step_and_stays() {
-  Prefetcher ring(4, 3, [](uint64_t step, size_t) {
+  Ring ring(4, 3, [](uint64_t step, size_t) {
     if (step == 9) throw DataError("bad step");
   });
   for (uint64_t step = 0; step < 9; ++step) {
@@ -64,7 +64,7 @@ void an_error_arrives_at_its_own_step_and_stays() {
 
 void stopping_wakes_a_consumer_on_another_thread() {
   for (int round = 0; round < 100; ++round) {
-    Prefetcher ring(3, 2, [](uint64_t, size_t) { std::this_thread::sleep_for(50us); });
+    Ring ring(3, 2, [](uint64_t, size_t) { std::this_thread::sleep_for(50us); });
     std::thread closer([&] {
       std::this_thread::sleep_for(round * 5us);
       ring.stop();
@@ -103,7 +103,7 @@ void read_and_check(const std::shared_ptr<Rows>& rows, uint64_t seed, int steps)
   Request request{std::make_shared<Sources>(Sources({rows})), kBatch};
   request.fields[kInputIds] = request.fields[kRowIds] = true;
   const Order order{rows->size(), Shuffle::kFeistel, seed};
-  Pipeline pipeline(request, {order, {rows->size(), kBatch, Tail::kCarryOver, {}}, 0, 1},
+  Pipeline pipeline(request, {order, {rows->size(), kBatch, Remainder::kCarryOver, {}}, 0, 1},
                     Output::kHostFields, std::vector<Slot>(6), 3);
   for (int step = 0; step < steps; ++step, pipeline.ring().release()) {
     const auto fields = std::move(pipeline.slot(take(pipeline.ring())).fields);

@@ -126,7 +126,7 @@ def test_a_newer_state_says_so():
 
 
 def test_saving_a_state_that_is_past_the_limits_warns(monkeypatch):
-    monkeypatch.setattr("torchshards.state._MAX_RUN_VALUES", 10)
+    monkeypatch.setattr("torchshards.order.state._MAX_RUN_VALUES", 10)
     with pytest.warns(UserWarning, match="cannot be loaded again: its run has more than 10 values"):
         HISTORIES["feistel"][0]().state_dict()
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torchshards as ts
-from torchshards.records import batches
+from torchshards.records import source as batches
 
 from support import DATA, plain, row_ids
 from support.doubles import LateLink, loader_through

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 import torchshards as ts
-from torchshards.formats import arrow_ipc
 from torchshards.series import files
+from torchshards.tokens.formats import arrow_ipc
 
 from support.arrays import error_within_a_gigabyte, write_arrow
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import torchshards as ts
-from torchshards.formats import arrow_ipc
+from torchshards.tokens.formats import arrow_ipc
 
 from support.arrays import LFS_POINTER, write_arrow
 

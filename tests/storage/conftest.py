@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchshards.storage import deadline, retry
+from torchshards.storage import deadline
+from torchshards.storage.remote import retry
 
 from support.servers import FlakyServer
 from support.stand_ins import HubHandler, S3Handler

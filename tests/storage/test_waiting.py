@@ -12,11 +12,11 @@ import pytest
 
 import torchshards as ts
 from torchshards.storage import deadline
-from torchshards.storage.cache import Cache
-from torchshards.storage.download import download
+from torchshards.storage.cache.folder import Cache
 from torchshards.storage.lock import exclusive
-from torchshards.storage.remote import locate
-from torchshards.storage.retry import Unavailable, retried
+from torchshards.storage.remote.download import download
+from torchshards.storage.remote.path import locate
+from torchshards.storage.remote.retry import Unavailable, retried
 
 from support import start_python, write_tokens
 from support.stand_ins import s3_error
@@ -181,7 +181,7 @@ def test_a_bad_time_limit_is_named(http, monkeypatch):
 def test_a_piece_that_a_stopped_process_is_fetching_is_fetched_without_it(tmp_path, hurry, capsys):
     code = """
         import pathlib, sys
-        from torchshards.storage.cache import Cache
+        from torchshards.storage.cache.folder import Cache
         def fetch():
             print(flush=True)
             sys.stdin.read()

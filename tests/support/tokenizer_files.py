@@ -7,7 +7,7 @@ import os
 import pytest
 
 import torchshards as ts
-from torchshards.tokenizers import hub
+from torchshards.text.tokenizers import hub
 
 FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
 

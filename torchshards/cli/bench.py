@@ -28,7 +28,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from torchshards.measure import measure
+    from torchshards.cli.measure import measure
 
     facts = measure(
         lambda: flags.open_corpus(options),

@@ -6,10 +6,11 @@ import platform
 from importlib import metadata, util
 from typing import Any
 
-from torchshards import __version__, machine
+from torchshards import __version__
 from torchshards.cli import flags
 from torchshards.cli.output import report
-from torchshards.extras import EXTRAS
+from torchshards.common import machine
+from torchshards.common.extras import EXTRAS
 
 
 def add_to(commands: Any) -> None:
@@ -66,8 +67,8 @@ def _cuda() -> str:
         return f"off: this machine has no NVIDIA device; {kernel}"
     import torch
 
-    from torchshards.device.kernel import load_kernels
-    from torchshards.device.link import Link
+    from torchshards.loading.kernel import load_kernels
+    from torchshards.loading.link import Link
 
     if not torch.cuda.is_available():
         cause = "sees no device" if torch.version.cuda else "was built without CUDA"

@@ -8,11 +8,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchshards.errors import warn
-from torchshards.text.options import FORMATS, SPLITS, TextOptions
+from torchshards.common.errors import warn
+from torchshards.text.read.options import FORMATS, SPLITS, TextOptions
 
 if TYPE_CHECKING:
-    from torchshards.corpus import Corpus
+    from torchshards.tokens.corpus import Corpus
 
 
 def amount(text: str) -> int:
@@ -41,7 +41,7 @@ def add_corpus(parser: argparse.ArgumentParser) -> None:
 
 
 def open_corpus(options: argparse.Namespace, path: str | None = None) -> "Corpus":
-    from torchshards import opening
+    from torchshards.tokens import opening
 
     warn_of_mixed_splits([] if path else options.paths)
     keys = ("dtype", "eos_id", "eos_first", "use_index", "column", "metadata")
@@ -50,7 +50,7 @@ def open_corpus(options: argparse.Namespace, path: str | None = None) -> "Corpus
 
 def warn_of_mixed_splits(arguments: list[str]) -> None:
     """In Python a list is the user's own choice, but here the shell may have made it of a glob."""
-    from torchshards.formats import selection, splits
+    from torchshards.storage.listing import selection, splits
 
     found = [Path(argument).absolute() for argument in arguments if os.path.exists(argument)]
     selection.check_splits(

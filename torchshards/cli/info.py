@@ -7,7 +7,7 @@ from torchshards.cli import flags, records
 from torchshards.cli.output import print_table, report
 
 if TYPE_CHECKING:
-    from torchshards.corpus import Corpus
+    from torchshards.tokens.corpus import Corpus
 
 
 def add_to(commands: Any) -> None:
@@ -35,7 +35,9 @@ def describe(corpus: "Corpus") -> dict[str, Any]:
 
 
 def run(options: argparse.Namespace) -> None:
-    from torchshards import arguments, cuts, inspection
+    from torchshards.cli import inspection
+    from torchshards.common import arguments
+    from torchshards.tokens import row_kinds as cuts
 
     if records.is_cache(options):
         report(records.describe(options.paths[0]), options.json)

@@ -16,9 +16,9 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from torchshards.inspection import forecast
-    from torchshards.mixing.file import read_mixture
-    from torchshards.mixing.plan import Plan
+    from torchshards.cli.inspection import forecast
+    from torchshards.loading.mixture_file import read_mixture
+    from torchshards.order.mixture_plan import Plan
 
     sources, recipe = read_mixture(options.mixture)
     facts = forecast(sources, Plan.of(recipe), options.tokens)

@@ -37,8 +37,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from torchshards.text.prepare import DEFAULT_SHARD_SIZE, prepare
-    from torchshards.tokenizers import load_tokenizer
+    from torchshards.text.prepare.functions import DEFAULT_SHARD_SIZE, prepare
+    from torchshards.text.tokenizers import load_tokenizer
 
     flags.warn_of_mixed_splits(options.inputs)
     tokenizer = None if options.tokenizer == "none" else options.tokenizer
@@ -63,10 +63,10 @@ def run(options: argparse.Namespace) -> None:
 
 def _markers(options: argparse.Namespace) -> dict[str, Any]:
     """Which BOS and EOS were chosen, by name, since a wrong id is easy to overlook."""
-    from torchshards.formats import prepared
-    from torchshards.storage.cache import Cache
-    from torchshards.storage.remote import locate
-    from torchshards.tokenizers import stored_tokenizer
+    from torchshards.storage.cache.folder import Cache
+    from torchshards.storage.remote.path import locate
+    from torchshards.text.tokenizers import stored_tokenizer
+    from torchshards.tokens.formats import prepared
 
     manifest = prepared.load_manifest(locate(options.output, None, Cache.of()))
     if manifest is None or options.tokenizer == "none":

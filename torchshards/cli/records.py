@@ -4,11 +4,11 @@ import argparse
 import os
 from typing import Any
 
-from torchshards.errors import DataError
-from torchshards.formats.reading import exists
+from torchshards.common.errors import DataError
 from torchshards.storage import paths
 from torchshards.storage.local import local_name
-from torchshards.storage.remote import is_remote
+from torchshards.storage.reading import exists
+from torchshards.storage.remote.path import is_remote
 
 
 def is_cache(options: argparse.Namespace) -> bool:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from torchshards.cli import flags
 from torchshards.cli.output import printable, report
-from torchshards.errors import DataError
+from torchshards.common.errors import DataError
 
 if TYPE_CHECKING:
-    from torchshards.corpus import Corpus
-    from torchshards.inspection import Source
-    from torchshards.state import Run
+    from torchshards.cli.inspection import Source
+    from torchshards.order.state import Run
+    from torchshards.tokens.corpus import Corpus
 
 
 def add_to(commands: Any) -> None:
@@ -77,8 +77,8 @@ Decode = Callable[["Corpus", list[int]], str | None]
 
 
 def _decoder(name: str | None) -> Decode:
-    from torchshards.formats import prepared
-    from torchshards.tokenizers import load_tokenizer, stored_tokenizer
+    from torchshards.text.tokenizers import load_tokenizer, stored_tokenizer
+    from torchshards.tokens.formats import prepared
 
     @cache
     def tokenizer_in(manifest_path: Any) -> Any:
@@ -103,7 +103,7 @@ def _decoder(name: str | None) -> Decode:
 
 
 def _documents(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
-    from torchshards.inspection import origin_of
+    from torchshards.cli.inspection import origin_of
 
     corpus = flags.open_corpus(options)
     indexed, documents = corpus._indexed, []
@@ -122,8 +122,8 @@ def _documents(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
 
 
 def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
-    from torchshards import arguments
-    from torchshards.inspection import rows_of_step
+    from torchshards.cli.inspection import rows_of_step
+    from torchshards.common import arguments
 
     saved, sources, next_step = _saved_run(options) if options.state else _planned_run(options)
     step = arguments.integer("--step", next_step if options.step is None else options.step)
@@ -136,10 +136,10 @@ def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
 
 
 def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Source"], int]:
-    from torchshards import state
-    from torchshards.cuts import KINDS
-    from torchshards.inspection import remake_sources
-    from torchshards.mixing.file import read_mixture
+    from torchshards.cli.inspection import remake_sources
+    from torchshards.loading.mixture_file import read_mixture
+    from torchshards.order import state
+    from torchshards.tokens.row_kinds import KINDS
 
     if options.batch_size is not None or options.seed is not None:
         raise ValueError("a state has its own batch sizes and seed: leave those flags out")
@@ -180,13 +180,13 @@ def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "
 
 
 def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Source"], int]:
-    from torchshards import arguments
-    from torchshards.inspection import Source
-    from torchshards.mixing.file import read_mixture
-    from torchshards.mixing.plan import Plan
-    from torchshards.skips import Skips
-    from torchshards.state import Run
-    from torchshards.timeline import Cursor, Leg, Pace, Timeline
+    from torchshards.cli.inspection import Source
+    from torchshards.common import arguments
+    from torchshards.loading.mixture_file import read_mixture
+    from torchshards.order.mixture_plan import Plan
+    from torchshards.order.skips import Skips
+    from torchshards.order.state import Run
+    from torchshards.order.timeline import Cursor, Leg, Pace, Timeline
 
     if len(options.paths) > 1 or not options.paths[0].endswith(".toml") or not options.batch_size:
         raise ValueError("a step needs --state, or else one mixture file and --batch-size")

@@ -17,8 +17,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from torchshards.text import progress
-    from torchshards.verify import find_faults
+    from torchshards.common import progress
+    from torchshards.tokens.verify import find_faults
 
     if records.is_cache(options):
         count, faults = records.find_faults(options.paths[0])

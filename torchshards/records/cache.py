@@ -14,22 +14,23 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import Dataset
 
-from torchshards import arguments
-from torchshards.arrays import ArrayRows
-from torchshards.errors import DataError
-from torchshards.formats.reading import exists
-from torchshards.records import npz, own
-from torchshards.records.batches import RecordCut
+from torchshards.common import arguments
+from torchshards.common.errors import DataError
+from torchshards.dataset import ArrayRows
+from torchshards.records import append_log
+from torchshards.records import npz
 from torchshards.records.codec import Record, encode
 from torchshards.records.layout import Entries, Entry, Layout
+from torchshards.records.source import RecordSource
 from torchshards.storage import paths
-from torchshards.storage.decoded import USUAL_DECODED_BYTES
 from torchshards.storage.local import local_name
 from torchshards.storage.lock import exclusive, exclusive_byte
+from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES
+from torchshards.storage.reading import exists
 
 _DEFAULT_SHARDS = 16
 _ZSTD_LEVEL = 3
-_DATA_FILES = {own.META: r"records-([0-9]+)\.data", npz.META: r"data-([0-9]+)\.bin"}
+_DATA_FILES = {append_log.META: r"records-([0-9]+)\.data", npz.META: r"data-([0-9]+)\.bin"}
 
 
 class RecordCache(Dataset[Record]):
@@ -61,7 +62,7 @@ class RecordCache(Dataset[Record]):
         path = local_name(path, "RecordCache")
         most_bytes = arguments.byte_count("max_unpacked_bytes", max_unpacked_bytes)
         if num_shards is not None:
-            num_shards = arguments.integer("num_shards", num_shards, 1, own.MOST_SHARDS)
+            num_shards = arguments.integer("num_shards", num_shards, 1, append_log.MOST_SHARDS)
         if compression is not None:
             arguments.choice("compression", compression, ("zstd",))
         self.path = paths.absolute(path)
@@ -154,13 +155,16 @@ class RecordCache(Dataset[Record]):
                 f"{self.path}: there are no records to load. Check the path and the keys."
             )
         return ArrayRows(
-            RecordCut(self._layout, entries, dict(pad_values or {}), dict(pad_lengths or {}))
+            RecordSource(self._layout, entries, dict(pad_values or {}), dict(pad_lengths or {}))
         )
 
     def convert(self, path: paths.PathLike, **options: Any) -> "RecordCache":
         """Copies every record to a cache of our own layout. Run again, it adds what differs."""
         target = RecordCache(path, **options)
-        if target.path.samefile(self.path) or target._layout.name != own.OwnLayout.name:
+        if (
+            target.path.samefile(self.path)
+            or target._layout.name != append_log.AppendLogLayout.name
+        ):
             raise ValueError(f"{target.path}: convert into a new folder")
         for entry in map(Entry._make, self._list().tolist()):
             record, there = self._layout.read(entry), target.get(entry.key)
@@ -230,8 +234,8 @@ def _reopen(path: Path, options: dict[str, Any]) -> RecordCache:
 def _open_layout(folder: Path, num_shards: int | None, readonly: bool) -> Layout:
     if exists(folder) and not folder.is_dir():
         raise DataError(f"{folder}: is a file. Give the cache's folder.")
-    if exists(folder / own.META):
-        return _with_all_shards(own.OwnLayout.load(folder), own.META)
+    if exists(folder / append_log.META):
+        return _with_all_shards(append_log.AppendLogLayout.load(folder), append_log.META)
     if exists(folder / npz.META):
         return _with_all_shards(npz.NpzLayout(folder), npz.META)
     for meta in _DATA_FILES if exists(folder) else ():
@@ -242,17 +246,17 @@ def _open_layout(folder: Path, num_shards: int | None, readonly: bool) -> Layout
         if not readonly:
             folder.mkdir(parents=True, exist_ok=True)
             with exclusive(folder / ".create.lock"):
-                if not exists(folder / own.META):
-                    own.OwnLayout(folder, num_shards or _DEFAULT_SHARDS).create()
+                if not exists(folder / append_log.META):
+                    append_log.AppendLogLayout(folder, num_shards or _DEFAULT_SHARDS).create()
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         raise DataError(
             f"{folder}: holds no record cache, and cannot be written to. Check the path."
         ) from None
-    if not exists(folder / own.META):
+    if not exists(folder / append_log.META):
         raise DataError(f"{folder}: holds no record cache. Check the path.")
-    return own.OwnLayout.load(folder)
+    return append_log.AppendLogLayout.load(folder)
 
 
 def _with_all_shards(layout: Layout, meta: str) -> Layout:

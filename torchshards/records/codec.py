@@ -1,4 +1,4 @@
-"""Records to bytes and back, in our own layout. See docs/formats.md and csrc/record.h."""
+"""Records to bytes and back, in our own layout. See docs/formats.md and csrc/records/record.h."""
 
 import struct
 from collections.abc import Mapping
@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from torchshards import _C
-from torchshards.formats.base import WIDTHS
 from torchshards.storage.codecs import zstd
-from torchshards.storage.decoded import MOST_RATIO, USUAL_DECODED_BYTES
+from torchshards.storage.pieces.decoded import MOST_RATIO, USUAL_DECODED_BYTES
+from torchshards.tokens.formats.base import WIDTHS
 
 Record = dict[str, Any]
 Fields = list[tuple[str, int, str, tuple[int, ...] | None, NDArray[Any]]]

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchshards.errors import DataError, warn
-from torchshards.formats.reading import read_bytes
+from torchshards.common.errors import DataError, warn
 from torchshards.records.codec import Record, TooLargeError
 from torchshards.storage import signatures
-from torchshards.storage.decoded import USUAL_DECODED_BYTES
+from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES
+from torchshards.storage.reading import read_bytes
 
 Entries = NDArray[np.int64]  # [records, 4]: key, offset, size, and a mark of the content
 _MOST_RECENT = 4096

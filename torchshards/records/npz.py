@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchshards.errors import DataError
-from torchshards.formats.reading import Json, exists, read_array, read_bytes, size_of, unreadable
+from torchshards.common.errors import DataError
 from torchshards.records import codec
 from torchshards.records.layout import Entry, KeyIndex, Layout, refuse_pointer
 from torchshards.storage import paths
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.lock import exclusive
+from torchshards.storage.reading import Json, exists, read_array, read_bytes, size_of, unreadable
 
 META = "shards.meta.json"
 _ROW_BYTES = 24

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchshards import _C
-from torchshards.errors import DataError, warn
-from torchshards.formats import arrow_ipc
-from torchshards.formats.arrow_ipc import Array, Field
-from torchshards.formats.base import WIDTHS
+from torchshards.common.errors import DataError, warn
+from torchshards.tokens.formats import arrow_ipc
+from torchshards.tokens.formats.arrow_ipc import Array, Field
+from torchshards.tokens.formats.base import WIDTHS
 
 Buffers = list[tuple[int, int]]  # each one's offset in the file, and its size
 
-# In the order of ValueType in csrc/series.h.
+# In the order of ValueType in csrc/series/series.h.
 VALUE_TYPES = (
     *("float16", "float32", "float64"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -38,7 +38,7 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class ValuesColumn:
-    """How one file stores its series. See SeriesBlock in csrc/series.h."""
+    """How one file stores its series. See SeriesBlock in csrc/series/series.h."""
 
     number: int  # among the file's columns
     outer: _C.ListLevel

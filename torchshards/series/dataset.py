@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchshards import arguments
-from torchshards.arrays import ArrayRows
-from torchshards.cuts import MAX_LENGTH
-from torchshards.errors import DataError
-from torchshards.series.batches import KEEPS, SeriesCut
+from torchshards.common import arguments
+from torchshards.common.errors import DataError
+from torchshards.dataset import ArrayRows
 from torchshards.series.columns import Column
 from torchshards.series.files import SeriesFiles
 from torchshards.series.listing import list_files
 from torchshards.series.other_columns import OtherColumns
+from torchshards.series.source import KEEPS, SeriesSource
 from torchshards.storage import paths
+from torchshards.tokens.row_kinds import MAX_LENGTH
 
 
 class Series(Dataset[dict[str, Any]]):
@@ -58,7 +58,7 @@ class Series(Dataset[dict[str, Any]]):
             dtype: torch.float32 or torch.bfloat16.
         """
         name = arguments.choice("dtype", str(dtype).removeprefix("torch."), ("float32", "bfloat16"))
-        cut = SeriesCut(
+        cut = SeriesSource(
             self,
             arguments.integer("length", length, 1, MAX_LENGTH),
             arguments.choice("keep", keep, KEEPS),

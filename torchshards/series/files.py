@@ -10,10 +10,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchshards import _C, extras
-from torchshards.errors import DataError
-from torchshards.formats import arrow_ipc
-from torchshards.formats.reading import in_parallel, unreadable
+from torchshards import _C
+from torchshards.common import extras
+from torchshards.common.errors import DataError
 from torchshards.series.columns import (
     SHAPE_ENDING,
     Buffers,
@@ -22,7 +21,9 @@ from torchshards.series.columns import (
     column_of,
     find_values,
 )
-from torchshards.storage.decoded import MOST_RATIO, USUAL_DECODED_BYTES, DecodedPieces
+from torchshards.storage.pieces.decoded import MOST_RATIO, USUAL_DECODED_BYTES, DecodedPieces
+from torchshards.storage.reading import in_parallel, unreadable
+from torchshards.tokens.formats import arrow_ipc
 
 _PROBES = 4  # part of the fingerprint that saved states hold
 _LZ4_MARK_BYTES = 12
@@ -33,7 +34,7 @@ _LZ4_OWN_CHECKS = (
 
 @dataclass(frozen=True)
 class Block:
-    """A record batch. Its buffers are in the order of SeriesBlock in csrc/series.h."""
+    """A record batch. Its buffers are in the order of SeriesBlock in csrc/series/series.h."""
 
     path: Path
     identity: _C.FileIdentity
@@ -76,11 +77,11 @@ class SeriesFiles:
         columns = [
             _C.SeriesColumn(c.name, c.dtype, c.item_bytes, c.dtype == "text") for c in self.columns
         ]
-        self.native = _C.SeriesSource(
+        self.native = _C.SeriesTable(
             native, columns, self._pieces.handle if self._pieces else 0, self.largest
         )
 
-    def _add_blocks(self, file: _File, column: str) -> list[_C.SeriesBlock]:
+    def _add_blocks(self, file: _File, column: str) -> list[_C.ArrowBatch]:
         path, identity, fields, batches = file
         values = find_values(path, fields, column)
         places = {field.name: place for place, field in enumerate(fields)}
@@ -95,7 +96,7 @@ class SeriesFiles:
                 Block(path, identity, number, batch.rows, batch.codec, buffers, size, layout)
             )
             native.append(
-                _C.SeriesBlock(
+                _C.ArrowBatch(
                     os.fsencode(f"{path}, record batch {number}"),
                     None if batch.codec else mapped,
                     buffers,

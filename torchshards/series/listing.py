@@ -3,9 +3,9 @@
 from collections import Counter
 from pathlib import Path
 
-from torchshards.errors import DataError, warn
-from torchshards.formats import duplicates, selection
+from torchshards.common.errors import DataError, warn
 from torchshards.storage import paths
+from torchshards.storage.listing import duplicates, selection
 from torchshards.storage.local import local_name
 
 _ENDINGS = (".arrow", ".feather", ".ipc")

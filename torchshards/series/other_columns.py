@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from torchshards import _C, extras
-from torchshards.errors import DataError
-from torchshards.formats.arrow_ipc import FILE_MAGIC, Array, Batch
-from torchshards.formats.reading import read_bytes
+from torchshards import _C
+from torchshards.common import extras
+from torchshards.common.errors import DataError
 from torchshards.series.columns import SHAPE_ENDING
 from torchshards.series.files import Block, check_decoded_size, decoded_size
+from torchshards.storage.reading import read_bytes
+from torchshards.tokens.formats.arrow_ipc import FILE_MAGIC, Array, Batch
 
 _MOST_TABLES = 64
 # Nulls and empty lists of a fixed size take no room in a file, but do as Python objects.

@@ -13,14 +13,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from torchshards import arguments, extras
-from torchshards.errors import DataError, warn
-from torchshards.formats import arrow_ipc
-from torchshards.formats.reading import exists
+from torchshards.common import arguments, extras
+from torchshards.common.errors import DataError, warn
 from torchshards.storage import paths
 from torchshards.storage.atomic import remove_abandoned, write_atomically
 from torchshards.storage.local import local_name
 from torchshards.storage.lock import exclusive
+from torchshards.storage.reading import exists
+from torchshards.tokens.formats import arrow_ipc
 
 
 def write_series(

@@ -7,7 +7,7 @@ import zlib
 from functools import cache
 from typing import Any
 
-from torchshards import extras
+from torchshards.common import extras
 
 NAMES = ("zstd", "gz", "bz2")
 

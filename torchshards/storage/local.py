@@ -4,9 +4,9 @@ import os
 import re
 from urllib.parse import unquote
 
-from torchshards.errors import warn
+from torchshards.common.errors import warn
 from torchshards.storage import paths
-from torchshards.storage.remote import is_remote
+from torchshards.storage.remote.path import is_remote
 
 # pathlib turns "s3://bucket" into "s3:/bucket", so one slash counts too.
 _URL = re.compile(r"(?:[a-z]+::)*[a-z][a-z0-9+]+:/", re.IGNORECASE)

@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
-from torchshards.errors import DataError, warn
+from torchshards.common.errors import DataError, warn
 
 PathLike = str | os.PathLike[str]
 Named = TypeVar("Named")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import NamedTuple
 
-from torchshards.errors import DataError
+from torchshards.common.errors import DataError
 
 HEAD_BYTES = 4096  # as much of a file as `identify` needs
 

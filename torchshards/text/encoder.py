@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchshards.corpus import as_ids
-from torchshards.errors import DataError, warn
-from torchshards.formats.base import WIDTHS, dtype_for
-from torchshards.text.chunks import (
+from torchshards.common.errors import DataError, warn
+from torchshards.text.read.chunks import (
     OVERSIZED,
     TOO_LARGE,
     Chunk,
@@ -22,9 +20,11 @@ from torchshards.text.chunks import (
     not_a_document,
     oversized,
 )
-from torchshards.text.decoding import BLOCK_BYTES
-from torchshards.text.options import MAX_DOCUMENT_BYTES, TextOptions
-from torchshards.tokenizers.base import Encoded, Tokenizer
+from torchshards.text.read.decoding import BLOCK_BYTES
+from torchshards.text.read.options import MAX_DOCUMENT_BYTES, TextOptions
+from torchshards.text.tokenizers.base import Encoded, Tokenizer
+from torchshards.tokens.corpus import as_ids
+from torchshards.tokens.formats.base import WIDTHS, dtype_for
 
 Bundle = list[Chunk]
 COUNTS = ("skipped_empty", "skipped_short", "skipped_filtered", "skipped_malformed", "repaired")

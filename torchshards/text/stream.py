@@ -11,20 +11,21 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
-from torchshards import _C, arguments, fingerprint
-from torchshards.errors import DataError, warn
-from torchshards.ranks import resolve_rank, warn_if_no_longer_alone
-from torchshards.shards import sample_of
-from torchshards.state_checksum import StateFormat
-from torchshards.storage.remote import AnyPath
+from torchshards import _C
+from torchshards.common import arguments, fingerprint
+from torchshards.common.errors import DataError, warn
+from torchshards.common.ranks import resolve_rank, warn_if_no_longer_alone
+from torchshards.order.state_checksum import StateFormat
+from torchshards.storage.remote.path import AnyPath
 from torchshards.text.accelerate_check import processes_sharing_the_caller
 from torchshards.text.background import in_background, until_stopped
 from torchshards.text.encoder import Encoder, bundles
-from torchshards.text.inputs import Feed, Inputs, chunks_of, resolve
-from torchshards.text.mask_columns import warn_of_masks
-from torchshards.text.options import TextOptions
-from torchshards.tokenizers import load_tokenizer
-from torchshards.tokenizers.special import warn_of_choices
+from torchshards.text.read.inputs import Feed, Inputs, chunks_of, resolve
+from torchshards.text.read.mask_columns import warn_of_masks
+from torchshards.text.read.options import TextOptions
+from torchshards.text.tokenizers import load_tokenizer
+from torchshards.text.tokenizers.special import warn_of_choices
+from torchshards.tokens.shards import sample_of
 
 _STATE = StateFormat(
     "torchshards-stream-state", "stream state", ("cursor", "worker", "worker_ended", "run")

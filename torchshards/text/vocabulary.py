@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torchshards import arguments
-from torchshards.errors import DataError
+from torchshards.common import arguments
+from torchshards.common.errors import DataError
 from torchshards.text.encoder import Encoder, bundles
-from torchshards.text.inputs import chunks_of, resolve
-from torchshards.text.options import TextOptions
+from torchshards.text.read.inputs import chunks_of, resolve
+from torchshards.text.read.options import TextOptions
+from torchshards.text.tokenizers import load_gpt2
+from torchshards.text.tokenizers.compact import LARGEST, SMALLEST, CompactVocabulary
 from torchshards.text.workers import Workers
-from torchshards.tokenizers import load_gpt2
-from torchshards.tokenizers.compact import LARGEST, SMALLEST, CompactVocabulary
 
 
 def build_vocabulary(

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from torchshards.errors import DataError
+from torchshards.common.errors import DataError
 from torchshards.text.encoder import Bundle, Encoder
-from torchshards.tokenizers.base import Encoded
+from torchshards.text.tokenizers.base import Encoded
 
 Result = tuple[Encoded, Counter[str]]
 

@@ -1,0 +1,45 @@
+// Loads the next rows into the CPU's cache a line at a time, between the stores of the present
+// ones. Shuffled rows wait for memory and widening waits for stores, so the two overlap well.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace torchshards {
+
+// Into the second-level cache. Without the asm, GCC deletes calls of functions that only prefetch.
+inline void prefetch(const void* address) {
+  __builtin_prefetch(address, /*write=*/0, /*locality=*/2);
+  asm volatile("");
+}
+
+struct Bytes {
+  const uint8_t *start, *end;
+};
+
+class CachePrefetcher {
+ public:
+  CachePrefetcher() = default;
+  CachePrefetcher(const Bytes* ranges, size_t count) : next_(ranges), last_(ranges + count) {}
+
+  // One line.
+  void step() {
+    if (at_ >= end_) {
+      if (next_ == last_) return;
+      at_ = reinterpret_cast<uintptr_t>(next_->start) & ~uintptr_t{63};
+      end_ = reinterpret_cast<uintptr_t>(next_++->end);
+    }
+    prefetch(reinterpret_cast<const void*>(at_));
+    at_ += 64;
+  }
+
+  void finish() {
+    while (at_ < end_ || next_ != last_) step();
+  }
+
+ private:
+  const Bytes *next_ = nullptr, *last_ = nullptr;
+  uintptr_t at_ = 0, end_ = 0;
+};
+
+}  // namespace torchshards

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "base/cache_prefetcher.h"
+
+namespace torchshards {
+
+// The index of the interval that holds `value`, given each interval's start in ascending order.
+inline size_t interval_of(const uint64_t* starts, size_t count, uint64_t value) {
+  // Branch-free: under a shuffle every comparison would be mispredicted half the time.
+  size_t base = 0;
+  for (size_t left = count; left > 1; left -= left / 2) {
+    base += starts[base + left / 2] <= value ? left / 2 : 0;
+  }
+  return base;
+}
+
+inline size_t interval_of(const std::vector<uint64_t>& starts, uint64_t value) {
+  return interval_of(starts.data(), starts.size(), value);
+}
+
+// Ascending numbers. Evenly spaced ones, as fixed-size samples give, take no memory.
+class Ascending {
+ public:
+  explicit Ascending(std::vector<uint64_t> numbers) : size_(numbers.size()) {
+    if (size_ > 0) first_ = numbers[0];
+    if (size_ > 1) step_ = numbers[1] - first_;
+    for (size_t i = 2; i < size_; ++i) {
+      if (numbers[i] - numbers[i - 1] == step_) continue;
+      listed_ = std::move(numbers);
+      make_guide();
+      return;
+    }
+  }
+
+  size_t size() const { return size_; }
+  uint64_t operator[](size_t i) const { return listed_.empty() ? first_ + i * step_ : listed_[i]; }
+
+  // The last one that is at most `value`, or else the first.
+  size_t last_up_to(uint64_t value) const {
+    if (value < first_ || size_ == 0) return 0;
+    if (listed_.empty()) {
+      if (value >= (*this)[size_ - 1]) return size_ - 1;
+      return size_ == 2 ? 0 : (value - first_) / step_;
+    }
+    const size_t bucket = bucket_of(value), low = guide_[bucket];
+    return low + interval_of(&listed_[low], guide_[bucket + 1] - low + 1, value);
+  }
+
+  bool is_listed() const { return !listed_.empty(); }
+  // Near last_up_to(value), for listed ones, and with one cache miss at most.
+  size_t near(uint64_t value) const { return guide_[bucket_of(value)]; }
+  void prefetch_near(uint64_t value) const { prefetch(&guide_[bucket_of(value)]); }
+  void prefetch_from(size_t i) const {
+    if (listed_.empty()) return;
+    for (size_t more : {0, 8}) prefetch(&listed_[std::min(i + more, size_ - 1)]);
+  }
+
+ private:
+  size_t bucket_of(uint64_t value) const {
+    return std::min<uint64_t>((value - first_) >> shift_, guide_.size() - 2);
+  }
+
+  // A plain search of many numbers is a chain of cache misses. This leaves two to four to search.
+  void make_guide() {
+    const uint64_t span = listed_.back() - first_;
+    while (shift_ < 63 && (span >> shift_) > size_ / 2) ++shift_;
+    size_t low = 0;
+    for (uint64_t bucket = 0; bucket <= span >> shift_; ++bucket) {
+      while (low + 1 < size_ && listed_[low + 1] - first_ <= bucket << shift_) ++low;
+      guide_.push_back(low);
+    }
+    guide_.push_back(size_ - 1);
+  }
+
+  size_t size_;
+  uint64_t first_ = 0, step_ = 0;
+  std::vector<uint64_t> listed_;
+  std::vector<size_t> guide_;  // last_up_to() for every 2^shift_-th value
+  int shift_ = 0;
+};
+
+}  // namespace torchshards

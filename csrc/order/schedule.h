@@ -1,0 +1,120 @@
+// Step number -> the rows that one rank takes. Pure arithmetic, so resuming costs nothing.
+#pragma once
+
+#include <memory>
+#include <variant>
+
+#include "order/mixture.h"
+
+namespace torchshards {
+
+// A place in the order. It counts rows, so it means the same for any batch size or world size.
+struct Cursor {
+  uint64_t epoch;
+  uint64_t offset;    // rows into that epoch
+  uint64_t position;  // rows since the run began
+};
+
+// What becomes of the rows at an epoch's end that do not make a whole step.
+enum class Remainder { kDrop, kFill, kCarryOver };
+
+// Steps of a fixed size, counted from `origin`.
+class Steps {
+ public:
+  Steps(uint64_t epoch_rows, uint64_t step_rows, Remainder tail, Cursor origin)
+      : epoch_rows_(epoch_rows), step_rows_(step_rows), tail_(tail), origin_(origin) {
+    require(step_rows > 0 && step_rows <= INT64_MAX, "step size out of range");
+    require(epoch_rows > 0 && epoch_rows <= INT64_MAX, "number of rows out of range");
+    require(origin.offset <= epoch_rows, "offset past the epoch's end");
+    require(steps_in(epoch_rows) > 0 || tail == Remainder::kCarryOver, "fewer rows than one step");
+  }
+
+  uint64_t epoch_rows() const { return epoch_rows_; }
+  uint64_t step_rows() const { return step_rows_; }
+  Remainder tail() const { return tail_; }
+
+  Cursor start_of(uint64_t step) const {
+    if (tail_ == Remainder::kCarryOver) {
+      const uint128 rows = uint128{step} * step_rows_ + origin_.offset;
+      return at(rows / epoch_rows_, static_cast<uint64_t>(rows % epoch_rows_));
+    }
+    const uint64_t in_first_epoch = steps_in(epoch_rows_ - origin_.offset);
+    if (step < in_first_epoch) return at(0, origin_.offset + step * step_rows_);
+    const uint64_t later = step - in_first_epoch, per_epoch = steps_in(epoch_rows_);
+    return at(uint128{later / per_epoch} + 1, later % per_epoch * step_rows_);
+  }
+
+  // The cursor once `steps` steps have been handed out. It stays in the epoch of the last one.
+  Cursor after(uint64_t steps) const {
+    if (steps == 0) return origin_;
+    if (tail_ == Remainder::kCarryOver) return start_of(steps);
+    const Cursor last = start_of(steps - 1);
+    return at(last.epoch - origin_.epoch, std::min(last.offset + step_rows_, epoch_rows_));
+  }
+
+ private:
+  uint64_t steps_in(uint64_t rows) const {
+    return rows / step_rows_ + (tail_ == Remainder::kFill && rows % step_rows_ != 0);
+  }
+
+  Cursor at(uint128 epochs_later, uint64_t offset) const {
+    const uint128 position =
+        epochs_later * epoch_rows_ + offset + origin_.position - origin_.offset;
+    if (position > INT64_MAX) throw std::overflow_error("a run holds fewer than 2^63 rows");
+    return {origin_.epoch + static_cast<uint64_t>(epochs_later), offset,
+            static_cast<uint64_t>(position)};
+  }
+
+  uint64_t epoch_rows_, step_rows_;
+  Remainder tail_;
+  Cursor origin_;
+};
+
+class Schedule {
+ public:
+  using Sequence = std::variant<Order, std::shared_ptr<Mixture>>;
+
+  Schedule(Sequence sequence, Steps steps, uint64_t rank, uint64_t world_size)
+      : sequence_(std::move(sequence)), steps_(steps), rank_(rank) {
+    require(rank < world_size && steps.step_rows() % world_size == 0, "ranks must share equally");
+    batch_size_ = steps.step_rows() / world_size;
+    const Order* order = std::get_if<Order>(&sequence_);
+    require(order ? order->size == steps.epoch_rows() : std::get<1>(sequence_) != nullptr,
+            "the order and the steps must be of the same rows");
+  }
+
+  uint64_t batch_size() const { return batch_size_; }
+
+  // Whether a loop over the loader may end between these steps.
+  bool may_end_between(uint64_t step, uint64_t later) const {
+    return steps_.tail() != Remainder::kCarryOver &&
+           steps_.start_of(step).epoch != steps_.start_of(later).epoch;
+  }
+
+  void draw(uint64_t step, Draws& draws) const {
+    const Cursor start = steps_.start_of(step);
+    const uint64_t size = steps_.epoch_rows(), skipped = rank_ * batch_size_;
+    uint64_t offset = start.offset + skipped, count = batch_size_;
+    if (steps_.tail() != Remainder::kCarryOver)
+      count = std::min(count, size - std::min(offset, size));
+
+    const Order* order = std::get_if<Order>(&sequence_);
+    if (!order) return std::get<1>(sequence_)->draw(start.position + skipped, count, draws);
+    draws.resize(count);
+    uint64_t epoch = start.epoch + offset / size;
+    offset %= size;
+    for (uint64_t done = 0; done < count; ++epoch, offset = 0) {
+      const uint64_t in_epoch = std::min(count - done, size - offset);
+      order->fill(epoch, offset, in_epoch, &draws.rows[done]);
+      std::fill_n(&draws.keys[done], in_epoch, order->key(epoch));
+      done += in_epoch;
+    }
+  }
+
+ private:
+  Sequence sequence_;
+  Steps steps_;
+  uint64_t rank_, batch_size_;
+};
+
+}  // namespace torchshards

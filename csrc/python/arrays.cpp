@@ -1,0 +1,250 @@
+// Bindings of record caches and series.
+#include "base/crc32c.h"
+#include "python/consumer.h"
+#include "records/collator.h"
+#include "records/record.h"
+#include "series/collator.h"
+
+namespace torchshards {
+namespace {
+
+Pieces in_memory(uint64_t handle, uint64_t typical_bytes) {
+  return {"", UINT64_MAX, std::clamp<uint64_t>(typical_bytes, 1, uint64_t{1} << 36), 0, handle};
+}
+
+py::object text_of(std::string_view text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), text.size(), "surrogatepass");
+  if (!decoded) PyErr_Clear();
+  return py::reinterpret_steal<py::object>(
+      decoded ? decoded : PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+}
+
+py::tuple tuple_of(const std::vector<uint64_t>& shape) {
+  py::tuple tuple(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) tuple[axis] = shape[axis];
+  return tuple;
+}
+
+class ArrayBatches : public StagingConsumer<ArrayPipeline> {
+ public:
+  ArrayBatches(const ArrayRequest& request, const Schedule& schedule, size_t depth, size_t threads)
+      : StagingConsumer(std::vector<py::object>(depth), request, schedule, depth, threads) {}
+
+  // The layout is the arrays and the texts.
+  py::tuple take() {
+    const Layout& layout = take_slot().layout;
+    py::dict arrays, texts;
+    for (const auto& [name, dtype, shape, offset, bytes] : layout.arrays) {
+      arrays[text_of(name)] = py::make_tuple(dtype, tuple_of(shape), offset, bytes);
+    }
+    for (const auto& [name, rows] : layout.texts) {
+      py::list list(rows.size());
+      for (size_t i = 0; i < rows.size(); ++i) list[i] = rows[i] ? text_of(*rows[i]) : py::none();
+      texts[text_of(name)] = list;
+    }
+    return describe_taken(layout.bytes, py::make_tuple(arrays, texts));
+  }
+};
+
+// Each field's name, kind, type name, shape and values. Those are a view of `record`: of their own
+// type and shape if the type is in `types`, and else bytes.
+py::list list_fields(const RecordPlace& place, const py::array& record, const py::dict& types) {
+  const auto* data = static_cast<const uint8_t*>(record.data());
+  std::vector<RecordField> fields;
+  find_fields(place, data, record.nbytes(), fields);
+  py::list list;
+  for (const auto& [name, type_name, kind, item_bytes, shape, offset, bytes] : fields) {
+    const py::object type = text_of(type_name);
+    PyObject* known = PyDict_GetItem(types.ptr(), type.ptr());
+    const py::dtype dtype =
+        known ? py::dtype(py::reinterpret_borrow<py::object>(known)) : py::dtype::of<uint8_t>();
+    if (known && dtype.itemsize() != item_bytes) place.throw_damaged("has a field of a wrong size");
+    const py::array values(dtype, known ? shape : std::vector<uint64_t>{bytes}, data + offset,
+                           record);
+    list.append(py::make_tuple(text_of(name), static_cast<int>(kind), type,
+                               known ? py::object(py::none()) : tuple_of(shape), values));
+  }
+  return list;
+}
+
+// A field is its name in UTF-8, kind, type name, item size, shape, and its values: a buffer, or the
+// address of a tensor that the caller keeps alive.
+py::bytes encode_record(int64_t key, const py::list& given) {
+  std::vector<RecordField> fields;
+  std::vector<const void*> values;
+  for (const py::handle item : given) {
+    const auto parts = py::reinterpret_borrow<py::object>(item).cast<py::tuple>();
+    require(PyTuple_Check(item.ptr()) && parts.size() >= 6, "a field is a tuple");
+    RecordField& field = fields.emplace_back();
+    field.name = parts[0].cast<std::string_view>();
+    field.kind = static_cast<Kind>(parts[1].cast<uint8_t>());
+    field.dtype = parts[2].cast<std::string_view>();
+    field.bytes = field.item_bytes = parts[3].cast<uint32_t>();
+    for (const py::handle extent : parts[4].cast<py::tuple>()) {
+      field.bytes *= field.shape.emplace_back(extent.cast<uint64_t>());
+    }
+    if (PyLong_Check(parts[5].ptr())) {
+      values.push_back(reinterpret_cast<const void*>(parts[5].cast<uintptr_t>()));
+    } else {
+      const Bytes bytes = bytes_of(parts[5]);
+      require(size_t(bytes.end - bytes.start) == field.bytes, "the values must fill the shape");
+      values.push_back(bytes.start);
+    }
+  }
+  const size_t size = lay_out_record(fields, nullptr);
+  py::bytes record(nullptr, size);
+  auto* out = reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(record.ptr()));
+  lay_out_record(fields, out);
+  for (size_t i = 0; i < fields.size(); ++i) {
+    if (fields[i].bytes) std::memcpy(out + fields[i].offset, values[i], fields[i].bytes);
+  }
+  seal_record(out, size, key, size - sizeof(RecordHeader), 0);
+  return record;
+}
+
+void bind_records(py::module_& module) {
+  module.def("crc32c", [](const py::buffer& data, uint32_t crc) {
+    const Bytes bytes = bytes_of(data);
+    return crc32c(bytes.start, bytes.end - bytes.start, crc);
+  });
+  module.def("encode_record", encode_record);
+  module.def("seal_compressed", [](int64_t key, uint64_t body_bytes, const std::string& body) {
+    std::string record = std::string(sizeof(RecordHeader), '\0') + body;
+    seal_record(reinterpret_cast<uint8_t*>(record.data()), record.size(), key, body_bytes, 1);
+    return py::bytes(record);
+  });
+  module.def("append_record", [](int data, int index, const py::bytes& record, bool durable) {
+    const Bytes bytes = bytes_of(record);
+    const size_t size = bytes.end - bytes.start;
+    require(size >= sizeof(RecordHeader), "not a record");
+    return make_without_gil([&] { return append_record(data, index, bytes.start, size, durable); });
+  });
+  // How many index entries are right, from the first on.
+  module.def("count_intact", [](std::string_view entries) {
+    size_t count = 0;
+    for (IndexEntry entry; count < entries.size() / sizeof entry; ++count) {
+      std::memcpy(&entry, entries.data() + count * sizeof entry, sizeof entry);
+      if (!entry.is_intact()) break;
+    }
+    return count;
+  });
+  // Its bytes, and its fields unless it is compressed.
+  module.def("read_record", [](const std::string& path, int64_t key, uint64_t offset, uint64_t size,
+                               const py::dict& types) {
+    const RecordPlace place{path, key, offset, size};
+    std::unique_ptr<uint8_t[]> room;
+    uint8_t* start = nullptr;
+    const RecordHeader header = make_without_gil([&] {
+      return read_record(place, [&] {
+        room.reset(new uint8_t[size + kRecordAlignment]);
+        return start = room.get() + -reinterpret_cast<uintptr_t>(room.get()) % kRecordAlignment;
+      });
+    });
+    const py::capsule owner(room.release(),
+                            [](void* held) { delete[] static_cast<uint8_t*>(held); });
+    const py::array_t<uint8_t> record(static_cast<py::ssize_t>(size), start, owner);
+    return py::make_tuple(
+        record, header.codec ? py::object(py::none()) : list_fields(place, record, types));
+  });
+  module.def("record_fields",
+             [](const std::string& path, int64_t key, uint64_t offset,
+                const py::array_t<uint8_t, py::array::c_style>& record, const py::dict& types) {
+               return list_fields({path, key, offset, 0}, record, types);
+             });
+
+  py::class_<RecordTable, std::shared_ptr<RecordTable>>(module, "RecordTable")
+      .def(py::init([](std::vector<std::string> paths, const Numbers& rows, uint64_t handle,
+                       uint64_t typical_bytes, bool all_packed) {
+        require(rows.size() % 4 == 0, "a row is a key, a shard, an offset and a size");
+        const auto* first = reinterpret_cast<const RecordTable::Entry*>(rows.data());
+        return RecordTable{std::move(paths),
+                           {first, first + rows.size() / 4},
+                           in_memory(handle, typical_bytes),
+                           all_packed};
+      }));
+  py::class_<WantedField>(module, "WantedField")
+      .def(py::init<std::string, std::string, uint32_t, uint32_t, std::string, uint64_t>());
+  module.def("record_request", [](const std::vector<std::shared_ptr<RecordTable>>& sources,
+                                  std::vector<WantedField> fields, uint64_t ahead) {
+    return record_request({sources.begin(), sources.end()}, std::move(fields), ahead);
+  });
+}
+
+template <class Value>
+py::array values_of(Reader& reader, const SeriesRow& row) {
+  py::array_t<Value> values({row.channels(), row.length()});
+  Value* out = values.mutable_data();
+  for (uint64_t channel = 0; channel < row.channels(); ++channel) {
+    row.copy(reader, channel, 0, row.length(), out + channel * row.length());
+  }
+  return values;
+}
+
+void bind_series(py::module_& module) {
+  py::class_<ListLevel>(module, "ListLevel").def(py::init<uint32_t, uint64_t>());
+  py::class_<SeriesColumn>(module, "SeriesColumn")
+      .def(py::init<std::string, std::string, uint32_t, bool>());
+  py::class_<ArrowBatch>(module, "ArrowBatch")
+      .def(py::init<std::string, std::shared_ptr<File>, std::vector<std::pair<uint64_t, uint64_t>>,
+                    uint64_t, ListLevel, ListLevel, uint32_t>());
+  py::class_<SeriesTable, std::shared_ptr<SeriesTable>>(module, "SeriesTable")
+      .def(py::init([](std::vector<ArrowBatch> blocks, std::vector<SeriesColumn> columns,
+                       uint64_t handle, uint64_t largest_bytes) {
+        return SeriesTable(std::move(blocks), std::move(columns), in_memory(handle, largest_bytes));
+      }))
+      .def("blocks",
+           [](const SeriesTable& source) {
+             auto blocks = std::make_shared<Blocks>();
+             for (size_t i = 0; i < source.blocks.size(); ++i) {
+               blocks->push_back({source.first_rows[i], source.blocks[i].rows});
+             }
+             return BlockList{blocks};
+           })
+      // Its values, and for each other column a string, an item's bytes or None.
+      .def("read", [](const SeriesTable& source, uint64_t number) {
+        Reader reader;
+        SeriesRow row;
+        without_gil([&] { row.locate(reader, source, number); });
+        py::list items;
+        for (size_t column = 0; column < source.columns.size(); ++column) {
+          char item[8] = {};
+          if (source.columns[column].is_text) {
+            const std::optional<std::string> text = row.text(reader, column);
+            items.append(text ? text_of(*text) : py::none());
+          } else {
+            items.append(row.copy_item(reader, column, item) ? py::object(py::bytes(item, 8))
+                                                             : py::none());
+          }
+        }
+        return py::make_tuple(
+            row.value_bytes() == 4 ? values_of<float>(reader, row) : values_of<double>(reader, row),
+            items);
+      });
+  py::class_<SeriesSource>(module, "SeriesSource")
+      .def(py::init(
+          [](std::shared_ptr<SeriesTable> source, unsigned keep, std::vector<size_t> columns) {
+            require(keep <= static_cast<unsigned>(Keep::kRandom), "no such way to crop");
+            return SeriesSource{std::move(source), static_cast<Keep>(keep), std::move(columns)};
+          }));
+  py::class_<SeriesShape>(module, "SeriesShape")
+      .def(py::init<uint64_t, uint64_t, bool, bool, bool, bool>(), py::arg("length"),
+           py::arg("channels"), py::arg("bfloat16"), py::arg("values"), py::arg("observed"),
+           py::arg("compact"));
+  module.def("series_request", series_request);
+}
+
+}  // namespace
+
+void bind_arrays(py::module_& module) {
+  py::class_<ArrayRequest>(module, "ArrayRequest");
+  py::class_<ArrayBatches>(module, "ArrayBatches")
+      .def(py::init<const ArrayRequest&, const Schedule&, size_t, size_t>())
+      .def("take", &ArrayBatches::take)
+      .def("set_staging", &ArrayBatches::set_staging)
+      .def("release", &ArrayBatches::release)
+      .def("close", &ArrayBatches::close);
+  bind_records(module);
+  bind_series(module);
+}
+
+}  // namespace torchshards

@@ -1,0 +1,124 @@
+// Bindings of files, local and remote, and of their indexes and shards.
+#include <sys/mman.h>
+
+#include "io/piece_checksums.h"
+#include "python/binding.h"
+#include "tokens/shard.h"
+
+namespace torchshards {
+namespace {
+
+std::shared_ptr<const void> keep_alive(py::object object) {
+  return {object.release().ptr(), [](PyObject* held) {
+            py::gil_scoped_acquire gil;
+            Py_DECREF(held);
+          }};
+}
+
+std::vector<Bytes> bytes_of_each(const py::sequence& buffers) {
+  std::vector<Bytes> places;
+  for (const py::handle buffer : buffers) places.push_back(bytes_of(buffer));
+  return places;
+}
+
+void bind_pieces(py::module_& module) {
+  module.def("next_piece", [] {
+    const pieces::Job job = make_without_gil(pieces::next_job);
+    return std::pair(job.handle, job.number);
+  });
+  module.def("finish_piece", [](uint64_t handle, uint64_t number, std::string error) {
+    pieces::finish({handle, number}, std::move(error));
+  });
+  // The caller keeps the buffers alive until withdraw_piece has said true.
+  module.def("supply_piece", [](uint64_t handle, uint64_t number, const py::sequence& buffers) {
+    pieces::supply({handle, number}, bytes_of_each(buffers));
+  });
+  module.def("withdraw_piece",
+             [](uint64_t handle, uint64_t number) { return pieces::withdraw({handle, number}); });
+  module.def("unmap_idle_pieces",
+             [](bool wait) { without_gil([&] { pieces::unmap_idle(wait); }); });
+  module.def("size_with_checksums", size_with_checksums);
+  module.def("piece_checksums",
+             [](const std::string& prefix, uint64_t number, const py::sequence& parts) {
+               const std::vector<Bytes> places = bytes_of_each(parts);
+               return py::bytes(make_without_gil(
+                   [&] { return piece_checksums(checksum_seed(prefix, number), places); }));
+             });
+  module.def("probe_offsets", probe_offsets);
+  module.def("sample_of", [](uint64_t size, const std::vector<std::string>& blocks) {
+    uint64_t hash = size;
+    for (const std::string& block : blocks) hash = add_to_sample(hash, block.data(), block.size());
+    return hash;
+  });
+}
+
+void bind_indexes(py::module_& module) {
+  py::class_<Index, std::shared_ptr<Index>>(module, "Index")
+      .def_static("of_ends", [](std::shared_ptr<File> file) { return make_ends_index(file); })
+      .def_static("listed",
+                  [](std::string name, const Numbers& ends) {
+                    return make_listed_index(std::move(name), to_vector(ends));
+                  })
+      .def_static("of_sequences",
+                  [](std::shared_ptr<File> file, uint64_t sequences, uint64_t documents,
+                     uint64_t lengths_at, uint64_t starts_at, uint64_t table_at, uint32_t width) {
+                    return make_sequence_index(
+                        file, {sequences, documents, lengths_at, starts_at, table_at, width});
+                  });
+}
+
+}  // namespace
+
+void bind_files(py::module_& module) {
+  bind_pieces(module);
+  py::class_<FileIdentity>(module, "FileIdentity")
+      .def_readonly("size", &FileIdentity::size)
+      .def_readonly("sample", &FileIdentity::sample);
+  module.def("identify", [](const std::string& path, uint32_t probes) {
+    FileIdentity identity;
+    without_gil([&] { identity = OpenFile(path).identify(probes); });
+    return identity;
+  });
+  module.def("check_unchanged", [](const std::string& path, const FileIdentity& identity) {
+    without_gil([&] { OpenFile(path).check_unchanged(identity); });
+  });
+  // A mapping keeps the open file, and so its flock, after the descriptor is closed.
+  module.def("hold_open", [](int descriptor) {
+    void* page = mmap(nullptr, 1, PROT_NONE, MAP_SHARED, descriptor, 0);
+    if (page == MAP_FAILED) {
+      PyErr_SetFromErrno(PyExc_OSError);
+      throw py::error_already_set();
+    }
+    return py::capsule(page, [](void* held) { munmap(held, 1); });
+  });
+  module.def("mapping_budget", mapping_budget);
+  module.def("set_mapping_budget", set_mapping_budget);
+
+  py::class_<File, std::shared_ptr<File>>(module, "File")
+      .def(py::init([](const std::string& path, const FileIdentity& identity, bool scattered) {
+             return std::make_shared<File>(path, identity,
+                                           scattered ? Access::kScattered : Access::kDense);
+           }),
+           py::arg("path"), py::arg("identity"), py::arg("scattered"))
+      .def_static("remote",
+                  [](std::string name, std::string prefix, uint64_t size, uint64_t stride,
+                     uint64_t overlap, uint64_t handle) {
+                    return std::make_shared<File>(name,
+                                                  Pieces{prefix, size, stride, overlap, handle});
+                  })
+      .def_static("in_memory", [](const std::string& name, const py::array& array) {
+        require(array.flags() & py::array::c_style, "the array must be contiguous");
+        return std::make_shared<File>(name, array.data(), array.nbytes(), keep_alive(array));
+      });
+
+  bind_indexes(module);
+  py::class_<Shard>(module, "Shard")
+      .def(py::init([](std::shared_ptr<File> file, uint32_t width, bool is_signed,
+                       const Numbers& run_offsets, const Numbers& run_tokens,
+                       std::shared_ptr<Index> index, uint64_t block_bytes) {
+        return Shard(file, {width, is_signed}, to_vector(run_offsets), to_vector(run_tokens), index,
+                     block_bytes);
+      }));
+}
+
+}  // namespace torchshards

@@ -1,0 +1,239 @@
+#include "records/collator.h"
+
+#include <fcntl.h>
+
+#include "records/record.h"
+
+namespace torchshards {
+namespace {
+
+// Copies an array into the corner of a larger one, and pads the rest.
+class Padder {
+ public:
+  Padder(const std::vector<uint64_t>& padded, const std::string& pad)
+      : padded_(padded), pad_(pad), strides_(padded.size() + 1, pad.size()) {
+    for (size_t axis = padded.size(); axis-- > 0;)
+      strides_[axis] = strides_[axis + 1] * padded[axis];
+  }
+
+  size_t bytes() const { return strides_[0]; }
+
+  void fill(uint8_t* out, size_t size) const {
+    if (pad_.find_first_not_of(pad_[0]) == pad_.npos) return void(std::memset(out, pad_[0], size));
+    if (size) std::memcpy(out, pad_.data(), pad_.size());
+    for (size_t done = pad_.size(); done < size; done *= 2) {
+      std::memcpy(out + done, out, std::min(done, size - done));
+    }
+  }
+
+  void copy(const uint8_t*& from, const std::vector<uint64_t>& shape, uint8_t* out,
+            size_t axis = 0) const {
+    if (strides_[axis] == 0) return;
+    const size_t size = axis < shape.size() ? shape[axis] * strides_[axis + 1] : pad_.size();
+    const size_t inner = std::min(axis + 1, shape.size());
+    if (std::equal(shape.begin() + inner, shape.end(), padded_.begin() + inner)) {
+      std::memcpy(out, from, size);
+      from += size;
+    } else {
+      for (size_t at = 0; at < size; at += strides_[axis + 1])
+        copy(from, shape, out + at, axis + 1);
+    }
+    fill(out + size, strides_[axis] - size);
+  }
+
+ private:
+  const std::vector<uint64_t>& padded_;
+  const std::string& pad_;
+  std::vector<size_t> strides_;
+};
+
+class RecordCollator final : public Collator {
+ public:
+  RecordCollator(std::vector<std::shared_ptr<const RecordTable>> sources,
+                 std::vector<WantedField> fields)
+      : sources_(std::move(sources)), wanted_(std::move(fields)), columns_(wanted_.size()) {}
+
+  void advise(const Draws& draws, const Reader::OnPiece& on_piece) override {
+    for (size_t i = 0; i < draws.rows.size(); ++i) {
+      const RecordTable& source = *sources_.at(draws.sources[i]);
+      const RecordTable::Entry& entry = source.rows.at(draws.rows[i]);
+      if (on_piece && source.all_packed) on_piece(source.unpacked, draws.rows[i]);
+      if (on_piece || source.all_packed) continue;
+      posix_fadvise(OpenFile(source.paths.at(entry.shard)).descriptor(),
+                    static_cast<off_t>(entry.offset), static_cast<off_t>(entry.size),
+                    POSIX_FADV_WILLNEED);
+    }
+  }
+
+  void plan(const Draws& draws, size_t batch_size, Layout& layout) override {
+    batch_size_ = batch_size;
+    records_.resize(draws.rows.size());
+    keys_.clear();
+    for (size_t i = 0; i < records_.size(); ++i) {
+      read(*sources_.at(draws.sources[i]), draws.rows[i], records_[i]);
+    }
+    keys_at_ = layout.add(std::string("\0keys", 5), "int64", 8, {batch_size});
+    for (size_t number = 0; number < wanted_.size(); ++number) plan_column(number, layout);
+  }
+
+  void write(uint8_t* memory) override {
+    write_per_row(keys_, batch_size_, -1, memory + keys_at_);
+    for (size_t number = 0; number < wanted_.size(); ++number) {
+      if (wanted_[number].dtype.empty()) continue;
+      const Column& column = columns_[number];
+      const Padder padder(column.shape, wanted_[number].pad);
+      uint8_t* out = memory + column.at;
+      for (const Record& record : records_) {
+        const uint8_t* from = record.data + record.wanted[number]->offset;
+        padder.copy(from, record.wanted[number]->shape, out);
+        out += padder.bytes();
+      }
+      padder.fill(out, (batch_size_ - records_.size()) * padder.bytes());
+      if (!column.shape.empty())
+        write_per_row(column.lengths, batch_size_, 0, memory + column.lengths_at);
+    }
+    for (Record& record : records_) record.piece.reset();
+  }
+
+ private:
+  struct Record {
+    std::vector<uint8_t> room;
+    std::shared_ptr<const Mapping> piece;
+    const std::string* path;
+    const uint8_t* data;
+    std::vector<RecordField> fields;
+    std::vector<const RecordField*> wanted;
+  };
+
+  struct Column {
+    std::vector<uint64_t> shape, lengths;
+    size_t at, lengths_at;
+  };
+
+  void read(const RecordTable& source, uint64_t row, Record& record) {
+    const RecordTable::Entry& entry = source.rows.at(row);
+    const RecordPlace place{source.paths.at(entry.shard), entry.key, entry.offset, entry.size};
+    const auto make_room = [&] {
+      if (record.room.size() < entry.size) record.room.resize(entry.size);
+      return record.room.data();
+    };
+    record.path = &place.path;
+    size_t size = entry.size;
+    bool is_packed = source.all_packed;
+    if (!is_packed) {
+      const RecordHeader header = read_record(place, make_room);
+      if (header.checksum != entry.checksum) {
+        place.throw_damaged("is not the one that the index lists");
+      }
+      is_packed = header.codec;
+    }
+    if (is_packed) {
+      const Bytes bytes = buffers_of(record.piece = pieces::wait_for(source.unpacked, row)).at(0);
+      record.data = bytes.start;
+      size = bytes.end - bytes.start;
+    } else {
+      record.data = record.room.data();
+    }
+    find_fields(place, record.data, size, record.fields);
+    keys_.push_back(entry.key);
+    record.wanted.clear();
+    for (const WantedField& wanted : wanted_)
+      record.wanted.push_back(&match(place, record, wanted));
+  }
+
+  static const RecordField& match(const RecordPlace& place, const Record& record,
+                                  const WantedField& wanted) {
+    const auto refuse = [&](const std::string& fault) {
+      return DataError(place.path + ": the record of key " + std::to_string(place.key) + " " +
+                       fault);
+    };
+    for (const RecordField& field : record.fields) {
+      if (field.name != wanted.name) continue;
+      if (wanted.dtype.empty() ? field.kind != Kind::kText
+                               : field.kind == Kind::kText || field.dtype != wanted.dtype ||
+                                     field.item_bytes != wanted.item_bytes ||
+                                     field.shape.size() != wanted.dimensions) {
+        throw refuse("has another type or number of dimensions in '" + wanted.name +
+                     "' than the first record. Leave that field out with fields=.");
+      }
+      if (wanted.pad_length && field.shape[0] > wanted.pad_length) {
+        throw refuse("has " + std::to_string(field.shape[0]) + " entries in '" + wanted.name +
+                     "'. Raise its pad_lengths=.");
+      }
+      return field;
+    }
+    throw refuse("has no field '" + wanted.name + "'. Leave that field out with fields=.");
+  }
+
+  void plan_column(size_t number, Layout& layout) {
+    const WantedField& wanted = wanted_[number];
+    if (wanted.dtype.empty()) {
+      auto& rows = layout.texts.emplace_back(Layout::Texts{wanted.name, {}}).rows;
+      for (const Record& record : records_) {
+        const RecordField& field = *record.wanted[number];
+        rows.emplace_back(std::in_place, reinterpret_cast<const char*>(record.data) + field.offset,
+                          field.bytes);
+      }
+      return rows.resize(batch_size_);
+    }
+    Column& column = columns_[number];
+    column.shape.assign(wanted.dimensions, 0);
+    column.lengths.clear();
+    for (const Record& record : records_) {
+      const std::vector<uint64_t>& shape = record.wanted[number]->shape;
+      for (size_t axis = 0; axis < shape.size(); ++axis) {
+        column.shape[axis] = std::max(column.shape[axis], shape[axis]);
+      }
+      if (!shape.empty()) column.lengths.push_back(shape[0]);
+    }
+    check_padding(number);
+    if (wanted.pad_length) column.shape[0] = wanted.pad_length;
+    std::vector<uint64_t> shape{batch_size_};
+    shape.insert(shape.end(), column.shape.begin(), column.shape.end());
+    column.at = layout.add(wanted.name, wanted.dtype, wanted.item_bytes, std::move(shape));
+    column.lengths_at = layout.add(wanted.name + '\0' + "lengths", "int64", 8, {batch_size_});
+  }
+
+  // Small arrays of shapes such as [1, n] and [n, 1], or [0, n], would pad to fill the memory.
+  void check_padding(size_t number) const {
+    constexpr double kUsualBytes = 1 << 28, kMostGrowth = 100;
+    const std::vector<uint64_t>& shape = columns_[number].shape;
+    double padded = wanted_[number].item_bytes;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      const bool is_padded_to_fixed_length = axis == 0 && wanted_[number].pad_length;
+      padded *= std::max<uint64_t>(shape[axis], is_padded_to_fixed_length);
+    }
+    size_t largest = 0;
+    for (const Record& record : records_) largest = std::max(largest, record.wanted[number]->bytes);
+    if (padded * batch_size_ > kUsualBytes && padded > kMostGrowth * largest) {
+      throw DataError(*records_[0].path + ": in the batch with key " + std::to_string(keys_[0]) +
+                      ", the shapes of '" + wanted_[number].name +
+                      "' differ so much that it would be over 256 MiB of padding. Check them, or "
+                      "leave that field out with fields=.");
+    }
+  }
+
+  const std::vector<std::shared_ptr<const RecordTable>> sources_;
+  const std::vector<WantedField> wanted_;
+  std::vector<Record> records_;
+  std::vector<Column> columns_;
+  std::vector<int64_t> keys_;
+  size_t batch_size_ = 0, keys_at_ = 0;
+};
+
+}  // namespace
+
+ArrayRequest record_request(std::vector<std::shared_ptr<const RecordTable>> sources,
+                            std::vector<WantedField> fields, uint64_t decode_ahead_bytes) {
+  for (const auto& source : sources) require(source != nullptr, "a source is missing");
+  for (const WantedField& field : fields) {
+    require(field.dtype.empty() || (field.item_bytes && field.pad.size() == field.item_bytes),
+            "a pad is one item");
+    require(!field.pad_length || (field.dimensions && !field.dtype.empty()),
+            "only an array has a length");
+  }
+  return {[=] { return std::make_unique<RecordCollator>(sources, fields); }, decode_ahead_bytes,
+          256};
+}
+
+}  // namespace torchshards

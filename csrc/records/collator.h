@@ -1,0 +1,33 @@
+// Padded batches of a record cache's fields.
+#pragma once
+
+#include "pipeline/array_pipeline.h"
+
+namespace torchshards {
+
+struct RecordTable {
+  struct Entry {
+    int64_t key;
+    uint32_t shard;
+    uint32_t checksum;  // that the index has for the record; unused if all are packed
+    uint64_t offset, size;
+  };
+  std::vector<std::string> paths;  // by shard
+  std::vector<Entry> rows;
+  // Python unpacks the records that are compressed or NPZ: piece n is row n.
+  Pieces unpacked;
+  bool all_packed;
+};
+
+struct WantedField {
+  std::string name, dtype;  // an empty dtype for text
+  uint32_t item_bytes, dimensions;
+  std::string pad;      // one item
+  uint64_t pad_length;  // of the first dimension, or 0 for the batch's longest
+};
+
+// Besides the fields, batches have "keys", and for each field with a dimension "NAME\0lengths".
+ArrayRequest record_request(std::vector<std::shared_ptr<const RecordTable>> sources,
+                            std::vector<WantedField> fields, uint64_t decode_ahead_bytes);
+
+}  // namespace torchshards

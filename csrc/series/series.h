@@ -1,0 +1,125 @@
+// Time series in Arrow record batches: a row is a list of channels, each a list of numbers.
+// Every offset is checked as it is used.
+#pragma once
+
+#include "io/mapped_files.h"
+#include "order/blocks.h"
+
+namespace torchshards {
+
+// How one level of lists says where its lists start.
+struct ListLevel {
+  uint32_t offset_bytes = 0;  // 4 or 8; 0 if they are all `fixed_size` long
+  uint64_t fixed_size = 0;
+};
+
+// A column beside the values: fixed-width items, or with `is_text` offsets of `item_bytes` each.
+struct SeriesColumn {
+  std::string name, dtype;
+  uint32_t item_bytes;  // 0 for bools, which are bits
+  bool is_text;
+};
+
+// One record batch.
+//
+// Usually the outer level of lists holds each row's channels. In a flattened block, a row is one
+// list with its channels end to end, and the outer level holds each row's shape instead.
+struct ArrowBatch {
+  // Its buffers, in this order. Each other column then has three: validity, items and text.
+  enum Buffer {
+    kRowsValid,
+    kRows,
+    kChannelsValid,
+    kChannels,
+    kValuesValid,
+    kValues,
+    kExtents,  // the int64 numbers of the shapes, in a flattened block only
+    kColumns
+  };
+  // In the order of VALUE_TYPES in torchshards/series/columns.py.
+  enum ValueType {
+    kFloat16,
+    kFloat32,
+    kFloat64,
+    kInt8,
+    kInt16,
+    kInt32,
+    kInt64,
+    kUint8,
+    kUint16,
+    kUint32,
+    kUint64,
+    kValueTypes
+  };
+
+  bool is_flattened() const { return buffers[kExtents].second != 0; }
+
+  std::string name;
+  std::shared_ptr<const File> file;                    // null if Python has to decode it
+  std::vector<std::pair<uint64_t, uint64_t>> buffers;  // offset and size; empty ones are absent
+  uint64_t rows;
+  ListLevel channels, steps;  // a flat column has a fixed single channel
+  uint32_t value_type;
+};
+
+struct SeriesTable {
+  SeriesTable(std::vector<ArrowBatch> blocks, std::vector<SeriesColumn> columns, Pieces decoded);
+
+  std::vector<ArrowBatch> blocks;
+  std::vector<SeriesColumn> columns;
+  Pieces decoded;  // piece n is block n
+  std::vector<uint64_t> first_rows{0};
+  // Columns that repeat a row's shape, and have to agree with it; -1 where there is none.
+  int length_column = -1, channels_column = -1;
+};
+
+// One row, for as long as it is being read.
+class SeriesRow {
+ public:
+  void locate(Reader& reader, const SeriesTable& source, uint64_t row);
+  void release() { piece_.reset(); }
+
+  uint64_t channels() const { return starts_.size(); }
+  uint64_t length() const { return length_; }
+  // Of the float type that suits its values: 8 for float64 and for integers, and else 4.
+  uint32_t value_bytes() const { return block_->value_type <= ArrowBatch::kFloat32 ? 4 : 8; }
+
+  // Steps [first, first + count) of a channel, with NaN for nulls. Out is float or double.
+  template <class Out>
+  void copy(Reader& reader, uint64_t channel, uint64_t first, uint64_t count, Out* out) const;
+  void advise(Reader& reader, uint64_t first, uint64_t count) const;
+  void prefetch(Reader& reader, uint64_t channel, uint64_t first) const;
+
+  // False for a null, and then `out` is left alone.
+  bool copy_item(Reader& reader, size_t column, void* out) const;
+  std::optional<std::string> text(Reader& reader, size_t column) const;
+  [[noreturn]] void refuse(const std::string& fault) const;
+
+ private:
+  static constexpr uint64_t kNull = UINT64_MAX;
+
+  template <class Use>
+  void read(Reader& reader, size_t buffer, uint64_t first, uint64_t count, uint64_t item_bytes,
+            Use&& use) const;
+  uint64_t size_of(size_t buffer) const;
+  bool bit(Reader& reader, size_t buffer, uint64_t index) const;
+  bool is_valid(Reader& reader, size_t buffer, uint64_t index) const;
+  // Sets `bounds_` to the starts of lists [first, first + count].
+  void find_bounds(Reader& reader, size_t buffer, ListLevel level, uint64_t first,
+                   uint64_t count) const;
+  // Both set `starts_` and `length_`, and give whether any channel is not null.
+  bool find_nested_channels(Reader& reader);
+  bool find_flattened_channels(Reader& reader);
+  void check_channel_count(uint64_t count, uint64_t values) const;
+  void check_shape(Reader& reader, int column, uint64_t found) const;
+
+  const SeriesTable* source_ = nullptr;
+  const ArrowBatch* block_ = nullptr;
+  std::shared_ptr<const Mapping> piece_;
+  uint64_t row_ = 0, length_ = 0;  // in the block
+  uint64_t stored_bytes_ = 0;      // of one value
+  std::vector<uint64_t> starts_;   // of each channel, among the values
+  mutable std::vector<uint64_t> bounds_;
+};
+
+}  // namespace torchshards

@@ -1,0 +1,75 @@
+// The stores are the limit. AVX-512 measured no faster than AVX2, and streaming stores were a third
+// slower with three fields, because the ring otherwise stays in the last-level cache.
+#include "tokens/expand_cpu.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "tokens/token_type.h"
+
+namespace torchshards {
+namespace {
+
+template <class Token>
+void write_tokens(const TokenRule rule, const Token* tokens, int32_t length, int64_t* out) {
+  std::fill_n(out, rule.first, rule.fill);
+  if (rule.first < rule.last) {
+    CachePrefetcher none;
+    widen<Token>(reinterpret_cast<const uint8_t*>(tokens + rule.source + rule.first),
+                 rule.last - rule.first, out + rule.first, none);
+  }
+  if (rule.last < length) out[rule.last] = rule.at(tokens, rule.last);
+}
+
+template <class Token>
+void expand(const Batch& batch, const Outputs out, size_t first, size_t end) {
+  const Token* tokens = static_cast<const Token*>(batch.tokens);
+  for (size_t number = first; number < end; ++number) {
+    const Span span = batch.spans[number];
+    const int32_t length = batch.spans[number + 1].start - span.start;
+    for (const Field field : {kInputIds, kTargets, kLabels}) {
+      if (int64_t* ids = out.get(field); ids && (field != kInputIds || span.source == kNoToken)) {
+        write_tokens(token_rule(field, span, length), tokens, length, ids + span.start);
+      }
+    }
+    if (int64_t* positions = out.get(kPositionIds)) {
+      for (int64_t i = 0; i < length; ++i) positions[span.start + i] = span.position + i;
+    }
+    if (int64_t* documents = out.get(kDocumentIds)) {
+      std::fill_n(documents + span.start, length, int64_t{span.document});
+    }
+    if (uint8_t* mask = out.get<uint8_t>(kAttentionMask)) {
+      std::memset(mask + span.start, span.source != kNoToken, length);
+    }
+  }
+}
+
+}  // namespace
+
+void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end) {
+  with_simd([&] {
+    batch.token_bytes == 2 ? expand<uint16_t>(batch, out, first, end)
+                           : expand<uint32_t>(batch, out, first, end);
+  });
+}
+
+void expand_rows(const Batch& batch, const Outputs& out) {
+  if (out.get(kLengths) || out.get(kRowIds) || out.get(kSourceIds) || out.get(kPromptLengths)) {
+    for (int32_t row = 0; row < batch.num_rows; ++row) write_row_fields(batch, out, row);
+  }
+  if (int32_t* cu_seqlens = out.get<int32_t>(kCuSeqlens)) {
+    std::copy_n(batch.segment_starts, batch.num_segments + 1, cu_seqlens);
+  }
+}
+
+int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,
+                        const int64_t* starts, int64_t num_rows, int64_t length, int64_t* out) {
+  return with_simd([&] {
+    return token_bytes == 2 ? gather_cpu(static_cast<const uint16_t*>(tokens), num_tokens, starts,
+                                         num_rows, length, out)
+                            : gather_cpu(static_cast<const uint32_t*>(tokens), num_tokens, starts,
+                                         num_rows, length, out);
+  });
+}
+
+}  // namespace torchshards

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+
+#include "tokens/expand.h"
+
+namespace torchshards {
+
+// The per-token fields of spans [first, end). Span `end` need only have its start.
+// Of input_ids only the padding: the tokens are widened straight from their files.
+void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end);
+// The other fields, once the tables are whole.
+void expand_rows(const Batch& batch, const Outputs& out);
+
+// gather_cpu from torchshards/gather.h, with the chosen instruction set.
+int64_t gather_rows_cpu(const void* tokens, int token_bytes, int64_t num_tokens,
+                        const int64_t* starts, int64_t num_rows, int64_t length, int64_t* out);
+
+}  // namespace torchshards

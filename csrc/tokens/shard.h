@@ -1,0 +1,93 @@
+// One file's tokens and document ends, addressed from 0 wherever they lie in the file.
+#pragma once
+
+#include "tokens/index.h"
+#include "tokens/token_type.h"
+#include "tokens/zero_check.h"
+
+namespace torchshards {
+
+class Shard {
+ public:
+  // Run i is `run_tokens[i]` tokens from byte `run_offsets[i]`. `index` may be null.
+  // The block shuffle keeps the rows that start in each `block_bytes` of the file together.
+  Shard(std::shared_ptr<const File> file, TokenType type, std::vector<uint64_t> run_offsets,
+        const std::vector<uint64_t>& run_tokens, std::shared_ptr<const Index> index,
+        uint64_t block_bytes = 8 << 20);
+
+  Shard with_index(std::shared_ptr<const Index> index) const;
+  // From now on, runs of zeros are served only if the file has this checksum. See zero_check.h.
+  void set_sha256(std::string sha256, ZeroCheck::Tally intact_bytes);
+
+  const File& file() const { return *file_; }
+  const std::string& name() const { return file_->name(); }
+  TokenType type() const { return type_; }
+  uint64_t num_tokens() const { return num_tokens_; }
+  bool has_index() const { return index_ != nullptr; }
+  uint64_t num_documents() const { return index_ ? index_->size() : 0; }
+
+  // Calls visit(byte offset, token count) for each stretch of tokens [start, start + count).
+  template <class Visit>
+  void for_each_stretch(uint64_t start, uint64_t count, Visit&& visit) const {
+    if (start > num_tokens_ || count > num_tokens_ - start) throw_bad_index(0);
+    if (!runs_) return visit(offset_ + start * type_.width, count);
+    for (size_t run = runs_->starts.last_up_to(start); count > 0; ++run) {
+      const uint64_t taken = std::min(count, runs_->starts[run + 1] - start);
+      if (taken) visit(runs_->offsets[run] + (start - runs_->starts[run]) * type_.width, taken);
+      start += taken;
+      count -= taken;
+    }
+  }
+
+  // Whether finding a token takes tables, and so cache misses, which prefetch_runs() starts on.
+  // There are two in a row, so each takes a round over all of a step's rows.
+  bool has_listed_runs() const { return runs_ && runs_->starts.is_listed(); }
+  void prefetch_runs(uint64_t position, bool first_round) const {
+    if (!has_listed_runs()) return;
+    if (first_round) return runs_->starts.prefetch_near(position);
+    const size_t run = runs_->starts.near(position);
+    runs_->starts.prefetch_from(run);
+    runs_->offsets.prefetch_from(run);
+  }
+
+  // Whether these `count` tokens of `mapping` may be zeros that damage left. If so, they have to be
+  // read with copy(), which finds out.
+  bool may_be_zeroed(const Mapping& mapping, const uint8_t* tokens, uint64_t count) const {
+    const auto is_in_run = [&](uint64_t offset) {
+      return ZeroCheck::is_in_run(tokens + offset, mapping.data, mapping.data + mapping.size);
+    };
+    return zero_check_ && ZeroCheck::any_probe(count * type_.width, type_.width, is_in_run) &&
+           !zero_check_->is_trusted();
+  }
+
+  // Copies a stretch, each token `out_width` bytes wide.
+  void copy(Reader& reader, uint64_t offset, uint64_t count, void* out, uint32_t out_width) const;
+
+  // The block that holds a token, and the first token of any later one.
+  std::pair<uint64_t, uint64_t> block_of(uint64_t position) const;
+
+  // Writes the starts of documents [first, first + count], the last being the end of the others.
+  void document_starts(Reader& reader, uint64_t first, uint64_t count, uint64_t* out) const;
+  // The document that holds token `position`.
+  uint64_t document_at(Reader& reader, uint64_t position) const;
+  uint64_t document_near(uint64_t position) const;  // a guess, which reads nothing
+  void advise_index(Reader& reader, uint64_t first, uint64_t count) const;
+
+  [[noreturn]] void throw_bad_index(uint64_t document) const;
+
+ private:
+  struct Runs {
+    Ascending offsets, starts;
+  };
+
+  void check_zeros(Reader& reader, uint64_t offset, uint64_t size) const;
+
+  std::shared_ptr<const File> file_;
+  std::shared_ptr<const ZeroCheck> zero_check_;  // null where there is no checksum
+  std::shared_ptr<const Index> index_;
+  std::shared_ptr<const Runs> runs_;  // null for a single run, which starts at `offset_`
+  TokenType type_;
+  uint64_t offset_ = 0, num_tokens_ = 0, block_bytes_;
+};
+
+}  // namespace torchshards

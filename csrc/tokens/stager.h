@@ -1,0 +1,106 @@
+// Row numbers -> narrow tokens and the tables that the expand step needs. The one read path.
+#pragma once
+
+#include "order/schedule.h"
+#include "tokens/expand.h"
+#include "tokens/gatherer.h"
+#include "tokens/rows.h"
+
+namespace torchshards {
+
+// The rows that batches are drawn from: one source, or those of a mixture.
+struct Sources {
+  // Reading an id above a source's largest is an error. If `largest` is empty, any id will do.
+  explicit Sources(std::vector<std::shared_ptr<const Rows>> all,
+                   std::vector<uint32_t> largest = {});
+
+  // Copies part of one source's corpus, `token_bytes` a token.
+  void copy_narrow(size_t source, Range tokens, void* out) const;
+
+  std::vector<std::shared_ptr<const Rows>> rows;
+  std::vector<uint32_t> largest_ids;
+  std::vector<uint64_t> token_starts;  // where each corpus would start if all were laid end to end
+  uint32_t length = 0, token_bytes = 2, trim_to_multiple = 1;
+  uint32_t max_pieces = 1;
+  bool has_windows = false, has_listed_runs = false;
+};
+
+struct Request {
+  std::shared_ptr<const Sources> sources;
+  uint32_t batch_size = 0;
+  std::array<bool, kFieldCount> fields = {};
+  bool max_seqlen = false;
+  bool mask_boundaries = false;
+  bool trim = true;  // as far as the rows ask for it
+  // The expand step is given all corpora, so spans point into those and no token is staged.
+  bool resident = false;
+  uint64_t fetch_ahead_bytes = 0;  // of remote files' pieces; 0 if there are none
+  // If it is not 0, cu_seqlens is padded to this many segments, and max_seqlen is the row length.
+  uint32_t max_segments = 0;
+
+  void validate() const;
+  bool needs_boundaries() const;
+  size_t elements() const { return size_t{batch_size} * sources->length; }
+  size_t max_token_bytes() const;
+  size_t max_spans() const;
+  size_t max_field_bytes(Field field) const;
+  // What a narrow batch takes, unless its documents are unusually short.
+  size_t usual_slot_bytes() const;
+};
+
+// Where the tables lie in a slot, in bytes. The tokens come first.
+struct SlotLayout {
+  size_t rows, spans, segment_starts, end;
+};
+
+// One thread's scratch space, reused from step to step.
+class Stager {
+ public:
+  Stager(const Request& request, int mapping_bits);
+
+  // `tokens` has room for max_token_bytes(). The result's tables last until the next call.
+  // With `out`, rows are expanded while they are still in the cache, and `tokens` is only scratch.
+  Batch stage(const Draws& draws, void* tokens, const Outputs* out = nullptr);
+  SlotLayout slot_layout() const;
+  // Appends the tables to the tokens, so that one copy takes everything to a device.
+  void append_tables(void* slot) const;
+  int32_t max_seqlen() const;
+
+  // Starts reading these rows from disk.
+  void advise(const Draws& draws);
+  Reader& reader() { return reader_; }
+
+ private:
+  struct Located {
+    const Rows* rows;
+    size_t first_piece, end_piece, end_stretch;
+    uint32_t length;
+    bool has_next;
+  };
+
+  int32_t locate(const Draws& draws);
+  void find_stretches(const Draws& draws);
+  void add_row(const Draws& draws, size_t number, int32_t width, const uint8_t* tokens);
+  void add_pieces(const Located& row, uint64_t resident_start, const uint8_t* tokens);
+  void add_span(int64_t source, uint64_t length, bool starts_document);
+  void pad_to(int32_t end, int64_t pad_id);
+  void pad_segments();
+
+  const Request& request_;
+  const bool needs_boundaries_, only_input_ids_;
+  Reader reader_;
+  std::vector<RowPart> pieces_;
+  Gatherer gatherer_;
+  std::vector<Located> located_;
+  std::vector<uint64_t> cuts_;
+  std::vector<Row> rows_;
+  std::vector<Span> spans_;
+  std::vector<int32_t> segment_starts_;
+
+  // Progress through the batch being staged.
+  bool rows_are_full_ = false;
+  uint64_t staged_tokens_ = 0;
+  int32_t filled_ = 0, documents_ = 0, unscored_until_ = 0;
+};
+
+}  // namespace torchshards

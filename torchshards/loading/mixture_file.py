@@ -1,0 +1,149 @@
+"""Mixture files, in TOML. See docs/mixing.md."""
+
+import glob
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from torchshards.common import arguments
+from torchshards.common.errors import DataError, warn
+from torchshards.loading import mixture_schema as schema
+from torchshards.order.recipe import Recipe, make_recipe
+from torchshards.storage import paths
+from torchshards.storage.reading import read_bytes
+from torchshards.storage.remote.path import is_remote
+from torchshards.tokens import opening
+from torchshards.tokens import row_kinds as cuts
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_MAX_BYTES, _MAX_DEPTH, _MAX_MARKS = 8 << 20, 32, 250_000
+# Each key, value and table comes with one of these, and a backslash costs the search below memory.
+_MARKS = "=,.[{\\"
+_KEY_PART = r"""(?:[\w-]+|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\n]*')"""
+_LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*{_KEY_PART}[ \t]*){{{_MAX_DEPTH}}}")
+_TOO_DEEP = f"is nested more than {_MAX_DEPTH} deep. Check that it is a mixture file."
+
+
+def read_mixture(path: paths.PathLike) -> tuple[dict[str, cuts.TokenSource], Recipe]:
+    file = paths.absolute(path)
+    data = read_bytes(file, _MAX_BYTES + 1)
+    place = str(file)
+    try:
+        settings = _parse(data)
+        schema.check(settings, schema.Mixture, required=("length", "sources"))
+        tables = settings["sources"]
+        for name, table in tables.items():
+            place = f"{file}, source {name!r}"
+            _check_source(table)
+        stages: dict[float, Any] = {}
+        for number, stage in enumerate(settings.get("stages", []), 1):
+            place = f"{file}, stage {number}"
+            schema.check(stage, schema.Stage, required=("from_tokens", "weights"))
+            if stage["from_tokens"] in stages:
+                raise ValueError(f"two stages start at {stage['from_tokens']} tokens")
+            stages[stage["from_tokens"]] = stage["weights"]
+        sources = {}
+        for name, table in tables.items():
+            place = f"{file}, source {name!r}"
+            sources[name] = _cut(file.parent, settings["length"], table)
+        place = str(file)
+        weights, max_epochs = (
+            {name: table[key] for name, table in tables.items() if key in table}
+            for key in ("weight", "max_epochs")
+        )
+        temperature = settings.get("temperature")
+        recipe = make_recipe(sources, weights or None, temperature, stages, max_epochs)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{place}: {error}") from None
+    _warn_of_repeats(file, tables, sources)
+    return sources, recipe
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    """The limits are checked first, since the parser takes a kilobyte for each table."""
+    if len(data) > _MAX_BYTES:
+        raise ValueError(f"has more than {_MAX_BYTES:,} bytes. List folders or globs, not files.")
+    text = data.decode("utf-8-sig")
+    if sum(map(text.count, _MARKS)) > _MAX_MARKS:
+        raise ValueError(
+            f"has more than {_MAX_MARKS:,} of the characters {_MARKS}. "
+            "List folders or globs, not files."
+        )
+    if _LONG_DOTTED_KEY.search(text):
+        raise ValueError(_TOO_DEEP)
+    try:
+        settings = tomllib.loads(text)
+        depth = _depth(settings)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if depth > _MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    return settings
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def _check_source(table: Any) -> None:
+    schema.check_types(table, schema.Source)
+    kind = arguments.choice("rows", table.get("rows", "windows"), schema.ROW_OPTIONS)
+    row_options = schema.ROW_OPTIONS[kind]
+    schema.check(table, schema.Source, schema.OpenOptions, row_options, required=("path",))
+    if not (listed := _paths_in(table)) or not all(map(str.strip, listed)):
+        raise ValueError(
+            "the key 'path' is empty, or has an empty entry. Name the data, or write \".\" for "
+            "the mixture file's own folder."
+        )
+
+
+def _paths_in(table: dict[str, Any]) -> list[str]:
+    return [table["path"]] if isinstance(table["path"], str) else list(table["path"])
+
+
+def _cut(folder: Path, length: int, table: dict[str, Any]) -> cuts.TokenSource:
+    kind = table.get("rows", "windows")
+    hints, options = (
+        {key: table[key] for key in keys.__annotations__ if key in table}
+        for keys in (schema.OpenOptions, schema.ROW_OPTIONS[kind])
+    )
+    corpus = opening.open([_from_folder(folder, path) for path in _paths_in(table)], **hints)
+    cut: cuts.TokenSource = cuts.KINDS[kind](corpus, length, **options)
+    return cut
+
+
+def _from_folder(folder: Path, path: str) -> str | Path:
+    if is_remote(path) or path.startswith("file://"):
+        return path
+    if sys.getfilesystemencoding() == "ascii":  # the locale, in which other names cannot be encoded
+        path = os.fsdecode(path.encode())
+    given = Path(os.path.expanduser(path))
+    if paths.is_pattern(path) and not os.path.lexists(folder / given):
+        folder = Path(glob.escape(str(folder)))  # or "run[1]" would match the folder "run1"
+    return folder / given
+
+
+def _warn_of_repeats(
+    file: Path, tables: dict[str, Any], sources: dict[str, cuts.TokenSource]
+) -> None:
+    """A source that was copied, but whose path was never changed."""
+    first_with: dict[str, str] = {}
+    for name, cut in sources.items():
+        options = [
+            item for item in tables[name].items() if item[0] not in schema.Source.__annotations__
+        ]
+        rows = sorted(map(str, cut.corpus.files)), cut.kind, sorted(options)
+        if (earlier := first_with.setdefault(repr(rows), name)) != name:
+            warn(
+                f"{file}: the sources {earlier!r} and {name!r} have the same files and options, "
+                "so their rows are taken twice. Correct a path, or keep only one of them."
+            )
+            return

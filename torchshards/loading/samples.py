@@ -1,0 +1,75 @@
+"""Series or records one by one, as dicts."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from torchshards.common import arguments
+from torchshards.dataset import ORIGIN_FIELDS, ArrayCut, ArrayRows
+from torchshards.loading.loader import Loader
+from torchshards.loading.mix import Mix
+from torchshards.order.shuffles import Shuffle
+from torchshards.series.dataset import Series
+
+
+class Samples(Iterator[dict[str, Any]]):
+    """An endless, resumable stream of unpadded rows, reshuffled every cycle.
+
+    It is a Loader with batch_size=1 and epochs=None, so ranks never draw the same row in a cycle.
+    """
+
+    def __init__(
+        self,
+        rows: Series | ArrayRows | Mix,
+        *,
+        seed: int = 0,
+        shuffle: Shuffle = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self._loader = Loader(
+            rows.padded(1) if isinstance(rows, Series) else rows,
+            1,
+            seed=seed,
+            shuffle=shuffle,
+            epochs=None,
+            fields=ORIGIN_FIELDS,
+            rank=rank,
+            world_size=world_size,
+        )
+        self._cuts = [cut for cut in self._loader._cuts.values() if isinstance(cut, ArrayCut)]
+        if not self._cuts:
+            raise TypeError("Samples takes series or records. For tokens, use a Loader.")
+
+    def __next__(self) -> dict[str, Any]:
+        for row in self.take(1):
+            return row
+        raise StopIteration  # every source has reached its max_epochs
+
+    def take(self, count: int) -> list[dict[str, Any]]:
+        """This rank's next `count` rows. If that fails, none of them is lost."""
+        count, rows, first_step = arguments.integer("count", count), [], None
+        batches = iter(self._loader)
+        try:
+            for drawn in islice(batches, count):
+                if first_step is None:
+                    first_step = self._loader.step - 1
+                rows.append(self._cuts[int(drawn["source_ids"])].item(int(drawn["row_ids"])))
+        except BaseException:
+            if first_step is not None:  # a second thread that was refused must not rewind the first
+                self._loader.seek(first_step)
+            raise
+        return rows
+
+    def progress(self) -> dict[str, Any]:
+        """As a Loader's. Each source's `epochs` is its number of finished cycles."""
+        return self._loader.progress()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state_dict)
+
+    def close(self) -> None:
+        self._loader.close()

@@ -1,1 +1,0 @@
-"""Mixtures, without torch: weights, their history, and mixture files."""

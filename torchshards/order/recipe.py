@@ -1,0 +1,154 @@
+"""What the user asked of a mixture, checked and turned into integers."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import islice, pairwise
+from numbers import Integral, Real
+from typing import Any
+
+from torchshards.common import arguments
+from torchshards.common.errors import warn
+from torchshards.tokens.row_kinds import RowSource, TokenSource
+
+Weights = dict[str, int]  # only those above 0, in name order
+_LARGEST_TOTAL = 2**62
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Recipe:
+    stages: list[tuple[int, Weights]]  # from which position on, ascending from 0
+    caps: dict[str, int]  # the most rows that a source may give in the whole run
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Recipe":
+        stages = [
+            (arguments.integer("a stage's start", start), _positive("a weight", weights))
+            for start, weights in saved["stages"]
+        ]
+        if stages[0][0] or any(a[0] >= b[0] for a, b in pairwise(stages)):
+            raise ValueError("the stages must ascend from position 0")
+        for _, weights in stages:
+            arguments.integer("the sum of a stage's weights", sum(weights.values()), 1)
+        return cls(stages, _positive("a cap", saved["caps"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"stages": self.stages, "caps": self.caps}
+
+
+def _positive(what: str, by_name: Mapping[str, Any]) -> dict[str, int]:
+    return {name: arguments.integer(what, value, 1) for name, value in by_name.items()}
+
+
+def make_recipe(
+    cuts: Mapping[str, RowSource],
+    weights: Any = None,
+    temperature: float | None = None,
+    stages: Mapping[Any, Any] | None = None,
+    max_epochs: Any = None,
+) -> Recipe:
+    _check_sources(cuts)
+    length = next(iter(cuts.values())).length
+    later = arguments.by_tokens("stages", stages or {}, length)
+    if sum(given is not None for given in (weights, temperature, later.get(0))) > 1:
+        raise ValueError("give only one of weights, temperature and a stage at 0 tokens")
+    first = _by_size(cuts, temperature) if weights is None else weights
+    listed = [(start, _as_integers(cuts, given)) for start, given in ({0: first} | later).items()]
+    if max_epochs is not None and not isinstance(max_epochs, Mapping):
+        max_epochs = dict.fromkeys(cuts, max_epochs)
+    _check_names(cuts, max_epochs or {}, "max_epochs")
+    caps = {}
+    for name in sorted(max_epochs or {}):
+        caps[name] = min(
+            math.floor(_number(f"max_epochs of {name!r}", max_epochs[name]) * len(cuts[name])),
+            2**63 - 1,
+        )
+        if caps[name] < 1:
+            raise ValueError(
+                f"max_epochs of {name!r} allows no row. Give it a weight of 0 instead."
+            )
+    return Recipe(listed, caps)
+
+
+def _check_sources(cuts: Mapping[str, RowSource]) -> None:
+    if not cuts:
+        raise ValueError("a Mix needs at least one source")
+    first_name, first = next(iter(cuts.items()))
+    for name, cut in cuts.items():
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a source's name must be a non-empty string, not {name!r}")
+        if type(cut) is not type(first):
+            raise TypeError(f"{first_name!r} and {name!r} are not both tokens, records or series")
+        if cut.length != first.length:
+            raise ValueError(
+                f"the rows of a Mix must have one length, but {first_name!r} has "
+                f"{first.length:,} and {name!r} has {cut.length:,}"
+            )
+    tokens = [cut for cut in cuts.values() if isinstance(cut, TokenSource)]
+    sizes = {cut.corpus.vocab_size for cut in tokens} - {None}
+    if len(sizes) > 1:
+        warn(f"the sources of this Mix have different vocabularies, of sizes {sizes}.")
+    elif len(ids := {cut.corpus.eos_id for cut in tokens} - {None}) > 1:
+        warn(
+            f"the sources of this Mix part documents with the ids {ids}. Is the tokenizer the same?"
+        )
+
+
+def first_few(texts: Collection[str], separator: str = ", ") -> str:
+    """For messages, since a Mix can have thousands of sources."""
+    shown = list(islice(texts, _MOST_LISTED))
+    more = len(texts) - len(shown)
+    return separator.join(shown) + (f"{separator}and {more:,} more" if more else "")
+
+
+def _check_names(cuts: Mapping[str, RowSource], given: Mapping[str, Any], what: str) -> None:
+    if unknown := [name for name in given if name not in cuts]:
+        raise ValueError(f"{what} names {unknown[0]!r}, but the sources are {first_few(cuts)}")
+
+
+def _number(what: str, value: Any) -> Fraction:
+    """As it is written: 0.7 and 0.3 are exactly 7 to 3."""
+    value = value.item() if hasattr(value, "item") and not hasattr(value, "is_integer") else value
+    try:
+        if isinstance(value, bool | str):
+            raise ValueError
+        number = Fraction(int(value)) if isinstance(value, Integral) else Fraction(str(value))
+    except ValueError:
+        number = Fraction(-1)
+    if number < 0:
+        raise ValueError(f"{what} must be a finite number, 0 or more, not {value!r}")
+    return number
+
+
+def _by_size(cuts: Mapping[str, RowSource], temperature: float | None) -> dict[str, Any]:
+    if temperature is None or temperature == 1:
+        return {name: len(cut) for name, cut in cuts.items()}
+    if not isinstance(temperature, Real) or not temperature > 0:
+        raise ValueError(f"temperature must be a number above 0, not {temperature!r}")
+    largest = max(map(len, cuts.values()))
+    # Rounded, so that machines whose pow() differs in the last bit agree.
+    return {
+        name: float(f"{max((len(cut) / largest) ** (1 / temperature), 1e-30):.9g}")
+        for name, cut in cuts.items()
+    }
+
+
+def _as_integers(cuts: Mapping[str, RowSource], weights: Any) -> Weights:
+    if not isinstance(weights, Mapping):
+        if not hasattr(weights, "__getitem__"):
+            raise TypeError(f"weights must be a mapping or a list, not {weights!r}")
+        listed: Sequence[Any] = list(weights)
+        if len(listed) != len(cuts):
+            raise ValueError(f"there are {len(listed)} weights for {len(cuts)} sources")
+        weights = dict(zip(cuts, listed, strict=True))
+    _check_names(cuts, weights, "weights")
+    if missing := [name for name in cuts if name not in weights]:
+        raise ValueError(f"weights leave out {missing[0]!r}. Give it 0 if that is meant.")
+    numbers = {name: _number(f"the weight of {name!r}", weights[name]) for name in sorted(cuts)}
+    if not (total := sum(numbers.values())):
+        raise ValueError("at least one weight must be above 0")
+    shares = {name: number / total for name, number in numbers.items() if number}
+    scale = min(math.lcm(*(share.denominator for share in shares.values())), _LARGEST_TOTAL)
+    return {name: max(1, round(share * scale)) for name, share in shares.items()}

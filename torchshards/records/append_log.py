@@ -1,0 +1,175 @@
+"""Our own layout, version 1: an append-only data file and an index for each shard.
+
+A record exists once its index entry does. Whatever a killed writer left before that is ignored.
+"""
+
+import errno
+import json
+import os
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchshards import _C
+from torchshards.common.errors import DataError
+from torchshards.records import codec
+from torchshards.records.layout import Entry, KeyIndex, Layout, refuse_pointer
+from torchshards.storage.atomic import write_atomically
+from torchshards.storage.lock import KeptFile
+from torchshards.storage.reading import Json, unreadable
+
+META, FORMAT, VERSION = "records.json", "torchshards-records", 1
+MOST_SHARDS = 2**16
+_ENTRY_BYTES = 32
+_CHECKSUM = struct.Struct("<4xI")  # in a record's header
+_MOST_KEPT = 128  # open files, in all caches together
+
+
+class AppendLogLayout(Layout):
+    name, all_packed = "torchshards", False
+    record_marker = b"TSR1"
+
+    def __init__(self, folder: Path, num_shards: int) -> None:
+        super().__init__(folder, num_shards)
+        self._stems = [f"{folder}/records-{shard:05}" for shard in range(num_shards)]
+        self._data_paths = [os.fsencode(self.data_path(shard)) for shard in range(num_shards)]
+        self._known: dict[int, tuple[KeyIndex, int, bytes]] = {}  # with its size and last entry
+        self._kept: dict[tuple[int, str, bool], KeptFile] = {}
+
+    @classmethod
+    def load(cls, folder: Path) -> "AppendLogLayout":
+        meta = Json.load(folder / META)
+        if (meta.raw.get("format"), meta.raw.get("version")) != (FORMAT, VERSION):
+            raise DataError(
+                f"{meta.path}: is not version {VERSION} of a record cache. Upgrade torchshards, or "
+                "choose another folder."
+            )
+        if not (num_shards := meta.count("num_shards", MOST_SHARDS)):
+            raise DataError(f"{meta.path}: has no shards. Restore it.")
+        return cls(folder, num_shards)
+
+    def create(self) -> None:
+        """The caller holds the folder's lock. All files are made now, so a lost one shows."""
+        files = [Path(stem + ending) for stem in self._stems for ending in (".data", ".index")]
+        for path in files:
+            path.touch()
+        meta = {"format": FORMAT, "version": VERSION, "num_shards": self.num_shards}
+        write_atomically(self.folder / META, json.dumps(meta).encode() + b"\n")
+
+    def data_path(self, shard: int) -> str:
+        return self._stems[shard] + ".data"
+
+    def _file(self, shard: int, ending: str, writable: bool, afresh: bool) -> KeptFile:
+        file = self._kept.get((shard, ending, writable))
+        if afresh or file is None or file.pid != os.getpid():
+            self._kept.pop((shard, ending, writable), None)
+            file = KeptFile(self._stems[shard] + ending, writable)
+            if KeptFile.count <= _MOST_KEPT:
+                self._kept[shard, ending, writable] = file
+        return file
+
+    def find(self, key: int) -> Entry | None:
+        shard = key % self.num_shards
+        return self._index(shard, afresh=False).find(key) or self.index(shard).find(key)
+
+    def index(self, shard: int) -> KeyIndex:
+        # Opening it again is what shows a file that has gone, and on NFS, another machine's writes.
+        return self._index(shard, afresh=True)
+
+    def _index(self, shard: int, afresh: bool) -> KeyIndex:
+        if shard in self._known:
+            return self._read_new_entries(shard, afresh)
+        data_size = self.data_size(shard)
+        index = self._read_new_entries(shard, afresh)
+        self._known.setdefault(shard, (index, 0, b""))
+        self.warn_of_unlisted_records(shard, index.entries(), data_size)
+        return index
+
+    def _read_new_entries(self, shard: int, afresh: bool) -> KeyIndex:
+        index, size, last = self._known.get(shard) or (KeyIndex(), 0, b"")
+        try:
+            file = self._file(shard, ".index", False, afresh)
+            data = os.pread(file.descriptor, 256, size - len(last))
+            if len(data) == 256:
+                with open(file.descriptor, "rb", closefd=False) as stream:
+                    stream.seek(size - len(last))
+                    data = stream.read()
+        except OSError as error:
+            raise unreadable(Path(self._stems[shard] + ".index"), error) from None
+        if data == last:
+            return index
+        path = self._stems[shard] + ".index"
+        if not data.startswith(last):
+            raise DataError(
+                f"{path}: was cut short or replaced. Restore it, or open the cache again."
+            )
+        new = data[len(last) :]
+        count = _C.count_intact(new)
+        # Part of an entry is an unfinished write, and so are zeros, which a power cut can leave.
+        if new[count * _ENTRY_BYTES : len(new) - len(new) % _ENTRY_BYTES].strip(b"\0"):
+            refuse_pointer(path)
+            raise DataError(
+                f"{path}: entry {size // _ENTRY_BYTES + count:,} fails its checksum. Restore the "
+                f"file, or cut it to {size + count * _ENTRY_BYTES:,} bytes to keep what is before."
+            )
+        if count:
+            entries = np.frombuffer(new, "<i8", 4 * count).reshape(-1, 4).copy()
+            if (entries[:, 0] % self.num_shards != shard).any() or (entries[:, 1:3] < 0).any():
+                raise DataError(f"{path}: has entries of another shard. Restore it, and {META}.")
+            entries[:, 3] &= 2**32 - 1
+            index.add(entries)
+            end = count * _ENTRY_BYTES
+            self._known[shard] = index, size + end, new[end - _ENTRY_BYTES : end]
+        return index
+
+    def read(self, entry: Entry) -> codec.Record:
+        fields = self._read(entry)[1]
+        try:
+            return codec.decode(fields)
+        except KeyError as error:
+            raise self.damaged(entry, f"this torch has no type {error}") from None
+        except (ValueError, TypeError, RuntimeError, SyntaxError) as error:
+            raise self.damaged(entry, error) from None
+
+    def read_unpacked(self, entry: Entry) -> Any:
+        return self._read(entry)[0]
+
+    def _read(self, entry: Entry) -> tuple[NDArray[np.uint8], codec.Fields]:
+        key, offset, size, checksum = entry
+        path = self._data_paths[key % self.num_shards]
+        try:
+            data, fields = _C.read_record(path, key, offset, size, codec.SHARED_TYPES)
+            # Another cache's data file can have a whole record of this key in the same place.
+            if _CHECKSUM.unpack_from(data.data)[0] != checksum:
+                raise ValueError("it is not the one that the index lists")
+            if fields is None:
+                data = codec.unpack(data, self.max_unpacked_bytes)
+                fields = _C.record_fields(path, key, offset, data, codec.SHARED_TYPES)
+        except DataError:
+            refuse_pointer(os.fsdecode(path))
+            raise
+        except (ValueError, MemoryError) as error:
+            raise self.damaged(entry, error) from None
+        return data, fields
+
+    def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
+        encoded, shard = codec.encode(key, record, level), key % self.num_shards
+        for afresh in (False, True):  # a file that has gone may have been put back
+            index, data = (
+                self._file(shard, ".index", True, afresh),
+                self._file(shard, ".data", True, afresh),
+            )
+            with index:
+                failure = _C.append_record(data.descriptor, index.descriptor, encoded, durable)
+            if not failure:
+                return
+            if failure not in (errno.ENOENT, errno.ESTALE):
+                break
+        if failure == errno.EBADMSG:
+            refuse_pointer(self._stems[shard] + ".index")
+            raise DataError(f"{self._stems[shard]}.index: its last entry is damaged. Restore it.")
+        raise OSError(failure, os.strerror(failure), self.data_path(shard))

@@ -1,0 +1,1 @@
+"""The local folder that fetched data is kept in."""

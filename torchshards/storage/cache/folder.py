@@ -1,0 +1,227 @@
+"""A folder of fetched pieces, with a size limit, which the processes on a machine share.
+
+Pieces are not synced to disk, since most are gone again before the kernel would write them. In
+return, none is trusted after a reboot: their names depend on the boot, and old ones age out.
+"""
+
+import errno
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import islice
+from pathlib import Path
+
+from torchshards import _C
+from torchshards.common import arguments
+from torchshards.common.errors import DataError
+from torchshards.storage import paths
+from torchshards.storage.atomic import commit_file
+from torchshards.storage.cache.turns import Turn, take_turn
+from torchshards.storage.deadline import Stopwatch, notice, notice_seconds, time_limit
+from torchshards.storage.lock import if_unused, lock_file, try_lock
+
+_OURS = re.compile(r"[0-9a-f]{32}-[0-9]+(\.part)?")  # nothing else is ever deleted
+_DISK_BLOCK, _MOST_PARTS = 4096, os.sysconf("SC_IOV_MAX")
+_LOCKS = 512  # lock files can never be deleted, so pieces share them
+# Part of every name. Release 0.1's pieces have no checksums, so they are never read, and age out.
+_LAYOUT = "crc32c-1536"
+_LARGEST_DEFAULT = 64 << 30
+_WAY_OUT = "Raise cache_size= (or TORCHSHARDS_CACHE_SIZE)"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchshards"
+    return Path(os.environ.get("TORCHSHARDS_CACHE") or default).absolute()
+
+
+@cache
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Nothing is created until something is stored."""
+
+    root: Path
+    stated_limit: int | None = None
+
+    @classmethod
+    def of(cls, folder: paths.PathLike | None = None, size: int | str | None = None) -> "Cache":
+        if size is None:
+            size = os.environ.get("TORCHSHARDS_CACHE_SIZE") or None
+        return cls(
+            cache_folder() if folder is None else paths.absolute(folder),
+            None if size is None else arguments.byte_count("cache_size", size),
+        )
+
+    @cached_property
+    def folder(self) -> Path:
+        folder = self.root / "pieces-v1"
+        try:
+            (folder / "locks").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._unusable(error) from None
+        return folder
+
+    @cached_property
+    def limit(self) -> int:
+        return self.stated_limit or min(_LARGEST_DEFAULT, shutil.disk_usage(self.folder).total // 4)
+
+    def prefix(self, key: str) -> str:
+        """Piece n of whatever `key` stands for is the file of this name, followed by n."""
+        digest = hashlib.sha256(os.fsencode(f"{_boot()}{_LAYOUT} {key}")).hexdigest()
+        return f"{self.folder}/{digest[:32]}-"
+
+    def fill(self, piece: Path, size: int, produce: Callable[[], list[bytes]]) -> None:
+        """Unless it is there. However many processes ask at once, one of them produces it."""
+        if _charged(size) > self.limit:
+            raise DataError(
+                f"{self.root}: a cache of {self.limit:,} bytes cannot hold a piece of {size:,}. "
+                f"{_WAY_OUT}."
+            )
+        lock = self.folder / "locks" / str(zlib.crc32(piece.name.encode()) % _LOCKS)
+        try:
+            lock.parent.mkdir(parents=True, exist_ok=True)  # the user may have cleared the cache
+            with ExitStack() as fetching:
+                turn = fetching.enter_context(take_turn(lock, "fetching a piece"))
+                with suppress(FileNotFoundError):
+                    if piece.stat().st_size == size:
+                        return
+                if turn.waited > time_limit() / 2:
+                    fetching.close()  # the holder failed: do not run into the deadline one by one
+                parts = produce()
+                assert sum(map(len, parts)) == size
+                self._store(piece, size, parts)
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def fill_with_checksums(
+        self, prefix: str, number: int, size: int, produce: Callable[[], list[bytes]]
+    ) -> None:
+        """As `fill`, in the layout that csrc/io/piece_checksums.h describes."""
+
+        def produce_with_checksums() -> list[bytes]:
+            parts = produce()
+            return [*parts, _C.piece_checksums(os.fsencode(prefix), number, parts)]
+
+        self.fill(Path(f"{prefix}{number}"), _C.size_with_checksums(size), produce_with_checksums)
+
+    def remembered(self, key: str, size: int, produce: Callable[[], bytes]) -> bytes:
+        """Something small, such as a header, that every rank would otherwise fetch."""
+        if size and _charged(size) <= self.limit // 16:
+            prefix = self.prefix(key)
+            piece = Path(f"{prefix}0")
+            for _ in range(2):
+                self.fill_with_checksums(prefix, 0, size, lambda: [produce()])
+                with suppress(OSError):  # evicted already, or on a bad part of the disk
+                    stored = piece.read_bytes()
+                    data = stored[:size]
+                    checksums = _C.piece_checksums(os.fsencode(prefix), 0, [data])
+                    if len(data) == size and stored[size:] == checksums:
+                        return data
+                    piece.unlink()
+        return produce()
+
+    def _store(self, piece: Path, size: int, parts: list[bytes]) -> None:
+        with ExitStack() as writing:
+            watch = Stopwatch()
+            while not (partial := self._claim(size, writing)):
+                watch.lap()
+                # Twice the limit, since the pieces in use may themselves be waiting for a server.
+                if watch.total > 2 * time_limit():
+                    raise DataError(f"{self.root}: is full of pieces that are in use. {_WAY_OUT}.")
+                if watch.total > notice_seconds():
+                    notice(f"{self.root}: waiting for room, since all its pieces are in use")
+                _C.unmap_idle_pieces(False)
+                time.sleep(0.002)
+            with partial.open("r+b", buffering=0) as file:
+                _write_all(file.fileno(), parts)
+            with self._ledger():  # or a count in progress could miss it
+                commit_file(partial, piece, durable=False)
+
+    def _ledger(self) -> AbstractContextManager[Turn]:
+        """Holds the bytes in use. A killed process leaves that too high, until the next count."""
+        return take_turn(self.folder / "locks" / "bytes", "making room in the cache")
+
+    def _claim(self, size: int, writing: ExitStack) -> Path | None:
+        """Makes room, and gives a file to write the piece to. None if there is no room yet."""
+        room = self.limit - _charged(size)
+        out_of_date = self.folder / "locks" / "count-again"
+        with self._ledger() as (ledger, _):
+            if ledger is None:  # a stopped process has it, so count, and have its next user do so
+                out_of_date.touch()
+                return self._new_partial(size, writing) if self._evict(room) <= room else None
+            stated = os.pread(ledger, 8, 0)
+            used = int.from_bytes(stated, "little")
+            if len(stated) < 8 or used > room or out_of_date.exists():
+                out_of_date.unlink(missing_ok=True)
+                used = self._evict(room)
+            fits = used <= room
+            os.pwrite(ledger, (used + fits * _charged(size)).to_bytes(8, "little"), 0)
+            return self._new_partial(size, writing) if fits else None
+
+    def _new_partial(self, size: int, writing: ExitStack) -> Path | None:
+        """Its name is random, since a stopped process may be writing the same piece."""
+        partial = self.folder / f"{secrets.token_hex(16)}-0.part"
+        descriptor = writing.enter_context(lock_file(partial))
+        writing.callback(partial.unlink, missing_ok=True)
+        if not try_lock(partial, descriptor) or not os.fstat(descriptor).st_nlink:
+            return None  # a count took it for a killed writer's
+        os.ftruncate(descriptor, size)
+        return partial
+
+    def _evict(self, room: int) -> int:
+        """Counts the pieces, drops the least recently used, and says how many bytes are left."""
+        found = []
+        with os.scandir(self.folder) as entries:
+            for entry in entries:
+                if _OURS.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        status = entry.stat()
+                        age = 0 if entry.name.endswith(".part") else status.st_mtime_ns
+                        found.append((age, entry.path, _charged(status.st_size)))
+        used = sum(size for *_, size in found)
+        # A little further than needed, so that a large cache is not counted for every piece.
+        goal = room - self.limit // 64 if used > room else room
+        for age, path, size in sorted(found):
+            if age and used <= goal:
+                break
+            with if_unused(Path(path)) as unused:
+                if unused:
+                    Path(path).unlink(missing_ok=True)
+                    used -= size
+        return used
+
+    def _unusable(self, error: OSError) -> DataError:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return DataError(
+            f"{self.root}: cannot serve as the cache ({error.strerror}). "
+            f"{'Lower cache_size=, or choose' if full else 'Choose'} another folder with "
+            "cache_dir= (or TORCHSHARDS_CACHE)."
+        )
+
+
+def _write_all(descriptor: int, parts: list[bytes]) -> None:
+    """In few calls: each gives up the GIL, and small ones fill the page cache with small pages."""
+    left = deque(memoryview(part) for part in parts if part)
+    while left:
+        written = os.writev(descriptor, list(islice(left, _MOST_PARTS)))
+        while left and written >= len(left[0]):
+            written -= len(left.popleft())
+        if written:
+            left[0] = left[0][written:]
+
+
+def _charged(size: int) -> int:
+    """What a file counts for against the limit. Even a tiny one takes up a block."""
+    return max(size, _DISK_BLOCK)

@@ -1,0 +1,1 @@
+"""Fetching and decoding the pieces of files that native readers ask for."""

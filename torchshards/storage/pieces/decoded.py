@@ -1,0 +1,108 @@
+"""Pieces that Python threads decode into memory for native readers, within a budget."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torchshards import _C
+from torchshards.common import machine
+from torchshards.common.errors import DataError
+from torchshards.storage.pieces import fetching
+
+# Data that grows beyond both of these as it is decoded is taken for a decompression bomb.
+USUAL_DECODED_BYTES, MOST_RATIO = 256 << 20, 100
+
+_Held = dict[int, tuple[int, Sequence[Any]]]  # by piece, oldest first: its size and its buffers
+_still_being_read: deque[tuple[int, int, object]] = deque()
+
+
+class DecodedPieces:
+    """The oldest go first, which under the block shuffle are those that are finished with."""
+
+    def __init__(self, source: object, decode: Callable[[int], Sequence[Any]], budget: int) -> None:
+        self.source, self._decode, self._budget = source, decode, budget
+        self._held: _Held = {}
+        self._bytes = 0
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may find one taken
+        self.handle = fetching.register(self)
+        weakref.finalize(self, _withdraw_all, self.handle, self._held).atexit = False
+
+    def fetch(self, number: int) -> None:
+        with _turns.take(self.source):
+            _, buffers = self._held.get(number) or (0, self._decode(number))
+        size = sum(memoryview(buffer).nbytes for buffer in buffers)
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if number not in self._held:
+                self._make_room(self._budget - size)
+                self._held[number] = size, buffers
+                self._bytes += size
+            _C.supply_piece(self.handle, number, self._held[number][1])
+
+    def _make_room(self, most: int) -> None:
+        gone = []
+        for number, (size, _) in self._held.items():
+            if self._bytes <= most:
+                break
+            if _C.withdraw_piece(self.handle, number):
+                gone.append(number)
+                self._bytes -= size
+        for number in gone:
+            del self._held[number]
+
+
+class _Turns:
+    """Which threads may decode.
+
+    Decoding more at once than there are CPUs would only delay the piece that is needed first. And
+    none may decode as Python exits: a daemon thread that is then inside pyarrow or torch crashes
+    the process.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._changed = threading.Condition()
+        self._running, self._most, self._is_exiting = 0, 0, False
+
+    @contextmanager
+    def take(self, source: object) -> Iterator[None]:
+        with self._changed:
+            self._most = self._most or machine.rank_cpus()
+            self._changed.wait_for(lambda: self._is_exiting or self._running < self._most)
+            if self._is_exiting:
+                raise DataError(f"{source}: is not decoded once Python has begun to exit.")
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def end(self) -> None:
+        """Gives no more turns, and waits for those that are running."""
+        with self._changed:
+            self._is_exiting = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._running)
+
+
+_turns = _Turns()
+atexit.register(_turns.end)
+os.register_at_fork(after_in_child=_turns.reset)
+
+
+def _withdraw_all(handle: int, held: _Held) -> None:
+    """One at a time, since a collection can call this on any thread, even from within itself."""
+    _still_being_read.extend([(handle, *item) for item in held.items()])
+    with suppress(IndexError):
+        for _ in range(len(_still_being_read)):
+            entry = _still_being_read.popleft()
+            if not _C.withdraw_piece(entry[0], entry[1]):
+                _still_being_read.append(entry)

@@ -1,0 +1,1 @@
+"""Object storage and HTTP, behind paths that act like local ones."""

@@ -1,0 +1,208 @@
+"""http:// and https://, by range requests.
+
+fsspec's own driver shows neither an answer's status nor its validator. Without those, a 503 looks
+like a missing file, and a file that changes between two pieces would be spliced.
+"""
+
+import html
+import os
+import re
+import string
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urljoin
+
+from torchshards.common.errors import DataError, warn
+from torchshards.storage.cache.folder import Cache
+from torchshards.storage.deadline import note_progress
+from torchshards.storage.remote import http_client
+from torchshards.storage.remote.download import download
+from torchshards.storage.remote.retry import Refused
+from torchshards.storage.remote.store import FOLDER, Changed, Denied, Info, Listing, Store
+
+_MISSING = (404, 410)
+# Buckets that may not be listed, and signed URLs, give these for a key that is not there.
+_PERHAPS_MISSING = (400, 403)
+_LARGEST_PAGE = 64 << 20
+_LINK = re.compile(r"""href=(?:"([^"<]+)"|'([^'<]+)')""", re.IGNORECASE)
+
+
+class _IgnoresRange(DataError):
+    """The server answered a request for part of a file with all of it."""
+
+
+class HttpStore(Store):
+    lists_everything = False  # a page of links need not
+
+    def __init__(self, url: str, options: Mapping[str, Any], cache: Cache) -> None:
+        super().__init__(url, options, cache)
+        if unknown := options.keys() - {"headers"}:
+            raise ValueError(f"HTTP's storage_options take only 'headers', not {min(unknown)!r}")
+        parts, self._credentials = http_client.split_login(url, options.get("headers", {}))
+        if parts.query and "=" not in parts.query and re.search(r"\.\w+$", parts.query):
+            raise ValueError("in a URL, ? starts a query. For a glob, use * or [0-9].")
+        self._server = f"{parts.scheme}://{parts.netloc}"
+        # It goes with every request, since it may be a token for the whole folder.
+        self._query = f"?{quote(parts.query, string.punctuation)}" if parts.query else ""
+        self._copies: dict[str, Path] = {}
+        self.start = unquote(parts.path).rstrip("/")
+
+    def show(self, key: str) -> str:
+        return self._server + key
+
+    def identify(self, key: str) -> str:
+        return self._server + quote(key) + self._query
+
+    def _get(
+        self, key: str, start: int | None = None, stop: int = 0
+    ) -> AbstractContextManager[Any]:
+        headers = {} if start is None else {"Range": f"bytes={start}-{stop - 1}"}
+        return http_client.get(self.identify(key), headers, self._credentials)
+
+    def _look_up(self, key: str) -> Info | None:
+        found, is_settled = self._retried(key, lambda: self._ask_about(key))
+        if not is_settled:
+            time.sleep(1.1)
+            found, _ = self._retried(key, lambda: self._ask_about(key))
+        # Any other web page is not data: some servers answer every unknown path with one.
+        return None if found is FOLDER and not self._listing_if_allowed(key) else found
+
+    def _ask_about(self, key: str) -> tuple[Info | None, bool]:
+        """What is there, with FOLDER for a web page, and whether its version can be relied on."""
+        # Not HEAD: a signed URL is good for one method only.
+        with self._get(key, 0, 1) as answer:
+            if answer.status == 416:
+                return Info(0, ""), True
+            if answer.status in _MISSING:
+                return None, True
+            if answer.status in _PERHAPS_MISSING:
+                if re.search(
+                    rb"ExpiredToken|has expired", b"".join(http_client.blocks(answer, 4096))
+                ):
+                    raise Refused(f"{_status_of(answer)}: the credentials have expired")
+                raise Denied(_status_of(answer))
+            _check_status(answer)
+            if _is_page(answer):
+                return FOLDER, True
+            if (size := _size_of(answer)) is None:
+                raise Refused("the server does not say how long it is")
+            return Info(size, _version_of(answer)), not _may_change_unnoticed(answer)
+
+    def _list(self, key: str) -> Listing | None:
+        if (page := self._retried(key, lambda: self._page(key), verb="listed")) is None:
+            return None
+        base, found = f"{self._server}{quote(key)}/", {}
+        folder = unquote(base)  # servers differ in what they escape
+        for link in _LINK.finditer(page):
+            try:
+                address = re.split("[?#]", html.unescape(link[1] or link[2]))[0]
+                target = unquote(urljoin(base, address))
+            except ValueError:  # no URL, so not one in this folder
+                continue
+            name = target.removeprefix(folder).removesuffix("/")
+            if target.startswith(folder) and name not in ("", ".", "..") and "/" not in name:
+                found[name] = FOLDER if target.endswith("/") else None
+        return found
+
+    def _page(self, key: str) -> str | None:
+        with self._get(f"{key}/") as answer:
+            if answer.status >= 400 and answer.status not in _MISSING:
+                raise Denied(_status_of(answer))
+            if answer.status != 200 or not _is_page(answer):
+                return None
+            page = bytearray()
+            for block in http_client.blocks(answer, _LARGEST_PAGE + 1):
+                note_progress(len(block))
+                page += block
+            if len(page) > _LARGEST_PAGE:
+                raise Refused(f"its page of links is longer than {_LARGEST_PAGE >> 20} MiB")
+            if answer.length_remaining:
+                raise ConnectionError("the list of files was cut short")
+        return page.decode(errors="replace")
+
+    def read(self, key: str, info: Info, start: int, stop: int) -> list[bytes]:
+        try:
+            return super().read(key, info, start, stop)
+        except _IgnoresRange:
+            pass
+        self._copy_whole(key, info)
+        return super().read(key, info, start, stop)
+
+    def _read(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
+        if key in self._copies:
+            with self._copies[key].open("rb") as file:
+                yield os.pread(file.fileno(), stop - start, start)
+            return
+        with self._get(key, start, stop) as answer:
+            _check(answer, info, start)
+            if answer.status != 206 and start > 0:
+                raise _IgnoresRange
+            yield from http_client.blocks(answer, stop - start)
+
+    def _copy_whole(self, key: str, info: Info) -> None:
+        if not self._copies:
+            warn(
+                f"{self._server}: ignores Range, so its files are downloaded whole, and cache_size "
+                "does not cover them. Use a server that sends parts of files."
+            )
+        copy = download(self.identify(key), root=self.cache.root, headers=self._credentials)
+
+        def check_unchanged() -> None:
+            with self._get(key, 0, 1) as answer:
+                _check(answer, info, 0)
+            if copy.stat().st_size != info.size:
+                raise Changed
+
+        self._retried(key, check_unchanged)
+        self._copies[key] = copy
+
+
+def _status_of(answer: Any) -> str:
+    return f"the server answered {answer.status} {answer.reason}"
+
+
+def _check_status(answer: Any) -> None:
+    if answer.status not in (200, 203, 206, 416):
+        raise Refused(_status_of(answer))
+
+
+def _check(answer: Any, info: Info, start: int) -> None:
+    _check_status(answer)
+    if answer.status == 416:  # it has become shorter
+        raise Changed
+    info.check(_size_of(answer), _version_of(answer))
+    sent = answer.headers.get("Content-Range", "")
+    if answer.status == 206 and not sent.startswith(f"bytes {start}-"):
+        raise Refused("the server sent another range than was asked for")
+
+
+def _is_page(answer: Any) -> bool:
+    kind: str = answer.headers.get("Content-Type", "")
+    return kind.partition(";")[0].strip().lower() == "text/html"
+
+
+def _size_of(answer: Any) -> int | None:
+    if answer.headers.get("Content-Encoding", "identity") != "identity":
+        raise Refused("the server compresses it on the way")
+    header = "Content-Range" if answer.status == 206 else "Content-Length"
+    size = answer.headers.get(header, "").rpartition("/")[2]
+    return int(size) if size.isdecimal() else None
+
+
+def _version_of(answer: Any) -> str:
+    return str(answer.headers.get("ETag") or answer.headers.get("Last-Modified") or "")
+
+
+def _may_change_unnoticed(answer: Any) -> bool:
+    """A date tells versions apart only once its second is over."""
+    try:
+        now, modified = (
+            parsedate_to_datetime(answer.headers[h]) for h in ("Date", "Last-Modified")
+        )
+    except (KeyError, TypeError, ValueError):
+        return False
+    return "ETag" not in answer.headers and now == modified

@@ -1,0 +1,1 @@
+"""Tokenising documents into a corpus on disk."""

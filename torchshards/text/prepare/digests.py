@@ -1,0 +1,117 @@
+"""Hashes of input files' content, remembered so that an unchanged file is read only once."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from torchshards.storage.atomic import write_atomically
+from torchshards.storage.reading import unreadable
+from torchshards.storage.remote.path import AnyPath, RemotePath
+from torchshards.text.prepare.folder import is_in_hub_repository
+
+Block = tuple[Path, int]  # a file and an offset
+MapJobs = Callable[[Callable[[list[Block]], list[bytes]], list[list[Block]]], Iterable[list[bytes]]]
+
+_BLOCK_BYTES = 16 << 20  # hashed apart, so that one huge file keeps every core busy
+_JOB_BLOCKS = 256
+# A file written within one tick of its timestamp could change again and keep that timestamp.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
+
+def stamp_of(path: AnyPath) -> list[int]:
+    try:
+        if isinstance(path, RemotePath):
+            return [path.stat().st_size, int(path.version, 16)]
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return [status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns]
+
+
+def hash_blocks(blocks: list[Block]) -> list[bytes]:
+    digests = []
+    buffer = memoryview(bytearray(1 << 18))
+    for path, offset in blocks:
+        digest, left = hashlib.sha256(), _BLOCK_BYTES
+        try:
+            with path.open("rb", buffering=0) as file:
+                file.seek(offset)
+                while left and (count := file.readinto(buffer[:left])):
+                    digest.update(buffer[:count])
+                    left -= count
+        except OSError as error:
+            raise unreadable(path, error) from None
+        digests.append(digest.digest())
+    return digests
+
+
+def _of_address(path: RemotePath) -> str:
+    return hashlib.sha256(f"{path} {path.version}".encode()).hexdigest()
+
+
+class Digests:
+    def __init__(self, memory: Path) -> None:
+        self._memory = memory
+        self._stamps: dict[AnyPath, list[int]] = {}
+        self._digests: dict[AnyPath, str] = {}
+        try:
+            self._remembered = dict(json.loads(memory.read_bytes()))
+        except (OSError, ValueError, TypeError):  # the files are then hashed again
+            self._remembered = {}
+
+    def stamp(self, path: AnyPath) -> list[int]:
+        if path not in self._stamps:
+            self._stamps[path] = stamp_of(path)
+        return self._stamps[path]
+
+    def size(self, path: AnyPath) -> int:
+        return self.stamp(path)[0]
+
+    def __getitem__(self, path: AnyPath) -> str:
+        return self._digests[path]
+
+    def former(self, path: AnyPath) -> str:
+        """The digest that the first release stored, which for the hub changed at every commit."""
+        return _of_address(path) if isinstance(path, RemotePath) else self[path]
+
+    def compute(self, files: Iterable[AnyPath], map_jobs: MapJobs, remember: bool) -> None:
+        unknown = []
+        for path in dict.fromkeys(file for file in files if file not in self._digests):
+            *stamp, digest = self._remembered.get(str(path), [None])
+            if isinstance(path, RemotePath):  # by the server's word, so it is downloaded only once
+                # The hub's versions are hashes of the content. Others may be only a time.
+                is_content = is_in_hub_repository(path)
+                self._digests[path] = path.version if is_content else _of_address(path)
+            elif stamp == self.stamp(path):
+                self._digests[path] = digest
+            else:
+                unknown.append(path)
+        if not unknown:
+            return
+        settled_before = time.time_ns() - _SETTLED_NANOSECONDS
+        hashed = (d for job in map_jobs(hash_blocks, list(self._jobs(unknown))) for d in job)
+        for path in unknown:
+            blocks = b"".join(next(hashed) for _ in self._offsets(path))
+            self._digests[path] = hashlib.sha256(blocks).hexdigest()
+            if self._stamps[path][-1] < settled_before:
+                self._remembered[str(path)] = [*self._stamps[path], self._digests[path]]
+        if remember:
+            write_atomically(self._memory, json.dumps(self._remembered).encode())
+
+    def _offsets(self, path: AnyPath) -> range:
+        return range(0, self.size(path), _BLOCK_BYTES)
+
+    def _jobs(self, files: list[Path]) -> Iterator[list[Block]]:
+        job: list[Block] = []
+        size = 0
+        for path in files:
+            for offset in self._offsets(path):
+                job.append((path, offset))
+                size += min(_BLOCK_BYTES, self.size(path) - offset)
+                if size >= _BLOCK_BYTES or len(job) == _JOB_BLOCKS:
+                    yield job
+                    job, size = [], 0
+        if job:
+            yield job

@@ -1,0 +1,210 @@
+"""Text in, corpus out."""
+
+import errno
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from torchshards.common import arguments
+from torchshards.common.errors import DataError, warn
+from torchshards.common.progress import notice
+from torchshards.storage import paths
+from torchshards.storage.cache.folder import Cache
+from torchshards.storage.lock import exclusive
+from torchshards.storage.remote.download import is_url
+from torchshards.storage.remote.path import is_remote, locate
+from torchshards.text.encoder import COUNTS, Encoder
+from torchshards.text.prepare.build import Build
+from torchshards.text.prepare.engines import make_engine
+from torchshards.text.prepare.folder import Folder, folder_at, is_in_hub_repository
+from torchshards.text.read.inputs import Feed, check_iterable, resolve
+from torchshards.text.read.mask_columns import warn_of_masks
+from torchshards.text.read.options import TextOptions
+from torchshards.text.tokenizers import load_tokenizer
+from torchshards.text.tokenizers.special import warn_of_choices
+from torchshards.tokens import corpus, opening
+from torchshards.tokens.formats.base import WRITTEN_TYPES, Details
+
+DEFAULT_SHARD_SIZE = 2**29
+_NO_PERMISSION = (errno.EACCES, errno.EPERM, errno.EROFS)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_HUB_IS_READ_ONLY = (
+    "a repository on the hub is only read. Prepare into a folder, and send that with `hf upload`."
+)
+
+
+def prepare(
+    inputs: Any,
+    output: paths.PathLike,
+    tokenizer: Any = "gpt2",
+    *,
+    eos_id: int | None = None,
+    dtype: DTypeLike | None = None,
+    max_documents: int | None = None,
+    shard_size: int = DEFAULT_SHARD_SIZE,
+    append: bool = False,
+    force: bool = False,
+    workers: int | None = None,
+    engine: str = "local",
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **text_options: Any,
+) -> corpus.Corpus:
+    """Tokenises `inputs` into the folder `output`, and opens the result.
+
+    Work that is already done is never repeated, so every rank can make this call at every start.
+
+    Args:
+        inputs: a file, folder, glob, URL, "dataset:NAME" or "-" (standard input), or a list of
+            those; a Hugging Face dataset; or an iterator of texts, dicts or lists of ids.
+        tokenizer: anything that `load_tokenizer` takes, or None if the inputs hold ids.
+        eos_id: the end-of-text id, where the tokenizer does not name one.
+        dtype: "uint16" or "uint32". By default, the narrowest that holds the vocabulary.
+        max_documents: stop after keeping this many.
+        shard_size: the most tokens in a shard, unless one document is longer.
+        append: add to the corpus in `output`. Inputs that are already in it are passed over.
+        force: tokenise again even if nothing changed.
+        workers: tokenising processes; by default one for each CPU. The result is the same.
+        engine: "local", or "ray" to run on a Ray cluster.
+        progress: show a progress bar. By default, only in a terminal.
+        storage_options: for fsspec, where the inputs or the output are in object storage.
+
+    Text options:
+        text_field ("text"): the field or column to read, or a nested one such as "meta.text".
+            Lists of ids are taken as they are.
+        format: jsonl, json, text, csv, tsv, parquet or arrow, where names and content do not say.
+        split ("file"), marker: plain text has a document in each "file", "line" or "paragraph",
+            or between markers such as "<|endoftext|>".
+        encoding, delimiter, quoting: for files that are not UTF-8 or UTF-16, and for unusual CSV.
+        on_error ("raise"): "skip" counts malformed and oversized records, and goes on.
+        bos (False), eos (True): add these ids around each text.
+        collapse_whitespace, min_characters, min_tokens, filter: opt-in cleaning, in that order
+            but for `min_tokens`, which comes last. `filter(text)` is true for texts to keep.
+    """
+    options = TextOptions.of(text_options)
+    if is_url(os.fspath(output)):
+        raise ValueError("the output must be a folder or a bucket: HTTP can only be read")
+    folder = folder_at(locate(output, storage_options, Cache.of()))
+    if is_in_hub_repository(folder.path) and not folder.manifest():
+        raise DataError(f"{folder.path}: cannot be the output, since {_HUB_IS_READ_ONLY}")
+    limit = None if max_documents is None else arguments.integer("max_documents", max_documents, 1)
+    shard_size = arguments.integer("shard_size", shard_size, 1)
+    workers = None if workers is None else arguments.integer("workers", workers, 1, 2**20)
+    if append and force:
+        raise ValueError("force cannot go with append: prepare all the inputs again instead")
+    arguments.choice("engine", engine, ("local", "ray"))
+    dtype = None if dtype is None else opening.dtype_name(dtype, WRITTEN_TYPES)
+    show_progress = sys.stderr.isatty() if progress is None else progress
+    found = resolve(inputs, options, folder.path, show_progress, storage_options)
+    warn_of_masks(found, options)
+    loaded = None if tokenizer is None else load_tokenizer(tokenizer, eos_id=eos_id)
+    encoder = Encoder.of(loaded, options, dtype)
+    if loaded:
+        warn_of_choices(loaded, bos=options.bos, eos=options.eos, given=text_options)
+
+    eos_id = loaded.eos_id if loaded else arguments.token_id("eos_id", eos_id)
+    total_bytes = found.total_bytes()
+    runner = make_engine(engine, encoder, workers, total_bytes)
+    with ExitStack() as stack:
+        unwritable = _lock(folder, stack)
+        build = Build(
+            folder,
+            found,
+            encoder,
+            runner,
+            shard_size,
+            limit,
+            eos_id=eos_id,
+            append=append,
+            force=force,
+            show_progress=show_progress,
+            total_bytes=total_bytes if limit is None else None,
+            unwritable=unwritable,
+        )
+        try:
+            with closing(runner):
+                repaired = build.run()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise OSError(
+                error.errno,
+                f"{folder.path}: {error.strerror}. Make room and run the same prepare again: "
+                "the finished shards are kept.",
+            ) from None
+        finally:
+            if not unwritable:
+                folder.remove_abandoned()
+        result = opening.open(
+            output if is_remote(output) else str(folder.path), storage_options=storage_options
+        )
+    if repaired:
+        warn(
+            f"{found.name}: {repaired:,} documents held invalid Unicode, which is now U+FFFD. "
+            'If the text is in a Windows encoding, pass encoding="cp1252" (--encoding cp1252).'
+        )
+    return result
+
+
+def _lock(folder: Folder, stack: ExitStack) -> str | None:
+    """Takes the folder's lock. If it holds a corpus but cannot be changed, this says why."""
+    if is_in_hub_repository(folder.path):
+        return _HUB_IS_READ_ONLY
+    waiting = f"waiting for another process that is preparing {folder.path}"
+    try:
+        folder.create()
+        stack.enter_context(exclusive(folder.work / "lock", on_wait=lambda: notice(waiting)))
+    except OSError as error:
+        if error.errno not in (*_NO_PERMISSION, *_NO_LOCKS) or not folder.manifest():
+            raise
+        is_explained = error.errno in _NO_LOCKS
+        return (
+            error.strerror if is_explained else f"{error.strerror}. Choose another output folder."
+        )
+    return None
+
+
+class _FalseByDefault:
+    """Tells a default from the user's own False, which is a choice and needs no warning."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+_NOT_GIVEN: Any = _FalseByDefault()
+
+
+def from_texts(
+    texts: Iterable[str], tokenizer: Any, *, bos: bool = _NOT_GIVEN, eos: bool = True
+) -> corpus.Corpus:
+    """A corpus in memory, with a document for each text that is not empty or None."""
+    if isinstance(texts, str | bytes):
+        raise TypeError("from_texts takes a list of texts. For one text, pass [text].")
+    check_iterable(texts)
+    loaded = load_tokenizer(tokenizer)
+    options = TextOptions(bos=bos, eos=eos)
+    encoder = Encoder.of(loaded, options)
+    given = ("eos",) if bos is _NOT_GIVEN else ("bos", "eos")
+    warn_of_choices(loaded, bos=options.bos, eos=options.eos, given=given)
+    results = [encoder.encode([chunk]) for chunk in Feed("the texts", texts).chunks(options)]
+    tokens = np.concatenate(
+        [np.zeros(0, encoder.dtype), *(encoded.tokens for encoded, _ in results)]
+    )
+    lengths = np.concatenate([np.zeros(0, np.int64), *(encoded.lengths for encoded, _ in results)])
+    return corpus.in_memory(
+        tokens,
+        np.cumsum(lengths, dtype=np.uint64),
+        eos_id=loaded.eos_id,
+        pad_id=loaded.pad_id,
+        vocab_size=loaded.vocab_size,
+        tokenizer=loaded.name,
+        _details=Details({key: sum(counts[key] for _, counts in results) for key in COUNTS}),
+    )

@@ -1,0 +1,114 @@
+"""Finding a corpus's own documents at the start of what is being appended to it.
+
+Marks cannot recognise an object that was uploaded again, or a filter whose state has changed. The
+tokens can: the new shards then start with the very bytes of earlier ones.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchshards.text.prepare.folder import Entry, Folder
+from torchshards.text.read.decoding import BLOCK_BYTES
+
+
+class EarlierShards:
+    def __init__(self, folder: Folder, shards: list[Entry], dtype: str) -> None:
+        self._folder, self._dtype = folder, dtype
+        self._shards = sorted(shards, key=lambda shard: -shard["num_documents"])
+        self._documents, self._tokens = (
+            np.array([shard[key] for shard in self._shards], np.int64)
+            for key in ("num_documents", "num_tokens")
+        )
+        self._unmatched = Counter(map(_checksums_of, shards))
+
+    def repeated_documents(self, shards: list[Entry]) -> int:
+        """How many documents at the start of `shards` are whole earlier shards over again.
+
+        Each earlier shard is matched only once, since any further copy of it is new data.
+        """
+        total = 0
+        for shard in shards:
+            is_copy = self._match(shard)
+            count = shard["num_documents"] if is_copy else self._repeated_in(shard)
+            total += count
+            if count < shard["num_documents"]:
+                break
+        return total
+
+    def without_first(self, shards: list[Entry], count: int) -> list[Entry]:
+        """`shards` less their first `count` documents. At most one is written again."""
+        for number, shard in enumerate(shards):
+            if count < shard["num_documents"]:
+                return [self._rest_of(shard, count) if count else shard, *shards[number + 1 :]]
+            count -= shard["num_documents"]
+        return []
+
+    def _match(self, shard: Entry) -> bool:
+        """Uses up an earlier shard with the same bytes, if one is left."""
+        self._unmatched[_checksums_of(shard)] -= 1
+        return self._unmatched[_checksums_of(shard)] >= 0
+
+    def _repeated_in(self, shard: Entry) -> int:
+        bounds, count = self._bounds(shard), 0
+        while found := self._earlier_at(shard, bounds[count:]):
+            count += found
+        return count
+
+    def _earlier_at(self, shard: Entry, bounds: NDArray[np.int64]) -> int:
+        """The number of documents of an earlier shard that starts at `bounds[0]`, or 0."""
+        fits = self._documents < len(bounds)
+        same_length = bounds[self._documents * fits] - bounds[0] == self._tokens
+        for number in np.flatnonzero(fits & same_length).tolist():
+            earlier = self._shards[number]
+            count: int = earlier["num_documents"]
+            tokens_checksum, ends_checksum = _checksums_of(earlier)
+            if hashlib.sha256(_ends(bounds[: count + 1])).hexdigest() != ends_checksum:
+                continue
+            digest = hashlib.sha256()
+            for block in self._token_bytes(shard, bounds[0], bounds[count]):
+                digest.update(block)
+            if digest.hexdigest() == tokens_checksum and self._match(earlier):
+                return count
+        return 0
+
+    def _rest_of(self, shard: Entry, count: int) -> Entry:
+        bounds = self._bounds(shard)[count:]
+        stem = shard["ends"]["path"].rpartition("-")[0]
+        pending = self._folder.new_file()
+        try:
+            for block in self._token_bytes(shard, bounds[0], bounds[-1]):
+                pending.write(block)
+            tokens = self._folder.add(pending, stem, f".{self._dtype}.bin")
+        finally:
+            pending.discard()
+        return {
+            "num_tokens": int(bounds[-1] - bounds[0]),
+            "num_documents": len(bounds) - 1,
+            "tokens": tokens,
+            "ends": self._folder.add_bytes(_ends(bounds), stem, ".ends"),
+        }
+
+    def _bounds(self, shard: Entry) -> NDArray[np.int64]:
+        """Where each document starts, and where the last one ends."""
+        with (self._folder.path / shard["ends"]["path"]).open("rb") as file:
+            return np.insert(np.frombuffer(file.read(), "<i8"), 0, 0)
+
+    def _token_bytes(self, shard: Entry, start: Any, stop: Any) -> Iterator[bytes]:
+        width = np.dtype(self._dtype).itemsize
+        with (self._folder.path / shard["tokens"]["path"]).open("rb") as file:
+            file.seek(int(start) * width)
+            for left in range(int(stop - start) * width, 0, -BLOCK_BYTES):
+                yield file.read(min(left, BLOCK_BYTES))
+
+
+def _checksums_of(shard: Entry) -> tuple[str, str]:
+    return shard["tokens"]["sha256"], shard["ends"]["sha256"]
+
+
+def _ends(bounds: NDArray[np.int64]) -> bytes:
+    return np.asarray(bounds[1:] - bounds[0], "<u8").tobytes()

@@ -1,0 +1,262 @@
+"""Chunks: pieces of an input, small enough to hand to a worker, which takes the records out."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from torchshards.common.errors import DataError, warn
+from torchshards.storage.remote.path import AnyPath
+from torchshards.text.read.decoding import BLOCK_BYTES, with_unix_line_ends
+from torchshards.text.read.json_extent import has_too_many_values
+from torchshards.text.read.options import MAX_DOCUMENT_BYTES, MAX_JSON_VALUES, TextOptions
+from torchshards.text.tokenizers.base import repair_surrogates
+
+PARAGRAPH_BREAK = re.compile(rb"\n[ \t]*\n")
+TOO_MANY_VALUES = f"is over the limit of {MAX_JSON_VALUES:,} JSON values in a record"
+
+
+@dataclass(frozen=True)
+class Malformed:
+    cause: str
+
+
+@dataclass(frozen=True)
+class Oversized(Malformed):
+    """A text that was dropped for its size, by code that does not know what on_error is."""
+
+
+OVERSIZED = Oversized("is too large")
+TOO_LARGE = Malformed("is too large")  # the same, once on_error has let it be skipped
+
+
+class Repaired(str):
+    """Text in which U+FFFD stands for something invalid."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an input's records are counted from."""
+
+    name: str
+    unit: str = "line"
+    start_byte: int = 0  # the lines before it are counted only for an error
+    path: AnyPath | None = None  # where to count them
+
+    def at(self, number: int) -> str:
+        if self.start_byte and self.path:
+            with self.path.open("rb") as file:
+                sizes = range(self.start_byte, 0, -BLOCK_BYTES)
+                blocks = (file.read(min(size, BLOCK_BYTES)) for size in sizes)
+                number += sum(block.count(b"\n") for block in with_unix_line_ends(blocks))
+        return f"{self.name}, {self.unit} {number}"
+
+
+def oversized(
+    where: str, options: TextOptions, way_out: str = "Split it into smaller documents"
+) -> Malformed:
+    """What stands for a document that is too large, if such records are skipped. Else it raises."""
+    cause = f"{where}: a document here is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB"
+    if options.on_error == "raise":
+        raise DataError(f'{cause}. {way_out}, or pass on_error="skip" (--on-error skip).')
+    warn(f"{cause}, so it is skipped. {way_out}.")  # one count could stand for a whole corpus
+    return TOO_LARGE
+
+
+def is_oversized(text: str | bytes) -> bool:
+    if isinstance(text, str) and MAX_DOCUMENT_BYTES // 4 < len(text) <= MAX_DOCUMENT_BYTES:
+        text = text.encode(errors="replace")
+    return len(text) > MAX_DOCUMENT_BYTES
+
+
+def decode(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return Repaired(data.decode(errors="replace"))
+
+
+def as_value(value: Any) -> Any:
+    """A Python value as a record's value: bytes are decoded, and lone surrogates replaced."""
+    if isinstance(value, bytes):
+        return decode(value)
+    if isinstance(value, str) and (repaired := repair_surrogates(value)) is not value:
+        return Repaired(repaired)
+    return value
+
+
+def not_a_document(value: Any) -> Malformed:
+    try:
+        return Malformed(f"holds neither text nor a list of token ids, but {value!r:.60}")
+    except RecursionError:
+        return Malformed("holds neither text nor a list of token ids, but deeply nested values")
+
+
+def find_field(names: Sequence[Any], wanted: str) -> int | None:
+    """The field's position. Letter case and surrounding spaces count only to tell two apart."""
+    if wanted in names:
+        return names.index(wanted)
+    loose = [str(name).strip().lstrip("\ufeff").casefold() for name in names]
+    return loose.index(wanted.casefold()) if loose.count(wanted.casefold()) == 1 else None
+
+
+def no_such_field(names: Iterable[Any], wanted: str) -> str:
+    found = ", ".join(f"{name!r:.40}" for name in list(names)[:30]) or "none"
+    return f"has no field {wanted!r} (found: {found}); choose one with text_field= or --text-field"
+
+
+@dataclass(frozen=True)
+class MissingField(Malformed):
+    pass
+
+
+def field_of(record: Any, wanted: str) -> Any:
+    """A record is a mapping, or else the text or ids themselves.
+
+    "meta.text" is the field "text" inside "meta", unless a field has that very name.
+    """
+    if not isinstance(record, Mapping):
+        return as_value(record)
+    above, rest = "", wanted
+    while (position := find_field(names := list(record), rest)) is None:
+        outer, dot, rest = rest.partition(".")
+        position = find_field(names, outer) if dot else None
+        if position is not None and record[names[position]] is None:
+            return None
+        if position is None or not isinstance(record[names[position]], Mapping):
+            found = [f"{above}{name}" for name in names] if above else names
+            return MissingField(no_such_field(found, wanted))
+        record, above = record[names[position]], f"{above}{outer}."
+    return as_value(record[names[position]])
+
+
+@dataclass(frozen=True)
+class Chunk(ABC):
+    place: Place
+    first: int  # the line or record at which it starts
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """Roughly, in bytes."""
+
+    @abstractmethod
+    def records(self, options: TextOptions) -> Iterable[tuple[int, Any]]:
+        """Each record's number, and its text, its ids, None or Malformed."""
+
+
+@dataclass(frozen=True)
+class Values(Chunk):
+    numbered: list[tuple[int, Any]]
+    bytes_held: int
+
+    @property
+    def size(self) -> int:
+        return self.bytes_held
+
+    def records(self, options: TextOptions) -> Iterable[tuple[int, Any]]:
+        return ((number, as_value(value)) for number, value in self.numbered)
+
+
+@dataclass(frozen=True)
+class Raw(Chunk):
+    data: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+
+class JsonLines(Raw):
+    def records(self, options: TextOptions) -> Iterator[tuple[int, Any]]:
+        wanted = options.text_field
+        is_nested = "." in wanted
+        for number, line in enumerate(self.data.split(b"\n"), self.first):
+            if not line:
+                continue
+            if len(line) > MAX_JSON_VALUES:
+                yield from _parse_long(number, line, wanted)
+                continue
+            try:
+                record = orjson.loads(line)
+                yield number, field_of(record, wanted) if is_nested else record[wanted]
+            except (ValueError, KeyError, TypeError):
+                # Files that were joined with `cat` have byte order marks inside.
+                if line := line.removeprefix(b"\xef\xbb\xbf").strip():
+                    yield number, _parse_leniently(line, wanted)
+
+
+def _parse_long(number: int, line: bytes, wanted: str) -> Iterator[tuple[int, Any]]:
+    """Not with orjson, which reserves twelve times the length of its input."""
+    if has_too_many_values(line):
+        yield number, Malformed(TOO_MANY_VALUES)
+    elif line := line.removeprefix(b"\xef\xbb\xbf").strip():
+        yield number, _parse_leniently(line, wanted)
+
+
+def _parse_leniently(line: bytes, wanted: str) -> Any:
+    """For what orjson refuses: NaN, lone surrogates and invalid UTF-8."""
+    text = decode(line)
+    try:
+        value = field_of(json.loads(text, parse_int=_any_integer), wanted)
+    except json.JSONDecodeError as error:
+        return Malformed(f"is not valid JSON ({error.msg}, column {error.colno})")
+    except RecursionError:
+        return Malformed("is JSON that is nested too deeply")
+    repaired = isinstance(text, Repaired) and isinstance(value, str) and "\ufffd" in value
+    return Repaired(value) if repaired else value
+
+
+def _any_integer(digits: str) -> int | float:
+    return int(digits) if len(digits) < 100 else float(digits)  # int() refuses very long ones
+
+
+class PlainText(Raw):
+    def records(self, options: TextOptions) -> Iterator[tuple[int, Any]]:
+        if options.marker is not None:
+            pieces = self.data.split(options.marker.encode())
+        elif options.split == "paragraph":
+            pieces = PARAGRAPH_BREAK.split(self.data)
+        elif options.split == "line":
+            pieces = self.data.split(b"\n")
+        else:
+            yield self.first, decode(self.data.strip(b"\n"))
+            return
+        lines_between = {"line": 1, "paragraph": 2}.get(options.split, 0)
+        number = self.first
+        for piece in pieces:
+            if piece and not piece.isspace():  # a blank line is no record
+                yield number, decode(piece.strip(b"\n"))
+            number += piece.count(b"\n") + lines_between
+
+
+def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Values]:
+    """Where chunks end is part of a stream's saved position, and of an iterator's hash."""
+    held: list[tuple[int, Any]] = []
+    first, size = 1, 0
+    try:
+        for number, value in numbered:
+            length = (
+                len(value) if isinstance(value, str | bytes | list) else getattr(value, "size", 0)
+            )
+            if isinstance(value, str | bytes) and length > MAX_DOCUMENT_BYTES:
+                value = OVERSIZED
+            if (
+                value is OVERSIZED
+            ):  # it ends the chunk, so that nothing more is read before an error
+                length = BLOCK_BYTES
+            held.append((number, value))
+            size += 16 + (length if isinstance(length, int) else len(value))
+            if size >= BLOCK_BYTES:
+                yield Values(place, first, held, size)
+                first, held, size = number + 1, [], 0
+    except DataError:
+        if held:  # a document limit may be reached before the fault
+            yield Values(place, first, held, size)
+        raise
+    if held:
+        yield Values(place, first, held, size)

@@ -1,0 +1,262 @@
+"""What the user gave as inputs -> files, and feeds that can only be read from their start."""
+
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torchshards.common import extras, progress
+from torchshards.common.errors import DataError, warn
+from torchshards.storage import paths
+from torchshards.storage.cache.folder import Cache
+from torchshards.storage.listing import duplicates, selection
+from torchshards.storage.reading import exists, is_file, is_folder, size_of
+from torchshards.storage.remote.download import download, is_url
+from torchshards.storage.remote.path import AnyPath, RemotePath, locate
+from torchshards.text.read import detection
+from torchshards.text.read.chunks import (
+    Chunk,
+    Place,
+    field_of,
+    find_field,
+    in_chunks,
+    no_such_field,
+)
+from torchshards.text.read.options import TextOptions
+from torchshards.text.read.readers import Part, read_part, read_stream
+from torchshards.tokens.formats import prepared
+
+_DATASET_PREFIX = "dataset:"
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Standard input, a pipe, an iterable or a Hugging Face dataset."""
+
+    name: str
+    source: Any
+
+    def chunks(self, options: TextOptions) -> Iterator[Chunk]:
+        if isinstance(self.source, Path):
+            with self.source.open("rb") as pipe:
+                yield from read_stream(self.name, pipe, options)
+        elif isinstance(self.source, str):
+            stdin: Any = sys.stdin.buffer
+            yield from read_stream(self.name, stdin, options)
+        else:
+            values = (field_of(item, options.text_field) for item in self._items(options))
+            yield from in_chunks(Place(self.name, "item"), enumerate(values, 1))
+
+    @property
+    def can_be_reread(self) -> bool:
+        """In full, by each of several processes."""
+        return _is_dataset(self.source) or (
+            isinstance(self.source, Sized) and not isinstance(self.source, str | Iterator)
+        )
+
+    def _items(self, options: TextOptions) -> Iterable[Any]:
+        items, wanted = self.source, options.text_field
+        if _is_dataset(items):
+            if wanted in (items.column_names or ()):
+                items = items.select_columns([wanted])  # so that no image is decoded
+            # In a DataLoader worker, iter() would give only that worker's share of the shards.
+            return (row for batch in items.iter(256) for row in _rows_of(batch))
+        if hasattr(items, "columns"):  # a data frame or table, which iterates over its columns
+            names = list(getattr(items, "column_names", items.columns))
+            if (position := find_field(names, wanted)) is None:
+                raise DataError(f"{self.name}: {no_such_field(names, wanted)}.")
+            items = items[names[position]]
+        return (item.as_py() if hasattr(item, "as_py") else item for item in items)
+
+
+def _is_dataset(source: Any) -> bool:
+    return hasattr(source, "select_columns") and hasattr(source, "iter")
+
+
+def check_iterable(given: Any) -> None:
+    if isinstance(given, Mapping):
+        raise TypeError(f"got a mapping of {', '.join(map(str, given))}. Pass one of them.")
+    if isinstance(given, Set):
+        raise TypeError("got a set, whose order differs from run to run. Pass sorted(...).")
+
+
+def _rows_of(columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+
+@dataclass
+class Inputs:
+    sources: list[AnyPath | Feed] = field(default_factory=list)
+    ignored: list[AnyPath] = field(default_factory=list)  # files in folders that are not data
+
+    @property
+    def name(self) -> str:
+        first, others = self.sources[0], len(self.sources) - 1
+        name = first.name if isinstance(first, Feed) else str(first)
+        return f"{name} and {others:,} more" if others else name
+
+    def total_bytes(self) -> int | None:
+        files = [source for source in self.sources if isinstance(source, AnyPath)]
+        return sum(map(size_of, files)) if len(files) == len(self.sources) else None
+
+
+def chunks_of(source: AnyPath | Feed, options: TextOptions) -> Iterator[Chunk]:
+    if isinstance(source, Feed):
+        return source.chunks(options)
+    return read_part(Part(source), options, lambda count: None)
+
+
+def resolve(
+    given: Any,
+    options: TextOptions,
+    output: AnyPath | None = None,
+    show_progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Inputs:
+    """A string is always a path, glob or URL, and so is a string in a list. Any other iterable
+    holds the documents themselves, unless it yields Path objects."""
+    inputs, is_output = Inputs(), _belongs_to(output)
+    named: list[AnyPath] = []  # files given one by one, as a shell's glob gives them
+    for entry in _entries(given):
+        if not isinstance(entry, str | os.PathLike):
+            inputs.sources.append(Feed(f"the {type(entry).__name__}", entry))
+        elif entry == "":  # an unset variable, which would stand for the working folder
+            raise DataError('an input is an empty path. Check it, or write "." for this folder.')
+        elif entry == "-":
+            inputs.sources.append(Feed("standard input", "-"))
+        elif isinstance(entry, str) and entry.startswith(_DATASET_PREFIX):
+            inputs.sources.append(Feed(entry, _load_dataset(entry)))
+        elif isinstance(entry, str) and is_url(entry):
+            waiting = partial(progress.notice, "waiting for another process that is downloading")
+            with progress.bar("Downloading", None, show_progress) as advance:
+                headers = (storage_options or {}).get("headers")
+                inputs.sources.append(download(entry, advance, waiting, headers=headers))
+        else:
+            place = locate(entry, storage_options, Cache.of())
+            if not exists(place) or is_folder(place):
+                _add_selected(inputs, entry, place, options, is_output)
+            elif is_file(place):
+                named.append(place)
+                inputs.sources.append(place)
+            else:
+                inputs.sources.append(Feed(str(place), place))
+    for duplicate in duplicates.among(named):
+        warn(duplicate.message)
+    files = Counter(source for source in inputs.sources if isinstance(source, AnyPath))
+    if repeated := [path for path, count in files.items() if count > 1]:
+        warn(f"{repeated[0]}: is among the inputs more than once, so its documents will be too.")
+    _warn_of_unpacked_archives(list(files))
+    return inputs
+
+
+def _entries(given: Any) -> list[Any]:
+    check_iterable(given)
+    if isinstance(given, bytes) or (
+        not isinstance(given, Iterable | os.PathLike) and not hasattr(given, "__getitem__")
+    ):
+        raise TypeError(f"inputs must be paths or an iterable of documents, not {given!r:.60}")
+    if isinstance(given, list | tuple):
+        if not given:
+            raise DataError("the list of inputs is empty. Check the glob or folder it came from.")
+        first = given[0]
+        is_source = isinstance(first, str | os.PathLike | Iterator) or hasattr(
+            first, "column_names"
+        )
+        return list(given) if is_source else [given]
+    if isinstance(given, Iterator):  # such as Path.glob gives, in no fixed order
+        for first in given:
+            if isinstance(first, os.PathLike):
+                files = paths.in_natural_order(map(Path, [first, *given]))
+                selection.check_splits("the inputs", files, in_folder=False)
+                return list(files)
+            return [_prepend(first, given)]
+    return [given]
+
+
+def _prepend(first: Any, rest: Iterator[Any]) -> Iterator[Any]:
+    yield first
+    yield from rest
+
+
+def _load_dataset(entry: str) -> Any:
+    name, *rest = entry.removeprefix(_DATASET_PREFIX).split(":")
+    if not name or len(rest) > 2:
+        raise ValueError(
+            f"{entry}: write dataset:NAME, then :CONFIG, :SPLIT or :CONFIG:SPLIT if it needs them"
+        )
+    datasets = extras.require("datasets", entry)
+    load = partial(datasets.load_dataset, name, streaming=True)
+    try:
+        return load(rest[0] if len(rest) == 2 else None, split=rest[-1] if rest else "train")
+    except ValueError:
+        # One word is a split if it can be, and else a configuration.
+        if len(rest) != 1 or rest[0] not in datasets.get_dataset_config_names(name):
+            raise
+    return load(rest[0], split="train")
+
+
+def _belongs_to(output: AnyPath | None) -> Callable[[AnyPath], bool]:
+    """So that a second run does not take the first one's output for input."""
+
+    def resolved(path: AnyPath | None) -> AnyPath | None:
+        return path.resolve() if isinstance(path, Path) else path
+
+    folder = resolved(output)
+    return lambda path: prepared.is_own_name(path) and resolved(path.parent) == folder
+
+
+def _add_selected(
+    inputs: Inputs,
+    entry: paths.PathLike,
+    place: AnyPath,
+    options: TextOptions,
+    is_output: Callable[[AnyPath], bool],
+) -> None:
+    """A folder or a glob. Remote files are streamed, so they need no room on disk."""
+    is_data = partial(_is_unpacked_data, wanted=options.format)
+    source = place if isinstance(place, RemotePath) else entry
+    found = selection.find(source, is_data, recursive=True, exclude=is_output)
+    # Beside other data, a folder's archives are most likely where that was unpacked from.
+    if found and not found.files:
+        found = selection.find(source, detection.is_archive_name, recursive=True, exclude=is_output)
+    if found is None and isinstance(place, RemotePath):
+        raise DataError(f"{place}: no such object, folder or match. Check it.{place.store.remark}")
+    if found is None:
+        raise DataError(
+            f"{os.fspath(entry)[:300]}: no such file, folder or match (in {Path.cwd()}). Check the "
+            "path. To pass documents themselves, give an iterator, such as iter(texts)."
+        )
+    if not found.files:
+        raise DataError(
+            f"{source}: holds no JSONL, JSON, text, CSV, Parquet, Arrow, WET or tar files. For "
+            "other names, use a glob, or pass format= (--format)."
+        )
+    inputs.ignored += found.ignored
+    for path in found.files:
+        is_pipe = isinstance(path, Path) and exists(path) and not is_file(path)
+        inputs.sources.append(Feed(str(path), path) if is_pipe else path)
+
+
+def _is_unpacked_data(name: str, wanted: str | None) -> bool:
+    return detection.is_data(name, wanted) and not detection.is_tar_name(name)
+
+
+def _warn_of_unpacked_archives(files: list[AnyPath]) -> None:
+    """`data/*` matches books.tar.gz, and also the folder that it was unpacked into."""
+    if not (archives := [path for path in files if detection.is_tar_name(path.name)]):
+        return
+    others = [str(path) for path in files if not detection.is_tar_name(path.name)]
+    by_stem = {name[: end.start()]: name for name in others for end in re.finditer("[/.]", name)}
+    for archive in archives:
+        plain = Path(duplicates.COMPRESSION_ENDING.sub("", archive.name))
+        if other := by_stem.get(str(archive.parent / plain.stem)):
+            warn(
+                f"{other}: may have been unpacked from {archive.name}, which is also an input, so "
+                "the same data may be read twice. Leave one of them out."
+            )
+            return

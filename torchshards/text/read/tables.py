@@ -1,0 +1,203 @@
+"""One column of a Parquet or Arrow file."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchshards.common import extras
+from torchshards.common.errors import DataError
+from torchshards.storage.reading import AnyPath, read_bytes
+from torchshards.text.read import unpacked_sizes
+from torchshards.text.read.chunks import (
+    OVERSIZED,
+    Chunk,
+    Place,
+    find_field,
+    in_chunks,
+    no_such_field,
+)
+from torchshards.text.read.options import MAX_DOCUMENT_BYTES, MAX_RECORD_BYTES, TextOptions
+
+_ROWS_AT_A_TIME = 256
+_END_OF_STREAM = bytes(4)
+# A page or batch is refused if it is both this large and this many times its stored size.
+MAX_UNPACKED_BYTES, MAX_EXPANSION = 256 << 20, 100
+_USUAL_EXPANSION = 10  # prose compresses less than this
+_BYTES_PER_ID = 8
+
+
+def read_columnar(
+    path: AnyPath,
+    kind: str,
+    start: int,
+    stop: int | None,
+    options: TextOptions,
+    on_bytes: Callable[[int], object],
+) -> Iterator[Chunk]:
+    """Of a Parquet file, the row groups whose share of its bytes starts in [start, stop)."""
+    pyarrow = extras.require("pyarrow", f"Reading {path}")
+
+    def rows() -> Iterator[tuple[int, Any]]:
+        try:
+            local = isinstance(path, Path)
+            with (
+                pyarrow.OSFile(str(path))
+                if local
+                else pyarrow.PythonFile(path.open("rb"), "r") as file
+            ):
+                if kind == "parquet":
+                    yield from _parquet_rows(path, file, start, stop, options, on_bytes)
+                else:
+                    yield from _arrow_rows(path, file, options, on_bytes)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise DataError(
+                f"{path}: this {kind} file is cut short or damaged ({error}). Copy it again."
+            ) from None
+
+    return in_chunks(Place(str(path), "row"), rows())
+
+
+def _field_names(path: AnyPath, schema: Any, wanted: str) -> list[str]:
+    """The text's column, and then the fields of structs that lead down to it."""
+    pyarrow = extras.require("pyarrow", f"Reading {path}")
+    fields, rest = list(schema), wanted
+    above: list[str] = []
+    while (position := find_field(names := [field.name for field in fields], rest)) is None:
+        outer, dot, rest = rest.partition(".")
+        position = find_field(names, outer) if dot else None
+        if position is None or not pyarrow.types.is_struct(fields[position].type):
+            found = [".".join([*above, name]) for name in names]
+            raise DataError(f"{path}: {no_such_field(found, wanted)}.")
+        fields, above = list(fields[position].type), [*above, names[position]]
+    return [*above, names[position]]
+
+
+def _column(batch: Any, names: list[str]) -> Any:
+    column = batch.column(names[0])
+    for name in names[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]  # null where its struct is
+    return column
+
+
+def _check_expansion(path: AnyPath, what: str, stored: float, unpacked: float) -> None:
+    if unpacked > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * stored):
+        raise DataError(
+            f"{path}: {what} of {stored:,.0f} bytes unpacks to {unpacked:,.0f}, which is over the "
+            f"limit of {MAX_UNPACKED_BYTES >> 20} MiB. If the data is sound, write it again with "
+            "fewer rows at a time, or without compression."
+        )
+
+
+def _parquet_rows(
+    path: AnyPath,
+    file: Any,
+    start: int,
+    stop: int | None,
+    options: TextOptions,
+    on_bytes: Callable[[int], object],
+) -> Iterator[tuple[int, Any]]:
+    parquet = extras.require("pyarrow.parquet", f"Reading {path}")
+    table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    if not table.metadata.num_rows and not table.schema_arrow.names:
+        return
+    names = _field_names(path, table.schema_arrow, options.text_field)
+    dotted = ".".join(names)
+    leaves = [
+        number
+        for number in range(table.metadata.num_columns)
+        if f"{table.schema.column(number).path}.".startswith(f"{dotted}.")
+    ]
+    size, total, first = file.size(), max(1, table.metadata.num_rows), 0
+    for group in range(table.num_row_groups):
+        metadata = table.metadata.row_group(group)
+        count = metadata.num_rows
+        if count and start <= first * size // total < (stop or size):
+            row_bytes = sum(_row_bytes(path, file, metadata.column(n), count) for n in leaves)
+            rows = min(max(1, int(MAX_DOCUMENT_BYTES // (row_bytes + 1))), _ROWS_AT_A_TIME)
+            batches = table.iter_batches(rows, [group], [dotted], use_threads=False)
+            values = (value for batch in batches for value in _values(_column(batch, names)))
+            yield from enumerate(values, first + 1)
+            on_bytes(count * size // total)
+        first += count
+
+
+def _row_bytes(path: AnyPath, file: Any, column: Any, rows: int) -> float:
+    """How much memory to allow for each row of a row group's column."""
+    stored = column.total_compressed_size
+    unpacked = max(column.total_uncompressed_size, _BYTES_PER_ID * column.num_values)
+    _check_expansion(path, "a row", stored / rows, unpacked / rows)
+    allowance: float = unpacked / rows
+    if unpacked <= MAX_DOCUMENT_BYTES // _ROWS_AT_A_TIME:
+        return allowance
+    pages = unpacked_sizes.parquet_pages(file, column)
+    if unpacked <= max(MAX_DOCUMENT_BYTES, _USUAL_EXPANSION * stored):
+        pages = islice(pages, 1)  # the dictionary, any value of which every row may repeat
+    for page in pages:
+        page_bytes = max(page.unpacked_bytes, _BYTES_PER_ID * page.values)
+        _check_expansion(path, "a page", page.stored_bytes, page_bytes)
+        # A page that shrank unusually may be one huge value among many small ones.
+        is_usual = page.unpacked_bytes <= _USUAL_EXPANSION * page.stored_bytes
+        allowance = max(allowance, page.unpacked_bytes / (max(1, page.values) if is_usual else 1))
+    return allowance
+
+
+def _arrow_rows(
+    path: AnyPath, file: Any, options: TextOptions, on_bytes: Callable[[int], object]
+) -> Iterator[tuple[int, Any]]:
+    ipc = extras.require("pyarrow.ipc", f"Reading {path}")
+    is_stream = read_bytes(path, 6) != b"ARROW1"
+    if is_stream and read_bytes(path, 4, max(0, file.size() - 4)) != _END_OF_STREAM:
+        raise OSError("it has no end-of-stream marker")
+    reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)
+    names = _field_names(path, reader.schema, options.text_field)
+    for stored, unpacked in unpacked_sizes.arrow_batches(file):
+        _check_expansion(path, "a record batch", stored, unpacked)
+    batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    slices = (
+        _column(batch.slice(first, _ROWS_AT_A_TIME), names)
+        for batch in batches
+        for first in range(0, len(batch), _ROWS_AT_A_TIME)
+    )
+    yield from enumerate((value for column in slices for value in _values(column)), 1)
+    if is_stream and file.tell() < file.size():
+        raise OSError("more follows its end-of-stream marker; Arrow files cannot be joined")
+    on_bytes(file.size())
+
+
+def _values(column: Any) -> Iterator[Any]:
+    """Long values are converted one at a time, so that only one is ever copied."""
+    types = extras.require("pyarrow.types", "Reading a table")
+    is_coded = types.is_dictionary(column.type)
+    # pyarrow cannot decode a dictionary of string views, which is how Polars writes a Categorical.
+    if is_coded and (
+        column.dictionary.nbytes * len(column) > MAX_DOCUMENT_BYTES
+        or str(column.type.value_type) == "string_view"
+    ):
+        for index in column.indices.to_pylist():
+            yield from [None] if index is None else _values(column.dictionary.slice(index, 1))
+    elif is_coded:
+        yield from _values(column.dictionary_decode())
+    elif column.nbytes <= MAX_RECORD_BYTES:
+        yield from _as_python(column)
+    elif len(column) > 1:
+        for row in range(len(column)):
+            yield from _values(column.slice(row, 1))
+    elif str(column.type) in ("string", "large_string", "binary", "large_binary"):
+        yield OVERSIZED
+    else:
+        yield from _as_python(column)
+
+
+def _as_python(column: Any) -> list[Any]:
+    pyarrow = extras.require("pyarrow", "Reading a table")
+    if column.type in (pyarrow.string(), pyarrow.large_string()):
+        column = column.cast(pyarrow.large_binary())  # to_pylist raises on invalid UTF-8
+    elif hasattr(column.type, "value_type") and pyarrow.types.is_integer(column.type.value_type):
+        ids = column.flatten()
+        if not column.null_count and not ids.null_count:
+            lengths = extras.require("pyarrow.compute", "Reading ids").list_value_length(column)
+            return np.split(ids.to_numpy(), np.cumsum(lengths.to_numpy()))[:-1]
+    return list(column.to_pylist())

@@ -1,0 +1,1 @@
+"""Token files, opened as a corpus and divided into rows."""

@@ -1,0 +1,298 @@
+"""Where the buffers of an Arrow IPC stream or file lie.
+
+pyarrow gives a buffer's content but not its place, which is what reading in place needs, and it
+trusts lengths that a damaged file gets wrong. The headers are FlatBuffers; slot numbers are those
+of Arrow's Schema.fbs, Message.fbs and File.fbs.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchshards.common.errors import DataError
+from torchshards.storage import signatures
+from torchshards.storage.reading import AnyPath, read_bytes, size_of
+from torchshards.tokens.formats.base import integer_type
+
+FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
+_SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
+_INT, _FLOAT, _UNION, _VIEWS = 2, 3, 14, (23, 24)
+LIST, FIXED_LIST, LARGE_LIST = 12, 16, 21
+TEXT, LARGE_TEXT, BOOL = 5, 20, 6
+_DATE, _TIMESTAMP, _DURATION = 8, 10, 18
+# By type. All others have two: validity, and values or offsets.
+_BUFFER_COUNTS = {1: 0, 22: 0, 13: 1, FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 25: 3, 26: 3}
+# Fields can share names and children, so a small header could describe an endless schema.
+_MOST_FIELDS, _MOST_NESTING, _MOST_SCHEMA_TEXT = 1 << 16, 64, 16 << 20
+_MOST_HEADER_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: int
+    dtype: str | None  # of integers and floats
+    list_size: int
+    buffer_count: int
+    children: tuple["Field", ...]
+    time_type: str | None = None  # NumPy's name, for dates, timestamps and durations
+    extension: tuple[str, str] | None = None  # the name and metadata of an extension type
+
+    @property
+    def is_list(self) -> bool:
+        return self.kind in (LIST, FIXED_LIST, LARGE_LIST) and len(self.children) == 1
+
+
+class Array(NamedTuple):
+    length: int
+    nulls: int
+    buffers: list[tuple[int, int]]  # the offset in the file, and the size
+    children: list["Array"]
+
+
+class Message(NamedTuple):
+    span: range  # its bytes in the file
+    compressed_buffers: list[tuple[int, int]]
+
+
+class Batch(NamedTuple):
+    rows: int
+    codec: str | None
+    columns: list[Array]
+    span: range
+    preamble: Sequence[Message]  # all of the file's dictionaries, and a stream's schema
+
+
+def read_layout(path: AnyPath) -> tuple[list[Field], list[Batch]]:
+    head = read_bytes(path, signatures.HEAD_BYTES)
+    if not head.startswith((FILE_MAGIC, STREAM_MAGIC)):
+        _refuse_other_format(path, head)
+    try:
+        return _read_file(path) if head.startswith(FILE_MAGIC) else _read_stream(path)
+    except DataError:
+        raise
+    except (struct.error, ValueError, LookupError, StopIteration) as error:
+        raise DataError(
+            f"{path}: this Arrow file is cut short or damaged ({error or 'too few buffers'}). "
+            "Restore it."
+        ) from None
+
+
+def _refuse_other_format(path: AnyPath, head: bytes) -> None:
+    if not head:
+        raise DataError(f"{path}: is empty, so its writer did not finish. Restore or remove it.")
+    signatures.refuse_lfs_pointer(path, head)
+    found = signatures.identify(head)
+    if found and found.kind in ("error reply", "html", "xml"):
+        raise found.error(path)
+    if found:
+        raise DataError(
+            f"{path}: is {found.what}, not an Arrow IPC file. "
+            "Read it with the tool for that, and write it with pyarrow.feather.write_feather."
+        )
+
+
+def _read_stream(path: AnyPath) -> tuple[list[Field], list[Batch]]:
+    fields, batches, preamble, position = None, [], [], 0
+    while found := _message_at(path, position):
+        message, body, end = found
+        kind, span, position = message.number(1, "B"), range(position, end), end
+        if kind == _SCHEMA and fields is None:
+            fields = _fields_of(path, message.table(2))
+            preamble.append(Message(span, []))
+        elif kind == _RECORD_BATCH and fields is not None:
+            batches.append(_batch_of(message.table(2), fields, body, span, preamble))
+        elif kind == _DICTIONARY:
+            preamble.append(_dictionary_of(message.table(2), body, span))
+        else:
+            raise ValueError(f"the message before byte {position:,} is out of place")
+    if fields is None or position + 8 != size_of(path):
+        raise ValueError(f"it stops at byte {position:,}")
+    return fields, batches
+
+
+def _read_file(path: AnyPath) -> tuple[list[Field], list[Batch]]:
+    end = size_of(path) - 10
+    length, magic = struct.unpack("<I6s", read_bytes(path, 10, max(0, end)))
+    if magic != FILE_MAGIC or length > end:
+        raise ValueError("it has no footer")
+    footer = _Table.root(_read_header(path, length, end - length))
+
+    def listed(slot: int, kind: int) -> Iterator[tuple[_Table, int, range]]:
+        reached = 0
+        for position, _, _ in footer.structs(slot, "<QI4xQ"):
+            found = _message_at(path, position) if reached <= position < end else None
+            if not found or found[0].number(1, "B") != kind:
+                raise ValueError(f"there is no record batch or dictionary at byte {position:,}")
+            message, body, reached = found
+            yield message.table(2), body, range(position, reached)
+
+    fields = _fields_of(path, footer.table(1))
+    dictionaries = [_dictionary_of(*found) for found in listed(2, _DICTIONARY)]
+    return fields, [
+        _batch_of(batch, fields, body, span, dictionaries)
+        for batch, body, span in listed(3, _RECORD_BATCH)
+    ]
+
+
+def _read_header(path: AnyPath, length: int, position: int) -> bytes:
+    if length > _MOST_HEADER_BYTES:
+        raise _past_limit(path, f"a header of over {_MOST_HEADER_BYTES >> 20} MiB")
+    return read_bytes(path, length, position)
+
+
+def _past_limit(path: AnyPath, what: str) -> DataError:
+    return DataError(f"{path}: has {what}. Write it with less, or restore it if it is damaged.")
+
+
+def _message_at(path: AnyPath, position: int) -> tuple["_Table", int, int] | None:
+    """The message, and where its body starts and ends. None at the stream's end mark."""
+    head = read_bytes(path, 1024, position)
+    magic, length = struct.unpack_from("<4sI", head)
+    if magic != STREAM_MAGIC or (body := position + 8 + length) > size_of(path):
+        raise ValueError(f"there is no message at byte {position:,}")
+    if not length:
+        return None
+    message = _Table.root(
+        head[8:] if 8 + length <= len(head) else _read_header(path, length, position + 8)
+    )
+    if (end := body + message.number(3, "Q")) > size_of(path):
+        raise ValueError(f"the message at byte {position:,} runs past the end")
+    return message, body, end
+
+
+def _fields_of(path: AnyPath, schema: "_Table") -> list[Field]:
+    if schema.number(0, "h"):
+        raise ValueError("it is big-endian")
+    field_count = text_bytes = 0
+
+    def text_of(table: _Table, slot: int) -> str:
+        nonlocal text_bytes
+        text = table.text(slot)
+        text_bytes += len(text) + 64  # so that empty ones are not free
+        if text_bytes > _MOST_SCHEMA_TEXT:
+            raise _past_limit(path, f"over {_MOST_SCHEMA_TEXT >> 20} MiB of names in its schema")
+        return text
+
+    def extension_of(table: _Table) -> tuple[str, str] | None:
+        pairs = {text_of(pair, 0): pair for pair in table.tables(6)}
+        name, metadata = (pairs.get(f"ARROW:extension:{key}") for key in ("name", "metadata"))
+        return (text_of(name, 1), text_of(metadata, 1) if metadata else "") if name else None
+
+    def field_of(table: _Table, depth: int) -> Field:
+        nonlocal field_count
+        if (field_count := field_count + 1) > _MOST_FIELDS:
+            raise _past_limit(path, f"over {_MOST_FIELDS:,} fields")
+        if depth > _MOST_NESTING:
+            raise _past_limit(path, f"types that are nested over {_MOST_NESTING} deep")
+        name, kind, details = text_of(table, 0), table.number(2, "B"), table.table(3)
+        if table.has(4):  # only indexes into a dictionary are stored
+            return Field(name, 0, None, 0, 2, ())
+        dtype = None
+        if kind == _INT and details.number(0, "i") in (8, 16, 32, 64):
+            dtype = integer_type(details.number(0, "i") // 8, bool(details.number(1, "B")))
+        elif kind == _FLOAT:
+            dtype = ("float16", "float32", "float64")[details.number(0, "H")]
+        buffers = 1 + details.number(0, "B") if kind == _UNION else _BUFFER_COUNTS.get(kind, 2)
+        list_size = details.number(0, "I") if kind == FIXED_LIST else 0
+        children = tuple([field_of(child, depth + 1) for child in table.tables(5)])
+        time_type = _time_type(kind, details)
+        return Field(
+            name, kind, dtype, list_size, buffers, children, time_type, extension_of(table)
+        )
+
+    return [field_of(table, 0) for table in schema.tables(1)]
+
+
+def _time_type(kind: int, details: "_Table") -> str | None:
+    if kind not in (_DATE, _TIMESTAMP, _DURATION):
+        return None
+    unit = details.number(0, "H") if details.has(0) else int(kind != _TIMESTAMP)
+    name = (("D", "ms") if kind == _DATE else ("s", "ms", "us", "ns"))[unit]
+    return f"{'timedelta' if kind == _DURATION else 'datetime'}64[{name}]"
+
+
+def _dictionary_of(dictionary: "_Table", body: int, span: range) -> Message:
+    batch = dictionary.table(1)
+    places = [(body + at, size) for at, size in batch.structs(2, "<QQ")]
+    if any(at + size > span.stop for at, size in places):
+        raise ValueError(f"a buffer runs past the dictionary at byte {span.start:,}")
+    return Message(span, places if batch.has(3) else [])
+
+
+def _batch_of(
+    batch: "_Table", fields: list[Field], body: int, span: range, preamble: Sequence[Message]
+) -> Batch:
+    nodes, buffers = batch.structs(1, "<QQ"), batch.structs(2, "<QQ")
+    extra_buffers = batch.structs(4, "<Q")
+
+    def array_of(field: Field) -> Array:
+        length, nulls = next(nodes)
+        count = field.buffer_count + (next(extra_buffers)[0] if field.kind in _VIEWS else 0)
+        places = [(body + at, size) for at, size in [next(buffers) for _ in range(count)]]
+        if any(at + size > span.stop for at, size in places):
+            raise ValueError(f"a buffer of {field.name!r} runs past its batch")
+        return Array(length, nulls, places, [array_of(child) for child in field.children])
+
+    rows, columns = batch.number(0, "Q"), [array_of(field) for field in fields]
+    if next(nodes, None) or next(buffers, None) or any(c.length != rows for c in columns):
+        raise ValueError(f"the batch at byte {body:,} does not fit the schema")
+    codec = ("lz4", "zstd")[batch.table(3).number(0, "B")] if batch.has(3) else None
+    return Batch(rows, codec, columns, span, preamble)
+
+
+class _Table:
+    """A FlatBuffers table. A place outside the data raises struct.error or ValueError."""
+
+    def __init__(self, data: bytes, at: int) -> None:
+        self._data, self._at = data, at
+        self._slots = at - self._read("i", at)
+        self._slot_count = self._read("H", self._slots) // 2 - 2
+
+    @classmethod
+    def root(cls, data: bytes) -> "_Table":
+        return cls(data, struct.unpack_from("<I", data)[0])
+
+    def _read(self, code: str, at: int) -> int:
+        if at < 0:
+            raise ValueError("an offset is negative")
+        return int(struct.unpack_from(f"<{code}", self._data, at)[0])
+
+    def _place(self, slot: int) -> int:
+        offset = self._read("H", self._slots + 4 + 2 * slot) if slot < self._slot_count else 0
+        return offset and self._at + offset
+
+    def _follow(self, at: int) -> int:
+        return at + self._read("I", at)
+
+    def _vector(self, slot: int, item_bytes: int) -> range:
+        if not self.has(slot):
+            return range(0)
+        start = self._follow(self._place(slot)) + 4
+        stop = start + self._read("I", start - 4) * item_bytes
+        if stop > len(self._data):
+            raise ValueError("a list runs past its header")
+        return range(start, stop, item_bytes)
+
+    def has(self, slot: int) -> bool:
+        return bool(self._place(slot))
+
+    def number(self, slot: int, code: str) -> int:
+        return self._read(code, self._place(slot)) if self.has(slot) else 0
+
+    def table(self, slot: int) -> "_Table":
+        if not self.has(slot):
+            raise ValueError("a header lacks a part")
+        return _Table(self._data, self._follow(self._place(slot)))
+
+    def tables(self, slot: int) -> Iterator["_Table"]:
+        return (_Table(self._data, self._follow(at)) for at in self._vector(slot, 4))
+
+    def structs(self, slot: int, layout: str) -> Iterator[Any]:
+        places = self._vector(slot, struct.calcsize(layout))
+        return struct.iter_unpack(layout, self._data[places.start : places.stop])
+
+    def text(self, slot: int) -> str:
+        places = self._vector(slot, 1)
+        return self._data[places.start : places.stop].decode(errors="replace")

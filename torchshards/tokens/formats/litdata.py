@@ -1,0 +1,103 @@
+"""litdata's chunks. Each item is a document."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from torchshards.common.errors import DataError
+from torchshards.storage.reading import AnyPath, Json, Source, in_parallel, read_array, read_bytes
+from torchshards.tokens.formats import masks, samples
+from torchshards.tokens.formats.base import WIDTHS, Description, Hints, TokenFile, choose_column
+
+_TYPES = {
+    "tensor": {11: "uint8", 12: "int8", 13: "int16", 14: "int16", 15: "int32", 16: "int32"}
+    | {17: "int64", 18: "int64", 20: "uint16"},
+    "numpy": dict(
+        enumerate(["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"])
+    ),
+}
+
+
+def describe(path: AnyPath, hints: Hints) -> Description | None:
+    if not (
+        listed := samples.listed_in(
+            path, hints, "chunks", "chunk_size", lambda c: [c.text("filename")]
+        )
+    ):
+        return None
+    index, chunks = listed
+    config = index.child("config")
+    loader = config.raw.get("item_loader")
+    if config.raw.get("encryption") or loader not in ("TokensLoader", "PyTreeLoader", None):
+        raise DataError(
+            f"{index.path}: its chunks are encrypted, or are not litdata's own, so they cannot be "
+            "read in place. Write them again with TokensLoader and no encryption."
+        )
+    dtypes = [_dtype_of(code) for code in config.texts("data_format")]
+    names = _leaf_names(config, len(dtypes))
+    usable = [name for name, dtype in zip(names, dtypes, strict=True) if dtype]
+    name = choose_column(index.path, usable, names, hints.column)
+    leaf = names.index(name)
+
+    def token_file(chunk: Json) -> TokenFile:
+        source, dtype = _source(chunk, config, hints), str(dtypes[leaf])
+        bounds = samples.sample_bounds(source, chunk.count("chunk_size"))
+        starts, stops = bounds[:-1], bounds[1:]
+        # Only TokensLoader counts tokens, and only its items have no sizes in front.
+        if chunk.raw.get("dim") is not None:
+            if len(names) > 1 or chunk.count("dim") * WIDTHS[dtype] != bounds[-1] - bounds[0]:
+                raise samples.damaged(
+                    source, f"does not hold {chunk.count('dim'):,} {dtype} tokens"
+                )
+            return samples.token_file(source, dtype, starts, stops - starts, name)
+        sizes: list[int | None] = [None] * len(names)
+        whole = len(names) > 1 or samples.may_read_whole(source, hints)
+        peek = samples.peek_into(source, whole)
+        samples.find_part(source, starts[:1], stops[:1], sizes, leaf, peek)
+        found = samples.find_part(source, starts, stops, sizes, leaf, peek if whole else None)
+
+        def first_item(other: str) -> NDArray[Any]:
+            part = names.index(other)
+            at, size = samples.find_part(source, starts[:1], stops[:1], sizes, part, peek)
+            part_dtype = str(dtypes[part])
+            return read_array(source, part_dtype, size[0] // WIDTHS[part_dtype], int(at[0]))
+
+        masks.check_columns(source, usable if len(starts) else (), name, first_item, hints)
+        return samples.token_file(source, dtype, *found, name)
+
+    return Description("litdata", in_parallel(token_file, chunks))
+
+
+def _dtype_of(code: str) -> str | None:
+    found = re.fullmatch(r"no_header_(tensor|numpy):([0-9]{1,3})", code)
+    return _TYPES[found[1]].get(int(found[2])) if found else None
+
+
+def _leaf_names(config: Json, count: int) -> list[str]:
+    """The keys, if items are flat dicts. Else their places."""
+    try:
+        keys = json.loads(json.loads(config.raw["data_spec"])[1]["context"])
+        if isinstance(keys, list) and len(keys) == count:
+            return [str(key) for key in keys]
+    except (LookupError, TypeError, ValueError, RecursionError):
+        pass
+    return [str(number) for number in range(count)]
+
+
+def _source(chunk: Json, config: Json, hints: Hints) -> Source:
+    path = chunk.file("filename")
+    if not config.raw.get("compression"):
+        return path
+    if config.raw.get("compression_level") in ("batch", "sample") or read_bytes(path, 4) == b"LDFZ":
+        raise DataError(
+            f"{path}: is compressed in parts, which cannot be read. Write it again with "
+            'compression_level="chunk", or with no compression.'
+        )
+    # The index does not give the unpacked size, but the chunk's own last offset does.
+    source = samples.compressed(path, config.text("compression"), 2**32, hints)
+    return replace(
+        source, size=int(read_array(source, "<u4", 1, 4 * chunk.count("chunk_size") + 4)[0])
+    )

@@ -1,0 +1,124 @@
+"""What MDS shards and litdata chunks share: uint32 N, then N + 1 offsets, then N samples.
+
+A sample starts with a uint32 size for each part that varies, and then has its parts in order.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchshards.common.errors import DataError
+from torchshards.storage import codecs
+from torchshards.storage.pieces.compressed import Compressed
+from torchshards.storage.reading import AnyPath, Json, Source, read_array, size_of
+from torchshards.tokens.formats.base import WIDTHS, Hints, TokenFile, file_of_documents
+
+Numbers = NDArray[np.int64]
+Peek = Callable[[Numbers, int], Numbers]  # the unsigned integers of this width at these places
+_MARKS = ("column_encodings", "chunk_bytes")  # keys near the start of either tool's index.json
+
+
+def listed_in(
+    path: AnyPath, hints: Hints, key: str, mark: str, names: Callable[[Json], list[str]]
+) -> tuple[Json, list[Json]] | None:
+    """The index.json whose entries under `key` have `mark`, and those for `path`: all, or one."""
+
+    def is_ours(index: Json) -> bool:
+        entries = index.raw.get(key)
+        first = entries[0] if isinstance(entries, list) and entries else None
+        return isinstance(first, dict) and mark in first
+
+    if (index := hints.side_json(path, "index.json", *_MARKS)) and is_ours(index):
+        return index, index.children(key)
+    index = hints.side_json(path.parent, "index.json", *_MARKS) if hints.is_file(path) else None
+    if not index or not is_ours(index):
+        return None
+    by_name = hints.once(
+        (index.path, key), lambda: {n: entry for entry in index.children(key) for n in names(entry)}
+    )
+    return (index, [by_name[path.name]]) if path.name in by_name else None
+
+
+def compressed(path: AnyPath, codec: str, size: int, hints: Hints) -> Compressed:
+    if (name := codec.partition(":")[0]) not in codecs.NAMES:
+        raise DataError(
+            f"{path}: is compressed with {codec:.30}, but only {', '.join(codecs.NAMES)} can be "
+            "unpacked. Write it again with one of those, or with none."
+        )
+    size_of(path)  # it must be there
+    return Compressed(path, name, size, hints.cache)
+
+
+def damaged(source: Source, fault: str) -> DataError:
+    return DataError(f"{source}: {fault}. Restore it and its index.json.")
+
+
+def sample_bounds(source: Source, count: int) -> Numbers:
+    table = read_array(source, "<u4", count + 2).astype(np.int64)
+    bounds = table[1:]
+    if table[0] != count or bounds[0] < 4 * (count + 2) or (bounds[1:] < bounds[:-1]).any():
+        raise damaged(source, f"its offsets are not those of {count:,} samples")
+    if bounds[-1] != size_of(source):
+        raise damaged(
+            source, f"has {size_of(source):,} bytes, but its samples end at {bounds[-1]:,}"
+        )
+    return bounds
+
+
+def peek_into(source: Source, whole: bool) -> Peek:
+    """With `whole` it reads the file once. Else it makes a read for each place."""
+    data = read_array(source, "u1", size_of(source)) if whole else None
+
+    def peek(places: Numbers, width: int) -> Numbers:
+        if len(places) and (places.min() < 0 or places.max() + width > size_of(source)):
+            raise damaged(source, "a sample runs past its end")
+        if data is None:
+            return np.array(
+                [read_array(source, f"<u{width}", 1, int(at))[0] for at in places], np.int64
+            )
+        return np.array(data[places[:, None] + np.arange(width)].view(f"<u{width}")[:, 0], np.int64)
+
+    return peek
+
+
+def find_part(
+    source: Source,
+    starts: Numbers,
+    stops: Numbers,
+    sizes: list[int | None],
+    part: int,
+    peek: Peek | None,
+) -> tuple[Numbers, Numbers]:
+    """Where one part of each sample starts, and its bytes. `sizes` has None for those that vary.
+
+    If only one varies, `peek` may be None: its size then follows from the sample's.
+    """
+    header, fixed = 4 * sizes.count(None), sum(filter(None, sizes))
+    found, place = [], starts
+    for size in sizes:
+        if size is None:
+            found.append(peek(place, 4) if peek else stops - starts - header - fixed)
+            place = place + 4
+        else:
+            found.append(np.full(len(starts), size))
+    if (place + sum(found) != stops).any() or any((size < 0).any() for size in found):
+        raise damaged(source, "the sizes in a sample do not add up")
+    return place + sum(found[:part]), found[part]
+
+
+def token_file(
+    source: Source, dtype: str, starts: Numbers, sizes: Numbers, column: str
+) -> TokenFile:
+    lengths, excess = np.divmod(sizes, WIDTHS[dtype])
+    if excess.any():
+        raise DataError(
+            f"{source}: sample {np.argmax(excess > 0):,} is not a whole number of {dtype} tokens. "
+            "Check dtype= and column=, or restore the file."
+        )
+    return file_of_documents(source, dtype, lengths, starts, lengths, column)
+
+
+def may_read_whole(source: Source, hints: Hints) -> bool:
+    return isinstance(source, Path) and hints.may_check(size_of(source))

@@ -1,0 +1,157 @@
+"""Reading a whole corpus to check it."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchshards.common import machine
+from torchshards.common.errors import DataError
+from torchshards.storage.reading import AnyPath, Json, unreadable
+from torchshards.tokens.corpus import Corpus
+from torchshards.tokens.formats import prepared
+
+_BLOCK = 1 << 22
+# Rows may be padded with the id 0, so only more zeros than padding explains count as damage.
+_FEWEST_ZEROS, _LONGEST_PADDING, _MOST_ZEROS = 64, 32_768, 0.8
+
+
+def find_faults(
+    corpus: Corpus, vocab_size: int | None, on_bytes: Callable[[int], object]
+) -> list[str]:
+    """Checks checksums where there are any, every index entry, every id's range, and for zeros."""
+    vocab_size = vocab_size or corpus.vocab_size
+    jobs: list[Callable[[], Iterator[str]]] = []
+    for description in corpus._descriptions:
+        if manifest := description._details.manifest and prepared.load_manifest(
+            description._details.manifest
+        ):
+            jobs += [
+                partial(_check_own, entry, manifest, vocab_size or description.vocab_size, on_bytes)
+                for entry in prepared.file_entries(manifest)
+            ]
+        jobs += [partial(_check_file, *known) for known in description._details.checksums or ()]
+    with ThreadPoolExecutor(machine.usable_cpus()) as pool:
+        faults = [fault for found in pool.map(lambda job: list(job()), jobs) for fault in found]
+    try:
+        _check_index(corpus)
+        if not all(description._details.manifest for description in corpus._descriptions):
+            faults += _check_ids(corpus, vocab_size, on_bytes)
+    except DataError as error:
+        faults.append(str(error))
+    return faults
+
+
+def _check_own(
+    entry: Json, manifest: Json, vocab_size: int | None, on_bytes: Callable[[int], object]
+) -> Iterator[str]:
+    path, position, fault = prepared.file_of(entry), 0, None
+
+    def check_ids(block: bytes) -> Iterator[str]:
+        nonlocal position, fault
+        if path.suffix == ".bin":
+            tokens = np.frombuffer(block, manifest.dtype("dtype"))
+            if not fault and (fault := _first_too_high(path, tokens, position, vocab_size)):
+                yield fault
+            position += len(tokens)
+            on_bytes(len(block))
+
+    mismatch = "is not the manifest's. Restore it, or prepare --force"
+    return _check_file(path, "sha256", entry.text("sha256"), mismatch, check_ids)
+
+
+def _check_file(
+    path: AnyPath,
+    algorithm: str,
+    expected: str,
+    mismatch: str = "is not the one in its index. Restore it",
+    check_block: Callable[[bytes], Iterable[str]] = lambda block: (),
+) -> Iterator[str]:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    try:
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK):
+                digest.update(block)
+                yield from check_block(block)
+    except OSError as error:
+        yield str(unreadable(path, error))
+        return
+    if digest.hexdigest() != expected:
+        yield f"{path}: its checksum {mismatch}."
+
+
+def _check_index(corpus: Corpus) -> None:
+    """The reader checks each entry that it is asked for."""
+    count = corpus._indexed.num_documents if corpus._has_index else 0
+    for first in range(0, count, _BLOCK):
+        corpus._indexed.document_starts(first, min(_BLOCK, count - first))
+
+
+def _check_ids(
+    corpus: Corpus, vocab_size: int | None, on_bytes: Callable[[int], object]
+) -> Iterator[str]:
+    start = 0
+    vouched_for = {
+        path for found in corpus._descriptions for path, *_ in found._details.checksums or ()
+    }
+    for file, count in zip(corpus.files, corpus._shards.counts, strict=True):
+        zeros, fault = _Zeros(), None
+        for position in range(0, count, _BLOCK):
+            tokens = corpus._native.tokens(start + position, min(_BLOCK, count - position))
+            on_bytes(tokens.nbytes)
+            zeros.add(tokens)
+            if fault := _first_too_high(file, tokens, position, vocab_size):
+                break
+        if fault := fault or (None if file in vouched_for else zeros.fault(file)):
+            yield fault
+        start += count
+
+
+class _Zeros:
+    """Finds the zeros that an interrupted writer or download leaves in a file with no checksum."""
+
+    def __init__(self) -> None:
+        self._tokens = self._zeros = 0
+        self._run_start = 0  # just after the last other id
+        self._longest = 0, 0  # its length and its start
+
+    def add(self, tokens: NDArray[Any]) -> None:
+        is_zero = tokens == 0
+        self._zeros += int(np.count_nonzero(is_zero))
+        # A run that the last block ended in goes on. Starts and ends then alternate.
+        padded = np.concatenate([[True], is_zero, [False]])
+        ends_and_starts = self._tokens + np.flatnonzero(padded[1:] != padded[:-1])
+        starts, ends = np.append(self._run_start, ends_and_starts[1::2]), ends_and_starts[::2]
+        longest = int(np.argmax(ends - starts))
+        self._longest = max(
+            self._longest, (int(ends[longest] - starts[longest]), int(starts[longest]))
+        )
+        self._tokens += len(tokens)
+        self._run_start = int(starts[-1]) if is_zero[-1] else self._tokens
+
+    def fault(self, path: AnyPath) -> str | None:
+        length, start = self._longest
+        has_hole = length >= max(_FEWEST_ZEROS, min(_LONGEST_PADDING, self._tokens // 4))
+        if not has_hole and self._zeros < max(_FEWEST_ZEROS, _MOST_ZEROS * self._tokens):
+            return None
+        return (
+            f"{path}: {self._zeros / self._tokens:.0%} of its tokens are zeros, {length:,} of them "
+            f"in a row from token {start:,}. An interrupted writer or download leaves such a file. "
+            "Write or copy it again."
+        )
+
+
+def _first_too_high(
+    path: AnyPath, tokens: Any, position: int, vocab_size: int | None
+) -> str | None:
+    if vocab_size is None or tokens.max(initial=0) < vocab_size:
+        return None
+    place = int(np.argmax(tokens >= vocab_size))
+    return (
+        f"{path}: token {position + place:,} is {tokens[place]}, outside the vocabulary of "
+        f"{vocab_size:,}. Check the token type, or restore the file."
+    )
