@@ -17,8 +17,7 @@ from torch.utils.data import Dataset
 from torchshards.common import arguments
 from torchshards.common.errors import DataError
 from torchshards.dataset import ArrayRows
-from torchshards.records import append_log
-from torchshards.records import npz
+from torchshards.records import append_log, npz
 from torchshards.records.codec import Record, encode
 from torchshards.records.layout import Entries, Entry, Layout
 from torchshards.records.source import RecordSource
