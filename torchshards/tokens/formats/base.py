@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -82,6 +82,15 @@ class TokenFile:
     _checksums: Checksums | None = None
 
 
+def with_checksums(file: TokenFile, checksums: Checksums) -> TokenFile:
+    return replace(file, _checksums=checksums)
+
+
+def checksums_of(file: TokenFile) -> Checksums | None:
+    """A function, and not an attribute, so that it stays out of TokenFile's public interface."""
+    return file._checksums
+
+
 def file_of_documents(
     source: Source,
     dtype: str,
@@ -133,6 +142,15 @@ class Description:
     tokenizer: str | None = None
     eos_first: bool = False  # whether the separator comes before each document
     _details: Details = field(default_factory=Details)
+
+
+def with_details(description: Description, details: Details) -> Description:
+    return replace(description, _details=details)
+
+
+def details_of(description: Description) -> Details:
+    """A function, and not an attribute, so that it stays out of Description's public interface."""
+    return description._details
 
 
 @dataclass
