@@ -15,7 +15,7 @@ TEXTS = sample_texts(120)
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchshards.text.encoder.BLOCK_BYTES", 2)  # a bundle for each file
+    monkeypatch.setattr("torchshards.text.encoder.BUFFER_BYTES", 2)  # a bundle for each file
     return [write_jsonl(tmp_path / f"{n}.jsonl", TEXTS[n * 15 : n * 15 + 15]) for n in range(8)]
 
 

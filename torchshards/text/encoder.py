@@ -20,7 +20,7 @@ from torchshards.text.read.chunks import (
     not_a_document,
     oversized,
 )
-from torchshards.text.read.decoding import BLOCK_BYTES
+from torchshards.text.read.decoding import BUFFER_BYTES
 from torchshards.text.read.options import MAX_DOCUMENT_BYTES, TextOptions
 from torchshards.text.tokenizers.base import Encoded, Tokenizer
 from torchshards.tokens.corpus import as_ids
@@ -38,7 +38,7 @@ def bundles(chunks: Iterable[Chunk]) -> Iterator[Bundle]:
         for chunk in chunks:
             held.append(chunk)
             size += chunk.size + 256
-            if size >= BLOCK_BYTES // 2:
+            if size >= BUFFER_BYTES // 2:
                 yield held
                 held, size = [], 0
     except DataError:

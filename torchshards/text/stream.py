@@ -20,7 +20,7 @@ from torchshards.storage.remote.path import AnyPath
 from torchshards.text.accelerate_check import processes_sharing_the_caller
 from torchshards.text.background import in_background, until_stopped
 from torchshards.text.encoder import Encoder, bundles
-from torchshards.text.read.inputs import Feed, Inputs, chunks_of, resolve
+from torchshards.text.read.inputs import Inputs, SequentialInput, chunks_of, resolve
 from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
 from torchshards.text.tokenizers import load_tokenizer
@@ -109,11 +109,11 @@ class TextStream(IterableDataset[torch.Tensor]):
         assert encoder.tokenizer is not None
         self._inputs, self._encoder, self._settings = inputs, encoder, settings
         self._epochs, self._rank, self._world_size = epochs, rank, world_size
-        files = [source for source in inputs.sources if isinstance(source, AnyPath)]
+        files = [entry for entry in inputs.entries if isinstance(entry, AnyPath)]
         samples = [sample_of(file, 3) for file in files]
         tokenizer = encoder.tokenizer
         self._run = settings | {
-            "inputs": fingerprint.of_json([len(inputs.sources), samples])[:32],
+            "inputs": fingerprint.of_json([len(inputs.entries), samples])[:32],
             "tokenizer": fingerprint.of_json(
                 [tokenizer._fingerprint(), tokenizer.bos_id, tokenizer.eos_id]
             )[:32],
@@ -206,9 +206,9 @@ class TextStream(IterableDataset[torch.Tensor]):
         worker = _worker()
         self._shared[_IN_WORKERS] = get_worker_info() is not None
         self._follow_set_epoch()
-        for source in self._inputs.sources:
-            if isinstance(source, Feed) and not source.can_be_reread:
-                self._check_single_reading(source, worker[1])
+        for entry in self._inputs.entries:
+            if isinstance(entry, SequentialInput) and not entry.can_be_reread:
+                self._check_single_reading(entry, worker[1])
         if self._saved_by not in (None, worker) and any(self._cursor[1:]):
             raise DataError(
                 f"the stream state was saved by worker {self._saved_by} (number, count) and cannot "
@@ -221,11 +221,11 @@ class TextStream(IterableDataset[torch.Tensor]):
         self._worker_ended = False
         return self._rows(*worker)
 
-    def _check_single_reading(self, feed: Feed, workers: int) -> None:
+    def _check_single_reading(self, entry: SequentialInput, workers: int) -> None:
         if workers > 1:
-            raise DataError(f"{feed.name}: cannot be shared by workers. Use num_workers=0.")
-        if self._started and isinstance(feed.source, Iterator | Path | str):
-            raise DataError(f"{feed.name}: can be read only once. Keep the first iter() of it.")
+            raise DataError(f"{entry.name}: cannot be shared by workers. Use num_workers=0.")
+        if self._started and isinstance(entry.contents, Iterator | Path | str):
+            raise DataError(f"{entry.name}: can be read only once. Keep the first iter() of it.")
 
     def _rows(self, worker: int, workers: int) -> Iterator[torch.Tensor]:
         epochs, empty_epochs, self._started = self._epochs, 0, True
@@ -279,8 +279,8 @@ class TextStream(IterableDataset[torch.Tensor]):
         encoder, length = self._encoder, self._settings["seq_len"]
         assert encoder.tokenizer is not None
         encoder.tokenizer._prepare_for_bulk()
-        sources = self._shuffled(self._inputs.sources, start.epoch)
-        chunks = (chunk for source in sources for chunk in chunks_of(source, encoder.options))
+        entries = self._shuffled(self._inputs.entries, start.epoch)
+        chunks = (chunk for entry in entries for chunk in chunks_of(entry, encoder.options))
         own = islice(bundles(until_stopped(chunks)), worker + start.bundle * workers, None, workers)
         carried, origin = np.zeros(0, encoder.dtype), (start.bundle, start.offset)
         for number, bundle in enumerate(own, start.bundle):

@@ -26,7 +26,7 @@ def build_vocabulary(
     found, gpt2 = resolve(inputs, options), load_gpt2()
     workers = Workers(Encoder.of(gpt2, options), 1)
     workers.start()
-    chunks = (chunk for source in found.sources for chunk in chunks_of(source, options))
+    chunks = (chunk for source in found.entries for chunk in chunks_of(source, options))
     samples = [encoded.tokens for encoded, _ in workers.encode(bundles(chunks), limit)]
     if not any(map(len, samples)):
         raise DataError(f"{found.name}: gave no documents. Check text_field= and any filter.")

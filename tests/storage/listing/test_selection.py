@@ -40,7 +40,7 @@ def write(*names):
 
 
 def chosen(inputs):
-    return [os.path.relpath(path) for path in resolve(inputs, TextOptions()).sources]
+    return [os.path.relpath(path) for path in resolve(inputs, TextOptions()).entries]
 
 
 def prepare(inputs):

@@ -113,7 +113,7 @@ def test_small_files_that_unpack_to_gigabytes_are_refused_under_a_1_gb_cap(tmp_p
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    limits = {"MAX_DOCUMENT_BYTES": LIMIT, "MAX_RECORD_BYTES": LIMIT + 256, "BLOCK_BYTES": 256}
+    limits = {"MAX_DOCUMENT_BYTES": LIMIT, "MAX_RECORD_BYTES": LIMIT + 256, "BUFFER_BYTES": 256}
     limits |= {"_LONG_VALUE": 256, "MAX_JSON_VALUES": 500, "MAX_CSV_CELLS": 500}
     for module in (chunks, decoding, delimited, encoder, json_values, readers, tables):
         for name in limits.keys() & vars(module).keys():
@@ -207,7 +207,7 @@ def test_a_parquet_page_that_unpacks_too_far_is_refused(tmp_path, monkeypatch, i
         prepare(data_page_size=8 * MIB)
 
 
-def test_the_end_of_a_json_value_is_found_wherever_its_pieces_part():
+def test_the_end_of_a_json_value_is_found_wherever_its_buffers_end():
     generator = random.Random(0)
 
     def value(depth):

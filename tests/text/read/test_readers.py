@@ -106,13 +106,13 @@ def test_a_text_file_is_one_document_by_default(prepare, saved_as):
 @pytest.mark.parametrize("kind", ["jsonl", "array", "lines", "paragraphs", "marker", "csv"])
 @settings(max_examples=12)
 @given(st.integers(200, 260))
-def test_where_blocks_end_changes_nothing(prepare, monkeypatch, kind, block_bytes):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", block_bytes)
+def test_where_buffers_end_changes_nothing(prepare, monkeypatch, kind, buffer_bytes):
+    monkeypatch.setattr(decoding, "BUFFER_BYTES", buffer_bytes)
     name, content, options = CLEAN[kind]
     data = (
         ((content + "\n") * 9)
         .replace("\n", "\r\n")
-        .encode("utf-16" if block_bytes % 2 else "utf-8")
+        .encode("utf-16" if buffer_bytes % 2 else "utf-8")
     )
     assert texts_of(prepare(name, data, force=True, **options)) == TEXTS * 9
 

@@ -210,7 +210,7 @@ class Build:
             return task, result
 
         with ExitStack() as stack:
-            for task in planner.tasks(self.inputs.sources):
+            for task in planner.tasks(self.inputs.entries):
                 known = reusable.get(task.key) or reusable.get(task.former_key)
                 width = WIDTHS[self.encoder.dtype]
                 if known and all(self.folder.holds(shard, width) for shard in known["shards"]):

@@ -10,7 +10,7 @@ from torchshards.common.errors import DataError, warn
 from torchshards.text.encoder import Encoder
 from torchshards.text.prepare.folder import Entry, Folder, RemoteFolder
 from torchshards.text.prepare.tasks import Task, run_task
-from torchshards.text.read.decoding import BLOCK_BYTES
+from torchshards.text.read.decoding import BUFFER_BYTES
 from torchshards.text.workers import Workers
 
 OnBytes = Callable[[int], object]
@@ -47,7 +47,7 @@ class LocalEngine:
     def __init__(self, encoder: Encoder, workers: int, total_bytes: int | None) -> None:
         self._cpus = workers
         # Compressed text is several times its size, and a worker is cheap to fork.
-        useful = workers if total_bytes is None else 1 + total_bytes // (BLOCK_BYTES // 4)
+        useful = workers if total_bytes is None else 1 + total_bytes // (BUFFER_BYTES // 4)
         self._workers = Workers(encoder, min(workers, useful))
         self._threads = ThreadPoolExecutor(self.width())
 

@@ -22,7 +22,7 @@ from torchshards.text.encoder import COUNTS, Encoder
 from torchshards.text.prepare.build import Build
 from torchshards.text.prepare.engines import make_engine
 from torchshards.text.prepare.folder import Folder, folder_at, is_in_hub_repository
-from torchshards.text.read.inputs import Feed, check_iterable, resolve
+from torchshards.text.read.inputs import SequentialInput, check_iterable, resolve
 from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
 from torchshards.text.tokenizers import load_tokenizer
@@ -194,7 +194,9 @@ def from_texts(
     encoder = Encoder.of(loaded, options)
     given = ("eos",) if bos is _NOT_GIVEN else ("bos", "eos")
     warn_of_choices(loaded, bos=options.bos, eos=options.eos, given=given)
-    results = [encoder.encode([chunk]) for chunk in Feed("the texts", texts).chunks(options)]
+    results = [
+        encoder.encode([chunk]) for chunk in SequentialInput("the texts", texts).chunks(options)
+    ]
     tokens = np.concatenate(
         [np.zeros(0, encoder.dtype), *(encoded.tokens for encoded, _ in results)]
     )

@@ -13,7 +13,7 @@ from torchshards.text.prepare.marks import Marks
 from torchshards.text.prepare.spool import Spool
 from torchshards.text.prepare.tasks import Task
 from torchshards.text.read.detection import format_by_name, is_warc_name
-from torchshards.text.read.inputs import Feed
+from torchshards.text.read.inputs import SequentialInput
 from torchshards.text.read.options import TextOptions
 from torchshards.text.read.readers import Part, can_be_parted
 
@@ -35,7 +35,7 @@ class Planner:
     first_number: int = 0
     passed_over: int = 0
 
-    def tasks(self, sources: list[AnyPath | Feed]) -> Iterator[Task]:
+    def tasks(self, sources: list[AnyPath | SequentialInput]) -> Iterator[Task]:
         """Lazy, so that with a document limit the inputs beyond it are never read."""
         if self.limit is None:
             self._hash([source for source in sources if isinstance(source, AnyPath)])
@@ -92,7 +92,7 @@ class Planner:
     def _hash(self, files: list[AnyPath]) -> None:
         self.digests.compute(files, self.map_jobs, remember=self.writable)
 
-    def _groups(self, sources: list[AnyPath | Feed]) -> Iterator[list[Part] | Spool]:
+    def _groups(self, sources: list[AnyPath | SequentialInput]) -> Iterator[list[Part] | Spool]:
         group: list[Part] = []
         held, group_was_read = 0, False
         for source in sources:
@@ -109,7 +109,7 @@ class Planner:
                 yield group
                 group, held = [], 0
             group_was_read = was_read
-            if isinstance(source, Feed):
+            if isinstance(source, SequentialInput):
                 yield from self._spools(source)
             elif size and size > self._task_bytes and can_be_parted(source, self.options):
                 count = -(-size // self._task_bytes)
@@ -128,7 +128,7 @@ class Planner:
         if group:
             yield group
 
-    def _spools(self, feed: Feed) -> Iterator[Spool]:
+    def _spools(self, feed: SequentialInput) -> Iterator[Spool]:
         chunks = feed.chunks(self.options)
         largest = min(self._task_bytes, _LARGEST_SPOOL)
         # Under a limit, start small: the feed may be slow, or endless.

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.text.prepare.folder import Entry, Folder
-from torchshards.text.read.decoding import BLOCK_BYTES
+from torchshards.text.read.decoding import BUFFER_BYTES
 
 
 class EarlierShards:
@@ -102,8 +102,8 @@ class EarlierShards:
         width = np.dtype(self._dtype).itemsize
         with (self._folder.path / shard["tokens"]["path"]).open("rb") as file:
             file.seek(int(start) * width)
-            for left in range(int(stop - start) * width, 0, -BLOCK_BYTES):
-                yield file.read(min(left, BLOCK_BYTES))
+            for left in range(int(stop - start) * width, 0, -BUFFER_BYTES):
+                yield file.read(min(left, BUFFER_BYTES))
 
 
 def _checksums_of(shard: Entry) -> tuple[str, str]:

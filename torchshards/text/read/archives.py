@@ -10,17 +10,17 @@ from typing import Any
 
 from torchshards.common import extras
 from torchshards.common.errors import DataError
-from torchshards.text.read.decoding import BLOCK_BYTES, as_file
+from torchshards.text.read.decoding import BUFFER_BYTES, as_file
 
 _MAX_HEADER_BYTES = 1 << 20
 _WARC_READ_BYTES = 1 << 14
 
 
 class _ForwardFile:
-    """Blocks as a file that seeks only forwards, and that bounds what a header can ask for."""
+    """Buffers as a file that seeks only forwards, and that bounds what a header can ask for."""
 
-    def __init__(self, name: str, blocks: Iterator[bytes]) -> None:
-        self._name, self._file = name, as_file(blocks)
+    def __init__(self, name: str, buffers: Iterator[bytes]) -> None:
+        self._name, self._file = name, as_file(buffers)
         self._position = 0
         self._header_bytes_left: int | None = None
         self.last_read = b""
@@ -49,7 +49,7 @@ class _ForwardFile:
     def seek(self, position: int) -> None:
         if position < self._position:
             raise tarfile.ReadError("a header points backwards")
-        while skipped := self._file.read(min(position - self._position, BLOCK_BYTES)):
+        while skipped := self._file.read(min(position - self._position, BUFFER_BYTES)):
             self._position += len(skipped)
 
     def skip_zeros(self) -> bool:
@@ -68,59 +68,59 @@ def _damaged(name: str, kind: str, cause: object) -> DataError:
     )
 
 
-def tar_files(name: str, blocks: Iterator[bytes]) -> Iterator[tuple[str, io.BufferedReader]]:
+def tar_files(name: str, buffers: Iterator[bytes]) -> Iterator[tuple[str, io.BufferedReader]]:
     """The name and content of each regular file, in stored order. Links are passed over."""
-    source = _ForwardFile(name, blocks)
+    file = _ForwardFile(name, buffers)
 
     def content(size: int) -> Iterator[bytes]:
-        for left in range(size, 0, -BLOCK_BYTES):
-            if len(block := source.read(min(left, BLOCK_BYTES))) < min(left, BLOCK_BYTES):
+        for left in range(size, 0, -BUFFER_BYTES):
+            if len(buffer := file.read(min(left, BUFFER_BYTES))) < min(left, BUFFER_BYTES):
                 raise _damaged(name, "tar archive", "it ends in the middle of a file")
-            yield block
+            yield buffer
 
-    while source.skip_zeros():  # archives can be joined end to end
-        for member in _members(name, source):
+    while file.skip_zeros():  # archives can be joined end to end
+        for member in _members(name, file):
             if member.issparse():
                 raise DataError(f"{name}: holds the sparse file {member.name!r}. Unpack it.")
             if member.isfile():
                 yield member.name.removeprefix("./"), as_file(content(member.size))
 
 
-def _members(name: str, source: Any) -> Iterator[tarfile.TarInfo]:
-    """Leaves `source` at the start of each member's content."""
+def _members(name: str, file: Any) -> Iterator[tarfile.TarInfo]:
+    """Leaves `file` at the start of each member's content."""
     try:
-        source.expect_header()
-        archive = tarfile.TarFile(fileobj=source)
+        file.expect_header()
+        archive = tarfile.TarFile(fileobj=file)
         while member := archive.next():
-            source.expect_content()
+            file.expect_content()
             yield member
             archive.members.clear()  # type: ignore[attr-defined]  # else it keeps every header
-            source.expect_header()
+            file.expect_header()
     except DataError:
         raise
     except (tarfile.TarError, ValueError, RecursionError) as error:
         raise _damaged(name, "tar archive", error) from None
-    if source.last_read != bytes(tarfile.BLOCKSIZE):
+    if file.last_read != bytes(tarfile.BLOCKSIZE):
         raise _damaged(name, "tar archive", "it has a bad header, or no end-of-archive mark")
 
 
-def warc_texts(name: str, blocks: Iterator[bytes]) -> Iterator[tuple[int, Iterator[bytes]]]:
+def warc_texts(name: str, buffers: Iterator[bytes]) -> Iterator[tuple[int, Iterator[bytes]]]:
     """The number and content of each record that holds extracted text."""
     warcio = extras.require("warcio.archiveiterator", f"Reading {name}")
-    source = _ForwardFile(name, blocks)
-    records = warcio.WARCIterator(source, no_record_parse=True, block_size=_WARC_READ_BYTES)
+    file = _ForwardFile(name, buffers)
+    records = warcio.WARCIterator(file, no_record_parse=True, block_size=_WARC_READ_BYTES)
 
     def content(number: int, record: Any) -> Iterator[bytes]:
         left = record.length
-        while block := record.raw_stream.read(BLOCK_BYTES):
-            left -= len(block)
-            yield block
+        while buffer := record.raw_stream.read(BUFFER_BYTES):
+            left -= len(buffer)
+            yield buffer
         if left:
             raise _damaged(name, "WARC file", f"record {number} ends early")
 
     number, kinds = 0, set()
     while True:
-        source.expect_header()
+        file.expect_header()
         try:
             record = next(records, None)
         except warcio.ArchiveLoadFailed as error:
@@ -135,7 +135,7 @@ def warc_texts(name: str, blocks: Iterator[bytes]) -> Iterator[tuple[int, Iterat
         kinds.add(record.rec_type)
         if record.rec_type == "response":
             raise _holds_no_text(name, "raw HTTP responses")
-        source.expect_content()
+        file.expect_content()
         body = content(number, record)
         if record.rec_type == "conversion":
             yield number, body

@@ -11,7 +11,7 @@ import orjson
 
 from torchshards.common.errors import DataError, warn
 from torchshards.storage.remote.path import AnyPath
-from torchshards.text.read.decoding import BLOCK_BYTES, with_unix_line_ends
+from torchshards.text.read.decoding import BUFFER_BYTES, with_unix_line_ends
 from torchshards.text.read.json_extent import has_too_many_values
 from torchshards.text.read.options import MAX_DOCUMENT_BYTES, MAX_JSON_VALUES, TextOptions
 from torchshards.text.tokenizers.base import repair_surrogates
@@ -50,9 +50,9 @@ class Place:
     def at(self, number: int) -> str:
         if self.start_byte and self.path:
             with self.path.open("rb") as file:
-                sizes = range(self.start_byte, 0, -BLOCK_BYTES)
-                blocks = (file.read(min(size, BLOCK_BYTES)) for size in sizes)
-                number += sum(block.count(b"\n") for block in with_unix_line_ends(blocks))
+                sizes = range(self.start_byte, 0, -BUFFER_BYTES)
+                buffers = (file.read(min(size, BUFFER_BYTES)) for size in sizes)
+                number += sum(buffer.count(b"\n") for buffer in with_unix_line_ends(buffers))
         return f"{self.name}, {self.unit} {number}"
 
 
@@ -248,10 +248,10 @@ def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Val
             if (
                 value is OVERSIZED
             ):  # it ends the chunk, so that nothing more is read before an error
-                length = BLOCK_BYTES
+                length = BUFFER_BYTES
             held.append((number, value))
             size += 16 + (length if isinstance(length, int) else len(value))
-            if size >= BLOCK_BYTES:
+            if size >= BUFFER_BYTES:
                 yield Values(place, first, held, size)
                 first, held, size = number + 1, [], 0
     except DataError:

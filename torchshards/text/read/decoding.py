@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from torchshards.common.errors import DataError
 from torchshards.storage.codecs import damage_errors, zstd
 
-BLOCK_BYTES = 1 << 20
+BUFFER_BYTES = 1 << 20
 
 _MAGIC = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
@@ -42,7 +42,7 @@ def compression_of(head: bytes) -> str | None:
 
 
 def decompressed(name: str, file: io.BufferedReader) -> Iterator[bytes]:
-    """Blocks of the file's content. All but the last are BLOCK_BYTES long."""
+    """Buffers of the file's content. All but the last are BUFFER_BYTES long."""
     compression = compression_of(file.peek(16))
     promised = SUFFIXES.get("." + name.rpartition(".")[2].lower())
     # Plain text under such a name is fine: browsers decompress as they download.
@@ -54,8 +54,8 @@ def decompressed(name: str, file: io.BufferedReader) -> Iterator[bytes]:
     damage: tuple[type[Exception], ...] = (lzma.LZMAError, *damage_errors(compression))
     try:
         stream = _open(compression, file) if compression else file
-        while block := stream.read(BLOCK_BYTES):
-            yield block
+        while buffer := stream.read(BUFFER_BYTES):
+            yield buffer
     except damage as error:
         if compression is None:
             raise DataError(f"{name}: cannot be read ({error}). Check the disk.") from None
@@ -107,13 +107,13 @@ class _Streams(io.RawIOBase):
                 return len(out)
 
 
-def as_file(blocks: Iterable[bytes]) -> io.BufferedReader:
-    return io.BufferedReader(_Blocks(blocks))
+def as_file(buffers: Iterable[bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_Buffers(buffers))
 
 
-class _Blocks(io.RawIOBase):
-    def __init__(self, blocks: Iterable[bytes]) -> None:
-        self._blocks, self._held = filter(None, blocks), memoryview(b"")
+class _Buffers(io.RawIOBase):
+    def __init__(self, buffers: Iterable[bytes]) -> None:
+        self._blocks, self._held = filter(None, buffers), memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -137,19 +137,19 @@ def encoding_of(head: bytes, stated: str | None) -> tuple[str, int]:
     return f"{stated}-le" if stated in ("utf-16", "utf-32") else stated or "utf-8", 0
 
 
-def as_utf8(blocks: Iterator[bytes], stated: str | None) -> Iterator[bytes]:
-    head = next(blocks, b"")
+def as_utf8(buffers: Iterator[bytes], stated: str | None) -> Iterator[bytes]:
+    head = next(buffers, b"")
     encoding, mark = encoding_of(head, stated)
-    content: Iterable[bytes] = chain([head[mark:]], blocks)
+    content: Iterable[bytes] = chain([head[mark:]], buffers)
     if encoding != "utf-8":
         texts = codecs.iterdecode(content, encoding, "torchshards")
         content = (text.encode(errors="surrogateescape") for text in texts)
     return with_unix_line_ends(content)
 
 
-def with_unix_line_ends(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def with_unix_line_ends(buffers: Iterable[bytes]) -> Iterator[bytes]:
     after_return = False
-    for block in filter(None, blocks):
-        rest = block.removeprefix(b"\n") if after_return else block
-        after_return = block.endswith(b"\r")
+    for buffer in filter(None, buffers):
+        rest = buffer.removeprefix(b"\n") if after_return else buffer
+        after_return = buffer.endswith(b"\r")
         yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest

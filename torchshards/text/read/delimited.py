@@ -18,7 +18,7 @@ from torchshards.text.read.chunks import (
     no_such_field,
     oversized,
 )
-from torchshards.text.read.decoding import BLOCK_BYTES, as_file
+from torchshards.text.read.decoding import BUFFER_BYTES, as_file
 from torchshards.text.read.options import (
     MAX_CSV_CELLS,
     MAX_DOCUMENT_BYTES,
@@ -34,11 +34,11 @@ _NO_QUOTING = "if quotes are just text in this file, pass quoting=False (--no-qu
 
 
 def read_delimited(
-    name: str, kind: str, blocks: Iterable[bytes], options: TextOptions
+    name: str, kind: str, buffers: Iterable[bytes], options: TextOptions
 ) -> Iterator[Chunk]:
     # Only ever raised: the limit is shared by the whole process.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
-    file = as_file(blocks)
+    file = as_file(buffers)
     top = file.read(_BYTES_TO_SEARCH_FOR_HEADER)
     if not top.strip():
         return iter(())
@@ -50,7 +50,7 @@ def read_delimited(
         options,
     )
     below_header = top[sum(map(len, top_lines[: titles + 1])) :]
-    rest = chain([below_header], iter(partial(file.read, BLOCK_BYTES), b""))
+    rest = chain([below_header], iter(partial(file.read, BUFFER_BYTES), b""))
     lines = _Lines(as_file(rest), titles + 1, delimiter, options.quoting is not False)
     return in_chunks(Place(name), _rows(Place(name), lines, delimiter, header, options))
 
@@ -78,8 +78,8 @@ class _Lines:
         self.number += 1
         self._bytes += len(line)
         if self._bytes > MAX_CSV_CELLS:
-            for start in range(0, len(line), BLOCK_BYTES):
-                self._count_cells(line[start : start + BLOCK_BYTES])
+            for start in range(0, len(line), BUFFER_BYTES):
+                self._count_cells(line[start : start + BUFFER_BYTES])
             self._at_line_end = line.endswith(b"\n")
             if self._bytes > MAX_RECORD_BYTES or self.cells > MAX_CSV_CELLS:
                 raise csv.Error(_PAST_A_LIMIT)
@@ -103,7 +103,7 @@ class _Lines:
     def skip_row(self) -> bool:
         """Drops the rest of a row that is too large. False if the file ends inside a quote."""
         at_line_end = self._at_line_end
-        while (self._in_quotes or not at_line_end) and (text := self._read_line(BLOCK_BYTES)):
+        while (self._in_quotes or not at_line_end) and (text := self._read_line(BUFFER_BYTES)):
             self.number += at_line_end
             self._count_cells(text)
             at_line_end = text.endswith(b"\n")

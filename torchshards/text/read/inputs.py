@@ -35,17 +35,17 @@ _DATASET_PREFIX = "dataset:"
 
 
 @dataclass(frozen=True)
-class Feed:
+class SequentialInput:
     """Standard input, a pipe, an iterable or a Hugging Face dataset."""
 
     name: str
-    source: Any
+    contents: Any
 
     def chunks(self, options: TextOptions) -> Iterator[Chunk]:
-        if isinstance(self.source, Path):
-            with self.source.open("rb") as pipe:
+        if isinstance(self.contents, Path):
+            with self.contents.open("rb") as pipe:
                 yield from read_stream(self.name, pipe, options)
-        elif isinstance(self.source, str):
+        elif isinstance(self.contents, str):
             stdin: Any = sys.stdin.buffer
             yield from read_stream(self.name, stdin, options)
         else:
@@ -55,12 +55,12 @@ class Feed:
     @property
     def can_be_reread(self) -> bool:
         """In full, by each of several processes."""
-        return _is_dataset(self.source) or (
-            isinstance(self.source, Sized) and not isinstance(self.source, str | Iterator)
+        return _is_dataset(self.contents) or (
+            isinstance(self.contents, Sized) and not isinstance(self.contents, str | Iterator)
         )
 
     def _items(self, options: TextOptions) -> Iterable[Any]:
-        items, wanted = self.source, options.text_field
+        items, wanted = self.contents, options.text_field
         if _is_dataset(items):
             if wanted in (items.column_names or ()):
                 items = items.select_columns([wanted])  # so that no image is decoded
@@ -74,8 +74,8 @@ class Feed:
         return (item.as_py() if hasattr(item, "as_py") else item for item in items)
 
 
-def _is_dataset(source: Any) -> bool:
-    return hasattr(source, "select_columns") and hasattr(source, "iter")
+def _is_dataset(given: Any) -> bool:
+    return hasattr(given, "select_columns") and hasattr(given, "iter")
 
 
 def check_iterable(given: Any) -> None:
@@ -91,24 +91,24 @@ def _rows_of(columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
 
 @dataclass
 class Inputs:
-    sources: list[AnyPath | Feed] = field(default_factory=list)
+    entries: list[AnyPath | SequentialInput] = field(default_factory=list)
     ignored: list[AnyPath] = field(default_factory=list)  # files in folders that are not data
 
     @property
     def name(self) -> str:
-        first, others = self.sources[0], len(self.sources) - 1
-        name = first.name if isinstance(first, Feed) else str(first)
+        first, others = self.entries[0], len(self.entries) - 1
+        name = first.name if isinstance(first, SequentialInput) else str(first)
         return f"{name} and {others:,} more" if others else name
 
     def total_bytes(self) -> int | None:
-        files = [source for source in self.sources if isinstance(source, AnyPath)]
-        return sum(map(size_of, files)) if len(files) == len(self.sources) else None
+        files = [entry for entry in self.entries if isinstance(entry, AnyPath)]
+        return sum(map(size_of, files)) if len(files) == len(self.entries) else None
 
 
-def chunks_of(source: AnyPath | Feed, options: TextOptions) -> Iterator[Chunk]:
-    if isinstance(source, Feed):
-        return source.chunks(options)
-    return read_part(Part(source), options, lambda count: None)
+def chunks_of(entry: AnyPath | SequentialInput, options: TextOptions) -> Iterator[Chunk]:
+    if isinstance(entry, SequentialInput):
+        return entry.chunks(options)
+    return read_part(Part(entry), options, lambda count: None)
 
 
 def resolve(
@@ -122,39 +122,39 @@ def resolve(
     holds the documents themselves, unless it yields Path objects."""
     inputs, is_output = Inputs(), _belongs_to(output)
     named: list[AnyPath] = []  # files given one by one, as a shell's glob gives them
-    for entry in _entries(given):
+    for entry in _as_list(given):
         if not isinstance(entry, str | os.PathLike):
-            inputs.sources.append(Feed(f"the {type(entry).__name__}", entry))
+            inputs.entries.append(SequentialInput(f"the {type(entry).__name__}", entry))
         elif entry == "":  # an unset variable, which would stand for the working folder
             raise DataError('an input is an empty path. Check it, or write "." for this folder.')
         elif entry == "-":
-            inputs.sources.append(Feed("standard input", "-"))
+            inputs.entries.append(SequentialInput("standard input", "-"))
         elif isinstance(entry, str) and entry.startswith(_DATASET_PREFIX):
-            inputs.sources.append(Feed(entry, _load_dataset(entry)))
+            inputs.entries.append(SequentialInput(entry, _load_dataset(entry)))
         elif isinstance(entry, str) and is_url(entry):
             waiting = partial(progress.notice, "waiting for another process that is downloading")
             with progress.bar("Downloading", None, show_progress) as advance:
                 headers = (storage_options or {}).get("headers")
-                inputs.sources.append(download(entry, advance, waiting, headers=headers))
+                inputs.entries.append(download(entry, advance, waiting, headers=headers))
         else:
             place = locate(entry, storage_options, Cache.of())
             if not exists(place) or is_folder(place):
                 _add_selected(inputs, entry, place, options, is_output)
             elif is_file(place):
                 named.append(place)
-                inputs.sources.append(place)
+                inputs.entries.append(place)
             else:
-                inputs.sources.append(Feed(str(place), place))
+                inputs.entries.append(SequentialInput(str(place), place))
     for duplicate in duplicates.among(named):
         warn(duplicate.message)
-    files = Counter(source for source in inputs.sources if isinstance(source, AnyPath))
+    files = Counter(entry for entry in inputs.entries if isinstance(entry, AnyPath))
     if repeated := [path for path, count in files.items() if count > 1]:
         warn(f"{repeated[0]}: is among the inputs more than once, so its documents will be too.")
     _warn_of_unpacked_archives(list(files))
     return inputs
 
 
-def _entries(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     check_iterable(given)
     if isinstance(given, bytes) or (
         not isinstance(given, Iterable | os.PathLike) and not hasattr(given, "__getitem__")
@@ -164,10 +164,8 @@ def _entries(given: Any) -> list[Any]:
         if not given:
             raise DataError("the list of inputs is empty. Check the glob or folder it came from.")
         first = given[0]
-        is_source = isinstance(first, str | os.PathLike | Iterator) or hasattr(
-            first, "column_names"
-        )
-        return list(given) if is_source else [given]
+        is_input = isinstance(first, str | os.PathLike | Iterator) or hasattr(first, "column_names")
+        return list(given) if is_input else [given]
     if isinstance(given, Iterator):  # such as Path.glob gives, in no fixed order
         for first in given:
             if isinstance(first, os.PathLike):
@@ -219,11 +217,11 @@ def _add_selected(
 ) -> None:
     """A folder or a glob. Remote files are streamed, so they need no room on disk."""
     is_data = partial(_is_unpacked_data, wanted=options.format)
-    source = place if isinstance(place, RemotePath) else entry
-    found = selection.find(source, is_data, recursive=True, exclude=is_output)
+    root = place if isinstance(place, RemotePath) else entry
+    found = selection.find(root, is_data, recursive=True, exclude=is_output)
     # Beside other data, a folder's archives are most likely where that was unpacked from.
     if found and not found.files:
-        found = selection.find(source, detection.is_archive_name, recursive=True, exclude=is_output)
+        found = selection.find(root, detection.is_archive_name, recursive=True, exclude=is_output)
     if found is None and isinstance(place, RemotePath):
         raise DataError(f"{place}: no such object, folder or match. Check it.{place.store.remark}")
     if found is None:
@@ -233,13 +231,13 @@ def _add_selected(
         )
     if not found.files:
         raise DataError(
-            f"{source}: holds no JSONL, JSON, text, CSV, Parquet, Arrow, WET or tar files. For "
+            f"{root}: holds no JSONL, JSON, text, CSV, Parquet, Arrow, WET or tar files. For "
             "other names, use a glob, or pass format= (--format)."
         )
     inputs.ignored += found.ignored
     for path in found.files:
         is_pipe = isinstance(path, Path) and exists(path) and not is_file(path)
-        inputs.sources.append(Feed(str(path), path) if is_pipe else path)
+        inputs.entries.append(SequentialInput(str(path), path) if is_pipe else path)
 
 
 def _is_unpacked_data(name: str, wanted: str | None) -> bool:

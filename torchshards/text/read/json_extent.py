@@ -5,7 +5,7 @@ A parsed value takes up to thirty times the memory of its text, so a long one is
 
 import numpy as np
 
-from torchshards.text.read.decoding import BLOCK_BYTES
+from torchshards.text.read.decoding import BUFFER_BYTES
 from torchshards.text.read.options import MAX_JSON_VALUES
 
 
@@ -51,8 +51,8 @@ class JsonExtent:
 
 def has_too_many_values(line: bytes) -> bool:
     extent, line = JsonExtent(), line.removeprefix(b"\xef\xbb\xbf").lstrip()
-    for start in range(0, len(line), BLOCK_BYTES):
-        end = extent.end_in(line[start : start + BLOCK_BYTES])
+    for start in range(0, len(line), BUFFER_BYTES):
+        end = extent.end_in(line[start : start + BUFFER_BYTES])
         if end is not None or extent.values > MAX_JSON_VALUES:
             break
     return extent.values > MAX_JSON_VALUES

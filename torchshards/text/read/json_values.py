@@ -19,9 +19,9 @@ class JsonValues:
 
     _SPACE = re.compile(r"[ \t\n]*")
 
-    def __init__(self, place: Place, blocks: Iterator[bytes], options: TextOptions) -> None:
+    def __init__(self, place: Place, buffers: Iterator[bytes], options: TextOptions) -> None:
         self._place, self._options = place, options
-        self._texts = codecs.iterdecode(blocks, "utf-8", "torchshards")
+        self._texts = codecs.iterdecode(buffers, "utf-8", "torchshards")
         self._text, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder()
 

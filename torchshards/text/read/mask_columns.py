@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torchshards.common.errors import DataError, warn
 from torchshards.storage.remote.path import AnyPath
 from torchshards.text.read.detection import format_by_name
-from torchshards.text.read.inputs import Feed, Inputs, chunks_of
+from torchshards.text.read.inputs import Inputs, SequentialInput, chunks_of
 from torchshards.text.read.options import TextOptions
 from torchshards.tokens.formats import masks
 from torchshards.tokens.formats.base import Hints
@@ -24,25 +24,25 @@ def warn_of_masks(inputs: Inputs, options: TextOptions) -> None:
     """Looks at the first rows of the first input, unless that can be read only once."""
     if options.text_field != "input_ids":
         return
-    source = inputs.sources[0]
-    if isinstance(source, Feed):
-        names = [n for n in _COLUMNS if n in (getattr(source.source, "column_names", None) or ())]
+    entry = inputs.entries[0]
+    if isinstance(entry, SequentialInput):
+        names = [n for n in _COLUMNS if n in (getattr(entry.contents, "column_names", None) or ())]
     else:
-        kind = options.format or format_by_name(source.name)
+        kind = options.format or format_by_name(entry.name)
         names = list(_COLUMNS) if kind in ("jsonl", "parquet", "arrow") else []
-    samples = {name: _sample(source, replace(options, text_field=name)) for name in names}
+    samples = {name: _sample(entry, replace(options, text_field=name)) for name in names}
     present, hints = [name for name in names if len(samples[name])], Hints()
     masks.check_columns(inputs.name, present, options.text_field, samples.get, hints)
     for suspicion in hints.suspicions.values():
         warn(suspicion)
 
 
-def _sample(source: AnyPath | Feed, options: TextOptions) -> NDArray[Any]:
+def _sample(entry: AnyPath | SequentialInput, options: TextOptions) -> NDArray[Any]:
     """Empty if there is no such column. Any other fault is reported when the ids are read."""
     try:
         records = (
             record
-            for chunk in islice(chunks_of(source, options), 1)
+            for chunk in islice(chunks_of(entry, options), 1)
             for record in chunk.records(options)
         )
         rows = [row for _, row in islice(records, _ROWS_TO_SAMPLE)]

@@ -33,7 +33,7 @@ _LONG_DOCUMENT = 100_000
 _SPLIT_IT = "Say where its documents end with split= or marker= (--split, --marker)"
 _NAMES_TO_COMPARE = 200_000
 _HOLE = bytes(4096)
-_KEPT_WHILE_SKIPPING = 1 << 16  # so that a break across two blocks is still found
+_KEPT_WHILE_SKIPPING = 1 << 16  # so that a break across two buffers is still found
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Part:
 
 def can_be_parted(path: AnyPath, options: TextOptions) -> bool:
     """Whether reading can start at any byte."""
-    head = read_bytes(path, decoding.BLOCK_BYTES)
+    head = read_bytes(path, decoding.BUFFER_BYTES)
     if table := detection.table_format(head, options):
         return table == "parquet"
     if decoding.compression_of(head) or detection.archive_format(str(path), head, options):
@@ -94,37 +94,37 @@ def read_stream(
     """`depth` is the number of archives that it lies in."""
     raw = decoding.decompressed(name, file)
     head = next(raw, b"")
-    blocks = chain([head], raw)
+    buffers = chain([head], raw)
     archive = detection.archive_format(name, head, options)
     if archive == "tar":
-        yield from _read_tar(name, blocks, options, depth + 1)
+        yield from _read_tar(name, buffers, options, depth + 1)
     elif archive == "warc":
-        for number, content in archives.warc_texts(name, blocks):
+        for number, content in archives.warc_texts(name, buffers):
             text = decoding.with_unix_line_ends(content)
             yield from _read_plain(Place(f"{name}, record {number}"), text, options)
     else:
         detection.check_is_text(name, head, options, in_archive=depth > 0)
-        yield from _read_text(name, decoding.as_utf8(blocks, options.encoding), options)
+        yield from _read_text(name, decoding.as_utf8(buffers, options.encoding), options)
 
 
-def _read_text(name: str, blocks: Iterator[bytes], options: TextOptions) -> Iterator[Chunk]:
-    if not (head := next(blocks, b"")):
+def _read_text(name: str, buffers: Iterator[bytes], options: TextOptions) -> Iterator[Chunk]:
+    if not (head := next(buffers, b"")):
         return
     kind, place = detection.text_format(name, head, options), Place(name)
-    blocks = _warning_of_holes(name, chain([head], blocks))
+    buffers = _warning_of_holes(name, chain([head], buffers))
     if kind == "jsonl":
-        yield from _cut(JsonLines, place, blocks, options)
+        yield from _cut(JsonLines, place, buffers, options)
     elif kind == "json":
-        yield from in_chunks(place, JsonValues(place, blocks, options).fields())
+        yield from in_chunks(place, JsonValues(place, buffers, options).fields())
     elif kind in ("csv", "tsv"):
-        yield from read_delimited(name, kind, blocks, options)
+        yield from read_delimited(name, kind, buffers, options)
     else:
-        yield from _read_plain(place, blocks, options)
+        yield from _read_plain(place, buffers, options)
 
 
-def _read_plain(place: Place, blocks: Iterable[bytes], options: TextOptions) -> Iterator[Chunk]:
+def _read_plain(place: Place, buffers: Iterable[bytes], options: TextOptions) -> Iterator[Chunk]:
     marker = (options.marker or "").encode()
-    for chunk in _cut(PlainText, place, blocks, options):
+    for chunk in _cut(PlainText, place, buffers, options):
         is_long_start = chunk.first == 1 and chunk.size > _LONG_DOCUMENT
         if is_long_start and isinstance(chunk, Raw) and marker not in chunk.data:
             warn(
@@ -134,7 +134,7 @@ def _read_plain(place: Place, blocks: Iterable[bytes], options: TextOptions) -> 
 
 
 def _read_tar(
-    name: str, blocks: Iterator[bytes], options: TextOptions, depth: int
+    name: str, buffers: Iterator[bytes], options: TextOptions, depth: int
 ) -> Iterator[Chunk]:
     """Its files are chosen as those of a folder are, but come in stored order."""
     if depth > MAX_ARCHIVE_DEPTH:
@@ -144,7 +144,7 @@ def _read_tar(
         )
     taken: list[PurePosixPath] = []
     left_out, example = 0, ""
-    for member, content in archives.tar_files(name, blocks):
+    for member, content in archives.tar_files(name, buffers):
         path = PurePosixPath(member)
         is_hidden = any(part.startswith(".") and part != ".." for part in path.parts)
         if is_hidden or selection.is_side_file(path.name):
@@ -186,37 +186,39 @@ def _held_out_among(files: list[PurePosixPath]) -> str:
     )
 
 
-def _warning_of_holes(name: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
+def _warning_of_holes(name: str, buffers: Iterable[bytes]) -> Iterator[bytes]:
     has_warned = False
-    for block in blocks:
-        if not has_warned and 0 in block and _HOLE in block:
+    for buffer in buffers:
+        if not has_warned and 0 in buffer and _HOLE in buffer:
             warn(
                 f"{name}: holds a long run of NUL bytes, as an interrupted copy or download "
                 "leaves. If it is not meant, copy the file again."
             )
             has_warned = True
-        yield block
+        yield buffer
 
 
 def _read_range(part: Part, file: io.BufferedReader, options: TextOptions) -> Iterator[Chunk]:
     assert part.stop is not None
-    name, head = str(part.path), file.read(decoding.BLOCK_BYTES)
+    name, head = str(part.path), file.read(decoding.BUFFER_BYTES)
     mark = decoding.encoding_of(head, None)[1]
     kind = JsonLines if detection.text_format(name, head[mark:], options) == "jsonl" else PlainText
 
     def line_start_from(position: int) -> int:
         file.seek(position - 1)
-        while (rest := file.readline(decoding.BLOCK_BYTES)) and not rest.endswith(b"\n"):
+        while (rest := file.readline(decoding.BUFFER_BYTES)) and not rest.endswith(b"\n"):
             if options.on_error == "raise" and file.tell() - position > MAX_RECORD_BYTES:
                 oversized(Place(name, start_byte=position, path=part.path).at(1), options)
         return file.tell()
 
     stop = line_start_from(part.stop)
     start = file.seek(line_start_from(part.start) if part.start else mark)
-    sizes = range(stop - start, 0, -decoding.BLOCK_BYTES)
-    blocks = _warning_of_holes(name, (file.read(min(size, decoding.BLOCK_BYTES)) for size in sizes))
+    sizes = range(stop - start, 0, -decoding.BUFFER_BYTES)
+    buffers = _warning_of_holes(
+        name, (file.read(min(size, decoding.BUFFER_BYTES)) for size in sizes)
+    )
     place = Place(name, start_byte=start, path=part.path)
-    yield from _cut(kind, place, decoding.with_unix_line_ends(blocks), options)
+    yield from _cut(kind, place, decoding.with_unix_line_ends(buffers), options)
 
 
 def _break_of(kind: type[Raw], options: TextOptions) -> bytes | re.Pattern[bytes] | None:
@@ -245,15 +247,15 @@ def _after_last(separator: bytes | re.Pattern[bytes] | None, data: bytes) -> int
 
 
 def _cut(
-    kind: type[Raw], place: Place, blocks: Iterable[bytes], options: TextOptions
+    kind: type[Raw], place: Place, buffers: Iterable[bytes], options: TextOptions
 ) -> Iterator[Chunk]:
     """Where chunks end is part of a stream's saved position, and of a pipe's hash."""
-    separator, blocks = _break_of(kind, options), iter(blocks)
+    separator, buffers = _break_of(kind, options), iter(buffers)
     way_out = _SPLIT_IT if kind is PlainText else "Split it into smaller documents"
-    line, pending, held, look_at = 1, [], 0, decoding.BLOCK_BYTES // 2
-    for block in blocks:
-        pending.append(block)
-        held += len(block)
+    line, pending, held, look_at = 1, [], 0, decoding.BUFFER_BYTES // 2
+    for buffer in buffers:
+        pending.append(buffer)
+        held += len(buffer)
         if held < min(look_at, MAX_DOCUMENT_BYTES):
             continue
         data = b"".join(pending)
@@ -263,23 +265,23 @@ def _cut(
         data = data[end:]
         if len(data) > MAX_RECORD_BYTES:
             yield Values(place, line, [(line, oversized(place.at(line), options, way_out))], 0)
-            lines, data = _skip_document(separator, data, blocks)
+            lines, data = _skip_document(separator, data, buffers)
             line += lines
         pending, held = [data], len(data)
-        # Doubling, so that a long document is not searched again at every block.
-        look_at = max(2 * held, decoding.BLOCK_BYTES // 2)
+        # Doubling, so that a long document is not searched again at every buffer.
+        look_at = max(2 * held, decoding.BUFFER_BYTES // 2)
     if held:
         yield kind(place, line, b"".join(pending))
 
 
 def _skip_document(
-    separator: bytes | re.Pattern[bytes] | None, data: bytes, blocks: Iterator[bytes]
+    separator: bytes | re.Pattern[bytes] | None, data: bytes, buffers: Iterator[bytes]
 ) -> tuple[int, bytes]:
     """How many line ends the document that `data` starts takes up, and the text after it."""
     lines = data.count(b"\n")
-    for block in blocks:
-        data = data[-_KEPT_WHILE_SKIPPING:] + block
-        lines += block.count(b"\n")
+    for buffer in buffers:
+        data = data[-_KEPT_WHILE_SKIPPING:] + buffer
+        lines += buffer.count(b"\n")
         if end := _after_first(separator, data):
             return lines - data.count(b"\n", end), data[end:]
     return lines, b""
