@@ -3,11 +3,14 @@
 A record exists once its index entry does. Whatever a killed writer left before that is ignored.
 """
 
+from __future__ import annotations
+
 import errno
 import json
 import os
 import struct
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +20,22 @@ from numpy.typing import NDArray
 from torchshards import _C
 from torchshards.common.errors import DataError
 from torchshards.records import codec
-from torchshards.records.layout import Entry, KeyIndex, Layout, refuse_pointer
+from torchshards.records.layout import Entry, KeyIndex, Layout, check_num_shards, refuse_pointer
+from torchshards.storage import json_files
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.lock import KeptFile
-from torchshards.storage.reading import Json, unreadable
+from torchshards.storage.reading import unreadable
 
 META, FORMAT, VERSION = "records.json", "torchshards-records", 1
 MOST_SHARDS = 2**16
 _ENTRY_BYTES = 32
 _CHECKSUM = struct.Struct("<4xI")  # in a record's header
 _MOST_KEPT = 128  # open files, in all caches together
+
+
+@dataclass
+class _Meta:
+    num_shards: json_files.Count
 
 
 class AppendLogLayout(Layout):
@@ -41,15 +50,15 @@ class AppendLogLayout(Layout):
         self._kept: dict[tuple[int, str, bool], KeptFile] = {}
 
     @classmethod
-    def load(cls, folder: Path) -> "AppendLogLayout":
-        meta = Json.load(folder / META)
-        if (meta.raw.get("format"), meta.raw.get("version")) != (FORMAT, VERSION):
+    def load(cls, folder: Path) -> AppendLogLayout:
+        meta = json_files.load(folder / META)
+        if (meta.content.get("format"), meta.content.get("version")) != (FORMAT, VERSION):
             raise DataError(
                 f"{meta.path}: is not version {VERSION} of a record cache. Upgrade torchshards, or "
                 "choose another folder."
             )
-        if not (num_shards := meta.count("num_shards", MOST_SHARDS)):
-            raise DataError(f"{meta.path}: has no shards. Restore it.")
+        num_shards = json_files.decode(meta.path, meta.content, _Meta).num_shards
+        check_num_shards(meta.path, num_shards, MOST_SHARDS)
         return cls(folder, num_shards)
 
     def create(self) -> None:

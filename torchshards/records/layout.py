@@ -143,6 +143,15 @@ class Layout(ABC):
         return DataError(f"{record} cannot be read ({cause}). Restore the file, or put it again.")
 
 
+def check_num_shards(stated_by: object, count: int, most: int) -> None:
+    if not count:
+        raise DataError(f"{stated_by}: has no shards. Restore it.")
+    if count > most:
+        raise DataError(
+            f'{stated_by}: "num_shards" must be at most {most:,} but is {count:,}. Correct it.'
+        )
+
+
 def refuse_pointer(path: str | Path) -> None:
     """Call it for a file that seems damaged: if it was never downloaded, this says so."""
     signatures.refuse_lfs_pointer(path, read_bytes(Path(path), signatures.HEAD_BYTES))

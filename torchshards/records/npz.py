@@ -1,5 +1,7 @@
 """Caches of NPZ records, with a binary and a text index for each shard. See docs/formats.md."""
 
+from __future__ import annotations
+
 import io
 import mmap
 import os
@@ -9,6 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, NamedTuple
@@ -19,13 +22,14 @@ from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
 from torchshards.records import codec
-from torchshards.records.layout import Entry, KeyIndex, Layout, refuse_pointer
-from torchshards.storage import paths
+from torchshards.records.layout import Entry, KeyIndex, Layout, check_num_shards, refuse_pointer
+from torchshards.storage import json_files, paths
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.lock import exclusive
-from torchshards.storage.reading import Json, exists, read_array, read_bytes, size_of, unreadable
+from torchshards.storage.reading import exists, read_array, read_bytes, size_of, unreadable
 
 META = "shards.meta.json"
+_MOST_SHARDS = 10**5  # file names have five digits
 _ROW_BYTES = 24
 _ZIP_END, _ZIP_END_BYTES = b"PK\5\6", 22
 _LINE = re.compile(rb"(-?[0-9]{1,19})\t([0-9]{1,18})\t([0-9]{1,18})\r?")
@@ -34,6 +38,13 @@ _UNREADABLE = (
     *(zipfile.BadZipFile, zlib.error, struct.error, TokenError, SyntaxError, EOFError, OSError),
     *(ValueError, TypeError, RuntimeError, OverflowError, MemoryError),
 )
+
+
+@dataclass
+class _Meta:
+    version: json_files.Count
+    num_shards: json_files.Count
+    record_format: Any = "npz"
 
 
 class _End(NamedTuple):
@@ -49,12 +60,12 @@ class NpzLayout(Layout):
     record_marker = _ZIP_END
 
     def __init__(self, folder: Path) -> None:
-        meta = Json.load(folder / META)
-        if meta.count("version") != 1 or meta.raw.get("record_format", "npz") != "npz":
-            raise DataError(f"{meta.path}: is not version 1 with npz records. Restore it.")
-        if not (num_shards := meta.count("num_shards", 10**5)):
-            raise DataError(f"{meta.path}: has no shards. Restore it.")
-        super().__init__(folder, num_shards)
+        path = folder / META
+        meta = json_files.decode(path, json_files.load(path).content, _Meta)
+        if meta.version != 1 or meta.record_format != "npz":
+            raise DataError(f"{path}: is not version 1 with npz records. Restore it.")
+        check_num_shards(path, meta.num_shards, _MOST_SHARDS)
+        super().__init__(folder, meta.num_shards)
         self._known: dict[int, tuple[KeyIndex, object, _End | None]] = {}  # with its files' stamp
         self._kept: dict[int, _End | None] = {}  # for writing, under each shard's lock
 

@@ -1,5 +1,7 @@
 """An Arrow schema -> where a record batch keeps its series, and its other columns."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import NamedTuple
 
 from torchshards import _C
 from torchshards.common.errors import DataError, warn
+from torchshards.storage import json_files
 from torchshards.tokens.formats import arrow_ipc
 from torchshards.tokens.formats.arrow_ipc import Array, Field
 from torchshards.tokens.formats.base import WIDTHS
@@ -61,6 +64,14 @@ class ValuesColumn:
         extents = shapes.children[0].buffers[1]
         is_usable = extents[1] and not shapes.children[0].nulls
         return [*_pair(shapes), *_pair(array), *_pair(inner), extents if is_usable else _UNREADABLE]
+
+
+@dataclass
+class _TensorType:
+    """The JSON metadata of Arrow's fixed_shape_tensor type."""
+
+    shape: list[json_files.Uint32]
+    permutation: list[int] | None = None
 
 
 def find_values(path: Path, fields: list[Field], column: str) -> ValuesColumn:
@@ -128,15 +139,14 @@ def _tensor_shape(path: Path, field: Field) -> tuple[int, int] | None:
             )
         return None
     try:
-        details = json.loads(metadata)
-        *outer, length = details["shape"]
+        tensor = json_files.decode(path, json.loads(metadata), _TensorType)
+        *outer, length = tensor.shape
         (channels,) = outer or [1]
-        is_in_order = details.get("permutation") in (None, [], [0], [0, 1])
-        are_counts = all(type(n) is int and 0 <= n < 2**32 for n in (channels, length))
-        is_whole = field.kind == arrow_ipc.FIXED_LIST and are_counts
-        if is_in_order and is_whole and channels * length == field.list_size:
+        is_row_major = tensor.permutation in (None, [], [0], [0, 1])
+        fills_list = field.kind == arrow_ipc.FIXED_LIST and channels * length == field.list_size
+        if is_row_major and fills_list:
             return channels, length
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, RecursionError):  # the error below says more than these would
         pass
     raise DataError(
         f"{path}: {field.name!r} holds tensors of {metadata:.80}, not of [length] or "

@@ -8,7 +8,7 @@ import re
 import pytest
 
 import torchshards as ts
-from torchshards.storage.reading import MAX_JSON_BYTES, MAX_JSON_DEPTH
+from torchshards.storage.json_files import MAX_JSON_BYTES, MAX_JSON_DEPTH
 
 from support import run_python, write_tokens
 from support.servers import FileHandler, FlakyServer

@@ -4,19 +4,22 @@ A folder is refused if its files surely do not belong together. A glob is the us
 it gets a warning instead.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypedDict
 
 from torchshards.common.errors import DataError, warn
-from torchshards.storage import paths
+from torchshards.storage import json_files, paths
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.listing import duplicates
 from torchshards.storage.listing.splits import stated_splits, two_splits
-from torchshards.storage.reading import AnyPath, Json, exists, is_folder
+from torchshards.storage.reading import AnyPath, exists, is_folder
 from torchshards.storage.remote.path import RemotePath, locate
 
 Suspect = Callable[[str, str], None]  # takes the kind of a doubt, and the warning about it
@@ -43,6 +46,16 @@ _UNFINISHED = re.compile(
 class Selection:
     files: list[AnyPath] = field(default_factory=list)
     ignored: list[AnyPath] = field(default_factory=list)  # they are there, but are not data
+
+
+class _SavedFile(TypedDict):
+    filename: json_files.Name
+
+
+class _SavedState(TypedDict):
+    """The state.json that the datasets library writes in `save_to_disk`."""
+
+    _data_files: list[_SavedFile]
 
 
 def _warn_now(kind: str, message: str) -> None:
@@ -140,7 +153,7 @@ def _choose(names: list[AnyPath], is_data: Callable[[str], bool]) -> Selection:
     check_finished(names)
     files = [path for path in names if is_data(path.name) and not is_side_file(path.name)]
     state = next((path for path in names if path.name == "state.json"), None)
-    saved = saved_files(Json.load_if_any(state, "_data_files")) if state else None
+    saved = saved_files(json_files.load_if_any(state, "_data_files")) if state else None
     if saved and is_data(saved[0].name):
         if missing := [path for path in saved if not exists(path)]:
             raise DataError(f"{missing[0]}: is listed in state.json, but is missing. Restore it.")
@@ -154,15 +167,16 @@ def _choose(names: list[AnyPath], is_data: Callable[[str], bool]) -> Selection:
     return Selection(files, [path for path in names if path not in chosen])
 
 
-def saved_files(state: Json | None) -> list[AnyPath] | None:
+def saved_files(state: json_files.JsonFile | None) -> list[AnyPath] | None:
     """The files that a state.json lists, if it is that of a saved Hugging Face dataset."""
-    if state is None or "_data_files" not in state.raw:
+    if state is None or "_data_files" not in state.content:
         return None
-    if state.raw.get("_indices_data_files"):
+    if state.content.get("_indices_data_files"):
         raise DataError(
             f"{state.path}: selects rows through an index. Call flatten_indices(), and save again."
         )
-    return [entry.file("filename") for entry in state.children("_data_files")]
+    listed = json_files.decode(state.path, state.content, _SavedState)["_data_files"]
+    return [json_files.listed_file(state.path, entry["filename"]) for entry in listed]
 
 
 def is_side_file(name: str) -> bool:

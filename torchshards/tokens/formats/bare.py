@@ -19,6 +19,7 @@ from torchshards.tokens.formats.base import (
     Details,
     Hints,
     TokenFile,
+    with_details,
 )
 
 NAME = "bare tokens"
@@ -82,11 +83,8 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
     elif not named:
         warn_of_width(path, head, dtype, hints)
     warn_of_zeros(path, hints)
-    return Description(
-        NAME,
-        [TokenFile(path, dtype, [count])],
-        _details=Details(width_is_guessed=not (named or hints.dtype)),
-    )
+    description = Description(NAME, [TokenFile(path, dtype, [count])])
+    return with_details(description, Details(width_is_guessed=not (named or hints.dtype)))
 
 
 def warn_of_zeros(path: AnyPath, hints: Hints) -> None:

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torchshards.common.errors import DataError
+from torchshards.storage import json_files
 from torchshards.storage.cache.folder import Cache
-from torchshards.storage.reading import AnyPath, Json, Source, is_file, read_bytes, size_of
+from torchshards.storage.json_files import JsonFile
+from torchshards.storage.reading import AnyPath, Source, is_file, read_bytes, size_of
 
 WIDTHS = {f"{sign}int{8 * width}": width for width in (1, 2, 4, 8) for sign in ("u", "")}
 WRITTEN_TYPES = ("uint16", "uint32")
@@ -198,15 +200,15 @@ class Hints:
             self._last_head.path = path
         return bytes(self._last_head.data)
 
-    def side_json(self, path: AnyPath, name: str, *marks: str) -> Json | None:
+    def side_json(self, path: AnyPath, name: str, *telltales: str) -> JsonFile | None:
         """The JSON object of that name in the folder `path`, or `path` itself if it is so named.
 
-        `marks` are as for Json.load_if_any.
+        `telltales` are as for `json_files.load_if_any`.
         """
         if path.name != name and self.is_file(path):
             return None
         file = path if path.name == name else path / name
-        return self.once(file, lambda: Json.load_if_any(file, *marks))
+        return self.once(file, lambda: json_files.load_if_any(file, *telltales))
 
 
 # Describes the path, or gives None if it is not in this format.

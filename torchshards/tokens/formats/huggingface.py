@@ -26,12 +26,11 @@ _VALUES_TO_SAMPLE = 1 << 16
 def describe(path: AnyPath, hints: Hints) -> Description | None:
     if splits := hints.side_json(path, "dataset_dict.json", "splits"):
         raise DataError(
-            f"{splits.path.parent}: holds the splits {splits.raw.get('splits')}. Open one of its "
-            f"folders, such as {splits.path.parent / 'train'}."
+            f"{splits.path.parent}: holds the splits {splits.content.get('splits')}. Open one "
+            f"of its folders, such as {splits.path.parent / 'train'}."
         )
-    if (
-        saved := selection.saved_files(hints.side_json(path, "state.json", "_data_files"))
-    ) is not None:
+    saved = selection.saved_files(hints.side_json(path, "state.json", "_data_files"))
+    if saved is not None:
         files = saved
     elif _is_arrow(path, hints.head(path)):
         files = [path]
@@ -43,7 +42,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
 def _is_arrow(path: AnyPath, head: bytes) -> bool:
     if not head.startswith((arrow_ipc.FILE_MAGIC, arrow_ipc.STREAM_MAGIC)):
         return False
-    if path.suffix == ".arrow":  # even if its header is damaged, which is then said
+    if path.suffix == ".arrow":  # even with a damaged header, so that reading reports the damage
         return True
     found = signatures.identify(head)
     return found is not None and found.kind == "arrow"

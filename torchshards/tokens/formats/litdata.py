@@ -1,17 +1,21 @@
-"""litdata's chunks. Each item is a document."""
+"""litdata's files, which it calls chunks. Each item is a document."""
+
+from __future__ import annotations
 
 import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
-from torchshards.storage.reading import AnyPath, Json, Source, in_parallel, read_array, read_bytes
+from torchshards.storage import json_files
+from torchshards.storage.reading import AnyPath, Source, in_parallel, read_array, read_bytes
 from torchshards.tokens.formats import masks, samples
 from torchshards.tokens.formats.base import WIDTHS, Description, Hints, TokenFile, choose_column
 
+# litdata's numbers for the integer types of torch and of NumPy.
 _TYPES = {
     "tensor": {11: "uint8", 12: "int8", 13: "int16", 14: "int16", 15: "int32", 16: "int32"}
     | {17: "int64", 18: "int64", 20: "uint16"},
@@ -21,37 +25,52 @@ _TYPES = {
 }
 
 
+@dataclass
+class _Chunk:
+    filename: json_files.Name
+    chunk_size: json_files.Count  # in items
+    dim: json_files.Count | None = None  # the number of tokens, if TokensLoader wrote it
+
+
+@dataclass
+class _Config:
+    data_format: list[str]
+    data_spec: Any = None
+    item_loader: Any = None
+    encryption: Any = None
+    compression: json_files.Name | None = None
+    compression_level: Any = None
+
+
+@dataclass
+class _Index:
+    config: _Config
+
+
 def describe(path: AnyPath, hints: Hints) -> Description | None:
-    if not (
-        listed := samples.listed_in(
-            path, hints, "chunks", "chunk_size", lambda c: [c.text("filename")]
-        )
-    ):
+    if not (listed := samples.listed_in(path, hints, "chunks", "chunk_size", _file_names)):
         return None
-    index, chunks = listed
-    config = index.child("config")
-    loader = config.raw.get("item_loader")
-    if config.raw.get("encryption") or loader not in ("TokensLoader", "PyTreeLoader", None):
+    index, entries = listed
+    config = json_files.decode(index.path, index.content, _Index).config
+    if config.encryption or config.item_loader not in ("TokensLoader", "PyTreeLoader", None):
         raise DataError(
             f"{index.path}: its chunks are encrypted, or are not litdata's own, so they cannot be "
             "read in place. Write them again with TokensLoader and no encryption."
         )
-    dtypes = [_dtype_of(code) for code in config.texts("data_format")]
+    dtypes = [_dtype_of(code) for code in config.data_format]
     names = _leaf_names(config, len(dtypes))
     usable = [name for name, dtype in zip(names, dtypes, strict=True) if dtype]
     name = choose_column(index.path, usable, names, hints.column)
     leaf = names.index(name)
 
-    def token_file(chunk: Json) -> TokenFile:
-        source, dtype = _source(chunk, config, hints), str(dtypes[leaf])
-        bounds = samples.sample_bounds(source, chunk.count("chunk_size"))
+    def token_file(chunk: _Chunk) -> TokenFile:
+        source, dtype = _source(index.path, chunk, config, hints), str(dtypes[leaf])
+        bounds = samples.sample_bounds(source, chunk.chunk_size)
         starts, stops = bounds[:-1], bounds[1:]
         # Only TokensLoader counts tokens, and only its items have no sizes in front.
-        if chunk.raw.get("dim") is not None:
-            if len(names) > 1 or chunk.count("dim") * WIDTHS[dtype] != bounds[-1] - bounds[0]:
-                raise samples.damaged(
-                    source, f"does not hold {chunk.count('dim'):,} {dtype} tokens"
-                )
+        if chunk.dim is not None:
+            if len(names) > 1 or chunk.dim * WIDTHS[dtype] != bounds[-1] - bounds[0]:
+                raise samples.damaged(source, f"does not hold {chunk.dim:,} {dtype} tokens")
             return samples.token_file(source, dtype, starts, stops - starts, name)
         sizes: list[int | None] = [None] * len(names)
         whole = len(names) > 1 or samples.may_read_whole(source, hints)
@@ -68,7 +87,12 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         masks.check_columns(source, usable if len(starts) else (), name, first_item, hints)
         return samples.token_file(source, dtype, *found, name)
 
+    chunks = json_files.decode(index.path, entries, list[_Chunk])
     return Description("litdata", in_parallel(token_file, chunks))
+
+
+def _file_names(index: AnyPath, entry: samples.Entry) -> list[str]:
+    return [json_files.decode(index, entry, _Chunk).filename]
 
 
 def _dtype_of(code: str) -> str | None:
@@ -76,10 +100,10 @@ def _dtype_of(code: str) -> str | None:
     return _TYPES[found[1]].get(int(found[2])) if found else None
 
 
-def _leaf_names(config: Json, count: int) -> list[str]:
-    """The keys, if items are flat dicts. Else their places."""
+def _leaf_names(config: _Config, count: int) -> list[str]:
+    """Names an item's parts: by their keys if items are flat dicts, and otherwise by position."""
     try:
-        keys = json.loads(json.loads(config.raw["data_spec"])[1]["context"])
+        keys = json.loads(json.loads(config.data_spec)[1]["context"])
         if isinstance(keys, list) and len(keys) == count:
             return [str(key) for key in keys]
     except (LookupError, TypeError, ValueError, RecursionError):
@@ -87,17 +111,15 @@ def _leaf_names(config: Json, count: int) -> list[str]:
     return [str(number) for number in range(count)]
 
 
-def _source(chunk: Json, config: Json, hints: Hints) -> Source:
-    path = chunk.file("filename")
-    if not config.raw.get("compression"):
+def _source(index: AnyPath, chunk: _Chunk, config: _Config, hints: Hints) -> Source:
+    path = json_files.listed_file(index, chunk.filename)
+    if not config.compression:
         return path
-    if config.raw.get("compression_level") in ("batch", "sample") or read_bytes(path, 4) == b"LDFZ":
+    if config.compression_level in ("batch", "sample") or read_bytes(path, 4) == b"LDFZ":
         raise DataError(
             f"{path}: is compressed in parts, which cannot be read. Write it again with "
             'compression_level="chunk", or with no compression.'
         )
     # The index does not give the unpacked size, but the chunk's own last offset does.
-    source = samples.compressed(path, config.text("compression"), 2**32, hints)
-    return replace(
-        source, size=int(read_array(source, "<u4", 1, 4 * chunk.count("chunk_size") + 4)[0])
-    )
+    source = samples.compressed(path, config.compression, 2**32, hints)
+    return replace(source, size=int(read_array(source, "<u4", 1, 4 * chunk.chunk_size + 4)[0]))

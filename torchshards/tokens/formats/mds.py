@@ -1,23 +1,18 @@
 """Mosaic Streaming's MDS. Each sample is a document."""
 
+from __future__ import annotations
+
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
+from torchshards.storage import json_files
 from torchshards.storage.listing.splits import two_splits
-from torchshards.storage.reading import (
-    AnyPath,
-    Json,
-    Source,
-    exists,
-    in_parallel,
-    read_array,
-    read_bytes,
-)
+from torchshards.storage.reading import AnyPath, Source, exists, in_parallel, read_array, read_bytes
 from torchshards.tokens.formats import bare, masks, samples
 from torchshards.tokens.formats.base import (
     WIDTHS,
@@ -27,6 +22,7 @@ from torchshards.tokens.formats.base import (
     TokenFile,
     choose_column,
     integer_type,
+    with_details,
 )
 from torchshards.tokens.formats.samples import Numbers, Peek
 
@@ -34,70 +30,105 @@ _ARRAY = re.compile("bytes|ndarray")
 _TOKEN_ENCODING = re.compile(r"bytes|ndarray(?::(u?int(?:8|16|32|64))(:[0-9, ]+)?)?")
 
 
+@dataclass
+class _File:
+    basename: json_files.Name
+    bytes: json_files.Count | None = None
+    hashes: dict[str, str] | None = None
+
+
+@dataclass
+class _Entry:
+    """What index.json says of a shard in any of Mosaic's formats, including those for text."""
+
+    format: str
+    samples: json_files.Count
+    raw_data: _File
+    zip_data: _File | None = None
+    compression: json_files.Name | None = None
+
+
+@dataclass
+class _Columns:
+    """What index.json also says of a shard in the MDS format."""
+
+    column_names: list[str]
+    column_encodings: list[str]
+    column_sizes: list[json_files.Uint32 | None]  # None where the size varies
+
+
 def describe(path: AnyPath, hints: Hints) -> Description | None:
     if not (listed := samples.listed_in(path, hints, "shards", "raw_data", _file_names)):
         return None
-    index, shards = listed
-    if index.raw.get("version") != 2 or any(shard.text("format") != "mds" for shard in shards):
+    index, entries = listed
+    is_version_2 = index.content.get("version") == 2
+    shards = json_files.decode(index.path, entries, list[_Entry]) if is_version_2 else []
+    if not is_version_2 or any(shard.format != "mds" for shard in shards):
         raise DataError(
             f"{index.path}: is not MDS of version 2. If it is text, run `torchshards prepare`."
         )
-    if clash := two_splits([shard.child("raw_data").text("basename") for shard in shards]):
+    if clash := two_splits([shard.raw_data.basename for shard in shards]):
         raise DataError(
             f"{index.path}: lists both training and held-out data ({clash}). Open one split."
         )
-    shards = [shard for shard in shards if shard.count("samples")]
-    files = in_parallel(lambda shard: _token_file(shard, hints), shards)
-    stated = [(file.source, _checksum(shard)) for file, shard in zip(files, shards, strict=True)]
-    # A compressed shard is checked whenever it is unpacked.
+    filled = [
+        (shard, json_files.decode(index.path, entry, _Columns))
+        for shard, entry in zip(shards, entries, strict=True)
+        if shard.samples
+    ]
+    files = in_parallel(lambda pair: _token_file(index.path, *pair, hints), filled)
+    stated = [(f.source, _checksum(shard)) for f, (shard, _) in zip(files, filled, strict=True)]
+    # Compressed shards are left out, since each is checked whenever it is unpacked.
     raw = [(path, *known) for path, known in stated if known and isinstance(path, AnyPath)]
     has_all = all(known for _, known in stated)
-    return Description("MDS", files, _details=Details(checksums=raw if has_all else None))
+    return with_details(Description("MDS", files), Details(checksums=raw if has_all else None))
 
 
-def _checksum(shard: Json) -> tuple[str, str] | None:
-    raw = shard.child("raw_data")
-    hashes = raw.child("hashes") if raw.raw.get("hashes") else None
-    known = [name for name in ("sha1", "md5", "sha256") if hashes and name in hashes.raw]
-    return (known[0], hashes.text(known[0])) if hashes and known else None
+def _checksum(shard: _Entry) -> tuple[str, str] | None:
+    """Returns hashlib's name for an algorithm, and the digest of the uncompressed shard."""
+    hashes = shard.raw_data.hashes or {}
+    return next(((n, hashes[n]) for n in ("sha1", "md5", "sha256") if n in hashes), None)
 
 
-def _file_names(shard: Json) -> list[str]:
-    return [
-        shard.child(key).text("basename") for key in ("raw_data", "zip_data") if shard.raw.get(key)
-    ]
+def _file_names(index: AnyPath, entry: samples.Entry) -> list[str]:
+    shard = json_files.decode(index, entry, _Entry)
+    return [file.basename for file in (shard.raw_data, shard.zip_data) if file]
 
 
-def _source(shard: Json, hints: Hints) -> Source:
-    raw = shard.child("raw_data")
-    if not shard.raw.get("compression") or not exists(
-        packed := shard.child("zip_data").file("basename")
-    ):
-        return raw.file("basename")
-    source = samples.compressed(packed, shard.text("compression"), raw.count("bytes"), hints)
-    return replace(source, checksum=_checksum(shard))
+def _source(index: AnyPath, shard: _Entry, hints: Hints) -> Source:
+    """The compressed file if it is there. Mosaic's reader may have left only the unpacked one."""
+    raw, zipped = shard.raw_data, shard.zip_data
+    if shard.compression and zipped:
+        packed = json_files.listed_file(index, zipped.basename)
+        if exists(packed):
+            if raw.bytes is None:
+                raise DataError(f'{index}: "bytes" is missing for {raw.basename}. Correct it.')
+            source = samples.compressed(packed, shard.compression, raw.bytes, hints)
+            return replace(source, checksum=_checksum(shard))
+    return json_files.listed_file(index, raw.basename)
 
 
-def _token_file(shard: Json, hints: Hints) -> TokenFile:
-    names, encodings = shard.texts("column_names"), shard.texts("column_encodings")
-    sizes = shard.optional_counts("column_sizes")
+def _token_file(index: AnyPath, shard: _Entry, columns: _Columns, hints: Hints) -> TokenFile:
+    names, encodings, sizes = columns.column_names, columns.column_encodings, columns.column_sizes
     if not len(names) == len(encodings) == len(sizes):
-        raise samples.damaged(shard.path, "its lists of columns differ in length")
+        raise samples.damaged(index, "its lists of columns differ in length")
     usable = [
         name for name, code in zip(names, encodings, strict=True) if _TOKEN_ENCODING.fullmatch(code)
     ]
-    name = choose_column(shard.path, usable, names, hints.column)
-    source, column = _source(shard, hints), names.index(name)
-    bounds = samples.sample_bounds(source, shard.count("samples"))
+    name = choose_column(index, usable, names, hints.column)
+    source, column = _source(index, shard, hints), names.index(name)
+    bounds = samples.sample_bounds(source, shard.samples)
 
-    def locate(chosen: slice, peek: Peek | None, dtype: str = "") -> tuple[str, Numbers, Numbers]:
+    def locate(
+        chosen: slice, peek: Peek | None, dtype: str | None = None
+    ) -> tuple[str, Numbers, Numbers]:
         found = samples.find_part(
             source, bounds[:-1][chosen], bounds[1:][chosen], sizes, column, peek
         )
-        return _without_prefix(source, encodings[column], *found, peek, dtype, hints)
+        return _skip_array_headers(source, encodings[column], *found, peek, dtype, hints)
 
-    # Reading each sample's own header means reading the shard, so it is avoided where they follow
-    # from the offsets. Then the first and the last are looked at.
+    # Reading every sample's header means reading the whole shard. Where the headers follow from the
+    # offsets, only those of the first and the last sample are read, as a check.
     if (
         sizes.count(None) > 1
         or encodings[column] == "ndarray"
@@ -119,8 +150,10 @@ def _token_file(shard: Json, hints: Hints) -> TokenFile:
             return None
         first = samples.find_part(source, bounds[:1], bounds[1:2], sizes, part, peek)
         try:
-            dtype, at, size = _without_prefix(source, encodings[part], *first, peek, "", hints)
-        except DataError:  # not flat integers, which is no fault in a column that is not read
+            dtype, at, size = _skip_array_headers(
+                source, encodings[part], *first, peek, None, hints
+            )
+        except DataError:  # a column that is not read need not hold flat arrays of integers
             return None
         return read_array(source, dtype, size[0] // WIDTHS[dtype], int(at[0]))
 
@@ -129,15 +162,20 @@ def _token_file(shard: Json, hints: Hints) -> TokenFile:
     return samples.token_file(source, *found, name)
 
 
-def _without_prefix(
+def _skip_array_headers(
     source: Source,
     encoding: str,
     starts: Numbers,
     sizes: Numbers,
     peek: Peek | None,
-    dtype: str,
+    dtype: str | None,
     hints: Hints,
 ) -> tuple[str, Numbers, Numbers]:
+    """Returns the token type, and the offsets and sizes of the ids without each array's header.
+
+    That header holds whatever `encoding` leaves open: the type, the shape, or both. Without `peek`,
+    `dtype` must be given, and each header's size is worked out from its sample's size.
+    """
     if encoding == "bytes":
         return dtype or _dtype_of_bytes(source, int(starts[0]), int(sizes[0]), hints), starts, sizes
     _, *stated = encoding.split(":")
@@ -155,24 +193,28 @@ def _without_prefix(
             sizes - 1,
         )
 
-    # Then a byte for the shape's layout, and the length in as few bytes as hold it.
+    # The shape is one byte, with the number of dimensions and the width of their lengths, and then
+    # the length in as few bytes as hold it.
+    assert dtype
     width = WIDTHS[dtype]
     if peek is None:
-        prefixes = 2 + (sizes - 2 >= 256 * width) + 2 * (sizes - 3 >= 65536 * width)
+        header_sizes = 2 + (sizes - 2 >= 256 * width) + 2 * (sizes - 3 >= 65536 * width)
     else:
-        layouts = peek(starts, 1)
-        if ((layouts < 4) | (layouts > 6)).any():
+        shape_codes = peek(starts, 1)
+        if ((shape_codes < 4) | (shape_codes > 6)).any():
             raise DataError(
                 f"{source}: holds arrays that are not flat. Write them with one dimension."
             )
-        prefixes = 1 + (1 << layouts - 4)
-        for prefix in np.unique(prefixes).tolist():
-            these = prefixes == prefix
-            if (peek(starts[these] + 1, prefix - 1) * width != sizes[these] - prefix).any():
+        header_sizes = 1 + (1 << shape_codes - 4)
+        for header_size in np.unique(header_sizes).tolist():
+            these = header_sizes == header_size
+            if (
+                peek(starts[these] + 1, header_size - 1) * width != sizes[these] - header_size
+            ).any():
                 raise samples.damaged(source, "an array's length disagrees with its sample's size")
-    if (sizes < prefixes).any():
+    if (sizes < header_sizes).any():
         raise samples.damaged(source, "a sample is too short to hold an array")
-    return dtype, starts + prefixes, sizes - prefixes
+    return dtype, starts + header_sizes, sizes - header_sizes
 
 
 def _dtype_of_bytes(source: Source, start: int, size: int, hints: Hints) -> str:

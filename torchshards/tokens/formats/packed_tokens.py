@@ -1,34 +1,72 @@
 """Packed tokens: a bare file with a JSON sidecar, or a manifest of bare files."""
 
+from __future__ import annotations
+
 import re
+from dataclasses import dataclass
 
 from torchshards.common.errors import DataError
-from torchshards.storage.reading import (
-    AnyPath,
-    Json,
-    beside,
-    check_size,
-    find_manifest,
-    is_file,
-    read_bytes,
+from torchshards.storage import json_files
+from torchshards.storage.json_files import JsonFile, find_manifest
+from torchshards.storage.reading import AnyPath, beside, check_size, is_file, read_bytes
+from torchshards.tokens.formats.base import (
+    WIDTHS,
+    Description,
+    Details,
+    Hints,
+    TokenFile,
+    with_details,
 )
-from torchshards.tokens.formats.base import WIDTHS, Description, Details, Hints, TokenFile
 
 _SINGLE = "mini-diffusion-lm-packed-tokens-v1"
 _MANIFEST = "mini-diffusion-lm-packed-manifest-v1"
 _FAMILY = "mini-diffusion-lm-packed-"
-_LONGEST_SIDECAR = 64 << 10  # X.json may be the text that X.bin was made from, so no more is read
+# X.json may be the whole text that X.bin was made from, so only this much of it is searched.
+_LONGEST_SIDECAR = 64 << 10
 _SELF_DESCRIBING = (".json", ".idx", ".arrow", ".mds")
+
+
+@dataclass
+class _Sidecar:
+    dtype: json_files.TokenType
+    token_count: json_files.Count
+
+
+@dataclass
+class _Shard:
+    path: json_files.Name
+    token_count: json_files.Count
+
+
+@dataclass
+class _ShardList:
+    """The part of a manifest that is needed to open one of its shards by itself."""
+
+    dtype: json_files.TokenType
+    shards: list[_Shard]
+
+
+@dataclass
+class _CountedShard(_Shard):
+    document_count: json_files.Count
+
+
+@dataclass
+class _Manifest:
+    dtype: json_files.TokenType
+    shards: list[_CountedShard]
+    token_count: json_files.Count
+    document_count: json_files.Count
 
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
     if manifest := find_manifest(path, _MANIFEST):
         return _describe_manifest(manifest)
     if hints.metadata:
-        sidecar = Json.load(hints.metadata)
-        if sidecar.raw.get("format") != _SINGLE:
+        sidecar = json_files.load(hints.metadata)
+        if sidecar.content.get("format") != _SINGLE:
             raise DataError(
-                f'{hints.metadata}: its "format" is {sidecar.raw.get("format")!r}, not '
+                f'{hints.metadata}: its "format" is {sidecar.content.get("format")!r}, not '
                 f"{_SINGLE!r}. Pass the token file's own sidecar as metadata=, or pass dtype=."
             )
         return _describe_single(path, sidecar)
@@ -47,13 +85,16 @@ def _file_described_by(sidecar: AnyPath) -> AnyPath:
     return next((path for path in candidates if path != sidecar and is_file(path)), candidates[0])
 
 
-def _sidecar_of(path: AnyPath, hints: Hints) -> Json | None:
-    """X.bin.json, or else X.bin.meta.json, X.meta.json or X.json, which may be anyone's."""
+def _sidecar_of(path: AnyPath, hints: Hints) -> JsonFile | None:
+    """Finds X.bin.json, or else X.bin.meta.json, X.meta.json or X.json.
+
+    Other tools use the last three names too, so those files count only if they name this format.
+    """
     if is_file(usual := beside(path, ".json")):
-        sidecar = Json.load(usual)
-        if (stated := sidecar.raw.get("format")) == _SINGLE:
+        sidecar = json_files.load(usual)
+        if (stated := sidecar.content.get("format")) == _SINGLE:
             return sidecar
-        if "token_count" in sidecar.raw and "dtype" in sidecar.raw:
+        if "token_count" in sidecar.content and "dtype" in sidecar.content:
             raise _other_format(usual, stated)
     others = [beside(path, ".meta.json")]
     if path.suffix and path.suffix not in _SELF_DESCRIBING:
@@ -66,8 +107,8 @@ def _sidecar_of(path: AnyPath, hints: Hints) -> Json | None:
         if _is_pointer_to_large_file(candidate):
             continue
         if _FAMILY.encode() in read_bytes(candidate, _LONGEST_SIDECAR):
-            sidecar = Json.load(candidate)
-            if (stated := sidecar.raw.get("format")) == _SINGLE:
+            sidecar = json_files.load(candidate)
+            if (stated := sidecar.content.get("format")) == _SINGLE:
                 return sidecar
             if stated != _MANIFEST:
                 raise _other_format(candidate, stated)
@@ -77,8 +118,12 @@ def _sidecar_of(path: AnyPath, hints: Hints) -> Json | None:
 
 
 def _is_pointer_to_large_file(path: AnyPath) -> bool:
-    """A Git clone may have fetched X.bin, but not the text in X.json that it was made from."""
-    after_first_byte = read_bytes(path, 256, offset=1)  # from the start, a pointer is refused
+    """Whether `path` is a Git LFS pointer to a file that is too large to be a sidecar.
+
+    A Git clone may have fetched X.bin, but not the text in X.json that it was made from.
+    """
+    # A read from byte 0 would raise an error for a pointer.
+    after_first_byte = read_bytes(path, 256, offset=1)
     found = re.search(rb"\noid sha256:[0-9a-f]{64}\nsize ([0-9]+)\n", after_first_byte)
     is_large = found is not None and int(found[1]) > _LONGEST_SIDECAR
     return is_large and not path.name.endswith(".meta.json")
@@ -96,11 +141,11 @@ def _other_format(sidecar: AnyPath, stated: object) -> DataError:
 
 
 def _suspect_width(path: AnyPath, sidecar: AnyPath, hints: Hints) -> None:
-    """A damaged sidecar, or another tool's, is not obeyed. But it may know better."""
-    found = Json.load_if_any(sidecar)
+    """Notes a damaged or foreign sidecar, which is ignored but may mean that uint16 is wrong."""
+    found = json_files.load_if_any(sidecar)
     if found is None:
         doubt = "is not a JSON object"
-    elif WIDTHS.get(dtype := str(found.raw.get("dtype")), 2) != 2:
+    elif WIDTHS.get(dtype := str(found.content.get("dtype")), 2) != 2:
         doubt = f"says {dtype}, but is in no known format"
     else:
         return
@@ -108,40 +153,49 @@ def _suspect_width(path: AnyPath, sidecar: AnyPath, hints: Hints) -> None:
 
 
 def _describe_listed(path: AnyPath, hints: Hints) -> Description | None:
-    """A shard that is opened by itself, whose type only the manifest beside it gives."""
-
-    def entries_by_file() -> dict[AnyPath, tuple[Json, Json]]:
-        manifest = Json.load_if_any(path.parent / "manifest.json", _MANIFEST)
-        if manifest is None or manifest.raw.get("format") != _MANIFEST:
-            return {}
-        shards = manifest.children("shards")
-        return {path.parent / shard.text("path"): (manifest, shard) for shard in shards}
-
+    """Describes a shard that is opened by itself, with the type from the manifest beside it."""
     if path.suffix != ".bin" or hints.dtype:
         return None
-    if not (listed := hints.once((_MANIFEST, path.parent), entries_by_file).get(path)):
+    manifest_path = path.parent / "manifest.json"
+
+    def read_listing() -> dict[AnyPath, tuple[str, int]]:
+        file = json_files.load_if_any(manifest_path, _MANIFEST)
+        if file is None or file.content.get("format") != _MANIFEST:
+            return {}
+        listed = json_files.decode(file.path, file.content, _ShardList)
+        return {
+            path.parent / shard.path: (listed.dtype, shard.token_count) for shard in listed.shards
+        }
+
+    if not (stated := hints.once((_MANIFEST, path.parent), read_listing).get(path)):
         return None
-    manifest, shard = listed
-    return Description("packed tokens", [_token_file(path, manifest.dtype("dtype"), shard)])
+    return Description("packed tokens", [_token_file(path, *stated, manifest_path)])
 
 
-def _token_file(path: AnyPath, dtype: str, entry: Json) -> TokenFile:
-    check_size(path, entry.count("token_count"), WIDTHS[dtype], entry.path)
-    return TokenFile(path, dtype, [entry.count("token_count")])
+def _token_file(path: AnyPath, dtype: str, count: int, stated_by: AnyPath) -> TokenFile:
+    check_size(path, count, WIDTHS[dtype], stated_by)
+    return TokenFile(path, dtype, [count])
 
 
-def _describe_single(path: AnyPath, sidecar: Json) -> Description:
-    return Description("packed tokens", [_token_file(path, sidecar.dtype("dtype"), sidecar)])
+def _describe_single(path: AnyPath, file: JsonFile) -> Description:
+    sidecar = json_files.decode(file.path, file.content, _Sidecar)
+    tokens = _token_file(path, sidecar.dtype, sidecar.token_count, file.path)
+    return Description("packed tokens", [tokens])
 
 
-def _describe_manifest(manifest: Json) -> Description:
-    dtype, shards = manifest.dtype("dtype"), manifest.children("shards")
-    if not shards:
-        raise DataError(f'{manifest.path}: "shards" is empty. Restore the manifest.')
-    manifest.check_total("token_count", shards)
-    folder = manifest.path.parent
-    return Description(
-        "packed tokens",
-        [_token_file(folder / shard.text("path"), dtype, shard) for shard in shards],
-        _details=Details(stated_documents=manifest.check_total("document_count", shards)),
+def _describe_manifest(file: JsonFile) -> Description:
+    manifest = json_files.decode(file.path, file.content, _Manifest)
+    if not (shards := manifest.shards):
+        raise DataError(f'{file.path}: "shards" is empty. Restore the manifest.')
+    json_files.check_total(
+        file.path, "token_count", manifest.token_count, (shard.token_count for shard in shards)
     )
+    files = [
+        _token_file(file.path.parent / shard.path, manifest.dtype, shard.token_count, file.path)
+        for shard in shards
+    ]
+    documents = manifest.document_count
+    json_files.check_total(
+        file.path, "document_count", documents, (shard.document_count for shard in shards)
+    )
+    return with_details(Description("packed tokens", files), Details(stated_documents=documents))

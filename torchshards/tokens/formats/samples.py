@@ -1,42 +1,60 @@
-"""What MDS shards and litdata chunks share: uint32 N, then N + 1 offsets, then N samples.
+"""The file structure that MDS shards and litdata chunks share.
 
-A sample starts with a uint32 size for each part that varies, and then has its parts in order.
+A file holds a uint32 count N, then N + 1 uint32 offsets, then N samples. A sample has one part for
+each column. It starts with a uint32 size for each part of variable size, and then has its parts.
 """
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
 from torchshards.storage import codecs
+from torchshards.storage.json_files import JsonFile
 from torchshards.storage.pieces.compressed import Compressed
-from torchshards.storage.reading import AnyPath, Json, Source, read_array, size_of
+from torchshards.storage.reading import AnyPath, Source, read_array, size_of
 from torchshards.tokens.formats.base import WIDTHS, Hints, TokenFile, file_of_documents
 
 Numbers = NDArray[np.int64]
-Peek = Callable[[Numbers, int], Numbers]  # the unsigned integers of this width at these places
-_MARKS = ("column_encodings", "chunk_bytes")  # keys near the start of either tool's index.json
+# Reads an unsigned integer of the given width at each of the given offsets.
+Peek = Callable[[Numbers, int], Numbers]
+Entry = Any  # what index.json says of one file, not yet checked against a schema
+_TELLTALES = ("column_encodings", "chunk_bytes")  # keys near the start of either tool's index.json
 
 
 def listed_in(
-    path: AnyPath, hints: Hints, key: str, mark: str, names: Callable[[Json], list[str]]
-) -> tuple[Json, list[Json]] | None:
-    """The index.json whose entries under `key` have `mark`, and those for `path`: all, or one."""
+    path: AnyPath,
+    hints: Hints,
+    key: str,
+    entry_key: str,
+    file_names: Callable[[AnyPath, Entry], list[str]],
+) -> tuple[JsonFile, list[Entry]] | None:
+    """Finds the index.json for `path`, and its entries: all for a folder, or one for a file.
 
-    def is_ours(index: Json) -> bool:
-        entries = index.raw.get(key)
+    Args:
+        key: the key under which the index lists its files.
+        entry_key: a key that only this tool's entries have.
+        file_names: takes the index's path and an entry, and returns the names of the entry's files.
+    """
+
+    def is_ours(index: JsonFile) -> bool:
+        entries = index.content.get(key)
         first = entries[0] if isinstance(entries, list) and entries else None
-        return isinstance(first, dict) and mark in first
+        return isinstance(first, dict) and entry_key in first
 
-    if (index := hints.side_json(path, "index.json", *_MARKS)) and is_ours(index):
-        return index, index.children(key)
-    index = hints.side_json(path.parent, "index.json", *_MARKS) if hints.is_file(path) else None
+    if (index := hints.side_json(path, "index.json", *_TELLTALES)) and is_ours(index):
+        return index, index.content[key]
+    index = hints.side_json(path.parent, "index.json", *_TELLTALES) if hints.is_file(path) else None
     if not index or not is_ours(index):
         return None
     by_name = hints.once(
-        (index.path, key), lambda: {n: entry for entry in index.children(key) for n in names(entry)}
+        (index.path, key),
+        lambda: {
+            name: entry for entry in index.content[key] for name in file_names(index.path, entry)
+        },
     )
     return (index, [by_name[path.name]]) if path.name in by_name else None
 
@@ -47,7 +65,7 @@ def compressed(path: AnyPath, codec: str, size: int, hints: Hints) -> Compressed
             f"{path}: is compressed with {codec:.30}, but only {', '.join(codecs.NAMES)} can be "
             "unpacked. Write it again with one of those, or with none."
         )
-    size_of(path)  # it must be there
+    size_of(path)  # raises an error if the file is missing
     return Compressed(path, name, size, hints.cache)
 
 
@@ -56,6 +74,7 @@ def damaged(source: Source, fault: str) -> DataError:
 
 
 def sample_bounds(source: Source, count: int) -> Numbers:
+    """Returns the checked offsets at which the samples start, and at which the last one ends."""
     table = read_array(source, "<u4", count + 2).astype(np.int64)
     bounds = table[1:]
     if table[0] != count or bounds[0] < 4 * (count + 2) or (bounds[1:] < bounds[:-1]).any():
@@ -68,7 +87,7 @@ def sample_bounds(source: Source, count: int) -> Numbers:
 
 
 def peek_into(source: Source, whole: bool) -> Peek:
-    """With `whole` it reads the file once. Else it makes a read for each place."""
+    """Returns a `Peek`. With `whole`, the file is read once; otherwise each offset is one read."""
     data = read_array(source, "u1", size_of(source)) if whole else None
 
     def peek(places: Numbers, width: int) -> Numbers:
@@ -91,9 +110,10 @@ def find_part(
     part: int,
     peek: Peek | None,
 ) -> tuple[Numbers, Numbers]:
-    """Where one part of each sample starts, and its bytes. `sizes` has None for those that vary.
+    """Returns the offset and the size in bytes of part number `part` in each sample.
 
-    If only one varies, `peek` may be None: its size then follows from the sample's.
+    `sizes` has each part's fixed size, or None if it varies. If only one part varies, `peek` may be
+    None, since that part's size then follows from the size of the sample.
     """
     header, fixed = 4 * sizes.count(None), sum(filter(None, sizes))
     found, place = [], starts
