@@ -1,4 +1,9 @@
-"""Hashes of options, and of the user's own functions and objects."""
+"""Hashes options, and the user's own functions and objects.
+
+Corpora and stream states store these hashes, so the bytes that go into them must not change. That
+rules out cloudpickle and dill. They also record file names and line numbers, and they refer to an
+imported function by its name alone, which would miss an edit to it.
+"""
 
 import dis
 import functools
@@ -18,10 +23,10 @@ from typing import Any
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _CACHED_FUNCTION: Any = type(functools.cache(len))
-# They cannot be pickled, but hold nothing that decides a result.
+# Locks cannot be pickled, but they hold nothing that decides a result.
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-# A library's version is hashed, since its code is not. Ours stays at the version that first stored
-# such hashes: otherwise an upgrade would make a repeated append take its inputs again.
+# A library's version is hashed in place of its code. Our own is fixed at the first release.
+# Otherwise every upgrade would change the hash of any filter that uses torchshards.
 _OWN_VERSION = "0.1.0"
 
 
@@ -30,28 +35,29 @@ def of_json(value: Any) -> str:
 
 
 def of_object(value: Any) -> str:
-    """Covers the object's state, its code, and the globals that its code names.
+    """Hashes the object's state, its code, and the globals that its code names.
 
     What cannot be hashed gets a random result: redoing work is better than serving stale tokens.
     Nothing is ever unpickled.
     """
     data = io.BytesIO()
     try:
-        _CodePickler(data).dump(value)
+        CodePickler(data).dump(value)
     except Exception:
         return secrets.token_hex(32)
     return hashlib.sha256(data.getbuffer()).hexdigest()
 
 
 def _is_users(module_name: str | None) -> bool:
+    """Whether the module is the user's own code, as opposed to an installed library."""
     module = sys.modules.get(module_name or "")
     if module_name in sys.builtin_module_names or (module_name or "").startswith("torchshards."):
         return False
     return not (getattr(module, "__file__", None) or "").startswith(_LIBRARIES)
 
 
-def _imported_sources(code: types.CodeType) -> list[bytes]:
-    """The source of the user's own modules that are imported inside `code`."""
+def _imported_code(code: types.CodeType) -> list[bytes]:
+    """The source code of the user's own modules that are imported inside `code`."""
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
     origins = [spec.origin for spec in map(importlib.util.find_spec, names) if spec]
     files = [Path(origin) for origin in origins if origin and not origin.startswith(_LIBRARIES)]
@@ -74,15 +80,15 @@ def _named(namespace: dict[str, Any], names: set[str], seen: tuple[Any, ...] = (
     return found
 
 
-class _CodePickler(pickle.Pickler):
-    """Pickle records functions and classes by name, which would miss an edit to them."""
+class CodePickler(pickle.Pickler):
+    """Pickles the code of the user's functions and classes, where pickle records only names."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=4)
         self._seen: set[Any] = set()
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, set | frozenset):  # their order differs between processes
+        if isinstance(value, set | frozenset):  # A set's order differs between processes.
             return sorted(value, key=repr)
         if isinstance(value, _LOCKS):
             return ["lock"]
@@ -91,7 +97,7 @@ class _CodePickler(pickle.Pickler):
         if isinstance(value, types.ModuleType):
             return [value.__name__, str(getattr(value, "__version__", ""))]
         if isinstance(value, types.CodeType):
-            return [value.co_code, value.co_consts, value.co_names, _imported_sources(value)]
+            return [value.co_code, value.co_consts, value.co_names, _imported_code(value)]
         if isinstance(value, staticmethod | classmethod):
             return [value.__func__]
         if isinstance(value, property):

@@ -1,4 +1,4 @@
-"""Making items a little ahead, on a thread that ends with its reader or with Python."""
+"""Runs a generator ahead of its reader, on a thread that ends with the reader or with Python."""
 
 import atexit
 import queue
@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
-# A thread that takes longer is waiting for a pipe or an iterator, and can safely be left there.
+# A thread that takes longer to stop is blocked on a pipe or an iterator, and is safe to leave.
 _EXIT_WAIT_SECONDS = 5
 
 
@@ -16,6 +16,7 @@ class _Producer(threading.Thread):
     def __init__(self, items: Generator[Any, None, None]) -> None:
         super().__init__(name="torchshards-stream", daemon=True)
         self._items = items
+        # An item is wrapped in a tuple. An exception, or None for success, ends the queue.
         self.ready: queue.Queue[tuple[Any] | BaseException | None] = queue.Queue(2)
         self.is_stopping = False
 
@@ -31,13 +32,14 @@ class _Producer(threading.Thread):
 
     def stop(self) -> None:
         self.is_stopping = True
-        with suppress(queue.Empty):  # makes room for its last two puts
+        # The thread may put two more entries, and must not block on a full queue.
+        with suppress(queue.Empty):
             self.ready.get_nowait()
             self.ready.get_nowait()
 
 
 def in_background(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
-    """`items`, made a little ahead on a thread. Its errors are raised here, in their place."""
+    """Yields `items`, which a thread makes ahead. An error is raised after the items before it."""
     producer = _Producer(items)
     producer.start()
     try:
@@ -62,7 +64,7 @@ def until_stopped(steps: Iterable[Item]) -> Iterator[Item]:
 
 @atexit.register
 def _end_threads() -> None:
-    """A daemon thread that is inside pyarrow or a tokenizer as Python exits crashes the process."""
+    """Stops the threads at exit. One left inside pyarrow or a tokenizer would crash the process."""
     producers = [thread for thread in threading.enumerate() if isinstance(thread, _Producer)]
     for producer in producers:
         producer.stop()

@@ -80,7 +80,7 @@ SAVED_AS = {
     "bom under gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-32-be": lambda text: ("\ufeff" + text).encode("utf-32-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -98,11 +98,39 @@ def test_every_format_however_it_was_saved(prepare, kind, saved_as):
     assert not any(corpus.summary.values())
 
 
+@pytest.mark.parametrize(
+    ("saved_as", "stated"),
+    [("utf-16-le", "utf-16"), ("utf-16-be", "UTF-16BE"), ("utf-32-le", "utf-32")],
+)
+@pytest.mark.parametrize("kind", CLEAN)
+def test_wide_text_without_a_mark_is_refused_until_its_encoding_is_stated(
+    prepare, kind, saved_as, stated
+):
+    name, content, options = CLEAN[kind]
+    with pytest.raises(ts.DataError, match="without a byte order mark, pass encoding="):
+        prepare(name, content.encode(saved_as), on_error="skip", **options)
+    assert texts_of(prepare(name, content.encode(saved_as), encoding=stated, **options)) == TEXTS
+
+
+@pytest.mark.parametrize("stated", ["cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize("saved_as", ["bom", "utf-16", "utf-16-be", "utf-32", "utf-32-be"])
+def test_a_byte_order_mark_overrides_the_stated_encoding(prepare, saved_as, stated):
+    assert texts_of(prepare("a.jsonl", SAVED_AS[saved_as](JSONL), encoding=stated)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("a\x80é", "latin-1"), ("a─é", "cp437"), ("é", "cp1252")]
+)
+def test_an_encodings_name_means_what_it_does_in_python(prepare, text, encoding):
+    assert texts_of(prepare("a.txt", text.encode(encoding), encoding=encoding)) == [text]
+
+
 @pytest.mark.parametrize("saved_as", ["clean", "utf-16", "cr", "no final newline"])
 def test_a_text_file_is_one_document_by_default(prepare, saved_as):
     assert texts_of(prepare("a.txt", SAVED_AS[saved_as]("  one\n\ntwo\n"))) == ["  one\n\ntwo"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "array", "lines", "paragraphs", "marker", "csv"])
 @settings(max_examples=12)
 @given(st.integers(200, 260))

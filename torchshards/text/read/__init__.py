@@ -1,1 +1,1 @@
-"""From files and iterables to documents."""
+"""Reads documents from files, pipes and iterables."""

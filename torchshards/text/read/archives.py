@@ -1,6 +1,7 @@
-"""The files in a tar archive and the records of a WET file, read in one pass.
+"""Reads the files of a tar archive, or the records of a WET file, in one pass.
 
-tarfile and warcio both take a cut or damaged archive for a shorter one, so that is checked here.
+tarfile and warcio both treat a truncated or damaged archive as a shorter one, so this module checks
+for damage itself.
 """
 
 import io
@@ -17,7 +18,10 @@ _WARC_READ_BYTES = 1 << 14
 
 
 class _ForwardFile:
-    """Buffers as a file that seeks only forwards, and that bounds what a header can ask for."""
+    """Presents buffers as a file that seeks only forwards.
+
+    It also limits the size of a header, since the libraries read a header into memory whole.
+    """
 
     def __init__(self, name: str, buffers: Iterator[bytes]) -> None:
         self._name, self._file = name, as_file(buffers)
@@ -53,7 +57,7 @@ class _ForwardFile:
             self._position += len(skipped)
 
     def skip_zeros(self) -> bool:
-        """Whether anything follows them."""
+        """Skips the zeros that pad an archive, and returns whether anything follows them."""
         while ahead := self._file.peek():
             zeros = len(ahead) - len(ahead.lstrip(b"\0"))
             self.seek(self._position + zeros)
@@ -78,7 +82,7 @@ def tar_files(name: str, buffers: Iterator[bytes]) -> Iterator[tuple[str, io.Buf
                 raise _damaged(name, "tar archive", "it ends in the middle of a file")
             yield buffer
 
-    while file.skip_zeros():  # archives can be joined end to end
+    while file.skip_zeros():  # Archives can be joined end to end.
         for member in _members(name, file):
             if member.issparse():
                 raise DataError(f"{name}: holds the sparse file {member.name!r}. Unpack it.")
@@ -87,14 +91,15 @@ def tar_files(name: str, buffers: Iterator[bytes]) -> Iterator[tuple[str, io.Buf
 
 
 def _members(name: str, file: Any) -> Iterator[tarfile.TarInfo]:
-    """Leaves `file` at the start of each member's content."""
+    """Yields each member's header, with `file` positioned at the start of its content."""
     try:
         file.expect_header()
         archive = tarfile.TarFile(fileobj=file)
         while member := archive.next():
             file.expect_content()
             yield member
-            archive.members.clear()  # type: ignore[attr-defined]  # else it keeps every header
+            # TarFile would otherwise keep every header in memory.
+            archive.members.clear()  # type: ignore[attr-defined]
             file.expect_header()
     except DataError:
         raise
@@ -139,7 +144,7 @@ def warc_texts(name: str, buffers: Iterator[bytes]) -> Iterator[tuple[int, Itera
         body = content(number, record)
         if record.rec_type == "conversion":
             yield number, body
-        for _ in body:  # whatever was not read is still checked
+        for _ in body:  # Read the rest of the record, to check that it is complete.
             pass
     if "conversion" not in kinds and kinds != {"warcinfo"}:
         raise _holds_no_text(name, "no conversion records")

@@ -1,4 +1,4 @@
-"""Chunks: pieces of an input, small enough to hand to a worker, which takes the records out."""
+"""A chunk is a unit of text input that is given to a worker, which parses its records."""
 
 import json
 import re
@@ -6,8 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import orjson
 
 from torchshards.common.errors import DataError, warn
 from torchshards.storage.remote.path import AnyPath
@@ -22,16 +20,18 @@ TOO_MANY_VALUES = f"is over the limit of {MAX_JSON_VALUES:,} JSON values in a re
 
 @dataclass(frozen=True)
 class Malformed:
+    """Stands in for a record that cannot be read. The encoder raises or counts it."""
+
     cause: str
 
 
 @dataclass(frozen=True)
 class Oversized(Malformed):
-    """A text that was dropped for its size, by code that does not know what on_error is."""
+    """Stands in for a text that was dropped for its size. on_error is yet to be applied to it."""
 
 
 OVERSIZED = Oversized("is too large")
-TOO_LARGE = Malformed("is too large")  # the same, once on_error has let it be skipped
+TOO_LARGE = Malformed("is too large")  # An oversized text that on_error="skip" has let pass.
 
 
 class Repaired(str):
@@ -40,12 +40,13 @@ class Repaired(str):
 
 @dataclass(frozen=True)
 class Place:
-    """Where an input's records are counted from."""
+    """Names a record's position in messages, such as "a.jsonl, line 7"."""
 
     name: str
     unit: str = "line"
-    start_byte: int = 0  # the lines before it are counted only for an error
-    path: AnyPath | None = None  # where to count them
+    # Reading may start inside a file. The lines before that are counted only if a message needs it.
+    start_byte: int = 0
+    path: AnyPath | None = None
 
     def at(self, number: int) -> str:
         if self.start_byte and self.path:
@@ -59,11 +60,12 @@ class Place:
 def oversized(
     where: str, options: TextOptions, way_out: str = "Split it into smaller documents"
 ) -> Malformed:
-    """What stands for a document that is too large, if such records are skipped. Else it raises."""
+    """Applies on_error to a document that is too large: raises, or warns and returns a stand-in."""
     cause = f"{where}: a document here is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB"
     if options.on_error == "raise":
         raise DataError(f'{cause}. {way_out}, or pass on_error="skip" (--on-error skip).')
-    warn(f"{cause}, so it is skipped. {way_out}.")  # one count could stand for a whole corpus
+    # Counting it is not enough, since this one document could be most of the corpus.
+    warn(f"{cause}, so it is skipped. {way_out}.")
     return TOO_LARGE
 
 
@@ -81,7 +83,7 @@ def decode(data: bytes) -> str:
 
 
 def as_value(value: Any) -> Any:
-    """A Python value as a record's value: bytes are decoded, and lone surrogates replaced."""
+    """Makes a record's value valid Unicode: decodes bytes, and replaces lone surrogates."""
     if isinstance(value, bytes):
         return decode(value)
     if isinstance(value, str) and (repaired := repair_surrogates(value)) is not value:
@@ -97,7 +99,7 @@ def not_a_document(value: Any) -> Malformed:
 
 
 def find_field(names: Sequence[Any], wanted: str) -> int | None:
-    """The field's position. Letter case and surrounding spaces count only to tell two apart."""
+    """The field's position. Without an exact match, case and surrounding spaces are ignored."""
     if wanted in names:
         return names.index(wanted)
     loose = [str(name).strip().lstrip("\ufeff").casefold() for name in names]
@@ -111,11 +113,11 @@ def no_such_field(names: Iterable[Any], wanted: str) -> str:
 
 @dataclass(frozen=True)
 class MissingField(Malformed):
-    pass
+    """Stands in for a record that lacks the text field."""
 
 
 def field_of(record: Any, wanted: str) -> Any:
-    """A record is a mapping, or else the text or ids themselves.
+    """The wanted field of a record. A record that is no mapping is itself the text or the ids.
 
     "meta.text" is the field "text" inside "meta", unless a field has that very name.
     """
@@ -137,20 +139,22 @@ def field_of(record: Any, wanted: str) -> Any:
 @dataclass(frozen=True)
 class Chunk(ABC):
     place: Place
-    first: int  # the line or record at which it starts
+    first: int  # The number of the line or record at which the chunk starts.
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """Roughly, in bytes."""
+        """The approximate size in bytes."""
 
     @abstractmethod
     def records(self, options: TextOptions) -> Iterable[tuple[int, Any]]:
-        """Each record's number, and its text, its ids, None or Malformed."""
+        """Each record's number and its value, which is text, ids, None or a Malformed."""
 
 
 @dataclass(frozen=True)
 class Values(Chunk):
+    """A chunk whose records have already been parsed."""
+
     numbered: list[tuple[int, Any]]
     bytes_held: int
 
@@ -164,6 +168,8 @@ class Values(Chunk):
 
 @dataclass(frozen=True)
 class Raw(Chunk):
+    """A chunk of UTF-8 text that the worker has yet to split into records."""
+
     data: bytes
 
     @property
@@ -173,6 +179,8 @@ class Raw(Chunk):
 
 class JsonLines(Raw):
     def records(self, options: TextOptions) -> Iterator[tuple[int, Any]]:
+        import orjson
+
         wanted = options.text_field
         is_nested = "." in wanted
         for number, line in enumerate(self.data.split(b"\n"), self.first):
@@ -191,7 +199,7 @@ class JsonLines(Raw):
 
 
 def _parse_long(number: int, line: bytes, wanted: str) -> Iterator[tuple[int, Any]]:
-    """Not with orjson, which reserves twelve times the length of its input."""
+    """Parses a long line without orjson, which reserves twelve times the length of its input."""
     if has_too_many_values(line):
         yield number, Malformed(TOO_MANY_VALUES)
     elif line := line.removeprefix(b"\xef\xbb\xbf").strip():
@@ -199,7 +207,7 @@ def _parse_long(number: int, line: bytes, wanted: str) -> Iterator[tuple[int, An
 
 
 def _parse_leniently(line: bytes, wanted: str) -> Any:
-    """For what orjson refuses: NaN, lone surrogates and invalid UTF-8."""
+    """Parses a line that orjson refuses, as it does NaN, lone surrogates and invalid UTF-8."""
     text = decode(line)
     try:
         value = field_of(json.loads(text, parse_int=_any_integer), wanted)
@@ -212,30 +220,33 @@ def _parse_leniently(line: bytes, wanted: str) -> Any:
 
 
 def _any_integer(digits: str) -> int | float:
-    return int(digits) if len(digits) < 100 else float(digits)  # int() refuses very long ones
+    return int(digits) if len(digits) < 100 else float(digits)  # int() refuses long numbers.
 
 
 class PlainText(Raw):
     def records(self, options: TextOptions) -> Iterator[tuple[int, Any]]:
         if options.marker is not None:
-            pieces = self.data.split(options.marker.encode())
+            documents = self.data.split(options.marker.encode())
         elif options.split == "paragraph":
-            pieces = PARAGRAPH_BREAK.split(self.data)
+            documents = PARAGRAPH_BREAK.split(self.data)
         elif options.split == "line":
-            pieces = self.data.split(b"\n")
+            documents = self.data.split(b"\n")
         else:
             yield self.first, decode(self.data.strip(b"\n"))
             return
         lines_between = {"line": 1, "paragraph": 2}.get(options.split, 0)
         number = self.first
-        for piece in pieces:
-            if piece and not piece.isspace():  # a blank line is no record
-                yield number, decode(piece.strip(b"\n"))
-            number += piece.count(b"\n") + lines_between
+        for document in documents:
+            if document and not document.isspace():  # Blank lines are not counted as records.
+                yield number, decode(document.strip(b"\n"))
+            number += document.count(b"\n") + lines_between
 
 
 def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Values]:
-    """Where chunks end is part of a stream's saved position, and of an iterator's hash."""
+    """Groups parsed records into chunks.
+
+    Do not change where chunks end. Saved stream states and stored hashes of iterators depend on it.
+    """
     held: list[tuple[int, Any]] = []
     first, size = 1, 0
     try:
@@ -245,9 +256,8 @@ def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Val
             )
             if isinstance(value, str | bytes) and length > MAX_DOCUMENT_BYTES:
                 value = OVERSIZED
-            if (
-                value is OVERSIZED
-            ):  # it ends the chunk, so that nothing more is read before an error
+            if value is OVERSIZED:
+                # This ends the chunk, so that nothing more is read before the error is raised.
                 length = BUFFER_BYTES
             held.append((number, value))
             size += 16 + (length if isinstance(length, int) else len(value))
@@ -255,7 +265,7 @@ def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Val
                 yield Values(place, first, held, size)
                 first, held, size = number + 1, [], 0
     except DataError:
-        if held:  # a document limit may be reached before the fault
+        if held:  # These records may reach max_documents, and then the error does not matter.
             yield Values(place, first, held, size)
         raise
     if held:

@@ -1,6 +1,6 @@
-"""A file's bytes, decompressed and turned into UTF-8 with \\n line ends.
+"""Decompresses a file and converts it to UTF-8 with \\n line ends, one buffer at a time.
 
-Invalid bytes are passed on: they are replaced, and counted, document by document.
+Invalid bytes are passed on. They are replaced later, so that each repaired document is counted.
 """
 
 import bz2
@@ -25,16 +25,12 @@ _MAGIC = {
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
 SUFFIXES = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bzip2", ".xz": "xz"}
-_MARKS = (  # UTF-32's come first, since one starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_UTF32_MARKS = (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
 
-# Another encoding's invalid bytes become one invalid UTF-8 byte, to be counted like any other.
-codecs.register_error("torchshards", lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
+# This error handler turns each undecodable sequence into a stand-in for one invalid UTF-8 byte.
+# Damage in any encoding is then repaired and counted in the same way.
+KEEP_INVALID = "torchshards"
+codecs.register_error(KEEP_INVALID, lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
 
 
 def compression_of(head: bytes) -> str | None:
@@ -42,12 +38,12 @@ def compression_of(head: bytes) -> str | None:
 
 
 def decompressed(name: str, file: io.BufferedReader) -> Iterator[bytes]:
-    """Buffers of the file's content. All but the last are BUFFER_BYTES long."""
+    """The file's content, in buffers. All but the last are BUFFER_BYTES long."""
     compression = compression_of(file.peek(16))
     promised = SUFFIXES.get("." + name.rpartition(".")[2].lower())
-    # Plain text under such a name is fine: browsers decompress as they download.
+    # Plain text may have a name like a.txt.gz, because browsers decompress as they download.
     if promised and not compression:
-        if not (head := file.peek(16)):  # an empty part that was really compressed has a header
+        if not (head := file.peek(16)):  # Compressing even an empty file writes a header.
             raise _damaged(name, promised, "it has 0 bytes; remove it if it is meant to be empty")
         if len(head) < 10 or head[:1] == b"<":
             raise _damaged(name, promised, "it has no header; is it an error page?")
@@ -76,11 +72,14 @@ def _open(compression: str, file: BinaryIO) -> Any:
         # Large dumps are often written with --long=31, which decoders refuse by default.
         return zstd().ZstdFile(file, options={zstd().DecompressionParameter.window_log_max: 31})
     decompressor = bz2.BZ2Decompressor if compression == "bzip2" else lzma.LZMADecompressor
-    return io.BufferedReader(_Streams(file, decompressor))
+    return io.BufferedReader(_JoinedStreams(file, decompressor))
 
 
-class _Streams(io.RawIOBase):
-    """Joined bzip2 or xz streams. BZ2File and LZMAFile take a damaged later one for the end."""
+class _JoinedStreams(io.RawIOBase):
+    """Reads bzip2 or xz streams that were joined end to end.
+
+    BZ2File and LZMAFile treat a damaged later stream as the end of the file, which loses data.
+    """
 
     def __init__(self, file: BinaryIO, make_decompressor: Callable[[], Any]) -> None:
         self._file, self._make = file, make_decompressor
@@ -93,7 +92,7 @@ class _Streams(io.RawIOBase):
         while True:
             data = b""
             if self._decompressor.eof:
-                data = self._decompressor.unused_data.lstrip(b"\0")  # xz allows padding
+                data = self._decompressor.unused_data.lstrip(b"\0")  # xz may pad with zeros.
                 while not data and (data := self._file.read(1 << 16)):
                     if not (data := data.lstrip(b"\0")):
                         continue
@@ -108,10 +107,10 @@ class _Streams(io.RawIOBase):
 
 
 def as_file(buffers: Iterable[bytes]) -> io.BufferedReader:
-    return io.BufferedReader(_Buffers(buffers))
+    return io.BufferedReader(_BufferReader(buffers))
 
 
-class _Buffers(io.RawIOBase):
+class _BufferReader(io.RawIOBase):
     def __init__(self, buffers: Iterable[bytes]) -> None:
         self._blocks, self._held = filter(None, buffers), memoryview(b"")
 
@@ -125,26 +124,39 @@ class _Buffers(io.RawIOBase):
         return count
 
 
-def encoding_of(head: bytes, stated: str | None) -> tuple[str, int]:
-    """The encoding, and the length of the byte order mark. A mark outranks what the user stated."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding, len(mark)
-    if stated is None and len(sample := head[:512]) >= 4:
-        for encoding, high, low in (("le", 1, 0), ("be", 0, 1)):
-            if sample[high::2].count(0) > len(sample) * 0.45 and min(sample[low::2]) >= 9:
-                return f"utf-16-{encoding}", 0
-    return f"{stated}-le" if stated in ("utf-16", "utf-32") else stated or "utf-8", 0
-
-
 def as_utf8(buffers: Iterator[bytes], stated: str | None) -> Iterator[bytes]:
+    """Converts text to UTF-8. A byte order mark overrides the encoding that the user stated."""
+    import webencodings
+
     head = next(buffers, b"")
-    encoding, mark = encoding_of(head, stated)
-    content: Iterable[bytes] = chain([head[mark:]], buffers)
-    if encoding != "utf-8":
-        texts = codecs.iterdecode(content, encoding, "torchshards")
-        content = (text.encode(errors="surrogateescape") for text in texts)
-    return with_unix_line_ends(content)
+    if is_utf8(head, stated):
+        # Decoding would move characters between buffers, and so change where chunks end.
+        return with_unix_line_ends(chain([head.removeprefix(codecs.BOM_UTF8)], buffers))
+    buffers = chain([head], buffers)
+    if head.startswith(_UTF32_MARKS):  # The web has no UTF-32, so webencodings would misread it.
+        texts = codecs.iterdecode(buffers, "utf-32", KEEP_INVALID)
+    else:
+        texts, _ = webencodings.iter_decode(buffers, _without_mark(stated), KEEP_INVALID)
+    return with_unix_line_ends(text.encode(errors="surrogateescape") for text in texts)
+
+
+def is_utf8(head: bytes, stated: str | None) -> bool:
+    """Whether a file that starts with `head` is read as UTF-8, and so needs no conversion."""
+    import webencodings
+
+    _, encoding = webencodings.decode(head[:4], _without_mark(stated))
+    return encoding.name == "utf-8" and not head.startswith(_UTF32_MARKS)
+
+
+def _without_mark(stated: str | None) -> Any:
+    """The encoding of a file that has no byte order mark.
+
+    Users state Python's names. Some mean other things on the web, where "latin-1" is cp1252.
+    """
+    import webencodings
+
+    name = f"{stated}-le" if stated in ("utf-16", "utf-32") else stated or "utf-8"
+    return webencodings.Encoding(name, codecs.lookup(name))
 
 
 def with_unix_line_ends(buffers: Iterable[bytes]) -> Iterator[bytes]:

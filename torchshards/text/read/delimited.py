@@ -1,4 +1,8 @@
-"""One column of a CSV or TSV file."""
+"""Reads one column of a CSV or TSV file.
+
+The delimiter is the one that makes the header name the wanted column. csv.Sniffer cannot do this
+job: it guesses from the data, and finds false delimiters in prose.
+"""
 
 import csv
 import io
@@ -29,14 +33,14 @@ from torchshards.text.read.options import (
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_TO_SEARCH_FOR_HEADER, _BYTES_TO_SEARCH_FOR_HEADER = 30, 1 << 20
 _INSIDE_QUOTES = re.compile(rb'[^"]*(?:""[^"]*)*')
-_PAST_A_LIMIT = "field larger than field limit"  # as csv.reader words it
+_PAST_A_LIMIT = "field larger than field limit"  # This is how csv.reader's error starts.
 _NO_QUOTING = "if quotes are just text in this file, pass quoting=False (--no-quoting)"
 
 
 def read_delimited(
     name: str, kind: str, buffers: Iterable[bytes], options: TextOptions
 ) -> Iterator[Chunk]:
-    # Only ever raised: the limit is shared by the whole process.
+    # The whole process shares this limit, so never lower it.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
     file = as_file(buffers)
     top = file.read(_BYTES_TO_SEARCH_FOR_HEADER)
@@ -56,11 +60,11 @@ def read_delimited(
 
 
 class _Lines:
-    """Lines for csv.reader, which limits the size of a cell but not that of a row."""
+    """Gives lines to csv.reader and limits the size of a row, since csv limits only cells."""
 
     def __init__(self, file: io.BufferedReader, number: int, delimiter: str, quoted: bool) -> None:
         self._file, self._delimiter, self._has_quotes = file, delimiter.encode(), quoted
-        self.number = number  # of the last line that was read
+        self.number = number  # The number of the last line that was read.
         self._at_line_end = True
         self.start_row()
 
@@ -72,7 +76,7 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        self._in_quotes = bool(self._bytes)  # only an open quote carries a row on to another line
+        self._in_quotes = bool(self._bytes)  # A row has more lines only inside a quote.
         if not (line := self._read_line(MAX_RECORD_BYTES + 1)):
             raise StopIteration
         self.number += 1
@@ -86,7 +90,7 @@ class _Lines:
         return line.decode(errors="surrogateescape")
 
     def _read_line(self, most_bytes: int) -> bytes:
-        """In a long row, lines inside a quote come many at a time, since there may be millions."""
+        """Reads a line. Inside a long quoted cell it reads many, since there may be millions."""
         if not self._in_quotes or self._bytes <= MAX_CSV_CELLS:
             return self._file.readline(most_bytes)
         inside = _INSIDE_QUOTES.match(self._file.peek())
@@ -96,12 +100,12 @@ class _Lines:
         return whole_lines + rest
 
     def _count_cells(self, text: bytes) -> None:
-        pieces = text.split(b'"') if self._has_quotes else [text]
-        self.cells += b"".join(pieces[self._in_quotes :: 2]).count(self._delimiter)
-        self._in_quotes ^= len(pieces) % 2 == 0
+        between_quotes = text.split(b'"') if self._has_quotes else [text]
+        self.cells += b"".join(between_quotes[self._in_quotes :: 2]).count(self._delimiter)
+        self._in_quotes ^= len(between_quotes) % 2 == 0
 
     def skip_row(self) -> bool:
-        """Drops the rest of a row that is too large. False if the file ends inside a quote."""
+        """Drops the rest of a row that is too large. Returns False if the file ends in a quote."""
         at_line_end = self._at_line_end
         while (self._in_quotes or not at_line_end) and (text := self._read_line(BUFFER_BYTES)):
             self.number += at_line_end
@@ -133,7 +137,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _are_titles(lines: list[str], delimiter: str, width: int) -> bool:
-    """Else the line below them is a row with a cell that happens to say "text"."""
+    """Whether `lines` look like titles above a header of `width` cells.
+
+    If they look like data, the supposed header is just a row with a cell that says "text".
+    """
     if width == 1:
         return not lines or not lines[-1].strip() or lines[-1].startswith(("#", "sep="))
     rows = (_cells(line, delimiter) for line in lines)
@@ -143,7 +150,10 @@ def _are_titles(lines: list[str], delimiter: str, width: int) -> bool:
 def _find_header(
     name: str, lines: list[str], delimiters: str, options: TextOptions
 ) -> tuple[int, str, list[str]]:
-    """The first line that names the text's column. Lines above it are titles."""
+    """Finds the first line that names the text's column. Any lines above it are titles.
+
+    Returns the number of title lines, the delimiter and the header's cells.
+    """
     seen: list[str] = []
     for number, line in enumerate(lines):
         readings = [(d, _cells(line, d)) for d in delimiters]
@@ -169,7 +179,8 @@ def _rows(
     column = find_field(header, options.text_field)
     assert column is not None
     quoting: Any = csv.QUOTE_NONE if options.quoting is False else csv.QUOTE_MINIMAL
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # as "id, text"
+    # A header like "id, text" means that a space follows every delimiter.
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     reader = csv.reader(
         lines, delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=spaced
     )
@@ -186,17 +197,17 @@ def _rows(
             if str(error).startswith(_PAST_A_LIMIT):
                 yield number, _past_a_limit(place.at(number), lines, options)
                 continue
-            if lines.number > number:  # skipping it would lose the lines it took
+            if lines.number > number:  # Skipping this row would also lose the rows it ran into.
                 raise _unclosed_quote(place.at(number), error) from None
             yield number, Malformed(f"is not valid CSV ({error}); {_NO_QUOTING}")
             continue
         if len(header) > 1 and [cell.lstrip("\ufeff").strip() for cell in cells] == names:
-            continue  # the header again, where files were joined
+            continue  # The header repeats where files were joined.
         if not any(map(str.strip, cells)) and (len(header) > 1 or cells != [""]):
-            continue  # a blank row
-        spans_lines = lines.number > number
+            continue  # The row is blank.
+        is_multiline = lines.number > number
         if (
-            spans_lines
+            is_multiline
             and delimiter == "\t"
             and options.quoting is None
             and any("\t" in cell.partition("\n")[2] for cell in cells)

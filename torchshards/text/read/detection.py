@@ -1,4 +1,4 @@
-"""Which format an input is in, going by the options, its name and its first bytes."""
+"""Decides an input's format from the options, its name and its first bytes."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from torchshards.text.read import decoding
 from torchshards.text.read.chunks import decode, find_field
 from torchshards.text.read.options import TextOptions
 
-# These format names are part of the keys that a corpus stores for its finished work.
+# Do not rename these formats. A corpus stores hashes of the names to recognise finished work.
 FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -25,11 +25,11 @@ _COMPRESSIONS = ("gzip", "zstd", "bz2", "xz")
 
 
 class NotText(DataError):
-    """The whole file is of another kind."""
+    """The file is binary, so none of it can be read as text."""
 
 
 def _suffix(name: str) -> str:
-    """Its ending, below that of its compression."""
+    """The suffix without that of any compression: ".jsonl" for a.jsonl.gz."""
     path = Path(name.lower())
     return Path(path.stem).suffix if path.suffix in decoding.SUFFIXES else path.suffix
 
@@ -39,7 +39,10 @@ def format_by_name(name: str) -> str | None:
 
 
 def is_data(name: str, wanted: str | None) -> bool:
-    """A stated format takes in files with unknown endings, and leaves out other known kinds."""
+    """Whether a file in a folder or archive is read.
+
+    If the user stated a format, files with unknown suffixes are read, and other formats are not.
+    """
     kind = format_by_name(name)
     if wanted is None:
         return kind is not None
@@ -55,7 +58,7 @@ def is_tar_name(name: str) -> bool:
 
 
 def is_archive_name(name: str) -> bool:
-    """OpenWebText's archives are named for their compression alone, as in part_data.xz."""
+    """A name like part_data.xz counts too, since OpenWebText names its tar archives that way."""
     suffix = _suffix(name)
     is_only_compressed = not suffix and Path(name.lower()).suffix in decoding.SUFFIXES
     return is_only_compressed or suffix in (*_TAR_SUFFIXES, *_WARC_SUFFIXES)
@@ -68,7 +71,7 @@ def table_format(head: bytes, options: TextOptions) -> str | None:
 
 
 def archive_format(name: str, head: bytes, options: TextOptions) -> str | None:
-    """Gives "tar", "warc" or None. `head` is the start of the decompressed content."""
+    """Returns "tar", "warc" or None. `head` is the start of the decompressed content."""
     kind = found.kind if (found := signatures.identify(head)) else None
     # The oldest tar headers have no magic number, but they too pad a name with NUL bytes.
     if kind == "tar" or (kind is None and is_tar_name(name) and 0 in head[:512]):
@@ -80,7 +83,7 @@ def archive_format(name: str, head: bytes, options: TextOptions) -> str | None:
 
 
 def check_is_text(name: str, head: bytes, options: TextOptions, in_archive: bool = False) -> None:
-    """Refuses what is surely something else, and warns of what a failed download may have left."""
+    """Refuses a file that is surely not text, and warns if it looks like a failed download."""
     signatures.refuse_lfs_pointer(name, head)
     if table := table_format(head, options):
         raise DataError(f"{name}: {table} data must be a plain file. Unpack or save it first.")
@@ -93,21 +96,24 @@ def check_is_text(name: str, head: bytes, options: TextOptions, in_archive: bool
         )
     if found and not found.is_text:
         raise NotText(str(found.error(name)))
-    # A crawl's archive holds error pages as documents, and they say nothing of its own download.
+    # A web crawl holds error pages as documents, so inside an archive they are not suspicious.
     if found and found.kind in ("html", "xml", "error reply") and not in_archive:
-        _object_to_page(name, head, options, found)
+        _check_web_page(name, head, options, found)
     if not options.format and (kind := format_by_name(name)) in ("parquet", "arrow"):
         raise DataError(f"{name}: has no {kind} header. Copy it again, or pass format=.")
 
 
-def _object_to_page(
+def _check_web_page(
     name: str, head: bytes, options: TextOptions, found: signatures.Signature
 ) -> None:
-    """A server's page or message cannot be a table or an archive, but it can be a text."""
+    """Handles a file that looks like a web page or a server's error message.
+
+    It is refused where a table or an archive was expected. As plain text it may be meant.
+    """
     kind = options.format or format_by_name(name)
     is_json = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
     if is_json and kind not in ("text", "parquet", "arrow"):
-        return  # records may have a field named "message", and a missing field has its own error
+        return  # Real records may have a field named "message". A missing field fails later.
     is_error = found.kind == "error reply"
     is_named_as_archive = _suffix(name) in (*_TAR_SUFFIXES, *_WARC_SUFFIXES, ".zip")
     is_named_as_compressed = Path(name.lower()).suffix in decoding.SUFFIXES
@@ -126,14 +132,15 @@ def _check_has_no_fields(name: str, options: TextOptions) -> None:
 
 
 def text_format(name: str, head: bytes, options: TextOptions) -> str:
+    """The format of a text file. `head` is the start of its content, converted to UTF-8."""
     kind = options.format or format_by_name(name)
     if head[:4096].count(0) > len(head[:4096]) / 100 + 1 or (kind is None and 0 in head[:4096]):
         raise NotText(
             f"{name}: is not text: it holds NUL bytes. Open token files with ts.open; for UTF-16 "
-            "or UTF-32 without a byte order mark, pass encoding= (--encoding)."
+            'or UTF-32 without a byte order mark, pass encoding= (--encoding), such as "utf-16-le".'
         )
     if kind in (None, "json", "jsonl"):
-        kind = _json_layout(head, kind)
+        kind = _json_or_jsonl(head, kind)
     if kind is None:
         cells = re.split(r"[,;\t|]", decode(head.lstrip().partition(b"\n")[0]).replace('"', ""))
         is_table = len(cells) > 1 and find_field(cells, options.text_field) is not None
@@ -144,8 +151,11 @@ def text_format(name: str, head: bytes, options: TextOptions) -> str:
     return kind or "text"
 
 
-def _json_layout(head: bytes, kind: str | None) -> str | None:
-    """JSONL is often named .json, and an array .jsonl. None if it is not JSON."""
+def _json_or_jsonl(head: bytes, kind: str | None) -> str | None:
+    """Returns "json", "jsonl", or None for neither. `kind` is what the name or options suggest.
+
+    The content decides, because JSONL files are often named .json, and JSON arrays .jsonl.
+    """
     if re.match(rb'\s*\[\s*[{"]' if kind is None else rb'\s*\[\s*([{"\[\]]|null|$)', head):
         return "json"
     if kind == "jsonl" or (kind is None and not re.match(rb'\s*\{\s*"', head)):
@@ -154,5 +164,5 @@ def _json_layout(head: bytes, kind: str | None) -> str | None:
     try:
         is_object = isinstance(json.loads(decode(first_line)), dict)
     except (ValueError, RecursionError):
-        is_object = not newline and first_line.startswith(b'{"')  # longer than the sample
+        is_object = not newline and first_line.startswith(b'{"')  # The line goes past `head`.
     return "jsonl" if is_object else "json"

@@ -1,4 +1,4 @@
-"""What the user gave as inputs -> files, and feeds that can only be read from their start."""
+"""Resolves the user's `inputs` argument into a list of files and sequential inputs."""
 
 import os
 import re
@@ -36,10 +36,10 @@ _DATASET_PREFIX = "dataset:"
 
 @dataclass(frozen=True)
 class SequentialInput:
-    """Standard input, a pipe, an iterable or a Hugging Face dataset."""
+    """An input that can only be read from its start, and whose size is not known."""
 
     name: str
-    contents: Any
+    contents: Any  # "-" for standard input, a pipe's Path, an iterable or a Hugging Face dataset.
 
     def chunks(self, options: TextOptions) -> Iterator[Chunk]:
         if isinstance(self.contents, Path):
@@ -54,7 +54,7 @@ class SequentialInput:
 
     @property
     def can_be_reread(self) -> bool:
-        """In full, by each of several processes."""
+        """Whether several processes can each read all of it."""
         return _is_dataset(self.contents) or (
             isinstance(self.contents, Sized) and not isinstance(self.contents, str | Iterator)
         )
@@ -63,10 +63,10 @@ class SequentialInput:
         items, wanted = self.contents, options.text_field
         if _is_dataset(items):
             if wanted in (items.column_names or ()):
-                items = items.select_columns([wanted])  # so that no image is decoded
-            # In a DataLoader worker, iter() would give only that worker's share of the shards.
+                items = items.select_columns([wanted])  # Other columns may hold slow images.
+            # In a DataLoader worker, iter() would give only that worker's share of the dataset.
             return (row for batch in items.iter(256) for row in _rows_of(batch))
-        if hasattr(items, "columns"):  # a data frame or table, which iterates over its columns
+        if hasattr(items, "columns"):  # Iterating over a data frame would give its columns.
             names = list(getattr(items, "column_names", items.columns))
             if (position := find_field(names, wanted)) is None:
                 raise DataError(f"{self.name}: {no_such_field(names, wanted)}.")
@@ -91,8 +91,10 @@ def _rows_of(columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
 
 @dataclass
 class Inputs:
+    """All the inputs of one call, in the order in which they are read."""
+
     entries: list[AnyPath | SequentialInput] = field(default_factory=list)
-    ignored: list[AnyPath] = field(default_factory=list)  # files in folders that are not data
+    ignored: list[AnyPath] = field(default_factory=list)  # Files in folders that are not data.
 
     @property
     def name(self) -> str:
@@ -118,14 +120,17 @@ def resolve(
     show_progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Inputs:
-    """A string is always a path, glob or URL, and so is a string in a list. Any other iterable
-    holds the documents themselves, unless it yields Path objects."""
+    """Expands folders and globs, and downloads URLs.
+
+    A string is always a path, glob or URL, and so is a string in a list. Any other iterable holds
+    the documents themselves, unless it yields Path objects.
+    """
     inputs, is_output = Inputs(), _belongs_to(output)
-    named: list[AnyPath] = []  # files given one by one, as a shell's glob gives them
+    named: list[AnyPath] = []  # Files that were listed one by one, perhaps by a shell's glob.
     for entry in _as_list(given):
         if not isinstance(entry, str | os.PathLike):
             inputs.entries.append(SequentialInput(f"the {type(entry).__name__}", entry))
-        elif entry == "":  # an unset variable, which would stand for the working folder
+        elif entry == "":  # This is probably an unset variable, and would mean the working folder.
             raise DataError('an input is an empty path. Check it, or write "." for this folder.')
         elif entry == "-":
             inputs.entries.append(SequentialInput("standard input", "-"))
@@ -166,7 +171,7 @@ def _as_list(given: Any) -> list[Any]:
         first = given[0]
         is_input = isinstance(first, str | os.PathLike | Iterator) or hasattr(first, "column_names")
         return list(given) if is_input else [given]
-    if isinstance(given, Iterator):  # such as Path.glob gives, in no fixed order
+    if isinstance(given, Iterator):  # It may come from Path.glob, whose order is not fixed.
         for first in given:
             if isinstance(first, os.PathLike):
                 files = paths.in_natural_order(map(Path, [first, *given]))
@@ -192,14 +197,14 @@ def _load_dataset(entry: str) -> Any:
     try:
         return load(rest[0] if len(rest) == 2 else None, split=rest[-1] if rest else "train")
     except ValueError:
-        # One word is a split if it can be, and else a configuration.
+        # A single word after the name was tried as a split. It may be a configuration instead.
         if len(rest) != 1 or rest[0] not in datasets.get_dataset_config_names(name):
             raise
     return load(rest[0], split="train")
 
 
 def _belongs_to(output: AnyPath | None) -> Callable[[AnyPath], bool]:
-    """So that a second run does not take the first one's output for input."""
+    """Makes a test for the corpus's own files, so that a second run does not read them as input."""
 
     def resolved(path: AnyPath | None) -> AnyPath | None:
         return path.resolve() if isinstance(path, Path) else path
@@ -215,11 +220,11 @@ def _add_selected(
     options: TextOptions,
     is_output: Callable[[AnyPath], bool],
 ) -> None:
-    """A folder or a glob. Remote files are streamed, so they need no room on disk."""
+    """Adds the files of a folder or a glob. Remote files are streamed, not downloaded first."""
     is_data = partial(_is_unpacked_data, wanted=options.format)
     root = place if isinstance(place, RemotePath) else entry
     found = selection.find(root, is_data, recursive=True, exclude=is_output)
-    # Beside other data, a folder's archives are most likely where that was unpacked from.
+    # Archives are read only if there is no other data, which was probably unpacked from them.
     if found and not found.files:
         found = selection.find(root, detection.is_archive_name, recursive=True, exclude=is_output)
     if found is None and isinstance(place, RemotePath):
@@ -245,7 +250,7 @@ def _is_unpacked_data(name: str, wanted: str | None) -> bool:
 
 
 def _warn_of_unpacked_archives(files: list[AnyPath]) -> None:
-    """`data/*` matches books.tar.gz, and also the folder that it was unpacked into."""
+    """Warns if the inputs hold both books.tar.gz and the folder that it was unpacked into."""
     if not (archives := [path for path in files if detection.is_tar_name(path.name)]):
         return
     others = [str(path) for path in files if not detection.is_tar_name(path.name)]

@@ -1,4 +1,4 @@
-"""Where a JSON value ends, and how many values it holds, without parsing it.
+"""Finds where a JSON value ends and how many values it holds, without parsing it.
 
 A parsed value takes up to thirty times the memory of its text, so a long one is measured first.
 """
@@ -21,24 +21,25 @@ _STARTS_A_VALUE = _table({b"[{,:": 1})
 
 
 class JsonExtent:
-    """Follows one string, array or object through the pieces of its text."""
+    """Follows one string, array or object through successive buffers of its text."""
 
     def __init__(self) -> None:
-        self.values = 0  # the keys of objects count too
+        self.values = 0  # The keys of objects count too.
         self._depth = 0
         self._in_string = self._after_backslash = False
 
-    def end_in(self, piece: bytes) -> int | None:
-        """The position just after the value, if it ends in this piece."""
-        if not piece:
+    def end_in(self, buffer: bytes) -> int | None:
+        """The position just after the value, if it ends in this buffer."""
+        if not buffer:
             return None
+        # Escaped characters are blanked out, so that every remaining quote starts or ends a string.
         if self._after_backslash:
-            piece = b"_" + piece[1:]
-        piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self._after_backslash = piece.endswith(b"\\")
-        if self._in_string and b'"' not in piece:
+            buffer = b"_" + buffer[1:]
+        buffer = buffer.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._after_backslash = buffer.endswith(b"\\")
+        if self._in_string and b'"' not in buffer:
             return None
-        characters = np.frombuffer(piece, np.uint8)
+        characters = np.frombuffer(buffer, np.uint8)
         in_string = np.logical_xor.accumulate(characters == ord('"')) ^ self._in_string
         outside = characters * ~in_string
         depths = self._depth + np.cumsum(_DEPTH_CHANGE[outside], dtype=np.int64)

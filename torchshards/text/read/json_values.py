@@ -1,4 +1,4 @@
-"""The records of a JSON file that does not keep one to a line."""
+"""Reads the records of a JSON file that does not have exactly one on each line."""
 
 import codecs
 import json
@@ -8,20 +8,21 @@ from itertools import chain
 
 from torchshards.common.errors import DataError
 from torchshards.text.read.chunks import TOO_MANY_VALUES, Malformed, Place, field_of, oversized
+from torchshards.text.read.decoding import KEEP_INVALID
 from torchshards.text.read.json_extent import JsonExtent
 from torchshards.text.read.options import MAX_JSON_VALUES, MAX_RECORD_BYTES, TextOptions
 
-_LONG_VALUE = 1 << 20  # in characters. A longer one is measured before it is parsed.
+_LONG_VALUE = 1 << 20  # A value of more characters than this is measured before it is parsed.
 
 
 class JsonValues:
-    """The items of a JSON array, or JSON values one after another, without reading them all."""
+    """Reads the items of a JSON array, or consecutive JSON values, holding one at a time."""
 
     _SPACE = re.compile(r"[ \t\n]*")
 
     def __init__(self, place: Place, buffers: Iterator[bytes], options: TextOptions) -> None:
         self._place, self._options = place, options
-        self._texts = codecs.iterdecode(buffers, "utf-8", "torchshards")
+        self._texts = codecs.iterdecode(buffers, "utf-8", KEEP_INVALID)
         self._text, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder()
 
@@ -71,11 +72,12 @@ class JsonValues:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                may_be_cut = (
+                # An error near the end of the text may only mean that more has to be read.
+                may_be_incomplete = (
                     error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
                 )
                 lines_in = self._text.count("\n", self._at, error.pos)
-                if may_be_cut and not is_whole:
+                if may_be_incomplete and not is_whole:
                     if len(self._text) - self._at > _LONG_VALUE:
                         if refused := self._read_long_value():
                             return refused
@@ -93,12 +95,12 @@ class JsonValues:
             return value
 
     def _read_long_value(self) -> Malformed | None:
-        """Reads on to the end of the value. One that is past a limit is dropped as it is read."""
+        """Reads to the end of the value. If it is over a limit, drops it and returns the cause."""
         extent, refused = JsonExtent(), None
         kept: list[str] = []
         size = lines = 0
         for text in chain([self._text[self._at :]], self._texts):
-            end = extent.end_in(text.encode("ascii", "replace"))  # a byte for each character
+            end = extent.end_in(text.encode("ascii", "replace"))  # One byte for each character.
             size += len(text[:end].encode(errors="replace"))
             lines += text.count("\n", 0, end)
             refused = refused or self._refusal(size, extent.values)

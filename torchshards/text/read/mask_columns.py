@@ -1,4 +1,4 @@
-"""Noticing masks beside ids that are prepared or streamed, since only the ids are kept."""
+"""Warns if tokenised input has mask columns, since `prepare` and `stream` keep only the ids."""
 
 from dataclasses import replace
 from itertools import islice
@@ -15,7 +15,7 @@ from torchshards.text.read.options import TextOptions
 from torchshards.tokens.formats import masks
 from torchshards.tokens.formats.base import Hints
 
-# What transformers and TRL save beside input_ids.
+# transformers and TRL save these columns beside input_ids.
 _COLUMNS = ("attention_mask", "labels", "completion_mask", "assistant_masks")
 _ROWS_TO_SAMPLE = 64
 
@@ -38,7 +38,10 @@ def warn_of_masks(inputs: Inputs, options: TextOptions) -> None:
 
 
 def _sample(entry: AnyPath | SequentialInput, options: TextOptions) -> NDArray[Any]:
-    """Empty if there is no such column. Any other fault is reported when the ids are read."""
+    """The integers in the first rows of a column, or none if there is no such column.
+
+    Other errors are ignored here, because reading the ids will report them.
+    """
     try:
         records = (
             record

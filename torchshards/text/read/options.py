@@ -10,10 +10,12 @@ from torchshards.text.read import filters
 
 FORMATS = ("jsonl", "json", "text", "csv", "tsv", "parquet", "arrow")
 SPLITS = ("file", "line", "paragraph")
-# About twenty times War and Peace. Tokenizers need tens of bytes of memory for each byte of text.
+# Tokenizers need tens of bytes of memory for each byte of text, so a document's size is limited.
+# The limit is about twenty times War and Peace.
 MAX_DOCUMENT_BYTES = 64 << 20
-MAX_RECORD_BYTES = MAX_DOCUMENT_BYTES + (1 << 20)  # a line or row, with its quotes and other fields
-# Each becomes a Python object, so a record of many small values is far larger once it is parsed.
+# A record is a whole line or row: the document, its quotes and any other fields.
+MAX_RECORD_BYTES = MAX_DOCUMENT_BYTES + (1 << 20)
+# Each value or cell becomes a Python object, so many small ones take far more memory once parsed.
 MAX_JSON_VALUES, MAX_CSV_CELLS = 1 << 23, 1 << 17
 
 
@@ -45,7 +47,7 @@ class TextOptions:
             raise TypeError(f"text_field must be a string, not {self.text_field!r}")
         if self.marker is not None and (not self.marker or self.split != "file"):
             raise ValueError("marker must be a non-empty string, and cannot go with split=")
-        if self.marker is not None:  # as line ends in the text are
+        if self.marker is not None:  # The text's line ends become \n, so the marker's must too.
             object.__setattr__(self, "marker", self.marker.replace("\r\n", "\n"))
         if self.delimiter is not None and len(self.delimiter) != 1:
             raise ValueError(f"delimiter must be one character, not {self.delimiter!r}")
@@ -73,8 +75,9 @@ class TextOptions:
         return cls(**given)
 
     def identity(self) -> dict[str, Any]:
-        """Leaves defaults out, so that a new option does not outdate existing corpora.
+        """The options as a corpus stores them and a stream state hashes them.
 
+        Defaults are left out, so that adding an option does not outdate existing corpora.
         The keys are stored. They are the public names of the options, which never change.
         """
         values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}

@@ -1,5 +1,9 @@
-"""A file -> its chunks. The line-based formats are read here."""
+"""Reads a file as chunks, by handing it to the reader for its format.
 
+JSONL and plain text need no reader of their own: they are only split into chunks here.
+"""
+
+import codecs
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -28,43 +32,42 @@ from torchshards.text.read.delimited import read_delimited
 from torchshards.text.read.json_values import JsonValues
 from torchshards.text.read.options import MAX_DOCUMENT_BYTES, MAX_RECORD_BYTES, TextOptions
 
-MAX_ARCHIVE_DEPTH = 3  # OpenWebText is a tar archive of compressed tar archives
+MAX_ARCHIVE_DEPTH = 3  # OpenWebText is a tar archive of compressed tar archives.
 _LONG_DOCUMENT = 100_000
 _SPLIT_IT = "Say where its documents end with split= or marker= (--split, --marker)"
-_NAMES_TO_COMPARE = 200_000
-_HOLE = bytes(4096)
-_KEPT_WHILE_SKIPPING = 1 << 16  # so that a break across two buffers is still found
+_NAMES_TO_COMPARE = 200_000  # At most this many of an archive's names are checked for splits.
+_NUL_RUN = bytes(4096)
+_KEPT_WHILE_SKIPPING = 1 << 16  # A separator may lie across two buffers.
 
 
 @dataclass(frozen=True)
 class Part:
-    """A file, or the records of it that start in bytes [start, stop)."""
+    """A whole file, or those of its records that start in bytes [start, stop)."""
 
     path: AnyPath
     start: int = 0
     stop: int | None = None
-    stamp: list[int] | None = None  # what the file was when it was hashed
+    stamp: list[int] | None = None  # The file's size, times and so on when it was hashed.
 
 
 def can_be_parted(path: AnyPath, options: TextOptions) -> bool:
-    """Whether reading can start at any byte."""
+    """Whether the file can be divided into Parts, which needs reading to start at any byte."""
     head = read_bytes(path, decoding.BUFFER_BYTES)
     if table := detection.table_format(head, options):
         return table == "parquet"
     if decoding.compression_of(head) or detection.archive_format(str(path), head, options):
         return False
-    encoding, mark = decoding.encoding_of(head, options.encoding)
-    if encoding != "utf-8" or b"\n" not in head:
+    if not decoding.is_utf8(head, options.encoding) or b"\n" not in head:
         return False
     detection.check_is_text(str(path), head, options)
-    kind = detection.text_format(str(path), head[mark:], options)
+    kind = detection.text_format(str(path), head.removeprefix(codecs.BOM_UTF8), options)
     return kind == "jsonl" or (kind == "text" and options.split == "line")
 
 
 def read_part(
     part: Part, options: TextOptions, on_bytes: Callable[[int], object]
 ) -> Iterator[Chunk]:
-    """Calls `on_bytes` with how much further into the file reading has got."""
+    """Reports progress by calling `on_bytes` with the bytes read since its last call."""
     try:
         file = part.path.open("rb")
     except OSError as error:
@@ -91,7 +94,7 @@ def read_part(
 def read_stream(
     name: str, file: io.BufferedReader, options: TextOptions, depth: int = 0
 ) -> Iterator[Chunk]:
-    """`depth` is the number of archives that it lies in."""
+    """Reads a file from start to end without seeking. It lies inside `depth` archives."""
     raw = decoding.decompressed(name, file)
     head = next(raw, b"")
     buffers = chain([head], raw)
@@ -111,9 +114,9 @@ def _read_text(name: str, buffers: Iterator[bytes], options: TextOptions) -> Ite
     if not (head := next(buffers, b"")):
         return
     kind, place = detection.text_format(name, head, options), Place(name)
-    buffers = _warning_of_holes(name, chain([head], buffers))
+    buffers = _warn_of_nul_runs(name, chain([head], buffers))
     if kind == "jsonl":
-        yield from _cut(JsonLines, place, buffers, options)
+        yield from _split_into_chunks(JsonLines, place, buffers, options)
     elif kind == "json":
         yield from in_chunks(place, JsonValues(place, buffers, options).fields())
     elif kind in ("csv", "tsv"):
@@ -124,7 +127,7 @@ def _read_text(name: str, buffers: Iterator[bytes], options: TextOptions) -> Ite
 
 def _read_plain(place: Place, buffers: Iterable[bytes], options: TextOptions) -> Iterator[Chunk]:
     marker = (options.marker or "").encode()
-    for chunk in _cut(PlainText, place, buffers, options):
+    for chunk in _split_into_chunks(PlainText, place, buffers, options):
         is_long_start = chunk.first == 1 and chunk.size > _LONG_DOCUMENT
         if is_long_start and isinstance(chunk, Raw) and marker not in chunk.data:
             warn(
@@ -136,7 +139,7 @@ def _read_plain(place: Place, buffers: Iterable[bytes], options: TextOptions) ->
 def _read_tar(
     name: str, buffers: Iterator[bytes], options: TextOptions, depth: int
 ) -> Iterator[Chunk]:
-    """Its files are chosen as those of a folder are, but come in stored order."""
+    """Chooses an archive's files by the same rule as a folder's, and reads them in stored order."""
     if depth > MAX_ARCHIVE_DEPTH:
         raise DataError(
             f"{name}: is over the limit of {MAX_ARCHIVE_DEPTH} archives inside one another. "
@@ -169,7 +172,11 @@ def _read_tar(
 def _read_member(
     name: str, file: io.BufferedReader, options: TextOptions, depth: int
 ) -> Iterator[Chunk]:
-    """One that is not text is a malformed record, since it cannot be left out of the inputs."""
+    """Reads one file of an archive.
+
+    A file that is not text becomes a malformed record, which on_error="skip" can pass over. The
+    user has no other way to leave it out.
+    """
     try:
         yield from read_stream(name, file, options, depth)
     except detection.NotText as error:
@@ -178,7 +185,10 @@ def _read_member(
 
 
 def _held_out_among(files: list[PurePosixPath]) -> str:
-    """The title of a book or a page can hold any word, so a few such names mean nothing."""
+    """Names a training file and a held-out file among `files`, or returns "".
+
+    The title of a book can hold a word like "test", so at least half the names must state a split.
+    """
     return (
         splits.two_splits(files)
         if 2 * splits.stated_splits(files).count(None) <= len(files)
@@ -186,10 +196,10 @@ def _held_out_among(files: list[PurePosixPath]) -> str:
     )
 
 
-def _warning_of_holes(name: str, buffers: Iterable[bytes]) -> Iterator[bytes]:
+def _warn_of_nul_runs(name: str, buffers: Iterable[bytes]) -> Iterator[bytes]:
     has_warned = False
     for buffer in buffers:
-        if not has_warned and 0 in buffer and _HOLE in buffer:
+        if not has_warned and 0 in buffer and _NUL_RUN in buffer:
             warn(
                 f"{name}: holds a long run of NUL bytes, as an interrupted copy or download "
                 "leaves. If it is not meant, copy the file again."
@@ -199,9 +209,10 @@ def _warning_of_holes(name: str, buffers: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _read_range(part: Part, file: io.BufferedReader, options: TextOptions) -> Iterator[Chunk]:
+    """Reads the lines that start within the part. The file is uncompressed UTF-8."""
     assert part.stop is not None
     name, head = str(part.path), file.read(decoding.BUFFER_BYTES)
-    mark = decoding.encoding_of(head, None)[1]
+    mark = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     kind = JsonLines if detection.text_format(name, head[mark:], options) == "jsonl" else PlainText
 
     def line_start_from(position: int) -> int:
@@ -214,15 +225,15 @@ def _read_range(part: Part, file: io.BufferedReader, options: TextOptions) -> It
     stop = line_start_from(part.stop)
     start = file.seek(line_start_from(part.start) if part.start else mark)
     sizes = range(stop - start, 0, -decoding.BUFFER_BYTES)
-    buffers = _warning_of_holes(
+    buffers = _warn_of_nul_runs(
         name, (file.read(min(size, decoding.BUFFER_BYTES)) for size in sizes)
     )
     place = Place(name, start_byte=start, path=part.path)
-    yield from _cut(kind, place, decoding.with_unix_line_ends(buffers), options)
+    yield from _split_into_chunks(kind, place, decoding.with_unix_line_ends(buffers), options)
 
 
-def _break_of(kind: type[Raw], options: TextOptions) -> bytes | re.Pattern[bytes] | None:
-    """What parts documents. None if all the text is one."""
+def _separator_of(kind: type[Raw], options: TextOptions) -> bytes | re.Pattern[bytes] | None:
+    """What separates documents, or None if the whole text is one document."""
     if kind is JsonLines or options.split == "line":
         return b"\n"
     if options.split == "paragraph":
@@ -231,32 +242,35 @@ def _break_of(kind: type[Raw], options: TextOptions) -> bytes | re.Pattern[bytes
 
 
 def _after_first(separator: bytes | re.Pattern[bytes] | None, data: bytes) -> int:
-    """Where the second document starts, or 0."""
+    """Where the second document starts, or 0 if there is no separator in `data`."""
     pattern = re.compile(re.escape(separator)) if isinstance(separator, bytes) else separator
     return found.end() if pattern and (found := pattern.search(data)) else 0
 
 
 def _after_last(separator: bytes | re.Pattern[bytes] | None, data: bytes) -> int:
-    """Where the last complete document ends, or 0."""
+    """Where the last complete document ends, or 0 if there is no separator in `data`."""
     if separator == b"\n":
         return data.rfind(b"\n") + 1
     if isinstance(separator, bytes):
-        # From the left, as the split will be: a marker such as "===" can overlap itself.
+        # A marker such as "===" can overlap itself, so search from the left as PlainText does.
         return len(data) - len(data.split(separator)[-1])
     return max((found.end() for found in separator.finditer(data)), default=0) if separator else 0
 
 
-def _cut(
+def _split_into_chunks(
     kind: type[Raw], place: Place, buffers: Iterable[bytes], options: TextOptions
 ) -> Iterator[Chunk]:
-    """Where chunks end is part of a stream's saved position, and of a pipe's hash."""
-    separator, buffers = _break_of(kind, options), iter(buffers)
+    """Splits text into chunks of whole documents.
+
+    Do not change where chunks end. Saved stream states and the stored hashes of pipes depend on it.
+    """
+    separator, buffers = _separator_of(kind, options), iter(buffers)
     way_out = _SPLIT_IT if kind is PlainText else "Split it into smaller documents"
-    line, pending, held, look_at = 1, [], 0, decoding.BUFFER_BYTES // 2
+    line, pending, held, search_at = 1, [], 0, decoding.BUFFER_BYTES // 2
     for buffer in buffers:
         pending.append(buffer)
         held += len(buffer)
-        if held < min(look_at, MAX_DOCUMENT_BYTES):
+        if held < min(search_at, MAX_DOCUMENT_BYTES):
             continue
         data = b"".join(pending)
         if end := _after_last(separator, data):
@@ -268,8 +282,8 @@ def _cut(
             lines, data = _skip_document(separator, data, buffers)
             line += lines
         pending, held = [data], len(data)
-        # Doubling, so that a long document is not searched again at every buffer.
-        look_at = max(2 * held, decoding.BUFFER_BYTES // 2)
+        # The threshold doubles, so that a long document is not searched again at every buffer.
+        search_at = max(2 * held, decoding.BUFFER_BYTES // 2)
     if held:
         yield kind(place, line, b"".join(pending))
 
@@ -277,7 +291,7 @@ def _cut(
 def _skip_document(
     separator: bytes | re.Pattern[bytes] | None, data: bytes, buffers: Iterator[bytes]
 ) -> tuple[int, bytes]:
-    """How many line ends the document that `data` starts takes up, and the text after it."""
+    """Skips the document that `data` starts. Returns its count of lines and the text after it."""
     lines = data.count(b"\n")
     for buffer in buffers:
         data = data[-_KEPT_WHILE_SKIPPING:] + buffer

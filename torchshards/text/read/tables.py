@@ -1,4 +1,4 @@
-"""One column of a Parquet or Arrow file."""
+"""Reads one column of a Parquet or Arrow file."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -25,7 +25,7 @@ _ROWS_AT_A_TIME = 256
 _END_OF_STREAM = bytes(4)
 # A page or batch is refused if it is both this large and this many times its stored size.
 MAX_UNPACKED_BYTES, MAX_EXPANSION = 256 << 20, 100
-_USUAL_EXPANSION = 10  # prose compresses less than this
+_USUAL_EXPANSION = 10  # Prose compresses by a smaller factor than this.
 _BYTES_PER_ID = 8
 
 
@@ -37,7 +37,10 @@ def read_columnar(
     options: TextOptions,
     on_bytes: Callable[[int], object],
 ) -> Iterator[Chunk]:
-    """Of a Parquet file, the row groups whose share of its bytes starts in [start, stop)."""
+    """Reads a whole Arrow file, or the row groups of a Parquet file that start in [start, stop).
+
+    A row group's start is estimated from its first row, as if all rows had the same size.
+    """
     pyarrow = extras.require("pyarrow", f"Reading {path}")
 
     def rows() -> Iterator[tuple[int, Any]]:
@@ -61,7 +64,7 @@ def read_columnar(
 
 
 def _field_names(path: AnyPath, schema: Any, wanted: str) -> list[str]:
-    """The text's column, and then the fields of structs that lead down to it."""
+    """The path to the wanted field: a column's name, then the names of any nested struct fields."""
     pyarrow = extras.require("pyarrow", f"Reading {path}")
     fields, rest = list(schema), wanted
     above: list[str] = []
@@ -78,7 +81,8 @@ def _field_names(path: AnyPath, schema: Any, wanted: str) -> list[str]:
 def _column(batch: Any, names: list[str]) -> Any:
     column = batch.column(names[0])
     for name in names[1:]:
-        column = column.flatten()[column.type.get_field_index(name)]  # null where its struct is
+        # Unlike field(), flatten() gives null where the struct itself is null.
+        column = column.flatten()[column.type.get_field_index(name)]
     return column
 
 
@@ -134,11 +138,12 @@ def _row_bytes(path: AnyPath, file: Any, column: Any, rows: int) -> float:
         return allowance
     pages = unpacked_sizes.parquet_pages(file, column)
     if unpacked <= max(MAX_DOCUMENT_BYTES, _USUAL_EXPANSION * stored):
-        pages = islice(pages, 1)  # the dictionary, any value of which every row may repeat
+        # Only the dictionary page is a risk here, since every row may repeat its largest value.
+        pages = islice(pages, 1)
     for page in pages:
         page_bytes = max(page.unpacked_bytes, _BYTES_PER_ID * page.values)
         _check_expansion(path, "a page", page.stored_bytes, page_bytes)
-        # A page that shrank unusually may be one huge value among many small ones.
+        # A page that compressed unusually well may hold one huge value among many small ones.
         is_usual = page.unpacked_bytes <= _USUAL_EXPANSION * page.stored_bytes
         allowance = max(allowance, page.unpacked_bytes / (max(1, page.values) if is_usual else 1))
     return allowance
@@ -168,7 +173,7 @@ def _arrow_rows(
 
 
 def _values(column: Any) -> Iterator[Any]:
-    """Long values are converted one at a time, so that only one is ever copied."""
+    """The column as Python values. Long ones are converted one at a time, to bound memory."""
     types = extras.require("pyarrow.types", "Reading a table")
     is_coded = types.is_dictionary(column.type)
     # pyarrow cannot decode a dictionary of string views, which is how Polars writes a Categorical.
@@ -194,7 +199,7 @@ def _values(column: Any) -> Iterator[Any]:
 def _as_python(column: Any) -> list[Any]:
     pyarrow = extras.require("pyarrow", "Reading a table")
     if column.type in (pyarrow.string(), pyarrow.large_string()):
-        column = column.cast(pyarrow.large_binary())  # to_pylist raises on invalid UTF-8
+        column = column.cast(pyarrow.large_binary())  # to_pylist raises on invalid UTF-8.
     elif hasattr(column.type, "value_type") and pyarrow.types.is_integer(column.type.value_type):
         ids = column.flatten()
         if not column.null_count and not ids.null_count:

@@ -23,6 +23,7 @@ def parquet_pages(file: Any, column: Any) -> Iterator[Page]:
     while position < stop:
         reader = _ThriftReader(file, position)
         try:
+            # The field numbers are those of PageHeader in parquet.thrift.
             header = reader.read_struct(depth=0)
             details = header.get(5) or header.get(7) or header.get(8) or {1: 0}
             page = Page(int(header[3]), int(header[2]), int(details[1]))
@@ -45,7 +46,7 @@ class _ThriftReader:
         self._held, self._held_from = b"", position
 
     def read_struct(self, depth: int) -> dict[int, Any]:
-        """Its integers and structs, by field number."""
+        """Reads a struct, and returns its integers and nested structs by field number."""
         fields: dict[int, Any] = {}
         number = 0
         while heading := self._byte():
@@ -83,7 +84,7 @@ class _ThriftReader:
 
 
 def _read_at(file: Any, position: int, count: int) -> bytes:
-    """Leaves the file's own position as it was."""
+    """Reads at a position, and leaves the file's own position as it was."""
     if not 0 <= position <= file.size() or count < 0:
         raise OSError("it points outside itself")
     before = file.tell()
@@ -110,27 +111,27 @@ class _FlatTable(NamedTuple):
         offset: int = struct.unpack_from("<H", self.data, vtable + 4 + 2 * field)[0]
         return self.start + offset if offset else None
 
-    def number(self, field: int, layout: str) -> int:
+    def number(self, field: int, struct_format: str) -> int:
         place = self._place(field)
-        return 0 if place is None else int(struct.unpack_from(layout, self.data, place)[0])
+        return 0 if place is None else int(struct.unpack_from(struct_format, self.data, place)[0])
 
     def table(self, field: int) -> "_FlatTable | None":
         if (place := self._place(field)) is None:
             return None
         return _FlatTable(self.data, place + struct.unpack_from("<I", self.data, place)[0])
 
-    def structs(self, field: int, layout: str) -> list[tuple[int, ...]]:
+    def structs(self, field: int, struct_format: str) -> list[tuple[int, ...]]:
         if (vector := self.table(field)) is None:
             return []
-        size = struct.unpack_from("<I", self.data, vector.start)[0] * struct.calcsize(layout)
-        return list(struct.iter_unpack(layout, self.data[vector.start + 4 :][:size]))
+        size = struct.unpack_from("<I", self.data, vector.start)[0] * struct.calcsize(struct_format)
+        return list(struct.iter_unpack(struct_format, self.data[vector.start + 4 :][:size]))
 
 
 _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 
 
 def arrow_batches(file: Any) -> Iterator[tuple[int, int]]:
-    """The stored and the unpacked size of each batch. It stops if they are not compressed."""
+    """The stored and the unpacked size of each batch, up to the first that is not compressed."""
     try:
         for message, body_start in _arrow_messages(file):
             kind, batch = message.number(1, "B"), message.table(2)
@@ -164,7 +165,7 @@ def _arrow_messages(file: Any) -> Iterator[tuple[_FlatTable, int]]:
 
 
 def _arrow_message(file: Any, start: int) -> tuple[_FlatTable, int] | None:
-    if _read_at(file, start, 4) == b"\xff\xff\xff\xff":  # older writers leave this marker out
+    if _read_at(file, start, 4) == b"\xff\xff\xff\xff":  # Older writers leave this marker out.
         start += 4
     (size,) = struct.unpack("<i", _read_at(file, start, 4))
     return (_FlatTable.root(_read_at(file, start + 4, size)), start + 4 + size) if size else None
