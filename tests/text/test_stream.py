@@ -1,5 +1,6 @@
 import json
 import threading
+import traceback
 from itertools import islice
 
 import pytest
@@ -50,7 +51,7 @@ def test_the_shuffle_is_seeded_and_new_each_epoch(files):
     assert rows_of(stream) == second
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_ranks_and_workers_share_without_duplicates_and_end_together(files, workers):
     streams = [
         ts.stream(files, "bytes", 500, rows="documents", rank=r, world_size=7) for r in range(7)
@@ -67,7 +68,8 @@ def test_ranks_and_workers_share_without_duplicates_and_end_together(files, work
 
 
 @pytest.mark.parametrize(
-    ("rows", "length"), [("windows", 300), ("windows", 2500), ("documents", 20)]
+    ("rows", "length"),
+    [("windows", 300), ("windows", 2500), pytest.param("documents", 20, marks=pytest.mark.slow)],
 )
 def test_resuming_after_every_step_on_any_world_size_gives_the_unbroken_run(files, rows, length):
     def make(**options):
@@ -117,8 +119,9 @@ def test_leaving_early_ends_the_thread(files):
 
 def test_an_iterator_is_neither_shared_nor_read_twice():
     stream = ts.stream(iter(TEXTS), "bytes", 8)
-    with pytest.raises(ts.DataError, match="num_workers=0"):
+    with pytest.raises(ts.DataError, match="num_workers=0") as refusal:
         list(DataLoader(stream, num_workers=2))
+    traceback.clear_frames(refusal.tb)  # Workers left to the garbage collector take 10 s to end.
     next(iter(stream))
     with pytest.raises(ts.DataError, match="only once"):
         iter(stream)

@@ -1,10 +1,11 @@
-"""Rows straight from text, with no preparation."""
+"""Tokenises text into rows while a model trains, with no prepared corpus."""
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -17,9 +18,10 @@ from torchshards.common.errors import DataError, warn
 from torchshards.common.ranks import resolve_rank, warn_if_no_longer_alone
 from torchshards.order.state_checksum import StateFormat
 from torchshards.storage.remote.path import AnyPath
-from torchshards.text.accelerate_check import processes_sharing_the_caller
+from torchshards.text.accelerate_check import accelerate_sharing
 from torchshards.text.background import in_background, until_stopped
 from torchshards.text.encoder import Encoder, bundles
+from torchshards.text.read import filters
 from torchshards.text.read.inputs import Inputs, SequentialInput, chunks_of, resolve
 from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
@@ -30,21 +32,36 @@ from torchshards.tokens.shards import sample_of
 _STATE = StateFormat(
     "torchshards-stream-state", "stream state", ("cursor", "worker", "worker_ended", "run")
 )
-_STORED_CURSOR = ("epoch", "bundle", "offset", "buffer", "used")  # in the order of _Cursor's fields
-_IN_WORKERS, _EPOCH, _CALLS = range(3)
-# Files are shuffled, so how many bundles an epoch has can vary a little.
+# A state stores the cursor's fields under these keys, which must never change.
+_STORED_CURSOR = ("epoch", "bundle", "offset", "buffer", "used")
+# These are the slots of the tensor that a stream shares with its DataLoader workers.
+_IS_READ_BY_WORKERS, _CHOSEN_EPOCH, _SET_EPOCH_CALLS = range(3)
+# With little text, a worker may get no bundle in one epoch and one in the next, because the files
+# are shuffled. It stops only after this many empty epochs in a row.
 _EMPTY_EPOCHS_TO_GIVE_UP = 50
 Item = TypeVar("Item")
 
 
-class _Cursor(NamedTuple):
-    """The buffer being handed out starts `offset` tokens (or documents) into `bundle`."""
+@dataclass(frozen=True)
+class _Cursor:
+    """A position in the stream: where the current shuffle buffer starts, and how much is used.
+
+    A bundle is a group of chunks that are tokenised together.
+    """
 
     epoch: int = 0
-    bundle: int = 0
-    offset: int = 0
-    buffer: int = 0
-    used: int = 0  # rows of that buffer, on all ranks together
+    bundle: int = 0  # The shuffle buffer starts in this one of the worker's bundles,
+    offset: int = 0  # after this many of its tokens, or of its documents with rows="documents".
+    buffer: int = 0  # The number of the shuffle buffer within the epoch.
+    used: int = 0  # How many of its rows have been handed out, on all ranks together.
+
+    def counts(self) -> tuple[int, ...]:
+        """The fields, in the order of _STORED_CURSOR."""
+        return self.epoch, self.bundle, self.offset, self.buffer, self.used
+
+    @property
+    def is_inside_epoch(self) -> bool:
+        return self != _Cursor(self.epoch)
 
 
 def stream(
@@ -66,7 +83,7 @@ def stream(
     `epochs` are as for a Loader. Every rank gets the same number of rows.
 
     Args:
-        rows: windows of exactly `seq_len` tokens, or documents cut to at most that, keeping EOS.
+        rows: windows of exactly `seq_len` tokens, or documents truncated to that, keeping EOS.
         shuffle_buffer: this many rows are shuffled at a time, and the files' order each epoch.
             0 keeps the text's order.
     """
@@ -89,10 +106,10 @@ def stream(
 
 
 class TextStream(IterableDataset[torch.Tensor]):
-    """Get one from `stream`.
+    """Rows that are tokenised from text as they are needed. Get one from `stream`.
 
-    DataLoader workers share out the text. Each rank tokenises all of it and keeps its own rows:
-    that makes ranks end together, and resume on any world size, with no communication.
+    Each rank tokenises all the text and keeps its own rows. So ranks end together, and resume on
+    any world size, with no communication. A rank's DataLoader workers divide the text between them.
     """
 
     _world_size_was_given = True
@@ -112,6 +129,7 @@ class TextStream(IterableDataset[torch.Tensor]):
         files = [entry for entry in inputs.entries if isinstance(entry, AnyPath)]
         samples = [sample_of(file, 3) for file in files]
         tokenizer = encoder.tokenizer
+        # A state is loaded only if it was saved with the same values here.
         self._run = settings | {
             "inputs": fingerprint.of_json([len(inputs.entries), samples])[:32],
             "tokenizer": fingerprint.of_json(
@@ -120,9 +138,10 @@ class TextStream(IterableDataset[torch.Tensor]):
             "options": fingerprint.of_json(encoder.options.identity())[:32],
         }
         self._cursor = _Cursor()
+        # From loading a state until reading starts, this is the worker that saved the state.
         self._saved_by: list[int] | None = None
         self._worker_ended = self._started = False
-        # Shared with DataLoader workers: whether they are reading, and set_epoch's calls.
+        # DataLoader workers read copies of this stream, and communicate with it through this.
         self._shared = torch.zeros(3, dtype=torch.int64, device="cpu")
         self._shared.share_memory_()  # type: ignore[no-untyped-call]
         self._calls_seen = 0
@@ -132,13 +151,14 @@ class TextStream(IterableDataset[torch.Tensor]):
 
         A DataLoader with workers needs it, since they read copies of this stream.
         """
-        self._check_is_shared_once()  # Accelerate calls this before it starts any workers
-        self._shared[_EPOCH] = arguments.integer("epoch", epoch)
-        self._shared[_CALLS] += 1
+        self._check_is_shared_once()  # Accelerate calls set_epoch before it starts any workers.
+        self._shared[_CHOSEN_EPOCH] = arguments.integer("epoch", epoch)
+        self._shared[_SET_EPOCH_CALLS] += 1
         self._follow_set_epoch()
 
     def _follow_set_epoch(self) -> None:
-        epoch, calls = int(self._shared[_EPOCH]), int(self._shared[_CALLS])
+        """Applies the latest call of set_epoch, which may have been made in another process."""
+        epoch, calls = int(self._shared[_CHOSEN_EPOCH]), int(self._shared[_SET_EPOCH_CALLS])
         if calls != self._calls_seen and not (self._saved_by and self._cursor.epoch == epoch):
             if self._saved_by and epoch < self._cursor.epoch:
                 warn(
@@ -151,14 +171,14 @@ class TextStream(IterableDataset[torch.Tensor]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last row handed out: small, JSON, and equal on all ranks."""
-        if get_worker_info() is None and self._shared[_IN_WORKERS]:
+        if get_worker_info() is None and self._shared[_IS_READ_BY_WORKERS]:
             raise RuntimeError(
                 "DataLoader workers are reading this stream, so only they know its position. "
                 "Use num_workers=0 (tokenising runs in the background anyway), or torchdata's "
                 "StatefulDataLoader and its state_dict."
             )
         position = {
-            "cursor": dict(zip(_STORED_CURSOR, self._cursor, strict=True)),
+            "cursor": dict(zip(_STORED_CURSOR, self._cursor.counts(), strict=True)),
             "worker": list(self._saved_by or _worker()),
             "worker_ended": self._worker_ended,
         }
@@ -176,7 +196,13 @@ class TextStream(IterableDataset[torch.Tensor]):
             if number >= workers or state["worker_ended"] not in (False, True):
                 raise ValueError("its worker is not valid")
             differing = [key for key, value in self._run.items() if state["run"][key] != value]
-        if differing:
+        if differing == ["options"] and self._filter_hash_may_be_outdated(state_dict["version"]):
+            warn(
+                f"{self._inputs.name}: the state's text options cannot be checked, because an "
+                "earlier torchshards saved it and the filter uses a torchshards object. Make sure "
+                "that the filter and the other text options are those of the saved run."
+            )
+        elif differing:
             raise DataError(
                 f"{self._inputs.name}: the state was saved with other {', '.join(differing)}. Use "
                 "the data and settings of the saved run, or start a new one without the state."
@@ -184,32 +210,54 @@ class TextStream(IterableDataset[torch.Tensor]):
         self._cursor, self._saved_by = _Cursor(*counts), [number, workers]
         self._worker_ended = bool(state["worker_ended"])
 
+    def _filter_hash_may_be_outdated(self, state_version: int) -> bool:
+        """Version 1 hashed a filter's tokenizer or corpus in a way that cannot be repeated."""
+        keep = self._encoder.options.filter
+        return state_version == 1 and keep is not None and filters.uses_torchshards_objects(keep)
+
     def _check_is_shared_once(self) -> bool:
-        """Whether Accelerate shares out the rows. If the stream does too, most would be lost."""
-        processes = processes_sharing_the_caller()
-        if processes > 1 and self._world_size > 1:
-            message = (
-                f"{self._inputs.name}: this stream keeps one row in {self._world_size} for its "
-                f"rank, and Accelerate shares those between {processes} processes again, so the "
-                "others are never read. Pass world_size=1 to ts.stream, or do not give its "
-                "DataLoader to accelerator.prepare."
+        """Raises or warns if both the stream and Accelerate divide the rows between processes.
+
+        Returns whether Accelerate is known to divide them.
+        """
+        sharing = accelerate_sharing(self)
+        if sharing and self._world_size > 1:
+            cause = (
+                f"{self._inputs.name}: this stream keeps one row in {self._world_size} for its rank"
             )
-            if not self._world_size_was_given or self._world_size == processes:
+            way_out = (
+                "Pass world_size=1 to ts.stream, or do not give its DataLoader to "
+                "accelerator.prepare."
+            )
+            again = f"Accelerate shares those between {sharing.processes} processes again"
+            if not sharing.is_certain:
+                warn(
+                    f"{cause}. If a prepared DataLoader reads it through another dataset, {again}, "
+                    f"so the others are never read. {way_out}"
+                )
+                return False
+            message = f"{cause}, and {again}, so the others are never read. {way_out}"
+            if not self._world_size_was_given or self._world_size == sharing.processes:
                 raise DataError(message)
-            warn(message)
-        return processes > 1
+            warn(message)  # The user may be dividing the text between several jobs.
+        return sharing is not None and sharing.is_certain
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned DataLoader worker cannot see Accelerate's DataLoader, so check on its behalf.
+        self._check_is_shared_once()
+        return vars(self)
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         is_shared_outside = self._check_is_shared_once()
         if self._world_size == 1 and not (self._world_size_was_given or is_shared_outside):
             warn_if_no_longer_alone("stream")
         worker = _worker()
-        self._shared[_IN_WORKERS] = get_worker_info() is not None
+        self._shared[_IS_READ_BY_WORKERS] = get_worker_info() is not None
         self._follow_set_epoch()
         for entry in self._inputs.entries:
             if isinstance(entry, SequentialInput) and not entry.can_be_reread:
                 self._check_single_reading(entry, worker[1])
-        if self._saved_by not in (None, worker) and any(self._cursor[1:]):
+        if self._saved_by not in (None, worker) and self._cursor.is_inside_epoch:
             raise DataError(
                 f"the stream state was saved by worker {self._saved_by} (number, count) and cannot "
                 f"be resumed by {worker}. Use the same num_workers as the saved run."
@@ -228,23 +276,26 @@ class TextStream(IterableDataset[torch.Tensor]):
             raise DataError(f"{entry.name}: can be read only once. Keep the first iter() of it.")
 
     def _rows(self, worker: int, workers: int) -> Iterator[torch.Tensor]:
+        self._check_is_shared_once()  # A stateful DataLoader calls iter() before its loop starts.
         epochs, empty_epochs, self._started = self._epochs, 0, True
         end = None if epochs is None else (self._cursor.epoch // epochs + 1) * epochs
         while self._cursor.epoch != end:
             start, handed_out = self._cursor, False
-            with closing(in_background(self._buffers(start, worker, workers))) as buffers:
+            with closing(in_background(self._shuffle_buffers(start, worker, workers))) as buffers:
                 rows = (
-                    (cursor._replace(used=used + 1), buffer[used])
+                    (cursor, used + 1, buffer[used])
                     for cursor, buffer in buffers
                     for used in range(cursor.used, len(buffer))
                 )
-                # A last group too small to give every rank a row is dropped.
+                # A group has one row for each rank. A last group that is short is dropped.
                 while len(group := list(islice(rows, self._world_size))) == self._world_size:
-                    self._cursor, handed_out = group[-1][0], True
-                    yield torch.from_numpy(group[self._rank][1].astype(np.int64))
+                    last, used, _ = group[-1]
+                    self._cursor = _Cursor(last.epoch, last.bundle, last.offset, last.buffer, used)
+                    handed_out = True
+                    yield torch.from_numpy(group[self._rank][2].astype(np.int64))
             self._cursor = _Cursor(start.epoch + 1)
-            empty_epochs = 0 if handed_out or any(start[1:]) else empty_epochs + 1
-            if empty_epochs == _EMPTY_EPOCHS_TO_GIVE_UP:  # the text does not reach this worker
+            empty_epochs = 0 if handed_out or start.is_inside_epoch else empty_epochs + 1
+            if empty_epochs == _EMPTY_EPOCHS_TO_GIVE_UP:  # There is no text for this worker.
                 break
             if empty_epochs and not worker:
                 raise DataError(
@@ -261,27 +312,29 @@ class TextStream(IterableDataset[torch.Tensor]):
         order = _C.Order(len(items), _C.Shuffle.feistel, seed).rows(0, 0, len(items))
         return [items[i] for i in order.tolist()]
 
-    def _buffers(
+    def _shuffle_buffers(
         self, start: _Cursor, worker: int, workers: int
     ) -> Generator[tuple[_Cursor, list[NDArray[Any]]], None, None]:
-        rows = self._cut(start, worker, workers)
+        """Yields the shuffled rows of each shuffle buffer, with a cursor that points at it."""
+        rows = self._rows_in_text_order(start, worker, workers)
         size, cursor = self._settings["shuffle_buffer"] or 64, start
         while placed := list(islice(rows, size)):
-            cursor = cursor._replace(bundle=placed[0][0], offset=placed[0][1])
+            cursor = replace(cursor, bundle=placed[0][0], offset=placed[0][1])
             buffer = [row for _, _, row in placed]
             yield cursor, self._shuffled(buffer, start.epoch, worker, cursor.buffer)
-            cursor = cursor._replace(buffer=cursor.buffer + 1, used=0)
+            cursor = replace(cursor, buffer=cursor.buffer + 1, used=0)
 
-    def _cut(
+    def _rows_in_text_order(
         self, start: _Cursor, worker: int, workers: int
     ) -> Iterator[tuple[int, int, NDArray[Any]]]:
-        """Each row from `start` on, after the bundle and offset at which it starts."""
+        """Yields (bundle, offset, row) for each row from `start` on. The row starts there."""
         encoder, length = self._encoder, self._settings["seq_len"]
         assert encoder.tokenizer is not None
         encoder.tokenizer._prepare_for_bulk()
         entries = self._shuffled(self._inputs.entries, start.epoch)
         chunks = (chunk for entry in entries for chunk in chunks_of(entry, encoder.options))
         own = islice(bundles(until_stopped(chunks)), worker + start.bundle * workers, None, workers)
+        # `carried` holds the tokens left over from earlier bundles, which start at `origin`.
         carried, origin = np.zeros(0, encoder.dtype), (start.bundle, start.offset)
         for number, bundle in enumerate(own, start.bundle):
             encoded = encoder.encode(bundle)[0]
@@ -302,5 +355,6 @@ class TextStream(IterableDataset[torch.Tensor]):
 
 
 def _worker() -> list[int]:
+    """This DataLoader worker's number, and how many there are."""
     info = get_worker_info()
     return [info.id, info.num_workers] if info else [0, 1]
