@@ -1,5 +1,5 @@
-// Loads the next rows into the CPU's cache a line at a time, between the stores of the present
-// ones. Shuffled rows wait for memory and widening waits for stores, so the two overlap well.
+// Loads the next rows into the CPU's cache, a line at a time, while the current rows are written.
+// Reading shuffled rows is bound by memory latency and widening them by stores, so the two overlap.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 
 namespace torchshards {
 
-// Into the second-level cache. Without the asm, GCC deletes calls of functions that only prefetch.
+// Prefetches into the L2 cache. Without the asm, GCC deletes calls of functions that only prefetch.
 inline void prefetch(const void* address) {
   __builtin_prefetch(address, /*write=*/0, /*locality=*/2);
   asm volatile("");
@@ -22,7 +22,7 @@ class CachePrefetcher {
   CachePrefetcher() = default;
   CachePrefetcher(const Bytes* ranges, size_t count) : next_(ranges), last_(ranges + count) {}
 
-  // One line.
+  // Prefetches the next cache line.
   void step() {
     if (at_ >= end_) {
       if (next_ == last_) return;
@@ -33,6 +33,7 @@ class CachePrefetcher {
     at_ += 64;
   }
 
+  // Prefetches all that is left.
   void finish() {
     while (at_ < end_ || next_ != last_) step();
   }

@@ -14,7 +14,7 @@ namespace {
 
 using Tables = std::array<std::array<uint32_t, 256>, 8>;
 
-// Table k is for a byte that k more follow.
+// Tables for slicing by 8. Table k gives the effect of a byte that is followed by k more.
 constexpr Tables kTables = [] {
   Tables tables = {};
   for (uint32_t byte = 0; byte < 256; ++byte) {
@@ -45,7 +45,8 @@ uint32_t add_words(uint32_t crc, const uint8_t* data, size_t words) {
 #ifdef __x86_64__
 constexpr size_t kLaneWords = 64;
 
-// Table k gives what byte k of a checksum turns into over a lane of zeros.
+// Tables that advance a checksum over a lane of zeros, one for each of its bytes. They combine the
+// checksums of consecutive lanes.
 const auto kSkipLane = [] {
   const uint8_t zeros[8 * kLaneWords] = {};
   std::array<std::array<uint32_t, 256>, 4> tables = {};
@@ -63,7 +64,8 @@ uint32_t skip_lane(uint64_t crc) {
   return skipped;
 }
 
-// In three lanes, since the instruction takes three cycles but can start in every one.
+// The CRC instruction takes three cycles, but one can start in every cycle. So this checksums three
+// lanes of the data side by side.
 __attribute__((target("avx2"))) uint32_t add_words_avx2(uint64_t crc, const uint8_t* data,
                                                         size_t words) {
   for (; words >= 3 * kLaneWords; words -= 3 * kLaneWords, data += 24 * kLaneWords) {

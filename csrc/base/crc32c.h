@@ -5,7 +5,7 @@
 
 namespace torchshards {
 
-// CRC-32C (Castagnoli). Pass an earlier result as `crc` to go on from it.
+// CRC-32C (Castagnoli). Pass an earlier result as `crc` to continue that checksum.
 uint32_t crc32c(const uint8_t* data, size_t size, uint32_t crc = 0);
 
 }  // namespace torchshards

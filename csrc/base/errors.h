@@ -1,6 +1,8 @@
 #pragma once
 
 #include <stdexcept>
+#include <string>
+#include <system_error>
 
 namespace torchshards {
 
@@ -9,6 +11,10 @@ struct DataError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Unlike strerror(), this is safe on any thread.
+inline std::string describe_errno(int error) { return std::generic_category().message(error); }
+
+// Reaches Python as ValueError.
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }

@@ -11,7 +11,7 @@ namespace torchshards {
 
 // The index of the interval that holds `value`, given each interval's start in ascending order.
 inline size_t interval_of(const uint64_t* starts, size_t count, uint64_t value) {
-  // Branch-free: under a shuffle every comparison would be mispredicted half the time.
+  // This avoids branches, which under a shuffle would be mispredicted half the time.
   size_t base = 0;
   for (size_t left = count; left > 1; left -= left / 2) {
     base += starts[base + left / 2] <= value ? left / 2 : 0;
@@ -23,10 +23,11 @@ inline size_t interval_of(const std::vector<uint64_t>& starts, uint64_t value) {
   return interval_of(starts.data(), starts.size(), value);
 }
 
-// Ascending numbers. Evenly spaced ones, as fixed-size samples give, take no memory.
-class Ascending {
+// Ascending numbers with a fast search. Evenly spaced ones, such as the offsets of samples of one
+// size, take no memory. Any others are listed.
+class SortedNumbers {
  public:
-  explicit Ascending(std::vector<uint64_t> numbers) : size_(numbers.size()) {
+  explicit SortedNumbers(std::vector<uint64_t> numbers) : size_(numbers.size()) {
     if (size_ > 0) first_ = numbers[0];
     if (size_ > 1) step_ = numbers[1] - first_;
     for (size_t i = 2; i < size_; ++i) {
@@ -40,7 +41,7 @@ class Ascending {
   size_t size() const { return size_; }
   uint64_t operator[](size_t i) const { return listed_.empty() ? first_ + i * step_ : listed_[i]; }
 
-  // The last one that is at most `value`, or else the first.
+  // The index of the last number that is at most `value`, or 0 if there is none.
   size_t last_up_to(uint64_t value) const {
     if (value < first_ || size_ == 0) return 0;
     if (listed_.empty()) {
@@ -52,7 +53,7 @@ class Ascending {
   }
 
   bool is_listed() const { return !listed_.empty(); }
-  // Near last_up_to(value), for listed ones, and with one cache miss at most.
+  // An index close to last_up_to(value), at the cost of one cache miss. Only for listed numbers.
   size_t near(uint64_t value) const { return guide_[bucket_of(value)]; }
   void prefetch_near(uint64_t value) const { prefetch(&guide_[bucket_of(value)]); }
   void prefetch_from(size_t i) const {
@@ -65,12 +66,13 @@ class Ascending {
     return std::min<uint64_t>((value - first_) >> shift_, guide_.size() - 2);
   }
 
-  // A plain search of many numbers is a chain of cache misses. This leaves two to four to search.
+  // A binary search of many numbers is a chain of cache misses. The guide divides the values into
+  // equal buckets, which leaves two to four numbers to search on average.
   void make_guide() {
-    const uint64_t span = listed_.back() - first_;
-    while (shift_ < 63 && (span >> shift_) > size_ / 2) ++shift_;
+    const uint64_t spread = listed_.back() - first_;
+    while (shift_ < 63 && (spread >> shift_) > size_ / 2) ++shift_;
     size_t low = 0;
-    for (uint64_t bucket = 0; bucket <= span >> shift_; ++bucket) {
+    for (uint64_t bucket = 0; bucket <= spread >> shift_; ++bucket) {
       while (low + 1 < size_ && listed_[low + 1] - first_ <= bucket << shift_) ++low;
       guide_.push_back(low);
     }

@@ -32,6 +32,7 @@ __attribute__((target("avx2"), flatten)) auto with_avx2(const Work& work) {
 
 }  // namespace simd
 
+// Calls the version of work() that was compiled for the chosen instruction set.
 template <class Work>
 auto with_simd(const Work& work) {
 #ifdef __x86_64__

@@ -7,19 +7,20 @@
 namespace torchshards {
 namespace {
 
-thread_local sigjmp_buf* landing = nullptr;
-std::atomic<const struct sigaction*> displaced{nullptr};
+thread_local sigjmp_buf* jump_target = nullptr;
+std::atomic<const struct sigaction*> previous_handler{nullptr};
 
 void on_bus_error(int, siginfo_t* info, void* context) {
-  const bool is_fault = info->si_code > 0;  // else sent by kill() or raise()
-  if (is_fault && landing) {
+  const bool is_fault = info->si_code > 0;  // and not sent by kill() or raise()
+  if (is_fault && jump_target) {
     // The jump does not unblock SIGBUS as a return would.
     pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);
-    siglongjmp(*std::exchange(landing, nullptr), 1);
+    siglongjmp(*std::exchange(jump_target, nullptr), 1);
   }
 
-  // Not ours. The displaced handler gets one turn only, since it may chain back to this one.
-  if (const struct sigaction* previous = displaced.exchange(nullptr)) {
+  // The signal is not from a guarded read, so the previous handler gets it. That handler is
+  // restored only once, since it may chain back to this one.
+  if (const struct sigaction* previous = previous_handler.exchange(nullptr)) {
     sigaction(SIGBUS, previous, nullptr);
   } else {
     signal(SIGBUS, SIG_DFL);
@@ -33,7 +34,7 @@ bool is_ours(const struct sigaction& action) {
 
 }  // namespace
 
-sigjmp_buf*& bus_landing() { return landing; }
+sigjmp_buf*& bus_jump_target() { return jump_target; }
 
 void install_bus_handler() {
   struct sigaction current;
@@ -45,7 +46,7 @@ void install_bus_handler() {
   ours.sa_flags = SA_SIGINFO;
   sigemptyset(&ours.sa_mask);
   sigaction(SIGBUS, &ours, &current);
-  if (!is_ours(current)) delete displaced.exchange(new struct sigaction(current));
+  if (!is_ours(current)) delete previous_handler.exchange(new struct sigaction(current));
 }
 
 }  // namespace torchshards

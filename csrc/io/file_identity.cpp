@@ -6,7 +6,6 @@
 
 #include <cerrno>
 #include <cstring>
-#include <system_error>
 #include <vector>
 
 #include "base/errors.h"
@@ -15,47 +14,44 @@
 namespace torchshards {
 namespace {
 
-constexpr uint64_t kBlockBytes = 4096;
+constexpr uint64_t kProbeBytes = 4096;
 
 DataError unreadable(const std::string& path, const std::string& cause) {
   return DataError(path + ": cannot be read (" + cause +
                    "). Check that the file is there and readable, then open it again.");
 }
 
-std::string describe(int error) { return std::generic_category().message(error); }
-
 }  // namespace
 
 std::vector<uint64_t> probe_offsets(uint64_t size, uint32_t probes) {
-  const uint64_t blocks = (size + kBlockBytes - 1) / kBlockBytes;
-  std::vector<uint64_t> offsets(std::min<uint64_t>(blocks, probes));
+  const uint64_t pages = (size + kProbeBytes - 1) / kProbeBytes;
+  std::vector<uint64_t> offsets(std::min<uint64_t>(pages, probes));
   for (uint64_t i = 1; i < offsets.size(); ++i) {
-    offsets[i] =
-        static_cast<uint64_t>(uint128{blocks - 1} * i / (offsets.size() - 1)) * kBlockBytes;
+    offsets[i] = static_cast<uint64_t>(uint128{pages - 1} * i / (offsets.size() - 1)) * kProbeBytes;
   }
   return offsets;
 }
 
-uint64_t add_to_sample(uint64_t hash, const char* block, size_t size) {
+uint64_t add_to_sample(uint64_t hash, const char* probe, size_t size) {
   for (size_t at = 0; at < size; at += 8) {
     uint64_t word = 0;
-    std::memcpy(&word, block + at, std::min<size_t>(8, size - at));
+    std::memcpy(&word, probe + at, std::min<size_t>(8, size - at));
     hash = splitmix64(hash ^ word);
   }
   return hash;
 }
 
 OpenFile::OpenFile(const std::string& path)
-    // O_NONBLOCK: opening a named pipe would wait for a writer.
+    // Without O_NONBLOCK, opening a named pipe would wait for a writer.
     : path_(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (descriptor_ < 0) throw unreadable(path, describe(errno));
+  if (descriptor_ < 0) throw unreadable(path, describe_errno(errno));
 }
 
 OpenFile::~OpenFile() { close(descriptor_); }
 
 FileIdentity OpenFile::size_and_stamp() const {
   struct stat status;
-  if (fstat(descriptor_, &status) != 0) throw unreadable(path_, describe(errno));
+  if (fstat(descriptor_, &status) != 0) throw unreadable(path_, describe_errno(errno));
   if (!S_ISREG(status.st_mode)) throw unreadable(path_, "not a regular file");
   uint64_t stamp = status.st_ino;
   for (const timespec& time : {status.st_mtim, status.st_ctim}) {
@@ -69,7 +65,7 @@ bool OpenFile::read(uint64_t offset, uint64_t size, void* out) const {
     const ssize_t got = pread(descriptor_, static_cast<char*>(out) + done, size - done,
                               static_cast<off_t>(offset + done));
     if (got < 0 && errno == EINTR) continue;
-    if (got < 0) throw unreadable(path_, describe(errno));
+    if (got < 0) throw unreadable(path_, describe_errno(errno));
     if (got == 0) return false;
     done += static_cast<uint64_t>(got);
   }
@@ -98,14 +94,14 @@ uint64_t OpenFile::sample(uint64_t size, uint32_t probes) const {
   const std::vector<uint64_t> offsets = probe_offsets(size, probes);
   posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
   for (uint64_t offset : offsets) {
-    posix_fadvise(descriptor_, static_cast<off_t>(offset), kBlockBytes, POSIX_FADV_WILLNEED);
+    posix_fadvise(descriptor_, static_cast<off_t>(offset), kProbeBytes, POSIX_FADV_WILLNEED);
   }
   uint64_t hash = size;
   for (uint64_t offset : offsets) {
-    char block[kBlockBytes];
-    const uint64_t wanted = std::min(kBlockBytes, size - offset);
-    if (!read(offset, wanted, block)) throw unreadable(path_, "it is being shortened");
-    hash = add_to_sample(hash, block, wanted);
+    char probe[kProbeBytes];
+    const uint64_t wanted = std::min(kProbeBytes, size - offset);
+    if (!read(offset, wanted, probe)) throw unreadable(path_, "it is being shortened");
+    hash = add_to_sample(hash, probe, wanted);
   }
   return hash;
 }

@@ -9,15 +9,17 @@ namespace torchshards {
 
 struct FileIdentity {
   uint64_t size = 0;
-  uint64_t stamp = 0;   // of the inode and its times: while it is equal, so is the content
-  uint64_t sample = 0;  // hash of `probes` evenly spaced blocks; part of saved loader states
+  // A hash of the inode number and the file's times. While it stays the same, so does the content.
+  uint64_t stamp = 0;
+  // A hash of `probes` evenly spaced ranges of 4 KiB. It is part of saved loader states.
+  uint64_t sample = 0;
   uint32_t probes = 0;
 };
 
-// Where a sample's 4 KiB blocks lie: all of a small file, else `probes` from the first to the last.
+// Where a sample's probes start. They cover all of a small file, and both ends of a large one.
 std::vector<uint64_t> probe_offsets(uint64_t size, uint32_t probes);
-// A sample starts out as the file's size.
-uint64_t add_to_sample(uint64_t hash, const char* block, size_t size);
+// Adds one probe's bytes to a sample, whose first value is the file's size.
+uint64_t add_to_sample(uint64_t hash, const char* probe, size_t size);
 
 // A regular file, open for reading until the end of the scope.
 class OpenFile {

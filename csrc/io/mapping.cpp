@@ -6,13 +6,11 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "io/bus_guard.h"
-
 namespace torchshards {
 namespace {
 
 const uint64_t kPageBytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
-// Linux reads at most the device's read-ahead size for each call, and that can be this small.
+// One madvise() call reads at most the device's read-ahead size, which can be as small as this.
 constexpr uint64_t kAdviceBytes = 128 << 10;
 
 void place_canary(Mapping& mapping) {

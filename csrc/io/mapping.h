@@ -1,20 +1,37 @@
-// A read-only mapping of a whole file, which can tell whether the file has been cut short.
+// A read-only mapping of a whole file, which can tell whether the file has been truncated.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 #include <memory>
 
-#include "io/file_identity.h"
+#include "io/bus_guard.h"
 
 namespace torchshards {
 
 struct Mapping {
   const uint8_t* data = nullptr;
   uint64_t size = 0;
-  // A cut file gives SIGBUS only on whole lost pages; the rest of its last page reads as zeros.
-  // So each read ends with a look at the file's last non-zero bytes, which any cut would take.
+  // A truncated file gives SIGBUS only on pages that it has lost entirely. The rest of its new last
+  // page reads as zeros. The canary is a copy of the file's last non-zero bytes, which any harmful
+  // truncation changes, so every read ends by comparing them. Plain memory has an empty canary.
   uint64_t canary_offset = 0, canary_size = 0, canary = 0;
 
+  // Calls read(), which must obey the rules of run_guarded(). False if the file was truncated or
+  // its disk failed, and then whatever read() saw must be thrown away.
+  template <class Read>
+  bool read_guarded(Read&& read) const {
+    bool intact = false;
+    const bool finished = run_guarded([&] {
+      read();
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      intact = is_intact();
+    });
+    return finished && intact;
+  }
+
+  // These two touch the mapping, so call them only inside run_guarded().
+  bool is_intact() const { return read_canary() == canary; }
   uint64_t read_canary() const {
     uint64_t value = 0;
     if (canary_size == sizeof value) {
@@ -29,10 +46,10 @@ struct Mapping {
   void advise(uint64_t offset, uint64_t count) const;
 };
 
-// kScattered turns the kernel's read-ahead off: it would read a hundred times the row asked for.
+// kScattered turns the kernel's read-ahead off, which would read a hundred times the row asked for.
 enum class Access { kScattered, kDense };
 
-// Null, with errno set, if mmap refuses. EIO means that the file's end cannot be read.
+// Gives null and sets errno if it fails. EIO means that the file's end cannot be read.
 std::shared_ptr<const Mapping> map_file(int descriptor, uint64_t size, Access access);
 
 }  // namespace torchshards

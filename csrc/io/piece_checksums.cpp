@@ -16,34 +16,32 @@ uint32_t checksum_seed(const std::string& prefix, uint64_t number) {
 std::string piece_checksums(uint32_t seed, const std::vector<Bytes>& parts) {
   std::string table;
   uint32_t crc = seed;
-  uint64_t in_block = 0;
-  const auto end_block = [&] {
+  uint64_t in_stripe = 0;
+  const auto end_stripe = [&] {
     table.append(reinterpret_cast<const char*>(&crc), sizeof crc);
     crc = seed;
-    in_block = 0;
+    in_stripe = 0;
   };
   for (const Bytes& part : parts) {
     for (const uint8_t* at = part.start; at < part.end;) {
-      const uint64_t count = std::min<uint64_t>(part.end - at, kChecksumBlockBytes - in_block);
+      const uint64_t count = std::min<uint64_t>(part.end - at, kStripeBytes - in_stripe);
       crc = crc32c(at, count, crc);
       at += count;
-      in_block += count;
-      if (in_block == kChecksumBlockBytes) end_block();
+      in_stripe += count;
+      if (in_stripe == kStripeBytes) end_stripe();
     }
   }
-  if (in_block) end_block();
+  if (in_stripe) end_stripe();
   return table;
 }
 
 bool matches_checksums(uint32_t seed, const uint8_t* piece, uint64_t size, uint64_t offset,
                        uint64_t count) {
-  for (uint64_t block = offset / kChecksumBlockBytes; block * kChecksumBlockBytes < offset + count;
-       ++block) {
-    const uint64_t start = block * kChecksumBlockBytes;
+  for (uint64_t stripe = offset / kStripeBytes; stripe * kStripeBytes < offset + count; ++stripe) {
+    const uint64_t start = stripe * kStripeBytes;
     uint32_t stored;
-    std::memcpy(&stored, piece + size + block * sizeof stored, sizeof stored);
-    if (crc32c(piece + start, std::min(kChecksumBlockBytes, size - start), seed) != stored)
-      return false;
+    std::memcpy(&stored, piece + size + stripe * sizeof stored, sizeof stored);
+    if (crc32c(piece + start, std::min(kStripeBytes, size - start), seed) != stored) return false;
   }
   return true;
 }

@@ -1,7 +1,9 @@
-// A piece in the cache is its bytes, followed by a little-endian CRC-32C for each small block.
+// The stored format of a cached piece: its bytes, then a little-endian CRC-32C for each stripe of
+// 1,536 bytes. The last stripe may be shorter.
 //
-// Every read checks the blocks that it touches. That costs in proportion to the bytes read, however
-// often a piece is mapped again, and it notices damage at any time after the piece was stored.
+// Every read checks the stripes that it touches. That costs in proportion to the bytes read,
+// however often a piece is mapped again, and it notices damage at any time after the piece was
+// stored.
 #pragma once
 
 #include <cstdint>
@@ -13,17 +15,17 @@
 namespace torchshards {
 
 // The smallest size at which crc32c() runs at full speed.
-constexpr uint64_t kChecksumBlockBytes = 1536;
+constexpr uint64_t kStripeBytes = 1536;
 
 inline uint64_t size_with_checksums(uint64_t size) {
-  return size + (size + kChecksumBlockBytes - 1) / kChecksumBlockBytes * sizeof(uint32_t);
+  return size + (size + kStripeBytes - 1) / kStripeBytes * sizeof(uint32_t);
 }
 
-// Where each of a piece's checksums starts from. It depends on the piece's file name, so that a
-// sound copy of another piece fails too, but not on the folder, so that a cache can be moved.
+// The initial value of each of a piece's checksums. It depends on the piece's file name, so that an
+// intact copy of another piece fails too. It leaves out the folder, so that a cache can be moved.
 uint32_t checksum_seed(const std::string& prefix, uint64_t number);
 
-// What follows a piece that consists of `parts`.
+// The checksums to store after a piece whose bytes are `parts`, end to end.
 std::string piece_checksums(uint32_t seed, const std::vector<Bytes>& parts);
 
 // Checks [offset, offset + count) of a piece whose checksums start at piece[size].

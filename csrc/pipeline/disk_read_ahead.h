@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "base/errors.h"
-#include "io/mapped_files.h"
+#include "io/mapped_file.h"
 
 namespace torchshards {
 

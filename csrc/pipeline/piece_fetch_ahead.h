@@ -8,7 +8,7 @@
 #include <map>
 #include <mutex>
 
-#include "io/mapped_files.h"
+#include "io/reader.h"
 #include "order/schedule.h"
 
 namespace torchshards {
@@ -44,7 +44,7 @@ class PieceFetchAhead {
   Draws draws_;
   uint64_t next_ = 0, current_ = 0, wanted_bytes_ = 0, reached_bytes_ = 0;
   std::deque<Wanted> wanted_;
-  std::map<pieces::Job, uint64_t> last_needed_;  // by which step
+  std::map<PieceId, uint64_t> last_needed_;  // by which step
   size_t tidy_at_ = 1024;
 };
 

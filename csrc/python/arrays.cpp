@@ -195,8 +195,8 @@ void bind_series(py::module_& module) {
       .def("blocks",
            [](const SeriesTable& source) {
              auto blocks = std::make_shared<Blocks>();
-             for (size_t i = 0; i < source.blocks.size(); ++i) {
-               blocks->push_back({source.first_rows[i], source.blocks[i].rows});
+             for (size_t i = 0; i < source.batches.size(); ++i) {
+               blocks->push_back({source.first_rows[i], source.batches[i].rows});
              }
              return BlockList{blocks};
            })

@@ -1,6 +1,7 @@
 // Bindings of files, local and remote, and of their indexes and shards.
 #include <sys/mman.h>
 
+#include "io/mapped_file.h"
 #include "io/piece_checksums.h"
 #include "python/binding.h"
 #include "tokens/shard.h"
@@ -23,13 +24,13 @@ std::vector<Bytes> bytes_of_each(const py::sequence& buffers) {
 
 void bind_pieces(py::module_& module) {
   module.def("next_piece", [] {
-    const pieces::Job job = make_without_gil(pieces::next_job);
-    return std::pair(job.handle, job.number);
+    const PieceId piece = make_without_gil(pieces::next_request);
+    return std::pair(piece.handle, piece.number);
   });
   module.def("finish_piece", [](uint64_t handle, uint64_t number, std::string error) {
     pieces::finish({handle, number}, std::move(error));
   });
-  // The caller keeps the buffers alive until withdraw_piece has said true.
+  // The caller keeps the buffers alive until withdraw_piece has returned true.
   module.def("supply_piece", [](uint64_t handle, uint64_t number, const py::sequence& buffers) {
     pieces::supply({handle, number}, bytes_of_each(buffers));
   });
@@ -45,9 +46,9 @@ void bind_pieces(py::module_& module) {
                    [&] { return piece_checksums(checksum_seed(prefix, number), places); }));
              });
   module.def("probe_offsets", probe_offsets);
-  module.def("sample_of", [](uint64_t size, const std::vector<std::string>& blocks) {
+  module.def("sample_of", [](uint64_t size, const std::vector<std::string>& probes) {
     uint64_t hash = size;
-    for (const std::string& block : blocks) hash = add_to_sample(hash, block.data(), block.size());
+    for (const std::string& probe : probes) hash = add_to_sample(hash, probe.data(), probe.size());
     return hash;
   });
 }
@@ -82,7 +83,8 @@ void bind_files(py::module_& module) {
   module.def("check_unchanged", [](const std::string& path, const FileIdentity& identity) {
     without_gil([&] { OpenFile(path).check_unchanged(identity); });
   });
-  // A mapping keeps the open file, and so its flock, after the descriptor is closed.
+  // Keeps a file's flock without using up a descriptor. A mapping holds the file open, and so keeps
+  // the lock, after the descriptor is closed.
   module.def("hold_open", [](int descriptor) {
     void* page = mmap(nullptr, 1, PROT_NONE, MAP_SHARED, descriptor, 0);
     if (page == MAP_FAILED) {
@@ -96,19 +98,19 @@ void bind_files(py::module_& module) {
 
   py::class_<File, std::shared_ptr<File>>(module, "File")
       .def(py::init([](const std::string& path, const FileIdentity& identity, bool scattered) {
-             return std::make_shared<File>(path, identity,
-                                           scattered ? Access::kScattered : Access::kDense);
+             return make_mapped_file(path, identity,
+                                     scattered ? Access::kScattered : Access::kDense);
            }),
            py::arg("path"), py::arg("identity"), py::arg("scattered"))
+      .def_static("pread", make_pread_file)
       .def_static("remote",
                   [](std::string name, std::string prefix, uint64_t size, uint64_t stride,
                      uint64_t overlap, uint64_t handle) {
-                    return std::make_shared<File>(name,
-                                                  Pieces{prefix, size, stride, overlap, handle});
+                    return make_fetched_file(name, Pieces{prefix, size, stride, overlap, handle});
                   })
       .def_static("in_memory", [](const std::string& name, const py::array& array) {
         require(array.flags() & py::array::c_style, "the array must be contiguous");
-        return std::make_shared<File>(name, array.data(), array.nbytes(), keep_alive(array));
+        return make_memory_file(name, array.data(), array.nbytes(), keep_alive(array));
       });
 
   bind_indexes(module);

@@ -1,7 +1,5 @@
 #include "records/collator.h"
 
-#include <fcntl.h>
-
 #include "records/record.h"
 
 namespace torchshards {
@@ -59,9 +57,7 @@ class RecordCollator final : public Collator {
       const RecordTable::Entry& entry = source.rows.at(draws.rows[i]);
       if (on_piece && source.all_packed) on_piece(source.unpacked, draws.rows[i]);
       if (on_piece || source.all_packed) continue;
-      posix_fadvise(OpenFile(source.paths.at(entry.shard)).descriptor(),
-                    static_cast<off_t>(entry.offset), static_cast<off_t>(entry.size),
-                    POSIX_FADV_WILLNEED);
+      advise_record({source.paths.at(entry.shard), entry.key, entry.offset, entry.size});
     }
   }
 
@@ -98,7 +94,7 @@ class RecordCollator final : public Collator {
  private:
   struct Record {
     std::vector<uint8_t> room;
-    std::shared_ptr<const Mapping> piece;
+    DecodedPiece piece;
     const std::string* path;
     const uint8_t* data;
     std::vector<RecordField> fields;
@@ -128,7 +124,8 @@ class RecordCollator final : public Collator {
       is_packed = header.codec;
     }
     if (is_packed) {
-      const Bytes bytes = buffers_of(record.piece = pieces::wait_for(source.unpacked, row)).at(0);
+      record.piece = pieces::wait_for_decoded(source.unpacked, row);
+      const Bytes bytes = record.piece->at(0);
       record.data = bytes.start;
       size = bytes.end - bytes.start;
     } else {

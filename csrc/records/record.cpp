@@ -8,7 +8,6 @@
 
 #include "base/crc32c.h"
 #include "base/errors.h"
-#include "io/file_identity.h"
 
 namespace torchshards {
 namespace {
@@ -31,16 +30,18 @@ void RecordPlace::throw_damaged(const char* cause) const {
                   ". Restore the file, or put that key again.");
 }
 
-RecordHeader read_record(const RecordPlace& place, const std::function<uint8_t*()>& make_room) {
-  const OpenFile file(place.path);
-  // Asking for the size is a system call, which only a size that could do harm is worth.
-  const bool is_large = place.size > 1 << 24 || place.offset > uint64_t{1} << 62;
-  if (place.size < sizeof(RecordHeader) ||
-      (is_large && (place.offset > file.size() || place.size > file.size() - place.offset))) {
-    place.throw_damaged("lies outside the file");
+void advise_record(const RecordPlace& place) {
+  Advice advice;
+  make_growing_file(place.path)->advise(place.offset, place.size, advice);
+}
+
+RecordHeader read_record(const RecordPlace& place, const MakeBuffer& make_buffer) {
+  if (place.size < sizeof(RecordHeader)) place.throw_damaged("lies outside the file");
+  uint8_t* record = nullptr;
+  const MakeBuffer make_record = [&] { return record = make_buffer(); };
+  if (!make_growing_file(place.path)->view(place.offset, place.size, &make_record).bytes) {
+    place.throw_damaged(record ? "is cut short" : "lies outside the file");
   }
-  uint8_t* record = make_room();
-  if (!file.read(place.offset, place.size, record)) place.throw_damaged("is cut short");
   RecordHeader header;
   std::memcpy(&header, record, sizeof header);
   if (std::memcmp(header.magic, "TSR1", 4) != 0 || header.codec > 1 ||
@@ -72,9 +73,9 @@ void find_fields(const RecordPlace& place, const uint8_t* record, size_t size,
     field.kind = static_cast<Kind>(kind);
     field.bytes = field.item_bytes = static_cast<uint32_t>(number(4));
     field.shape.resize(number(1));
-    for (uint64_t& extent : field.shape) {
-      extent = number(8);
-      if (extent > INT64_MAX || __builtin_mul_overflow(field.bytes, extent, &field.bytes)) {
+    for (uint64_t& dimension : field.shape) {
+      dimension = number(8);
+      if (dimension > INT64_MAX || __builtin_mul_overflow(field.bytes, dimension, &field.bytes)) {
         place.throw_damaged("has a field of an impossible shape");
       }
     }
@@ -106,7 +107,7 @@ size_t lay_out_record(std::vector<RecordField>& fields, uint8_t* out) {
     number(static_cast<uint8_t>(field.kind), 1);
     number(field.item_bytes, 4);
     number(field.shape.size(), 1);
-    for (const uint64_t extent : field.shape) number(extent, 8);
+    for (const uint64_t dimension : field.shape) number(dimension, 8);
     put(field.name.data(), field.name.size());
     put(field.dtype.data(), field.dtype.size());
   }
@@ -135,7 +136,7 @@ int append_record(int data, int index, const uint8_t* record, size_t size, bool 
   if (fstat(data, &data_status) != 0 || fstat(index, &index_status) != 0) return errno;
   if (data_status.st_nlink == 0 || index_status.st_nlink == 0) return ENOENT;
 
-  // The entry goes over whatever an unfinished write left: a part of one, or zeros.
+  // The new entry overwrites whatever an interrupted write left: part of an entry, or zeros.
   uint64_t place = index_status.st_size / sizeof(IndexEntry) * sizeof(IndexEntry);
   IndexEntry last = {};
   for (const IndexEntry zeros = {}; place; place -= sizeof last) {
@@ -143,7 +144,8 @@ int append_record(int data, int index, const uint8_t* record, size_t size, bool 
     if (std::memcmp(&last, &zeros, sizeof last) != 0) break;
   }
   if (place && !last.is_intact()) return EBADMSG;
-  // Past the last record even if the file has lost it, so that no entry ever lies.
+  // The record goes after the last one that the index lists, even if the data file has lost that
+  // one. Otherwise an old entry would point at the new record's bytes.
   const uint64_t end = std::max<uint64_t>(data_status.st_size, last.offset + last.size);
   RecordHeader header;
   std::memcpy(&header, record, sizeof header);

@@ -2,16 +2,17 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "io/file.h"
 
 namespace torchshards {
 
 struct RecordHeader {
   char magic[4];
-  uint32_t checksum;  // of all that follows it
+  uint32_t checksum;  // CRC-32C of the rest of the record
   int64_t key;
   uint64_t body_bytes;  // before compression
   uint32_t codec;       // 0 for none, 1 for zstd
@@ -27,7 +28,7 @@ struct RecordField {
   Kind kind;
   uint32_t item_bytes;
   std::vector<uint64_t> shape;
-  size_t offset, bytes;  // in the record
+  size_t offset, bytes;  // where its values lie in the record
 };
 
 // Where a record lies, for reading it and for naming it in errors.
@@ -39,16 +40,20 @@ struct RecordPlace {
   [[noreturn]] void throw_damaged(const char* cause) const;
 };
 
-// Checks that the file holds it, and only then calls `make_room`. Gives the header.
-RecordHeader read_record(const RecordPlace& place, const std::function<uint8_t*()>& make_room);
-// Of a record that is not compressed.
+// Starts reading a record from disk, and does not wait.
+void advise_record(const RecordPlace& place);
+// Reads a record into a buffer of `place.size` bytes, checks it, and returns its header. A size
+// from a damaged index cannot exhaust memory: `make_buffer` is not called for a huge, impossible
+// one.
+RecordHeader read_record(const RecordPlace& place, const MakeBuffer& make_buffer);
+// Parses the table of fields of a record that is not compressed.
 void find_fields(const RecordPlace& place, const uint8_t* record, size_t size,
                  std::vector<RecordField>& fields);
 
-// Sets each field's offset, and gives the record's size. `out` may be null, to learn only those.
-// The caller copies the fields' bytes to their offsets, and then seals it.
+// Sets each field's offset and returns the record's size. Unless `out` is null, it also writes the
+// table of fields there. The caller then copies each field's values and calls seal_record().
 size_t lay_out_record(std::vector<RecordField>& fields, uint8_t* out);
-// Writes the header.
+// Writes the header, with the checksum of the finished record.
 void seal_record(uint8_t* record, size_t size, int64_t key, uint64_t body_bytes, uint32_t codec);
 
 struct IndexEntry {
@@ -59,8 +64,8 @@ struct IndexEntry {
   bool is_intact() const;
 };
 
-// To a shard whose lock the caller holds. Gives 0 or an errno, which is ENOENT for a deleted file
-// and EBADMSG for a damaged index.
+// Appends a record to a data file and its entry to the index. The caller holds their lock. Returns
+// 0 or an errno, which is ENOENT for a deleted file and EBADMSG for a damaged index.
 int append_record(int data, int index, const uint8_t* record, size_t size, bool durable);
 
 }  // namespace torchshards

@@ -34,7 +34,7 @@ class SeriesCollator final : public Collator {
     for (size_t i = 0; i < draws.rows.size(); ++i) {
       const SeriesTable& source = *sources_.at(draws.sources[i]).source;
       const size_t block = interval_of(source.first_rows, draws.rows[i]);
-      if (!source.blocks.at(block).file) {
+      if (!source.batches.at(block).file) {
         if (on_piece) on_piece(source.decoded, block);
       } else if (!on_piece) {
         row.locate(reader_, source, draws.rows[i]);

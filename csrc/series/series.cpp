@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/errors.h"
 #include "base/simd.h"
 
 namespace torchshards {
@@ -15,7 +16,7 @@ struct Float16 {
   uint16_t bits;
 
   operator float() const {
-    // A float's exponent is biased by 112 more. The highest one stands for infinity and NaN.
+    // A float32's exponent bias is larger by 112. The highest exponent means infinity or NaN.
     const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
     const uint32_t moved = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
     float normal;
@@ -67,17 +68,17 @@ void convert_values(const uint8_t* __restrict from, uint64_t count, Out* __restr
 
 SeriesTable::SeriesTable(std::vector<ArrowBatch> all, std::vector<SeriesColumn> others,
                          Pieces pieces)
-    : blocks(std::move(all)), columns(std::move(others)), decoded(std::move(pieces)) {
+    : batches(std::move(all)), columns(std::move(others)), decoded(std::move(pieces)) {
   const auto is_offset_size = [](uint32_t bytes) { return bytes == 4 || bytes == 8; };
-  for (const ArrowBatch& block : blocks) {
-    require(block.rows > 0 && block.rows <= INT64_MAX - first_rows.back(), "rows out of range");
-    require(block.buffers.size() == ArrowBatch::kColumns + 3 * columns.size(), "wrong buffers");
-    require(block.value_type < ArrowBatch::kValueTypes, "no such type of values");
-    for (const ListLevel level : {block.channels, block.steps}) {
+  for (const ArrowBatch& batch : batches) {
+    require(batch.rows > 0 && batch.rows <= INT64_MAX - first_rows.back(), "rows out of range");
+    require(batch.buffers.size() == ArrowBatch::kColumns + 3 * columns.size(), "wrong buffers");
+    require(batch.value_type < ArrowBatch::kValueTypes, "no such type of values");
+    for (const ListLevel level : {batch.channels, batch.steps}) {
       require(!level.offset_bytes || is_offset_size(level.offset_bytes),
               "offsets are 4 or 8 bytes");
     }
-    first_rows.push_back(first_rows.back() + block.rows);
+    first_rows.push_back(first_rows.back() + batch.rows);
   }
   for (int number = 0; number < static_cast<int>(columns.size()); ++number) {
     const SeriesColumn& column = columns[number];
@@ -90,8 +91,8 @@ SeriesTable::SeriesTable(std::vector<ArrowBatch> all, std::vector<SeriesColumn> 
 }
 
 uint64_t SeriesRow::size_of(size_t buffer) const {
-  if (!piece_) return block_->buffers[buffer].second;
-  const Bytes& bytes = buffers_of(piece_).at(buffer);
+  if (!piece_) return batch_->buffers[buffer].second;
+  const Bytes& bytes = piece_->at(buffer);
   return bytes.end - bytes.start;
 }
 
@@ -103,10 +104,10 @@ void SeriesRow::read(Reader& reader, size_t buffer, uint64_t first, uint64_t cou
     refuse("runs past its buffers. Restore the file");
   }
   if (!piece_) {
-    return reader.read(*block_->file, block_->buffers[buffer].first + first * item_bytes,
+    return reader.read(*batch_->file, batch_->buffers[buffer].first + first * item_bytes,
                        count * item_bytes, use);
   }
-  if (count) use(buffers_of(piece_)[buffer].start + first * item_bytes);
+  if (count) use((*piece_)[buffer].start + first * item_bytes);
 }
 
 bool SeriesRow::bit(Reader& reader, size_t buffer, uint64_t index) const {
@@ -116,7 +117,7 @@ bool SeriesRow::bit(Reader& reader, size_t buffer, uint64_t index) const {
 }
 
 bool SeriesRow::is_valid(Reader& reader, size_t buffer, uint64_t index) const {
-  return block_->buffers[buffer].second == 0 || bit(reader, buffer, index);
+  return batch_->buffers[buffer].second == 0 || bit(reader, buffer, index);
 }
 
 void SeriesRow::find_bounds(Reader& reader, size_t buffer, ListLevel level, uint64_t first,
@@ -139,30 +140,30 @@ void SeriesRow::find_bounds(Reader& reader, size_t buffer, ListLevel level, uint
   }
 }
 
-void SeriesRow::locate(Reader& reader, const SeriesTable& source, uint64_t row) {
-  if (row >= source.first_rows.back()) throw std::out_of_range("row number out of range");
-  const size_t number = interval_of(source.first_rows, row);
-  source_ = &source;
-  block_ = &source.blocks[number];
-  piece_ = block_->file ? nullptr : pieces::wait_for(source.decoded, number);
-  row_ = row - source.first_rows[number];
+void SeriesRow::locate(Reader& reader, const SeriesTable& table, uint64_t row) {
+  if (row >= table.first_rows.back()) throw std::out_of_range("row number out of range");
+  const size_t number = interval_of(table.first_rows, row);
+  table_ = &table;
+  batch_ = &table.batches[number];
+  piece_ = batch_->file ? nullptr : pieces::wait_for_decoded(table.decoded, number);
+  row_ = row - table.first_rows[number];
   starts_.clear();
   length_ = 0;
-  stored_bytes_ = with_value_type(block_->value_type, [](auto value) { return sizeof value; });
-  if (!(block_->is_flattened() ? find_flattened_channels(reader) : find_nested_channels(reader))) {
+  stored_bytes_ = with_value_type(batch_->value_type, [](auto value) { return sizeof value; });
+  if (!(batch_->is_flattened() ? find_flattened_channels(reader) : find_nested_channels(reader))) {
     return;
   }
-  check_shape(reader, source.length_column, length_);
-  check_shape(reader, source.channels_column, channels());
+  check_shape(reader, table.length_column, length_);
+  check_shape(reader, table.channels_column, channels());
 }
 
 bool SeriesRow::find_nested_channels(Reader& reader) {
   if (!is_valid(reader, ArrowBatch::kRowsValid, row_)) return false;
-  find_bounds(reader, ArrowBatch::kRows, block_->channels, row_, 1);
+  find_bounds(reader, ArrowBatch::kRows, batch_->channels, row_, 1);
   const uint64_t first = bounds_[0], count = bounds_[1] - first;
   const uint64_t stored = size_of(ArrowBatch::kValues) / stored_bytes_;
   check_channel_count(count, stored);
-  if (count) find_bounds(reader, ArrowBatch::kChannels, block_->steps, first, count);
+  if (count) find_bounds(reader, ArrowBatch::kChannels, batch_->steps, first, count);
   uint64_t filled = 0;
   for (uint64_t i = 0; i < count; ++i) {
     starts_.push_back(is_valid(reader, ArrowBatch::kChannelsValid, first + i) ? bounds_[i] : kNull);
@@ -183,20 +184,20 @@ bool SeriesRow::find_nested_channels(Reader& reader) {
 
 bool SeriesRow::find_flattened_channels(Reader& reader) {
   if (!is_valid(reader, ArrowBatch::kChannelsValid, row_)) return false;
-  find_bounds(reader, ArrowBatch::kChannels, block_->steps, row_, 1);
+  find_bounds(reader, ArrowBatch::kChannels, batch_->steps, row_, 1);
   const uint64_t first = bounds_[0], values = bounds_[1] - first;
   if (bounds_[1] > size_of(ArrowBatch::kValues) / stored_bytes_) {
     refuse("runs past its values. Restore the file");
   }
-  uint64_t shape[2] = {1, values};  // of a row that states none
+  uint64_t shape[2] = {1, values};  // for a row that states no shape
   if (is_valid(reader, ArrowBatch::kRowsValid, row_)) {
-    find_bounds(reader, ArrowBatch::kRows, block_->channels, row_, 1);
+    find_bounds(reader, ArrowBatch::kRows, batch_->channels, row_, 1);
     const uint64_t dimensions = bounds_[1] - bounds_[0];
     if (dimensions != 1 && dimensions != 2) {
       refuse("has " + std::to_string(dimensions) +
              " dimensions in its _np_shape. Write it as [length] or [channels, length]");
     }
-    read(reader, ArrowBatch::kExtents, bounds_[0], dimensions, 8,
+    read(reader, ArrowBatch::kShapes, bounds_[0], dimensions, 8,
          [&](const uint8_t* at) { std::memcpy(shape + 2 - dimensions, at, 8 * dimensions); });
   }
   if (shape[1] > INT64_MAX || uint128{shape[0]} * shape[1] != values) {
@@ -218,7 +219,7 @@ void SeriesRow::check_channel_count(uint64_t count, uint64_t values) const {
 void SeriesRow::check_shape(Reader& reader, int column, uint64_t found) const {
   uint64_t stated = 0;
   if (column >= 0 && copy_item(reader, column, &stated) && stated != found) {
-    refuse("says that its " + source_->columns[column].name + " is " + std::to_string(stated) +
+    refuse("says that its " + table_->columns[column].name + " is " + std::to_string(stated) +
            ", but its values make it " + std::to_string(found) + ". Correct or rename that column");
   }
 }
@@ -230,11 +231,11 @@ void SeriesRow::copy(Reader& reader, uint64_t channel, uint64_t first, uint64_t 
   first += starts_[channel];
   read(reader, ArrowBatch::kValues, first, count, stored_bytes_, [&](const uint8_t* from) {
     with_simd([&] {
-      with_value_type(block_->value_type,
+      with_value_type(batch_->value_type,
                       [&](auto value) { convert_values<decltype(value)>(from, count, out); });
     });
   });
-  if (block_->buffers[ArrowBatch::kValuesValid].second == 0 || count == 0) return;
+  if (batch_->buffers[ArrowBatch::kValuesValid].second == 0 || count == 0) return;
   const uint64_t skipped = first % 8;
   read(reader, ArrowBatch::kValuesValid, first / 8, (skipped + count + 7) / 8, 1,
        [&](const uint8_t* bits) {
@@ -250,8 +251,8 @@ template void SeriesRow::copy(Reader&, uint64_t, uint64_t, uint64_t, double*) co
 void SeriesRow::advise(Reader& reader, uint64_t first, uint64_t count) const {
   for (const uint64_t start : starts_) {
     if (piece_ || start == kNull) continue;
-    reader.advise(*block_->file,
-                  block_->buffers[ArrowBatch::kValues].first + (start + first) * stored_bytes_,
+    reader.advise(*batch_->file,
+                  batch_->buffers[ArrowBatch::kValues].first + (start + first) * stored_bytes_,
                   count * stored_bytes_);
   }
 }
@@ -260,16 +261,16 @@ void SeriesRow::prefetch(Reader& reader, uint64_t channel, uint64_t first) const
   if (starts_[channel] == kNull || first >= length_) return;
   const uint64_t offset = (starts_[channel] + first) * stored_bytes_;
   const uint8_t* values =
-      piece_
-          ? buffers_of(piece_)[ArrowBatch::kValues].start + offset
-          : reader.pin(*block_->file, block_->buffers[ArrowBatch::kValues].first + offset, 1).bytes;
+      piece_ ? (*piece_)[ArrowBatch::kValues].start + offset
+             : reader.borrow(*batch_->file, batch_->buffers[ArrowBatch::kValues].first + offset, 1)
+                   .bytes;
   const uint64_t size = std::min<uint64_t>(512, (length_ - first) * stored_bytes_);
   for (uint64_t at = 0; values && at < size; at += 64) torchshards::prefetch(values + at);
 }
 
 bool SeriesRow::copy_item(Reader& reader, size_t column, void* out) const {
   const size_t buffer = ArrowBatch::kColumns + 3 * column,
-               size = source_->columns[column].item_bytes;
+               size = table_->columns[column].item_bytes;
   if (!is_valid(reader, buffer, row_)) return false;
   if (size == 0) {
     *static_cast<bool*>(out) = bit(reader, buffer + 1, row_);
@@ -282,7 +283,7 @@ bool SeriesRow::copy_item(Reader& reader, size_t column, void* out) const {
 std::optional<std::string> SeriesRow::text(Reader& reader, size_t column) const {
   const size_t buffer = ArrowBatch::kColumns + 3 * column;
   if (!is_valid(reader, buffer, row_)) return std::nullopt;
-  find_bounds(reader, buffer + 1, {source_->columns[column].item_bytes}, row_, 1);
+  find_bounds(reader, buffer + 1, {table_->columns[column].item_bytes}, row_, 1);
   if (bounds_[1] > size_of(buffer + 2)) refuse("runs past its text. Restore the file");
   std::string text(bounds_[1] - bounds_[0], '\0');
   read(reader, buffer + 2, bounds_[0], text.size(), 1,
@@ -291,7 +292,7 @@ std::optional<std::string> SeriesRow::text(Reader& reader, size_t column) const 
 }
 
 void SeriesRow::refuse(const std::string& fault) const {
-  throw DataError(block_->name + ": row " + std::to_string(row_) + " " + fault + ".");
+  throw DataError(batch_->name + ": row " + std::to_string(row_) + " " + fault + ".");
 }
 
 }  // namespace torchshards

@@ -2,7 +2,9 @@
 // Every offset is checked as it is used.
 #pragma once
 
-#include "io/mapped_files.h"
+#include <optional>
+
+#include "io/reader.h"
 #include "order/blocks.h"
 
 namespace torchshards {
@@ -13,7 +15,7 @@ struct ListLevel {
   uint64_t fixed_size = 0;
 };
 
-// A column beside the values: fixed-width items, or with `is_text` offsets of `item_bytes` each.
+// A column other than the values. `item_bytes` is the size of an item, or for text, of an offset.
 struct SeriesColumn {
   std::string name, dtype;
   uint32_t item_bytes;  // 0 for bools, which are bits
@@ -22,7 +24,7 @@ struct SeriesColumn {
 
 // One record batch.
 //
-// Usually the outer level of lists holds each row's channels. In a flattened block, a row is one
+// Usually the outer level of lists holds each row's channels. In a flattened batch, a row is one
 // list with its channels end to end, and the outer level holds each row's shape instead.
 struct ArrowBatch {
   // Its buffers, in this order. Each other column then has three: validity, items and text.
@@ -33,7 +35,7 @@ struct ArrowBatch {
     kChannels,
     kValuesValid,
     kValues,
-    kExtents,  // the int64 numbers of the shapes, in a flattened block only
+    kShapes,  // the int64 numbers of the shapes, in a flattened batch only
     kColumns
   };
   // In the order of VALUE_TYPES in torchshards/series/columns.py.
@@ -52,47 +54,50 @@ struct ArrowBatch {
     kValueTypes
   };
 
-  bool is_flattened() const { return buffers[kExtents].second != 0; }
+  bool is_flattened() const { return buffers[kShapes].second != 0; }
 
   std::string name;
   std::shared_ptr<const File> file;                    // null if Python has to decode it
-  std::vector<std::pair<uint64_t, uint64_t>> buffers;  // offset and size; empty ones are absent
+  std::vector<std::pair<uint64_t, uint64_t>> buffers;  // offset and size, which is 0 if absent
   uint64_t rows;
   ListLevel channels, steps;  // a flat column has a fixed single channel
   uint32_t value_type;
 };
 
 struct SeriesTable {
-  SeriesTable(std::vector<ArrowBatch> blocks, std::vector<SeriesColumn> columns, Pieces decoded);
+  SeriesTable(std::vector<ArrowBatch> batches, std::vector<SeriesColumn> columns, Pieces decoded);
 
-  std::vector<ArrowBatch> blocks;
+  std::vector<ArrowBatch> batches;
   std::vector<SeriesColumn> columns;
-  Pieces decoded;  // piece n is block n
+  Pieces decoded;  // piece n is batch n
   std::vector<uint64_t> first_rows{0};
-  // Columns that repeat a row's shape, and have to agree with it; -1 where there is none.
+  // The columns that state a row's shape, which must agree with its values, or -1 if there is none.
   int length_column = -1, channels_column = -1;
 };
 
-// One row, for as long as it is being read.
+// One row that is being read. From locate() until release(), it keeps its decoded batch in memory.
 class SeriesRow {
  public:
-  void locate(Reader& reader, const SeriesTable& source, uint64_t row);
+  void locate(Reader& reader, const SeriesTable& table, uint64_t row);
   void release() { piece_.reset(); }
 
   uint64_t channels() const { return starts_.size(); }
   uint64_t length() const { return length_; }
-  // Of the float type that suits its values: 8 for float64 and for integers, and else 4.
-  uint32_t value_bytes() const { return block_->value_type <= ArrowBatch::kFloat32 ? 4 : 8; }
+  // The size of the float type that suits its values: 8 for float64 and integers, otherwise 4.
+  uint32_t value_bytes() const { return batch_->value_type <= ArrowBatch::kFloat32 ? 4 : 8; }
 
-  // Steps [first, first + count) of a channel, with NaN for nulls. Out is float or double.
+  // Copies steps [first, first + count) of a channel, with NaN for nulls. Out is float or double.
   template <class Out>
   void copy(Reader& reader, uint64_t channel, uint64_t first, uint64_t count, Out* out) const;
+  // Starts reading these steps of every channel from disk.
   void advise(Reader& reader, uint64_t first, uint64_t count) const;
+  // Starts loading a channel's values from step `first` on into the CPU's cache.
   void prefetch(Reader& reader, uint64_t channel, uint64_t first) const;
 
-  // False for a null, and then `out` is left alone.
+  // Copies the row's item in a fixed-width column. For a null, it returns false and writes nothing.
   bool copy_item(Reader& reader, size_t column, void* out) const;
   std::optional<std::string> text(Reader& reader, size_t column) const;
+  // Throws a DataError that names this row.
   [[noreturn]] void refuse(const std::string& fault) const;
 
  private:
@@ -107,18 +112,19 @@ class SeriesRow {
   // Sets `bounds_` to the starts of lists [first, first + count].
   void find_bounds(Reader& reader, size_t buffer, ListLevel level, uint64_t first,
                    uint64_t count) const;
-  // Both set `starts_` and `length_`, and give whether any channel is not null.
+  // Both set `starts_` and `length_`, and return whether any channel is not null.
   bool find_nested_channels(Reader& reader);
   bool find_flattened_channels(Reader& reader);
   void check_channel_count(uint64_t count, uint64_t values) const;
   void check_shape(Reader& reader, int column, uint64_t found) const;
 
-  const SeriesTable* source_ = nullptr;
-  const ArrowBatch* block_ = nullptr;
-  std::shared_ptr<const Mapping> piece_;
-  uint64_t row_ = 0, length_ = 0;  // in the block
-  uint64_t stored_bytes_ = 0;      // of one value
-  std::vector<uint64_t> starts_;   // of each channel, among the values
+  const SeriesTable* table_ = nullptr;
+  const ArrowBatch* batch_ = nullptr;
+  DecodedPiece piece_;  // null if the batch is read from its file
+  uint64_t row_ = 0;    // counted from the start of the batch
+  uint64_t length_ = 0;
+  uint64_t stored_bytes_ = 0;     // the size of one value in the file
+  std::vector<uint64_t> starts_;  // each channel's first value, or kNull
   mutable std::vector<uint64_t> bounds_;
 };
 

@@ -9,7 +9,8 @@ namespace {
 
 constexpr uint64_t kScanTokens = 1 << 20;
 
-// 16 bytes at a time, in the compiler's portable vectors: SSE2 or NEON.
+// Calls found(index) for each token that equals `id`. It compares 16 bytes at a time, with portable
+// vectors that compile to SSE2 or NEON.
 template <class Token, class Found>
 void for_each_match(const Token* tokens, uint64_t count, uint32_t id, Found&& found) {
   typedef Token Vector __attribute__((vector_size(16)));
@@ -18,9 +19,9 @@ void for_each_match(const Token* tokens, uint64_t count, uint32_t id, Found&& fo
   if (wanted != id) return;
   uint64_t start = 0;
   for (; start + kLanes <= count; start += kLanes) {
-    Vector block;
-    std::memcpy(&block, tokens + start, sizeof block);
-    const auto equal = (block == wanted) & 1;
+    Vector lanes;
+    std::memcpy(&lanes, tokens + start, sizeof lanes);
+    const auto equal = (lanes == wanted) & 1;
     uint64_t halves[2];
     std::memcpy(halves, &equal, sizeof halves);
     if (__builtin_expect((halves[0] | halves[1]) == 0, true)) continue;
@@ -95,7 +96,7 @@ std::pair<size_t, uint64_t> Corpus::place_of(uint64_t position) const {
 
 void Corpus::copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const {
   uint8_t* to = static_cast<uint8_t*>(out);
-  for_each_stretch(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
+  for_each_extent(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
     shard.copy(reader, offset, count, to, out_width);
     to += count * out_width;
   });
@@ -108,11 +109,11 @@ uint32_t Corpus::token_at(Reader& reader, uint64_t position) const {
 }
 
 void Corpus::advise(Reader& reader, Range tokens) const {
-  // Runs that are a few bytes apart, as samples are, make one read.
+  // Extents that only a small header separates are joined into one read.
   constexpr uint64_t kGap = 4096;
   const File* file = nullptr;
   Range bytes{0, 0};
-  for_each_stretch(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
+  for_each_extent(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
     if (file != &shard.file() || offset - bytes.end() > kGap) {
       if (file) reader.advise(*file, bytes.start, bytes.count);
       file = &shard.file();
@@ -126,7 +127,7 @@ void Corpus::advise(Reader& reader, Range tokens) const {
 void Corpus::advise_index_at(Reader& reader, uint64_t position) const {
   const auto [number, token] = place_of(position);
   const Shard& shard = (*shards_)[number];
-  if (shard.file().is_remote()) shard.advise_index(reader, shard.document_near(token), 1);
+  if (!shard.file().is_addressable()) shard.advise_index(reader, shard.document_near(token), 1);
 }
 
 void Corpus::advise_index(Reader& reader, Range documents) const {
@@ -134,7 +135,7 @@ void Corpus::advise_index(Reader& reader, Range documents) const {
     const Slice& slice = slices_[number];
     const Shard& shard = (*shards_)[slice.shard];
     const uint64_t first = part.start - document_starts_[number] + slice.first_document;
-    if (shard.file().is_remote()) shard.advise_index(reader, first, part.count);
+    if (!shard.file().is_addressable()) shard.advise_index(reader, first, part.count);
   });
 }
 
@@ -196,44 +197,44 @@ Corpus Corpus::select(const std::vector<Range>& kept) const {
   return subset;
 }
 
-void Corpus::find_cuts(Reader& reader, Range tokens, const void* copied, uint32_t copied_width,
-                       std::vector<uint64_t>& cuts) const {
+void Corpus::find_document_starts(Reader& reader, Range tokens, const void* copied,
+                                  uint32_t copied_width, std::vector<uint64_t>& found) const {
   require(has_index_ || separator_, "document boundaries need an index or a separator");
   for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
-    if (part.start > tokens.start) cuts.push_back(part.start);
+    if (part.start > tokens.start) found.push_back(part.start);
     if ((*shards_)[slices_[slice].shard].has_index())
-      return find_indexed_cuts(reader, slice, part, cuts);
-    const auto found = [&](uint64_t index) {
-      const uint64_t cut = part.start + index + !separator_->comes_first;
-      if (cut > part.start && cut < part.end()) cuts.push_back(cut);
+      return find_indexed_starts(reader, slice, part, found);
+    const auto on_separator = [&](uint64_t index) {
+      const uint64_t start = part.start + index + !separator_->comes_first;
+      if (start > part.start && start < part.end()) found.push_back(start);
     };
     const uint64_t skipped = part.start - tokens.start;
     if (copied_width == 2) {
       for_each_match(static_cast<const uint16_t*>(copied) + skipped, part.count, separator_->id,
-                     found);
+                     on_separator);
     } else {
       for_each_match(static_cast<const uint32_t*>(copied) + skipped, part.count, separator_->id,
-                     found);
+                     on_separator);
     }
   });
 }
 
-void Corpus::find_indexed_cuts(Reader& reader, size_t slice, Range tokens,
-                               std::vector<uint64_t>& cuts) const {
-  constexpr uint64_t kBlock = 16;
+void Corpus::find_indexed_starts(Reader& reader, size_t slice, Range tokens,
+                                 std::vector<uint64_t>& found) const {
+  constexpr uint64_t kDocumentsAtOnce = 16;
   const Shard& shard = (*shards_)[slices_[slice].shard];
   const uint64_t shift = token_starts_[slice] - slices_[slice].first_token;
   const uint64_t end = tokens.end() - shift;
   uint64_t reached = tokens.start - shift;
   // The index's last entry is checked to be the shard's end, so this stops there at the latest.
-  for (uint64_t document = shard.document_at(reader, reached);; document += kBlock) {
-    const uint64_t count = std::min(kBlock, shard.num_documents() - document);
-    uint64_t starts[kBlock + 1];
+  for (uint64_t document = shard.document_at(reader, reached);; document += kDocumentsAtOnce) {
+    const uint64_t count = std::min(kDocumentsAtOnce, shard.num_documents() - document);
+    uint64_t starts[kDocumentsAtOnce + 1];
     shard.document_starts(reader, document, count, starts);
     if (starts[0] > reached) shard.throw_bad_index(document);
     for (uint64_t i = 1; i <= count; ++i) {
       if (starts[i] >= end) return;
-      if (starts[i] > reached) cuts.push_back((reached = starts[i]) + shift);
+      if (starts[i] > reached) found.push_back((reached = starts[i]) + shift);
     }
   }
 }
@@ -251,9 +252,10 @@ Corpus Corpus::indexed(const Poll& poll) const {
       poll();
       Reader reader;
       advise(reader, {start, std::min(2 * kScanTokens, end - start)});
-      const Range block{start, std::min(kScanTokens + 1, end - start)};  // +1: a cut at the seam
-      copy(reader, block, copied.data(), width_);
-      find_cuts(reader, block, copied.data(), width_, ends);
+      // One more token, to notice a document that starts exactly where the next scan does.
+      const Range scanned{start, std::min(kScanTokens + 1, end - start)};
+      copy(reader, scanned, copied.data(), width_);
+      find_document_starts(reader, scanned, copied.data(), width_, ends);
     }
     if (end > first) ends.push_back(end);
     for (uint64_t& position : ends) position -= first;

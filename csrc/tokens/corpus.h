@@ -1,5 +1,5 @@
 // Shards, or chosen documents of them, laid end to end as one sequence of tokens.
-// Everything downstream speaks of positions in that sequence.
+// Rows and batches refer to tokens by their position in that sequence.
 #pragma once
 
 #include <functional>
@@ -15,10 +15,10 @@ struct Range {
   uint64_t end() const { return start + count; }
 };
 
-// The id that parts documents where there is no index.
+// The id that separates documents in a shard that has no index.
 struct Separator {
   uint32_t id;
-  bool comes_first;
+  bool comes_first;  // it starts a document (BOS) instead of ending one (EOS)
 };
 
 class Corpus {
@@ -26,7 +26,7 @@ class Corpus {
   Corpus(std::vector<Shard> shards, std::optional<Separator> separator);
 
   uint64_t num_tokens() const { return token_starts_.back(); }
-  uint32_t width() const { return width_; }  // as staged, of the widest shard
+  uint32_t width() const { return width_; }  // the bytes that hold any of its ids: 2 or 4
   bool has_index() const { return has_index_; }
   uint64_t num_documents() const { return document_starts_.back(); }
   const std::optional<Separator>& separator() const { return separator_; }
@@ -43,6 +43,7 @@ class Corpus {
   void copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const;
   uint32_t token_at(Reader& reader, uint64_t position) const;
   void advise(Reader& reader, Range tokens) const;
+  // See Shard::has_listed_runs().
   bool has_listed_runs() const { return has_listed_runs_; }
   void prefetch_runs(uint64_t position, bool first_round) const {
     if (!has_listed_runs_) return;
@@ -50,9 +51,9 @@ class Corpus {
     (*shards_)[slices_[slice].shard].prefetch_runs(
         position - token_starts_[slice] + slices_[slice].first_token, first_round);
   }
-  // Calls visit(shard, byte offset, token count) for each contiguous part of `tokens`.
+  // Calls visit(shard, byte offset, token count) for each extent of `tokens`.
   template <class Visit>
-  void for_each_stretch(Range tokens, Visit&& visit) const;
+  void for_each_extent(Range tokens, Visit&& visit) const;
 
   // Says that the index is going to be read near a token, or for some documents.
   void advise_index_at(Reader& reader, uint64_t position) const;
@@ -67,10 +68,10 @@ class Corpus {
   Corpus select(const std::vector<Range>& kept) const;
 
   // Appends, in order, the positions after the first in `tokens` at which a document starts.
-  // In a shard with no index the separator is looked for in `copied`, which is what copy() gave.
+  // For a shard with no index, it looks for the separator in `copied`, the result of copy().
   // A file's first token always starts a document.
-  void find_cuts(Reader& reader, Range tokens, const void* copied, uint32_t copied_width,
-                 std::vector<uint64_t>& cuts) const;
+  void find_document_starts(Reader& reader, Range tokens, const void* copied, uint32_t copied_width,
+                            std::vector<uint64_t>& found) const;
 
   // This corpus with an index for every shard, found by reading the ones that have none.
   Corpus indexed(const Poll& poll) const;
@@ -86,8 +87,8 @@ class Corpus {
 
   Corpus() = default;
   void append(Slice slice, uint64_t tokens, uint64_t documents);
-  void find_indexed_cuts(Reader& reader, size_t slice, Range tokens,
-                         std::vector<uint64_t>& cuts) const;
+  void find_indexed_starts(Reader& reader, size_t slice, Range tokens,
+                           std::vector<uint64_t>& found) const;
   template <class Visit>
   void for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const;
 
@@ -99,7 +100,8 @@ class Corpus {
   std::vector<uint64_t> token_starts_{0}, document_starts_{0};
 };
 
-// Calls visit(slice, part) for each non-empty part of `range`, which counts what `starts` counts.
+// Calls visit(slice, part) for each slice's non-empty part of `range`. The range is in tokens if
+// `starts` is `token_starts_`, and in documents if it is `document_starts_`.
 template <class Visit>
 void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const {
   if (range.start > starts.back() || range.count > starts.back() - range.start) {
@@ -113,12 +115,12 @@ void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Vi
 }
 
 template <class Visit>
-void Corpus::for_each_stretch(Range tokens, Visit&& visit) const {
+void Corpus::for_each_extent(Range tokens, Visit&& visit) const {
   for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
     const Shard& shard = (*shards_)[slices_[slice].shard];
-    shard.for_each_stretch(part.start - token_starts_[slice] + slices_[slice].first_token,
-                           part.count,
-                           [&](uint64_t offset, uint64_t count) { visit(shard, offset, count); });
+    shard.for_each_extent(part.start - token_starts_[slice] + slices_[slice].first_token,
+                          part.count,
+                          [&](uint64_t offset, uint64_t count) { visit(shard, offset, count); });
   });
 }
 

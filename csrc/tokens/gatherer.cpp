@@ -22,10 +22,10 @@ void check_ids(const Shard& shard, uint64_t offset, const Id* ids, uint32_t coun
 
 inline bool Gatherer::copy_mapped(size_t first, size_t end, Targets to,
                                   CachePrefetcher& shared) const {
-  CachePrefetcher prefetcher = shared;  // in registers
+  CachePrefetcher prefetcher = shared;  // a local copy can stay in registers
   for (size_t number = first; number < end; ++number) {
     const auto& [shard, mapping, offset, count, wide_count, row, column, largest_id] =
-        stretches_[number];
+        extents_[number];
     const uint8_t* from = bytes_[number].start;
     if (to.wide && !copy_tokens(from, shard->type(), wide_count,
                                 to.wide + row * to.row_width + column, 8, prefetcher, largest_id)) {
@@ -39,7 +39,7 @@ inline bool Gatherer::copy_mapped(size_t first, size_t end, Targets to,
       to.narrow += size_t{count} * to.narrow_width;
     }
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (mapping->read_canary() != mapping->canary) return false;
+    if (!mapping->is_intact()) return false;
     if (shard->may_be_zeroed(*mapping, from, count)) return false;
   }
   shared = prefetcher;
@@ -49,17 +49,18 @@ inline bool Gatherer::copy_mapped(size_t first, size_t end, Targets to,
 void Gatherer::copy(Reader& reader, size_t first, size_t end, Targets to,
                     CachePrefetcher& prefetcher) const {
   bool copied = false;
-  if (all_pinned_) {
+  if (all_borrowed_) {
     run_guarded(
         [&] { copied = with_simd([&] { return copy_mapped(first, end, to, prefetcher); }); });
   } else {
-    reader.unpin();  // a missing piece may need the room that the others take
+    // Borrowed pieces cannot be evicted, and a missing piece may need their room in the cache.
+    reader.end_borrows();
   }
   if (copied) return;
-  // The slower way waits for pieces, and says what is wrong.
+  // The slow path can wait for pieces and read into buffers, and it reports what exactly is wrong.
   for (size_t number = first; number < end; ++number) {
     const auto& [shard, mapping, offset, count, wide_count, row, column, largest_id] =
-        stretches_[number];
+        extents_[number];
     if (to.wide) {
       int64_t* ids = to.wide + row * to.row_width + column;
       shard->copy(reader, offset, wide_count, ids, 8);

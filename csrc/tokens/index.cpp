@@ -5,7 +5,7 @@
 namespace torchshards {
 namespace {
 
-// Entries of a file, which need not be aligned.
+// An array of `size` numbers from byte `at` of a file. It need not be aligned.
 template <class Entry>
 struct Table {
   const File& file;
@@ -29,11 +29,13 @@ struct Table {
     }
   }
 
-  // The first entry above `value`, or the last if none is. It strides outwards from `guess`, which
-  // keeps the search of a remote index within a piece or two.
+  // The number of the first entry above `value`, or of the last entry if none is. In a file that is
+  // not addressable, an exponential search from `guess` first narrows the range. That keeps the
+  // search of a remote index within a piece or two.
   uint64_t first_above(Reader& reader, Entry value, uint64_t guess) const {
     uint64_t low = 0, high = size - 1;
-    for (uint64_t stride = kNearby; file.is_remote() && high - low > 2 * kNearby; stride *= 2) {
+    for (uint64_t stride = kNearby; !file.is_addressable() && high - low > 2 * kNearby;
+         stride *= 2) {
       guess = guess >= low && guess < high ? guess : low + (high - low) / 2;
       if (get(reader, guess) > value) {
         high = guess;
@@ -47,7 +49,7 @@ struct Table {
     reader.read(file, at + low * 8, (high - low + 1) * 8, [&](const uint8_t* entries) {
       for (uint64_t left = high - low + 1; left > 1; left -= left / 2) {
         const uint64_t half = left / 2;
-        // Both candidates of the next round, so that its cache miss overlaps this one's.
+        // Prefetch both candidates of the next round, so that its cache miss overlaps this one's.
         prefetch(entries + (base + half / 2) * 8);
         prefetch(entries + (base + half + half / 2) * 8);
         Entry entry;
@@ -99,34 +101,35 @@ class ListedIndex final : public Index {
   }
 
  private:
-  Ascending starts_;
+  SortedNumbers starts_;
 };
 
 class SequenceIndex final : public Index {
  public:
-  SequenceIndex(std::shared_ptr<const File> file, SequenceLayout layout)
-      : Index(file->name(), layout.documents),
+  SequenceIndex(std::shared_ptr<const File> file, SequenceTables tables)
+      : Index(file->name(), tables.documents),
         file_(std::move(file)),
-        width_bits_(__builtin_ctz(layout.token_width)),
-        lengths_{*file_, layout.lengths_at, layout.sequences},
-        starts_{*file_, layout.starts_at, layout.sequences},
-        table_{*file_, layout.table_at, layout.table_at ? layout.documents + 1 : 0} {}
+        width_bits_(__builtin_ctz(tables.token_width)),
+        lengths_{*file_, tables.lengths_at, tables.sequences},
+        starts_{*file_, tables.starts_at, tables.sequences},
+        table_{*file_, tables.table_at, tables.table_at ? tables.documents + 1 : 0} {}
 
   void starts(Reader& reader, uint64_t first, uint64_t count, uint64_t* out) const override {
     if (table_.size) table_.copy(reader, first, count + 1, out);
     for (uint64_t i = 0; i <= count; ++i) out[i] = table_.size ? out[i] : first + i;
     if (first == 0 && out[0] != 0) throw_damaged(0);
 
-    // A start counts only if the sequence before it agrees: faulty writers are known.
-    uint64_t low = 1, high = 0, bytes[kChunk + 1];
-    uint32_t lengths[kChunk];
+    // Some writers are known to store wrong starts. So each start is checked against the start and
+    // the length of the sequence before it.
+    uint64_t low = 1, high = 0, bytes[kSequencesAtOnce + 1];
+    uint32_t lengths[kSequencesAtOnce];
     for (uint64_t i = 0; i <= count; ++i) {
       const uint64_t sequence = out[i];
       if (sequence > starts_.size) throw_damaged(sequence);
       if (sequence == 0) continue;
       if (sequence - 1 < low || sequence - 1 >= high) {
         low = sequence - 1;
-        high = std::min({low + kChunk, starts_.size, std::max(sequence, out[count])});
+        high = std::min({low + kSequencesAtOnce, starts_.size, std::max(sequence, out[count])});
         lengths_.copy(reader, low, high - low, lengths);
         starts_.copy(reader, low, high - low + (high < starts_.size), bytes);
       }
@@ -162,7 +165,7 @@ class SequenceIndex final : public Index {
   }
 
  private:
-  static constexpr uint64_t kChunk = 256;
+  static constexpr uint64_t kSequencesAtOnce = 256;
 
   uint64_t sequence_near(uint64_t document) const {
     return static_cast<uint64_t>(static_cast<unsigned __int128>(document) * starts_.size /
@@ -197,16 +200,16 @@ std::shared_ptr<Index> make_listed_index(std::string name, std::vector<uint64_t>
 }
 
 std::shared_ptr<Index> make_sequence_index(std::shared_ptr<const File> file,
-                                           SequenceLayout layout) {
+                                           SequenceTables tables) {
   require(file != nullptr, "an index needs a file");
   const uint64_t size = file->size();
-  require(layout.token_width && layout.token_width <= 8 && 8 % layout.token_width == 0,
+  require(tables.token_width && tables.token_width <= 8 && 8 % tables.token_width == 0,
           "tokens are 1, 2, 4 or 8 bytes wide");
-  require(std::max({layout.sequences, layout.documents}) <= size / 8 &&
-              std::max({layout.lengths_at, layout.starts_at, layout.table_at}) <= size &&
-              (layout.table_at || layout.sequences == layout.documents),
+  require(std::max({tables.sequences, tables.documents}) <= size / 8 &&
+              std::max({tables.lengths_at, tables.starts_at, tables.table_at}) <= size &&
+              (tables.table_at || tables.sequences == tables.documents),
           "the tables must lie within the index");
-  return std::make_shared<SequenceIndex>(std::move(file), layout);
+  return std::make_shared<SequenceIndex>(std::move(file), tables);
 }
 
 }  // namespace torchshards

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/intervals.h"
-#include "io/mapped_files.h"
+#include "io/reader.h"
 
 namespace torchshards {
 
@@ -13,7 +13,7 @@ class Index {
   const std::string& name() const { return name_; }
   uint64_t size() const { return size_; }  // in documents
 
-  // Writes the starts of documents [first, first + count], the last being the end of the others.
+  // Writes `count + 1` positions: the start of each document from `first` on, then the last's end.
   // The caller checks that they ascend.
   virtual void starts(Reader& reader, uint64_t first, uint64_t count, uint64_t* out) const = 0;
   // The last document that starts at or before `position`. A search may begin at `guess`.
@@ -29,17 +29,17 @@ class Index {
   uint64_t size_;
 };
 
-// Each document's exclusive end, in tokens: a file of uint64, or numbers in memory.
+// Indexes that list each document's exclusive end in tokens, in a file of uint64 or in memory.
 std::shared_ptr<Index> make_ends_index(std::shared_ptr<const File> ends);
 std::shared_ptr<Index> make_listed_index(std::string name, std::vector<uint64_t> ends);
 
 // Megatron's index: int32 lengths in tokens and int64 starts in bytes, for each sequence.
-// Document k is sequences table[k] up to table[k + 1], or without a table, sequence k.
-struct SequenceLayout {
+// Document k consists of sequences [table[k], table[k + 1]). Without a table, it is sequence k.
+struct SequenceTables {
   uint64_t sequences, documents;
-  uint64_t lengths_at, starts_at, table_at;  // in bytes; table_at is 0 where there is none
+  uint64_t lengths_at, starts_at, table_at;  // byte offsets; table_at is 0 without a table
   uint32_t token_width;
 };
-std::shared_ptr<Index> make_sequence_index(std::shared_ptr<const File> file, SequenceLayout layout);
+std::shared_ptr<Index> make_sequence_index(std::shared_ptr<const File> file, SequenceTables tables);
 
 }  // namespace torchshards

@@ -19,9 +19,10 @@ class BestFit {
         rooms_(capacity / 64 + 1),
         room_words_(capacity / 4096 + 1) {}
 
-  // Items go longest first, equal ones in order, each to the fullest bin that has room; of equally
-  // full bins, to the one that reached that fill last. Items of size 0 go nowhere.
-  // Appends the items bin by bin, ascending within each, and where in that list each bin starts.
+  // Items are placed longest first, and equal ones in their given order. Each goes to the fullest
+  // bin that has room. Among equally full bins, it goes to the one that reached that fill last.
+  // Items of size 0 are left out. Appends the item numbers to `items` bin by bin, ascending within
+  // each bin. Appends each bin's first place among those to `bin_starts`.
   void pack(const std::vector<uint32_t>& sizes, std::vector<uint16_t>& items,
             std::vector<uint16_t>& bin_starts) {
     std::fill(rooms_.begin(), rooms_.end(), 0);
@@ -68,6 +69,7 @@ class BestFit {
   static uint64_t bit(uint32_t index) { return uint64_t{1} << index % 64; }
   static uint64_t bits_from(uint64_t word, uint32_t index) { return word & ~(bit(index) - 1); }
 
+  // A counting sort, which keeps equal items in order.
   void sort_longest_first(const std::vector<uint32_t>& sizes) {
     places_.assign(*std::max_element(sizes.begin(), sizes.end()) + 1, 0);
     for (const uint32_t size : sizes) ++places_[size];
@@ -113,8 +115,9 @@ class BestFit {
   }
 
   uint32_t capacity_, most_items_ = 0;
-  // A stack of bins for each amount of room, and two levels of bits saying which stacks hold any.
+  // For each amount of free room, a linked stack of the bins that have exactly that much.
   std::vector<uint32_t> newest_with_room_, older_with_room_;
+  // A bit for each stack that is not empty, and a bit for each word of those that is not zero.
   std::vector<uint64_t> rooms_, room_words_;
   std::vector<uint32_t> places_, bin_of_, bin_counts_;
   std::vector<uint16_t> sorted_;

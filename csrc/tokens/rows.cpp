@@ -8,7 +8,7 @@ namespace torchshards {
 namespace {
 
 // Calls visit(lengths) for each group of consecutive documents, so that memory stays bounded.
-// Gives a hash of all the lengths.
+// Returns a hash of all the lengths.
 template <class Visit>
 uint64_t for_each_group(const Corpus& corpus, const Poll& poll, Visit&& visit) {
   constexpr uint64_t kGroupsAhead = 4;
@@ -35,7 +35,8 @@ uint64_t for_each_group(const Corpus& corpus, const Poll& poll, Visit&& visit) {
   return hash;
 }
 
-// For rows that lie in order. rows_before(position) counts those that start before that token.
+// The shuffle blocks of rows that are numbered in the order of their tokens.
+// rows_before(position) counts those that start before that token.
 template <class RowsBefore>
 Blocks blocks_in_order(const Rows& rows, const Poll& poll, RowsBefore&& rows_before) {
   const std::vector<uint64_t> starts = rows.corpus().block_starts();
@@ -53,25 +54,25 @@ Blocks blocks_in_order(const Rows& rows, const Poll& poll, RowsBefore&& rows_bef
 }
 
 // Finds a row's document when each document gives some number of rows. It keeps one running total
-// for every block of documents, and reads the block's lengths again at each look-up.
+// for every bucket of documents, and reads that bucket's lengths again at each look-up.
 class RowsPerDocument {
  public:
   uint64_t size() const { return size_; }
 
   void add(uint64_t rows) {
-    if (documents_++ % kBlock == 0) block_starts_.push_back(size_);
+    if (documents_++ % kBucketSize == 0) bucket_starts_.push_back(size_);
     size_ += rows;
   }
 
-  // The document from the row's start on, where its rows are `stride` tokens apart.
+  // The tokens from the row's start to its document's end. A document's rows are `stride` apart.
   template <class CountRows>
   Range find(Reader& reader, const Corpus& corpus, uint64_t row, uint64_t stride,
              CountRows&& count_rows) const {
-    const size_t block = interval_of(block_starts_, row);
-    const uint64_t count = std::min(kBlock, documents_ - block * kBlock);
-    uint64_t starts[kBlock + 1];
-    corpus.document_starts(reader, {block * kBlock, count}, starts);
-    row -= block_starts_[block];
+    const size_t bucket = interval_of(bucket_starts_, row);
+    const uint64_t count = std::min(kBucketSize, documents_ - bucket * kBucketSize);
+    uint64_t starts[kBucketSize + 1];
+    corpus.document_starts(reader, {bucket * kBucketSize, count}, starts);
+    row -= bucket_starts_[bucket];
     for (uint64_t i = 0; i < count; ++i) {
       const uint64_t length = starts[i + 1] - starts[i], rows = count_rows(length);
       if (row < rows) return {starts[i] + row * stride, length - row * stride};
@@ -83,10 +84,10 @@ class RowsPerDocument {
   template <class CountRows>
   uint64_t rows_before(Reader& reader, const Corpus& corpus, uint64_t position, uint64_t stride,
                        CountRows&& count_rows) const {
-    const size_t block = corpus.document_at(reader, position) / kBlock;
-    uint64_t starts[kBlock + 1], rows = block_starts_.at(block);
-    const uint64_t count = std::min(kBlock, documents_ - block * kBlock);
-    corpus.document_starts(reader, {block * kBlock, count}, starts);
+    const size_t bucket = corpus.document_at(reader, position) / kBucketSize;
+    uint64_t starts[kBucketSize + 1], rows = bucket_starts_.at(bucket);
+    const uint64_t count = std::min(kBucketSize, documents_ - bucket * kBucketSize);
+    corpus.document_starts(reader, {bucket * kBucketSize, count}, starts);
     for (uint64_t i = 0; i < count && starts[i] < position; ++i) {
       rows +=
           std::min(count_rows(starts[i + 1] - starts[i]), (position - starts[i] - 1) / stride + 1);
@@ -95,8 +96,8 @@ class RowsPerDocument {
   }
 
  private:
-  static constexpr uint64_t kBlock = 32;
-  std::vector<uint64_t> block_starts_;
+  static constexpr uint64_t kBucketSize = 32;
+  std::vector<uint64_t> bucket_starts_;
   uint64_t documents_ = 0, size_ = 0;
 };
 
@@ -113,13 +114,13 @@ class Windows final : public Rows {
     num_tokens_ = size_ * shape.length;
   }
 
-  bool locate(Reader&, uint64_t row, std::vector<RowPart>& pieces) const override {
+  bool locate(Reader&, uint64_t row, std::vector<RowPart>& parts) const override {
     const size_t file = interval_of(first_rows_, row);
     const Range tokens{file_starts_[file] + (row - first_rows_[file]) * shape_.length,
                        shape_.length};
-    RowPart& piece = pieces.emplace_back();
-    piece.tokens.start = tokens.start, piece.tokens.count = tokens.count;
-    piece.starts_document = true;
+    RowPart& part = parts.emplace_back();
+    part.tokens.start = tokens.start, part.tokens.count = tokens.count;
+    part.starts_document = true;
     return tokens.end() < file_starts_[file + 1];
   }
 
@@ -132,7 +133,7 @@ class Windows final : public Rows {
     });
   }
 
-  bool pieces_span_documents() const override { return true; }
+  bool parts_span_documents() const override { return true; }
 
  private:
   std::vector<uint64_t> file_starts_, first_rows_;
@@ -151,23 +152,23 @@ class Padded final : public Rows {
       }
     });
     size_ = index_.size();
-    max_pieces_ = 2;
+    max_parts_ = 2;
   }
 
-  bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& pieces) const override {
+  bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const override {
     const Range rest = find(reader, row);
     const uint64_t last = rest.end() - 1;
     const bool keeps_eos = may_keep_eos(rest) && corpus_->token_at(reader, last) == eos_id();
     const uint64_t head = std::min<uint64_t>(rest.count, shape_.length) - keeps_eos;
-    if (head) pieces.push_back({{rest.start, head}, true});
-    if (keeps_eos) pieces.push_back({{last, 1}, head == 0});
+    if (head) parts.push_back({{rest.start, head}, true});
+    if (keeps_eos) parts.push_back({{last, 1}, head == 0});
     return false;
   }
 
-  bool outline(Reader& reader, uint64_t row, std::vector<RowPart>& pieces) const override {
+  bool outline(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const override {
     const Range rest = find(reader, row);
-    pieces.push_back({{rest.start, std::min<uint64_t>(rest.count, shape_.length)}, true});
-    if (may_keep_eos(rest)) pieces.push_back({{rest.end() - 1, 1}, false});
+    parts.push_back({{rest.start, std::min<uint64_t>(rest.count, shape_.length)}, true});
+    if (may_keep_eos(rest)) parts.push_back({{rest.end() - 1, 1}, false});
     return false;
   }
 
@@ -202,7 +203,8 @@ class Padded final : public Rows {
   RowsPerDocument index_;
 };
 
-// First the full rows that long documents give, then bins of what is left of every document.
+// Long documents give full rows, which are numbered first. What is left of every document is packed
+// into bins, and each bin is one more row.
 class Packed final : public Rows {
  public:
   Packed(std::shared_ptr<const Corpus> corpus, RowShape shape, const Poll& poll)
@@ -221,7 +223,7 @@ class Packed final : public Rows {
       group.full_rows = {first_full_row, full_rows_.size() - first_full_row};
       packer.pack(remainders, group.documents, group.bin_starts);
       group.bin_starts.shrink_to_fit();
-      max_pieces_ = std::max(max_pieces_, packer.most_items_in_a_bin());
+      max_parts_ = std::max(max_parts_, packer.most_items_in_a_bin());
       first_bins_.push_back(size_);
       size_ += group.bin_starts.size();
     });
@@ -229,11 +231,11 @@ class Packed final : public Rows {
     num_tokens_ = corpus_->num_tokens();
   }
 
-  bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& pieces) const override {
+  bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const override {
     if (row < full_rows_.size()) {
       const Range rest = full_rows_.find(reader, *corpus_, row, shape_.length,
                                          [this](uint64_t size) { return count_full_rows(size); });
-      pieces.push_back({{rest.start, shape_.length}, true});
+      parts.push_back({{rest.start, shape_.length}, true});
       return false;
     }
     const size_t number = interval_of(first_bins_, row - full_rows_.size());
@@ -245,12 +247,13 @@ class Packed final : public Rows {
       const Range document =
           corpus_->document(reader, number * BestFit::kGroupSize + group.documents[i]);
       const uint64_t remainder = document.count % shape_.length;
-      if (remainder) pieces.push_back({{document.end() - remainder, remainder}, true});
+      if (remainder) parts.push_back({{document.end() - remainder, remainder}, true});
     }
     return false;
   }
 
-  // A bin draws on all of its group, so no smaller block would keep to fewer bytes.
+  // A block is a whole group. A bin takes documents from all over its group, so a smaller block
+  // would touch just as much of the files.
   Blocks blocks(const Poll&) const override {
     Blocks blocks;
     for (size_t number = 0; number < groups_.size(); ++number) {
@@ -282,7 +285,7 @@ class Packed final : public Rows {
 uint32_t Prompt::length(uint64_t epoch_key, uint64_t row, uint32_t row_length) const {
   uint32_t drawn = shortest;
   if (longest > shortest) {
-    constexpr uint64_t kStream = 0x70726F6D7074;  // "prompt": apart from the shuffle's keys
+    constexpr uint64_t kStream = 0x70726F6D7074;  // "prompt", to differ from the shuffle's keys
     const uint64_t random = derive_key(derive_key(epoch_key, kStream), row);
     drawn += static_cast<uint32_t>(uint128{random} * (uint64_t{longest} - shortest + 1) >> 64);
   }

@@ -8,6 +8,7 @@ namespace torchshards {
 
 constexpr uint32_t kMaxRowLength = 1 << 24;
 
+// Consecutive tokens of the corpus that lie side by side in a row.
 struct RowPart {
   Range tokens;
   bool starts_document;
@@ -17,7 +18,7 @@ struct RowPart {
 struct Prompt {
   uint32_t shortest = 0, longest = 0;
   uint32_t min_completion = 1;
-  bool masked = false;
+  bool masked = false;  // whether the prompt is left out of the loss
 
   uint32_t length(uint64_t epoch_key, uint64_t row, uint32_t row_length) const;
 };
@@ -37,20 +38,21 @@ class Rows {
   const RowShape& shape() const { return shape_; }
   uint64_t size() const { return size_; }
   uint64_t num_tokens() const { return num_tokens_; }  // in all rows, without padding
-  // Of every document's length, where the rows depend on those. It is part of saved states.
+  // A hash of all document lengths, if the rows depend on them. It is part of saved states.
   uint64_t lengths_hash() const { return lengths_hash_; }
 
-  // Appends the row's non-empty pieces. True if the token after the last one is its last target.
-  virtual bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& pieces) const = 0;
+  // Appends the row's non-empty parts. True if the token after the last one is its last target.
+  virtual bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const = 0;
   // Like locate(), for read-ahead: it may name more than the row, and reads no token.
-  virtual bool outline(Reader& reader, uint64_t row, std::vector<RowPart>& pieces) const {
-    return locate(reader, row, pieces);
+  virtual bool outline(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const {
+    return locate(reader, row, parts);
   }
-  // Every row once, in groups that lie close together.
+  // The blocks of the block shuffle: every row once, in groups that lie close together in the
+  // files.
   virtual Blocks blocks(const Poll& poll) const = 0;
-  uint32_t max_pieces() const { return max_pieces_; }  // in one row
-  // Whether one piece can hold several documents.
-  virtual bool pieces_span_documents() const { return false; }
+  uint32_t max_parts() const { return max_parts_; }  // in one row
+  // Whether one part can hold several documents.
+  virtual bool parts_span_documents() const { return false; }
 
  protected:
   Rows(std::shared_ptr<const Corpus> corpus, RowShape shape);
@@ -58,13 +60,13 @@ class Rows {
   std::shared_ptr<const Corpus> corpus_;
   RowShape shape_;
   uint64_t size_ = 0, num_tokens_ = 0, lengths_hash_ = 0;
-  uint32_t max_pieces_ = 1;
+  uint32_t max_parts_ = 1;
 };
 
 std::shared_ptr<Rows> make_windows(std::shared_ptr<const Corpus> corpus, RowShape shape,
                                    bool across_files);
 
-// Documents under `min_length` give no row. Longer ones than a row are split, or else truncated.
+// Documents under `min_length` give no row. Those longer than a row are split or truncated.
 std::shared_ptr<Rows> make_padded(std::shared_ptr<const Corpus> corpus, RowShape shape, bool split,
                                   uint64_t min_length, const Poll& poll);
 

@@ -30,7 +30,7 @@ Shard::Shard(std::shared_ptr<const File> file, TokenType type, std::vector<uint6
   if (!run_offsets.empty()) offset_ = run_offsets[0];
   if (!run_offsets.empty() && reached != offset_ + num_tokens_ * type.width) {
     runs_ = std::make_shared<Runs>(
-        Runs{Ascending(std::move(run_offsets)), Ascending(std::move(starts))});
+        Runs{SortedNumbers(std::move(run_offsets)), SortedNumbers(std::move(starts))});
   }
 }
 
@@ -46,7 +46,7 @@ void Shard::set_sha256(std::string sha256, ZeroCheck::Tally intact_bytes) {
 }
 
 void Shard::check_zeros(Reader& reader, uint64_t offset, uint64_t size) const {
-  // A run may begin or end just inside these bytes, so a little more is read.
+  // A run of zeros may begin or end just inside these bytes, so a little more is read.
   const uint64_t before = std::min(offset, ZeroCheck::kRunBytes);
   const uint64_t wider =
       std::min(before + size + ZeroCheck::kRunBytes, file().size() - offset + before);
@@ -83,7 +83,7 @@ void Shard::copy(Reader& reader, uint64_t offset, uint64_t count, void* out,
 
 std::pair<uint64_t, uint64_t> Shard::block_of(uint64_t position) const {
   uint64_t block = 0;
-  for_each_stretch(position, 1, [&](uint64_t offset, uint64_t) { block = offset / block_bytes_; });
+  for_each_extent(position, 1, [&](uint64_t offset, uint64_t) { block = offset / block_bytes_; });
   const uint64_t edge = (block + 1) * block_bytes_;
   const size_t run = runs_ ? runs_->offsets.last_up_to(edge) : 0;
   const uint64_t before = (edge - (runs_ ? runs_->offsets[run] : offset_) - 1) / type_.width + 1;

@@ -1,4 +1,7 @@
-// One file's tokens and document ends, addressed from 0 wherever they lie in the file.
+// One file's tokens and document ends, numbered from 0 wherever they lie in the file.
+//
+// Some formats put headers between their tokens. A run is a sequence of tokens with nothing between
+// them. An extent is the part of one run that a read needs, so it is one range of bytes.
 #pragma once
 
 #include "tokens/index.h"
@@ -26,9 +29,9 @@ class Shard {
   bool has_index() const { return index_ != nullptr; }
   uint64_t num_documents() const { return index_ ? index_->size() : 0; }
 
-  // Calls visit(byte offset, token count) for each stretch of tokens [start, start + count).
+  // Calls visit(byte offset, token count) for each extent of tokens [start, start + count).
   template <class Visit>
-  void for_each_stretch(uint64_t start, uint64_t count, Visit&& visit) const {
+  void for_each_extent(uint64_t start, uint64_t count, Visit&& visit) const {
     if (start > num_tokens_ || count > num_tokens_ - start) throw_bad_index(0);
     if (!runs_) return visit(offset_ + start * type_.width, count);
     for (size_t run = runs_->starts.last_up_to(start); count > 0; ++run) {
@@ -39,8 +42,9 @@ class Shard {
     }
   }
 
-  // Whether finding a token takes tables, and so cache misses, which prefetch_runs() starts on.
-  // There are two in a row, so each takes a round over all of a step's rows.
+  // If runs differ in length, finding a token takes two table look-ups, and the second depends on
+  // the first. To overlap their cache misses, call prefetch_runs() for all of a step's rows with
+  // `first_round`, and then for all of them again without.
   bool has_listed_runs() const { return runs_ && runs_->starts.is_listed(); }
   void prefetch_runs(uint64_t position, bool first_round) const {
     if (!has_listed_runs()) return;
@@ -50,8 +54,8 @@ class Shard {
     runs_->offsets.prefetch_from(run);
   }
 
-  // Whether these `count` tokens of `mapping` may be zeros that damage left. If so, they have to be
-  // read with copy(), which finds out.
+  // Whether these `count` tokens of `mapping` may have been zeroed by damage. If so, they must be
+  // read with copy(), which checks the file.
   bool may_be_zeroed(const Mapping& mapping, const uint8_t* tokens, uint64_t count) const {
     const auto is_in_run = [&](uint64_t offset) {
       return ZeroCheck::is_in_run(tokens + offset, mapping.data, mapping.data + mapping.size);
@@ -60,13 +64,13 @@ class Shard {
            !zero_check_->is_trusted();
   }
 
-  // Copies a stretch, each token `out_width` bytes wide.
+  // Copies an extent of `count` tokens from byte `offset`, making each `out_width` bytes wide.
   void copy(Reader& reader, uint64_t offset, uint64_t count, void* out, uint32_t out_width) const;
 
-  // The block that holds a token, and the first token of any later one.
+  // The number of the shuffle block that holds a token, and the first token after that block.
   std::pair<uint64_t, uint64_t> block_of(uint64_t position) const;
 
-  // Writes the starts of documents [first, first + count], the last being the end of the others.
+  // Writes `count + 1` positions: the start of each document from `first` on, then the last's end.
   void document_starts(Reader& reader, uint64_t first, uint64_t count, uint64_t* out) const;
   // The document that holds token `position`.
   uint64_t document_at(Reader& reader, uint64_t position) const;
@@ -77,7 +81,7 @@ class Shard {
 
  private:
   struct Runs {
-    Ascending offsets, starts;
+    SortedNumbers offsets, starts;
   };
 
   void check_zeros(Reader& reader, uint64_t offset, uint64_t size) const;

@@ -40,9 +40,9 @@ Sources::Sources(std::vector<std::shared_ptr<const Rows>> all, std::vector<uint3
     token_bytes = std::max(token_bytes, source->corpus().width());
     trim_to_multiple =
         std::max(trim_to_multiple, shape.trim_to_multiple ? shape.trim_to_multiple : length);
-    has_windows = has_windows || source->pieces_span_documents();
+    has_windows = has_windows || source->parts_span_documents();
     has_listed_runs = has_listed_runs || source->corpus().has_listed_runs();
-    max_pieces = std::max(max_pieces, source->max_pieces());
+    max_pieces = std::max(max_pieces, source->max_parts());
     token_starts.push_back(tokens);
     tokens += source->corpus().num_tokens();
   }
@@ -153,7 +153,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     if (out) expand_spans(batch, *out, first_span, spans_.size() - 1);
     if (end < request_.batch_size) spans_.pop_back();
   }
-  reader_.unpin();
+  reader_.end_borrows();
   if (!needs_tables) return batch;
   rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size() - 1)});
   segment_starts_.push_back(filled_);
@@ -246,7 +246,7 @@ void Stager::find_stretches(const Draws& draws) {
 inline void Stager::add_pieces(const Located& row, uint64_t resident_start, const uint8_t* tokens) {
   const Corpus& corpus = row.rows->corpus();
   const uint32_t token_bytes = request_.sources->token_bytes;
-  const bool find_cuts = needs_boundaries_ && row.rows->pieces_span_documents();
+  const bool find_cuts = needs_boundaries_ && row.rows->parts_span_documents();
   const size_t first_span = spans_.size();
   int64_t row_next = kNoToken;
 
@@ -267,7 +267,7 @@ inline void Stager::add_pieces(const Located& row, uint64_t resident_start, cons
     };
     if (find_cuts) {
       cuts_.clear();
-      corpus.find_cuts(reader_, read, copied, token_bytes, cuts_);
+      corpus.find_document_starts(reader_, read, copied, token_bytes, cuts_);
       for (const uint64_t cut : cuts_) cut_at(cut);
       next_is_foreign = start == piece.tokens.end();
     }
@@ -357,7 +357,7 @@ void Stager::advise(const Draws& draws) {
     if (rows.outline(reader_, draws.rows[number], pieces_) && request_.fields[kTargets]) {
       ++pieces_.back().tokens.count;
     }
-    if (needs_boundaries_ && rows.pieces_span_documents()) {
+    if (needs_boundaries_ && rows.parts_span_documents()) {
       rows.corpus().advise_index_at(reader_, pieces_[0].tokens.start);
     }
     for (const auto& [tokens, starts_document] : pieces_) {

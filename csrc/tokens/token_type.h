@@ -1,4 +1,4 @@
-// How a file stores its ids, and the loops that take them out. Wrap calls in with_simd.
+// How a file stores its ids, and the loops that copy them out. Call those inside with_simd().
 #pragma once
 
 #include <algorithm>
@@ -18,13 +18,15 @@ struct TokenType {
   uint32_t width;  // 1, 2, 4 or 8 bytes
   bool is_signed = false;
 
+  // The width of a narrow copy, which is what a batch is staged in: uint16 or uint32.
   uint32_t staged_width() const { return width <= 2 ? 2 : 4; }
-  // Given the largest of some values, read as unsigned: whether none is negative or over 32 bits.
+  // Whether some values are all ids, given the largest of them read as unsigned. An id is not
+  // negative and fits in 32 bits.
   bool are_ids(uint64_t largest) const {
     return largest >> (width == 8 ? 32 : 8 * width - is_signed) == 0;
   }
 
-  // Gives work(0 of the unsigned type of this width).
+  // Calls work() with a zero of the unsigned type of this width, and returns its result.
   template <class Work>
   uint64_t visit(Work&& work) const {
     return width == 2   ? work(uint16_t{})
@@ -34,10 +36,10 @@ struct TokenType {
   }
 };
 
-// These give the largest value, or any number over 32 bits if it is one. `from` need not be
-// aligned.
+// The loops below return the largest value that they copied. If that is over 32 bits, they may
+// return any number over 32 bits. `from` need not be aligned.
 
-// Not memcpy even where that would do: for a row's length, its `rep movsb` is slower.
+// This is used even between equal types, because memcpy's `rep movsb` is slower at a row's length.
 template <class Stored, class Out>
 uint64_t convert(const uint8_t* __restrict from, uint64_t count, Out* __restrict out) {
   Stored largest = 0;
@@ -51,7 +53,7 @@ uint64_t convert(const uint8_t* __restrict from, uint64_t count, Out* __restrict
 }
 
 #ifdef __x86_64__
-// By hand, since the compiler widens in stages, with more shuffles than stores.
+// This uses intrinsics because the compiler widens in stages, with more shuffles than stores.
 template <class Stored>
 __attribute__((target("avx2"))) __m256i widen_four(const uint8_t* from, uint64_t i, int64_t* out) {
   const uint8_t* at = from + i * sizeof(Stored);
@@ -65,8 +67,9 @@ __attribute__((target("avx2"))) __m256i widen_four(const uint8_t* from, uint64_t
   return wide;
 }
 
-// The first and last four overlap the rest, so that those can be aligned. AVX2 has no 64-bit
-// maximum, so each value's two halves have their own. The high ones are zero for any id.
+// The first four and the last four tokens are stored separately and overlap the rest, so that the
+// other stores are aligned. AVX2 has no 64-bit maximum, so the low and high halves of the values
+// each have their own. The high half of an id is zero.
 template <class Stored>
 __attribute__((target("avx2"))) uint64_t widen_avx2(const uint8_t* from, uint64_t count,
                                                     int64_t* out, CachePrefetcher& prefetcher) {
@@ -101,18 +104,18 @@ uint64_t widen(const uint8_t* from, uint64_t count, int64_t* out, CachePrefetche
     }
   }
 #endif
-  constexpr uint64_t kChunk = 256 / sizeof(Stored);
+  constexpr uint64_t kTokensAtOnce = 256 / sizeof(Stored);
   uint64_t largest = 0;
-  for (uint64_t done = 0; done < count; done += kChunk) {
+  for (uint64_t done = 0; done < count; done += kTokensAtOnce) {
     for (int line = 0; line < 4; ++line) prefetcher.step();
     largest = std::max(largest, convert<Stored>(from + done * sizeof(Stored),
-                                                std::min(kChunk, count - done), out + done));
+                                                std::min(kTokensAtOnce, count - done), out + done));
   }
   return largest;
 }
 
-// To 2, 4 or 8 bytes each, which is at least the staged width. False unless all are ids, and none
-// is above `largest_id`.
+// Copies tokens, making each `out_width` bytes wide: 2, 4 or 8, and at least the staged width.
+// Returns false if any value is not an id or is above `largest_id`.
 inline bool copy_tokens(const uint8_t* from, TokenType type, uint64_t count, void* out,
                         uint32_t out_width, CachePrefetcher& prefetcher,
                         uint32_t largest_id = UINT32_MAX) {

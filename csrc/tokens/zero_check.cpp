@@ -5,16 +5,17 @@
 
 namespace torchshards {
 
-// It takes no lock, which a fork could leave held. Threads that meet here each hash the file.
+// This takes no lock, because a fork could leave one held. Threads that get here at the same time
+// each hash the file.
 void ZeroCheck::confirm(const File& file, uint64_t offset) const {
-  constexpr uint64_t kChunk = 1 << 20;
+  constexpr uint64_t kBytesAtOnce = 1 << 20;
   Sha256 digest;
   uint64_t done = 0;
-  for (; done < file.size() && !is_damaged_; done += kChunk) {
+  for (; done < file.size() && !is_damaged_; done += kBytesAtOnce) {
     if (is_trusted()) return;
     Reader reader;
-    reader.advise(file, done, std::min(2 * kChunk, file.size() - done));
-    const uint64_t size = std::min(kChunk, file.size() - done);
+    reader.advise(file, done, std::min(2 * kBytesAtOnce, file.size() - done));
+    const uint64_t size = std::min(kBytesAtOnce, file.size() - done);
     reader.read(file, done, size, [&](const uint8_t* bytes) { digest.update(bytes, size); });
   }
   if (done >= file.size() && digest.finish() == sha256_) {

@@ -6,20 +6,20 @@
 #include <algorithm>
 #include <atomic>
 
-#include "io/mapped_files.h"
+#include "io/reader.h"
 
 namespace torchshards {
 
 class ZeroCheck {
  public:
   static constexpr uint64_t kRunBytes = 32;
-  // The bytes of a corpus's shards that held runs of zeros and proved to be intact.
+  // The total size of a corpus's shards that held runs of zeros but matched their checksums.
   using Tally = std::shared_ptr<std::atomic<uint64_t>>;
 
   ZeroCheck(std::string sha256, Tally intact_bytes)
       : sha256_(std::move(sha256)), intact_bytes_(std::move(intact_bytes)) {}
 
-  // Whether found(offset) holds for any of a few tokens among these bytes: the first, the last,
+  // Whether found(offset) is true for any of a few tokens in `size` bytes: the first, the last,
   // and some between them, less than a page apart. Damage comes in whole disk sectors, so closer
   // probes would only slow short rows down.
   template <class Found>
@@ -40,8 +40,8 @@ class ZeroCheck {
     return uint64_t(last - first) == kRunBytes;
   }
 
-  // Ids that were padded with zeros before they were stored would have every shard hashed, by
-  // every rank. So a corpus is trusted once enough of it has proved to be intact.
+  // Some corpora were padded with zeros on purpose, and every rank would then hash every shard.
+  // So a corpus is trusted once enough of it has matched its checksums.
   bool is_trusted() const {
     return is_intact_.load(std::memory_order_relaxed) ||
            intact_bytes_->load(std::memory_order_relaxed) >= kIntactBytesToTrust;

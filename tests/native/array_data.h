@@ -62,7 +62,7 @@ constexpr uint64_t kBlockRows = 8;
 inline Buffers make_block_buffers(uint64_t number) {
   Buffers buffers(ArrowBatch::kColumns + 3);
   Buffer &outer = buffers[ArrowBatch::kRows], &steps = buffers[ArrowBatch::kChannels];
-  Buffer &values = buffers[ArrowBatch::kValues], &extents = buffers[ArrowBatch::kExtents];
+  Buffer &values = buffers[ArrowBatch::kValues], &extents = buffers[ArrowBatch::kShapes];
   Buffer &text_offsets = buffers[ArrowBatch::kColumns + 1], &text = buffers.back();
   const bool is_flattened = number % 2;
   int64_t count = 0;
@@ -99,8 +99,7 @@ inline ArrowBatch make_block(uint64_t number, const Buffers& buffers, bool is_co
     bytes->insert(bytes->end(), buffer.begin(), buffer.end());
   }
   bytes->shrink_to_fit();
-  if (!is_compressed)
-    block.file = std::make_shared<File>("a file", bytes->data(), bytes->size(), bytes);
+  if (!is_compressed) block.file = make_memory_file("a file", bytes->data(), bytes->size(), bytes);
   return block;
 }
 
@@ -119,7 +118,7 @@ inline Pieces new_pieces() {
 // Each buffer is an allocation of its exact size, so that ASan sees any step outside it.
 class SuppliedPiece {
  public:
-  SuppliedPiece(pieces::Job job, const Buffers& buffers) : job(job) {
+  SuppliedPiece(PieceId job, const Buffers& buffers) : job(job) {
     std::vector<Bytes> places;
     for (const Buffer& buffer : buffers) {
       uint8_t* start = memory_.emplace_back(new uint8_t[buffer.size()]).get();
@@ -128,7 +127,7 @@ class SuppliedPiece {
     pieces::supply(job, places);
   }
 
-  pieces::Job job;
+  PieceId job;
 
  private:
   std::vector<std::unique_ptr<uint8_t[]>> memory_;
@@ -153,16 +152,16 @@ class Decoders {
 
   void work() {
     for (bool is_stopped = false; !is_stopped;) {
-      const pieces::Job job = pieces::next_job();
+      const PieceId job = pieces::next_request();
       if (job.handle == source.handle) supply(job, decode_(job.number));
       is_stopped = job.handle == stop_.handle;
       pieces::finish(job, "");
     }
   }
 
-  void supply(pieces::Job job, const Buffers& buffers) {
+  void supply(PieceId job, const Buffers& buffers) {
     const std::lock_guard lock(mutex_);
-    if (pieces::if_cached(source, job.number)) return;
+    if (pieces::if_decoded(source, job.number)) return;
     for (auto piece = held_.begin(); piece != held_.end() && held_.size() >= kMostHeld;) {
       piece = pieces::withdraw(piece->job) ? held_.erase(piece) : std::next(piece);
     }

@@ -73,7 +73,7 @@ struct Contents : std::vector<uint8_t> {
     if (!empty() && one_in(wild_one_in)) at(below(size())) ^= 1 << below(8);
     const std::shared_ptr<uint8_t[]> memory = exactly<uint8_t>(size());
     std::copy(begin(), end(), memory.get());
-    return std::make_shared<File>("fuzz", memory.get(), size(), memory);
+    return make_memory_file("fuzz", memory.get(), size(), memory);
   }
 };
 
@@ -112,9 +112,9 @@ std::shared_ptr<Index> random_sequence_index(const Numbers& ends, uint32_t width
     for (const uint64_t number : damaged(numbers)) bytes.put(number, size);
     return wild(at);
   };
-  const SequenceLayout layout{wild(ends.size()), wild(documents), put(lengths, 4),
+  const SequenceTables tables{wild(ends.size()), wild(documents), put(lengths, 4),
                               put(starts, 8),    put(table, 8),   wild32(width)};
-  return make_sequence_index(bytes.as_file(), layout);
+  return make_sequence_index(bytes.as_file(), tables);
 }
 
 std::shared_ptr<Index> random_index(uint64_t tokens, uint32_t width) {

@@ -17,7 +17,7 @@ uint32_t between(uint32_t low, uint32_t high) { return low + generator() % (high
 template <class Element>
 std::shared_ptr<File> file_of(std::vector<Element> values) {
   const auto held = std::make_shared<std::vector<Element>>(std::move(values));
-  return std::make_shared<File>("memory", held->data(), held->size() * sizeof(Element), held);
+  return make_memory_file("memory", held->data(), held->size() * sizeof(Element), held);
 }
 
 template <class Token>

@@ -90,7 +90,7 @@ std::shared_ptr<Rows> counting_rows(const std::string& folder) {
     std::iota(tokens.begin(), tokens.end(), file * kFileTokens);
     const std::string path = path_of(folder, file);
     std::ofstream(path).write(reinterpret_cast<const char*>(tokens.data()), 4 * kFileTokens);
-    shards.push_back({std::make_shared<File>(path, OpenFile(path).identify(3), Access::kScattered),
+    shards.push_back({make_mapped_file(path, OpenFile(path).identify(3), Access::kScattered),
                       {4},
                       {0},
                       {kFileTokens},

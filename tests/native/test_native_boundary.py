@@ -82,6 +82,7 @@ def good_calls(s):
         (_C.set_mapping_budget, 5),
         (_C.File, b"tokens.bin", s.identity, True),
         (_C.File.in_memory, b"name", np.arange(100, dtype=np.uint16)),
+        (_C.File.pread, b"tokens.bin", s.identity),
         (_C.File.remote, b"name", b"piece-", 200, 64, 8, 0),
         (_C.Index.of_ends, s.ends),
         (_C.Index.listed, b"name", [3, 100]),
