@@ -13,9 +13,9 @@ from torchshards.storage.remote.path import AnyPath, RemotePath
 class Compressed:
     path: AnyPath
     codec: str
-    size: int  # once unpacked
+    size: int  # in bytes, once unpacked
     cache: Cache
-    checksum: tuple[str, str] | None = None  # hashlib's name, and the unpacked digest
+    checksum: tuple[str, str] | None = None  # a hashlib algorithm, and the unpacked digest
     cache_key: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -31,10 +31,12 @@ class Compressed:
         return f"unpacked {self.path} {status.st_size} {status.st_mtime_ns} {status.st_ino}"
 
     def fetch_parts(self, start: int, stop: int) -> list[bytes]:
+        """Unpacks bytes [start, stop), and returns them in consecutive parts."""
         try:
             with self.path.open("rb") as file, codecs.open_compressed(self.codec, file) as unpacked:
                 unpacked.seek(start)
-                # In steps, since `stop` comes from a manifest. One byte more shows a longer file.
+                # `stop` comes from a manifest that may be wrong, so memory is taken in steps.
+                # Asking for one byte past the end reveals a file that is too long.
                 parts, left = [], stop - start + (stop == self.size)
                 while left and (part := unpacked.read(min(left, 1 << 24))):
                     parts.append(part)

@@ -17,46 +17,52 @@ from torchshards.storage.pieces import fetching
 # Data that grows beyond both of these as it is decoded is taken for a decompression bomb.
 USUAL_DECODED_BYTES, MOST_RATIO = 256 << 20, 100
 
-_Held = dict[int, tuple[int, Sequence[Any]]]  # by piece, oldest first: its size and its buffers
+# Each piece's size and buffers, by its number, oldest first.
+_DecodedByNumber = dict[int, tuple[int, Sequence[Any]]]
+# The handle, number and buffers of pieces that a reader was still using when their owner died.
 _still_being_read: deque[tuple[int, int, object]] = deque()
 
 
 class DecodedPieces:
-    """The oldest go first, which under the block shuffle are those that are finished with."""
+    """Keeps up to `budget` bytes of decoded pieces. `origin` names the data in error messages.
 
-    def __init__(self, source: object, decode: Callable[[int], Sequence[Any]], budget: int) -> None:
-        self.source, self._decode, self._budget = source, decode, budget
-        self._held: _Held = {}
+    The oldest pieces are dropped first. Under the block shuffle, those are no longer needed.
+    """
+
+    def __init__(self, origin: object, decode: Callable[[int], Sequence[Any]], budget: int) -> None:
+        self.origin, self._decode, self._budget = origin, decode, budget
+        self._decoded: _DecodedByNumber = {}
         self._bytes = 0
-        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may find one taken
+        # Each process has its own lock, because a forked child could inherit one that is held.
+        self._locks: dict[int, threading.Lock] = {}
         self.handle = fetching.register(self)
-        weakref.finalize(self, _withdraw_all, self.handle, self._held).atexit = False
+        weakref.finalize(self, _withdraw_all, self.handle, self._decoded).atexit = False
 
     def fetch(self, number: int) -> None:
-        with _turns.take(self.source):
-            _, buffers = self._held.get(number) or (0, self._decode(number))
+        with _turns.take(self.origin):
+            _, buffers = self._decoded.get(number) or (0, self._decode(number))
         size = sum(memoryview(buffer).nbytes for buffer in buffers)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if number not in self._held:
+            if number not in self._decoded:
                 self._make_room(self._budget - size)
-                self._held[number] = size, buffers
+                self._decoded[number] = size, buffers
                 self._bytes += size
-            _C.supply_piece(self.handle, number, self._held[number][1])
+            _C.supply_piece(self.handle, number, self._decoded[number][1])
 
     def _make_room(self, most: int) -> None:
         gone = []
-        for number, (size, _) in self._held.items():
+        for number, (size, _) in self._decoded.items():
             if self._bytes <= most:
                 break
             if _C.withdraw_piece(self.handle, number):
                 gone.append(number)
                 self._bytes -= size
         for number in gone:
-            del self._held[number]
+            del self._decoded[number]
 
 
-class _Turns:
-    """Which threads may decode.
+class _DecodingTurns:
+    """Limits how many threads decode at once.
 
     Decoding more at once than there are CPUs would only delay the piece that is needed first. And
     none may decode as Python exits: a daemon thread that is then inside pyarrow or torch crashes
@@ -71,12 +77,12 @@ class _Turns:
         self._running, self._most, self._is_exiting = 0, 0, False
 
     @contextmanager
-    def take(self, source: object) -> Iterator[None]:
+    def take(self, origin: object) -> Iterator[None]:
         with self._changed:
             self._most = self._most or machine.rank_cpus()
             self._changed.wait_for(lambda: self._is_exiting or self._running < self._most)
             if self._is_exiting:
-                raise DataError(f"{source}: is not decoded once Python has begun to exit.")
+                raise DataError(f"{origin}: is not decoded once Python has begun to exit.")
             self._running += 1
         try:
             yield
@@ -93,14 +99,18 @@ class _Turns:
             self._changed.wait_for(lambda: not self._running)
 
 
-_turns = _Turns()
+_turns = _DecodingTurns()
 atexit.register(_turns.end)
 os.register_at_fork(after_in_child=_turns.reset)
 
 
-def _withdraw_all(handle: int, held: _Held) -> None:
-    """One at a time, since a collection can call this on any thread, even from within itself."""
-    _still_being_read.extend([(handle, *item) for item in held.items()])
+def _withdraw_all(handle: int, decoded: _DecodedByNumber) -> None:
+    """Takes pieces back from the native side, and keeps those that are being read for later.
+
+    The garbage collector can call this on any thread, even while it is already running. So it takes
+    no lock, and pops one entry at a time.
+    """
+    _still_being_read.extend([(handle, *item) for item in decoded.items()])
     with suppress(IndexError):
         for _ in range(len(_still_being_read)):
             entry = _still_being_read.popleft()

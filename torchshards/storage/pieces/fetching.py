@@ -19,9 +19,12 @@ _handles = itertools.count()
 
 @dataclass(eq=False)
 class FetchedFile:
-    """Keep it for as long as its native file is read."""
+    """A remote or compressed file that is read through the cache, a piece at a time.
 
-    source: RemotePath | Compressed
+    Keep a reference to it for as long as `native` is read, or its pieces cannot be fetched.
+    """
+
+    origin: RemotePath | Compressed
     size: int
     stride: int
     overlap: int
@@ -29,21 +32,23 @@ class FetchedFile:
     native: _C.File = field(init=False)
 
     def __post_init__(self) -> None:
-        self._prefix = self.cache.prefix(f"{self.source.cache_key} {self.stride} {self.overlap}")
-        names = os.fsencode(str(self.source)), os.fsencode(self._prefix)
+        self._prefix = self.cache.prefix(f"{self.origin.cache_key} {self.stride} {self.overlap}")
+        names = os.fsencode(str(self.origin)), os.fsencode(self._prefix)
         self.native = _C.File.remote(*names, self.size, self.stride, self.overlap, register(self))
 
     def fetch(self, number: int) -> None:
         start = number * self.stride
         stop = min(self.size, start + self.stride + self.overlap)
         self.cache.fill_with_checksums(
-            self._prefix, number, stop - start, lambda: self.source.fetch_parts(start, stop)
+            self._prefix, number, stop - start, lambda: self.origin.fetch_parts(start, stop)
         )
 
 
 class Fetchable(Protocol):
+    """Makes pieces available to native readers. `origin` names the data in error messages."""
+
     @property
-    def source(self) -> object: ...
+    def origin(self) -> object: ...
     def fetch(self, number: int) -> None: ...
 
 
@@ -51,15 +56,15 @@ _files: weakref.WeakValueDictionary[int, Fetchable] = weakref.WeakValueDictionar
 
 
 def register(file: Fetchable) -> int:
-    """Gives the handle by which native readers ask for its pieces, for as long as it lives."""
+    """Returns the handle by which native readers ask for pieces. It works while `file` lives."""
     handle = next(_handles)
     _files[handle] = file
-    _crew.start()
+    _pool.start()
     return handle
 
 
-class _Crew:
-    """It grows only while every thread is busy. Idle threads sleep."""
+class _FetchPool:
+    """Threads that serve native readers' requests. One is added only when all are busy."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -86,6 +91,7 @@ class _Crew:
             _C.finish_piece(handle, number, error.encode(errors="backslashreplace"))
 
     def _fetch(self, handle: int, number: int) -> str:
+        """Returns an error message for the reader, which is empty after a success."""
         if (file := _files.get(handle)) is None:
             return "the corpus is no longer open"
         try:
@@ -95,8 +101,8 @@ class _Crew:
             file.fetch(number)
         except (DataError, ImportError) as error:
             return str(error)
-        except Exception as error:  # a reader is waiting, and must hear of it
-            return f"{file.source}: cannot be fetched ({error!r}). Try again."
+        except Exception as error:  # a waiting reader would hang if this thread died
+            return f"{file.origin}: cannot be fetched ({error!r}). Try again."
         return ""
 
 
@@ -106,11 +112,11 @@ def _unmap_idle() -> None:
 
 
 def _restart_in_child() -> None:
-    global _crew
-    _crew = _Crew()
+    global _pool
+    _pool = _FetchPool()
     if _files:
-        _crew.start()
+        _pool.start()
 
 
-_crew = _Crew()
+_pool = _FetchPool()
 os.register_at_fork(after_in_child=_restart_in_child)
