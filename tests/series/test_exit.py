@@ -27,14 +27,14 @@ def test_no_thread_decodes_once_python_exits(tmp_path):
         import torchshards as ts
         from torchshards.series import files
 
-        def decode_until_exit(blocks, most, number, decode=files._decode):
+        def decode_until_exit(batches, most, number, decode=files._decode):
             if number:
                 inside.append(number)
                 started.set()
                 is_exiting.wait()
                 time.sleep(0.2)
                 inside.remove(number)
-            return decode(blocks, most, number)
+            return decode(batches, most, number)
 
         files._decode = decode_until_exit
         series = ts.open_series(sys.argv[1])

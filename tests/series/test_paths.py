@@ -86,7 +86,7 @@ def test_a_broken_link_is_not_passed_over():
 )
 def test_what_is_not_arrow_is_named(content, message):
     Path("a.arrow").write_text(content)
-    for read in (ts.open_series, lambda name: arrow_ipc.read_layout(Path(name))):
+    for read in (ts.open_series, lambda name: arrow_ipc.read_headers(Path(name))):
         with pytest.raises(ts.DataError, match=rf"a\.arrow: {message}"):
             read("a.arrow")
 
@@ -128,7 +128,7 @@ def test_writing_many_files_lists_the_folder_once(monkeypatch, calls):
     ts.write_series("other", [[0]] * 3, rows_per_file=1)
     shutil.copytree("other", "data")
     looks = []
-    for module, name in ((os, "scandir"), (os, "listdir"), (arrow_ipc, "read_layout")):
+    for module, name in ((os, "scandir"), (os, "listdir"), (arrow_ipc, "read_headers")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda path, real=real: looks.append(path) or real(path))
     for _ in range(calls):

@@ -1,6 +1,7 @@
 """Our own layout, version 1: an append-only data file and an index for each shard.
 
-A record exists once its index entry does. Whatever a killed writer left before that is ignored.
+A record counts as written once its index entry is. Data that a killed writer left without an entry
+is ignored.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ META, FORMAT, VERSION = "records.json", "torchshards-records", 1
 MOST_SHARDS = 2**16
 _ENTRY_BYTES = 32
 _CHECKSUM = struct.Struct("<4xI")  # in a record's header
-_MOST_KEPT = 128  # open files, in all caches together
+_MOST_KEPT = 128  # files that stay open, in all caches together
 
 
 @dataclass
@@ -46,8 +47,13 @@ class AppendLogLayout(Layout):
         super().__init__(folder, num_shards)
         self._stems = [f"{folder}/records-{shard:05}" for shard in range(num_shards)]
         self._data_paths = [os.fsencode(self.data_path(shard)) for shard in range(num_shards)]
-        self._known: dict[int, tuple[KeyIndex, int, bytes]] = {}  # with its size and last entry
-        self._kept: dict[tuple[int, str, bool], KeptFile] = {}
+        # By shard: its index, how many bytes of the index file were read, and the last entry read.
+        self._known: dict[int, tuple[KeyIndex, int, bytes]] = {}
+        self._kept: dict[tuple[int, str, bool], KeptFile] = {}  # by shard, ending and writability
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process reads the indexes and opens the files for itself."""
+        return vars(self) | {"_known": {}, "_kept": {}}
 
     @classmethod
     def load(cls, folder: Path) -> AppendLogLayout:
@@ -62,7 +68,7 @@ class AppendLogLayout(Layout):
         return cls(folder, num_shards)
 
     def create(self) -> None:
-        """The caller holds the folder's lock. All files are made now, so a lost one shows."""
+        """Creates every file now, so that a lost one is noticed. The caller holds the lock."""
         files = [Path(stem + ending) for stem in self._stems for ending in (".data", ".index")]
         for path in files:
             path.touch()
@@ -72,9 +78,9 @@ class AppendLogLayout(Layout):
     def data_path(self, shard: int) -> str:
         return self._stems[shard] + ".data"
 
-    def _file(self, shard: int, ending: str, writable: bool, afresh: bool) -> KeptFile:
+    def _file(self, shard: int, ending: str, writable: bool, reopen: bool) -> KeptFile:
         file = self._kept.get((shard, ending, writable))
-        if afresh or file is None or file.pid != os.getpid():
+        if reopen or file is None or file.pid != os.getpid():
             self._kept.pop((shard, ending, writable), None)
             file = KeptFile(self._stems[shard] + ending, writable)
             if KeptFile.count <= _MOST_KEPT:
@@ -83,25 +89,25 @@ class AppendLogLayout(Layout):
 
     def find(self, key: int) -> Entry | None:
         shard = key % self.num_shards
-        return self._index(shard, afresh=False).find(key) or self.index(shard).find(key)
+        return self._index(shard, reopen=False).find(key) or self.index(shard).find(key)
 
     def index(self, shard: int) -> KeyIndex:
-        # Opening it again is what shows a file that has gone, and on NFS, another machine's writes.
-        return self._index(shard, afresh=True)
+        # Only reopening shows that a file was deleted or, on NFS, written by another machine.
+        return self._index(shard, reopen=True)
 
-    def _index(self, shard: int, afresh: bool) -> KeyIndex:
+    def _index(self, shard: int, reopen: bool) -> KeyIndex:
         if shard in self._known:
-            return self._read_new_entries(shard, afresh)
+            return self._read_new_entries(shard, reopen)
         data_size = self.data_size(shard)
-        index = self._read_new_entries(shard, afresh)
+        index = self._read_new_entries(shard, reopen)
         self._known.setdefault(shard, (index, 0, b""))
         self.warn_of_unlisted_records(shard, index.entries(), data_size)
         return index
 
-    def _read_new_entries(self, shard: int, afresh: bool) -> KeyIndex:
+    def _read_new_entries(self, shard: int, reopen: bool) -> KeyIndex:
         index, size, last = self._known.get(shard) or (KeyIndex(), 0, b"")
         try:
-            file = self._file(shard, ".index", False, afresh)
+            file = self._file(shard, ".index", False, reopen)
             data = os.pread(file.descriptor, 256, size - len(last))
             if len(data) == 256:
                 with open(file.descriptor, "rb", closefd=False) as stream:
@@ -167,10 +173,10 @@ class AppendLogLayout(Layout):
 
     def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
         encoded, shard = codec.encode(key, record, level), key % self.num_shards
-        for afresh in (False, True):  # a file that has gone may have been put back
+        for reopen in (False, True):  # reopen once, since a deleted file may have been restored
             index, data = (
-                self._file(shard, ".index", True, afresh),
-                self._file(shard, ".data", True, afresh),
+                self._file(shard, ".index", True, reopen),
+                self._file(shard, ".data", True, reopen),
             )
             with index:
                 failure = _C.append_record(data.descriptor, index.descriptor, encoded, durable)

@@ -1,4 +1,7 @@
-"""Records to bytes and back, in our own layout. See docs/formats.md and csrc/records/record.h."""
+"""Encodes and decodes the records of the append log.
+
+docs/formats.md and csrc/records/record.h describe the bytes.
+"""
 
 import struct
 from collections.abc import Mapping
@@ -20,24 +23,24 @@ Fields = list[tuple[str, int, str, tuple[int, ...] | None, NDArray[Any]]]
 ALIGNMENT, HEADER_BYTES = 64, 32
 MOST_DIMENSIONS = 64  # NumPy's limit, and fields are read through NumPy
 _UNPACK_STEP = 4 << 20
-# Records hold these names. A frozen cache in the tests notices if torch changes one.
+# These names are stored in records. A frozen cache in the tests fails if torch renames one.
 _TORCH_TYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
 _TORCH_NAMES = {dtype: name for name, dtype in _TORCH_TYPES.items()}
-# Those that NumPy and torch share. Values of any other type are read as bytes.
+# The types that NumPy and torch share. Values of any other type are read as bytes.
 SHARED_TYPES = {
     name: np.dtype(name)
     for name in (*WIDTHS, "bool", "float16", "float32", "float64", "complex64", "complex128")
 }
-_NUMBER_LAYOUTS = {float: ("float64", struct.Struct("<d")), bool: ("bool", struct.Struct("?"))}
+_NUMBER_STRUCTS = {float: ("float64", struct.Struct("<d")), bool: ("bool", struct.Struct("?"))}
 _SCALAR_TYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 
 class Kind(IntEnum):
-    """Records hold these numbers."""
+    """The kind of a field's value. These numbers are stored in records, so they never change."""
 
     TENSOR = 0
     ARRAY = 1
@@ -62,8 +65,8 @@ def is_too_large(stored: int, size: int, allowed: int = USUAL_DECODED_BYTES) -> 
     return size > max(allowed, MOST_RATIO * stored)
 
 
-_TENSOR, _ARRAY, _SCALAR, _TEXT, _BYTES, _ = map(int, Kind)  # quicker to look up
-_good_names: set[str] = set()
+_TENSOR, _ARRAY, _SCALAR, _TEXT, _BYTES, _ = map(int, Kind)  # plain ints are faster to compare
+_checked_names: set[str] = set()  # field names that `check_record` has already accepted
 
 
 class Field(NamedTuple):
@@ -122,7 +125,7 @@ def field_of(name: str, value: Any) -> Field:
         )
     if array.dtype.kind not in "biufcmMSU" or array.dtype.char in "gG" or not array.itemsize:
         raise TypeError(f"field {name!r}: arrays of {array.dtype} cannot be stored")
-    # By torch's name where there is one, so that arrays and tensors go into the same batches.
+    # torch's name is stored where there is one, so that arrays and tensors can share a batch.
     stored = (
         array.dtype.name
         if array.dtype.kind in "biufc" and array.dtype.isnative
@@ -133,16 +136,16 @@ def field_of(name: str, value: Any) -> Field:
 
 
 def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> bytes:
-    """`level` is zstd's."""
-    if type(record) is not dict or not _good_names.issuperset(record):
+    """Returns the record's bytes, compressed with zstd at `level` unless that is None."""
+    if type(record) is not dict or not _checked_names.issuperset(record):
         check_record(record)
-        if len(_good_names) < 1024:
-            _good_names.update(record)
+        if len(_checked_names) < 1024:
+            _checked_names.update(record)
     fields: list[Any] = []
     for name, value in record.items():
         label, kind = name.encode("utf-8", "surrogatepass"), type(value)
-        # The usual cases by a shorter way: each call into torch or NumPy costs microseconds.
-        if kind is torch.Tensor and _lies_plainly(value):
+        # The usual cases skip `field_of`, since each call into torch or NumPy costs microseconds.
+        if kind is torch.Tensor and _is_plain_memory(value):
             dtype = value.dtype
             fields.append(
                 (
@@ -155,7 +158,7 @@ def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> byt
                     value,
                 )
             )
-        elif number := _NUMBER_LAYOUTS.get(kind):
+        elif number := _NUMBER_STRUCTS.get(kind):
             fields.append((label, _SCALAR, number[0], number[1].size, (), number[1].pack(value)))
         else:
             fields.append((label, *field_of(name, value)))
@@ -163,14 +166,14 @@ def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> byt
     if level is not None:
         packed = zstd().compress(memoryview(data)[HEADER_BYTES:], level)
         size = HEADER_BYTES + len(packed)
-        # What a reader would take for a decompression bomb is stored as it is.
+        # A record that a reader would refuse as a decompression bomb is stored uncompressed.
         if size < len(data) and not is_too_large(size, len(data)):
             return _C.seal_compressed(key, len(data) - HEADER_BYTES, packed)
     return data
 
 
-def _lies_plainly(tensor: torch.Tensor) -> bool:
-    """Whether its bytes are its values, in order, in this process's memory."""
+def _is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values can be copied straight from its `data_ptr()`."""
     return (
         tensor.is_cpu
         and tensor.layout is torch.strided
@@ -183,7 +186,7 @@ def _lies_plainly(tensor: torch.Tensor) -> bool:
 
 
 def unpack(packed: NDArray[np.uint8], allowed: int) -> NDArray[np.uint8]:
-    """A compressed record as it would be stored without compression."""
+    """Decompresses a record, to the bytes that it would have had without compression."""
     size = HEADER_BYTES + int.from_bytes(packed[16:24].tobytes(), "little")
     if is_too_large(len(packed), size, allowed):
         raise TooLargeError(len(packed), size)
@@ -198,7 +201,7 @@ def unpack(packed: NDArray[np.uint8], allowed: int) -> NDArray[np.uint8]:
 
 
 def _decompress_into(body: NDArray[np.uint8], unread: memoryview) -> None:
-    """In steps, so that the record is in memory only once."""
+    """Decompresses a few MiB at a time, so that the record is in memory only once."""
     decompressor, filled = zstd().ZstdDecompressor(), 0
     while not decompressor.eof and (part := decompressor.decompress(unread, _UNPACK_STEP)):
         if len(part) > len(body) - filled:
@@ -210,7 +213,7 @@ def _decompress_into(body: NDArray[np.uint8], unread: memoryview) -> None:
 
 
 def decode(fields: Fields) -> Record:
-    """Tensors and arrays are views of the bytes that were read, which are the caller's own."""
+    """Builds a record. Its tensors and arrays are views of the bytes read, which nothing shares."""
     record: Record = {}
     for name, kind, dtype, shape, values in fields:
         if kind == _TENSOR:

@@ -1,4 +1,4 @@
-"""What the two layouts of a cache have in common."""
+"""The base class of a record cache's two layouts on disk, and the index of its keys in memory."""
 
 import mmap
 import os
@@ -17,19 +17,24 @@ from torchshards.storage import signatures
 from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES
 from torchshards.storage.reading import read_bytes
 
-Entries = NDArray[np.int64]  # [records, 4]: key, offset, size, and a mark of the content
+Entries = NDArray[np.int64]  # [records, 4], with the fields of Entry
 _MOST_RECENT = 4096
 
 
 class Entry(NamedTuple):
+    """Where a record lies in its data file."""
+
     key: int
     offset: int
     size: int
-    mark: int
+    checksum: int  # in an NPZ cache, whose index has none, the size again
 
 
 class KeyIndex:
-    """One shard's keys: a sorted array, and a dict of the few since. The last one wins."""
+    """One shard's entries: a sorted array, and a dict of those added since it was last sorted.
+
+    If a key was added more than once, its last entry counts.
+    """
 
     def __init__(self) -> None:
         self._sorted: Entries = np.zeros((4, 0), np.int64)
@@ -53,7 +58,7 @@ class KeyIndex:
         )
 
     def entries(self) -> Entries:
-        """In order of their keys."""
+        """Returns all entries, sorted by key."""
         if self._recent:
             self._merge(np.zeros((0, 4), np.int64))
         return self._sorted.T
@@ -72,8 +77,8 @@ class Layout(ABC):
     """Key k is in shard k mod num_shards. Calls of `index` and `find` must not overlap."""
 
     name: str
-    all_packed: bool  # whether the Loader needs Python for every record
-    record_marker: bytes  # what each record has once, at its start or its end
+    all_packed: bool  # whether every record must be unpacked in Python for the native reader
+    record_marker: bytes  # bytes that each record holds once, at its start or its end
     max_unpacked_bytes = USUAL_DECODED_BYTES
 
     def __init__(self, folder: Path, num_shards: int) -> None:
@@ -84,7 +89,7 @@ class Layout(ABC):
 
     @abstractmethod
     def index(self, shard: int) -> KeyIndex:
-        """With every write that has finished by now."""
+        """Returns the shard's index, which includes every write that has finished by now."""
 
     def find(self, key: int) -> Entry | None:
         return self.index(key % self.num_shards).find(key)
@@ -94,29 +99,24 @@ class Layout(ABC):
 
     @abstractmethod
     def read_unpacked(self, entry: Entry) -> Any:
-        """Its bytes as our own layout has them, without compression."""
+        """Returns the record's bytes as the append log stores them, without compression."""
 
     @abstractmethod
     def write(
         self, key: int, record: Mapping[str, Any], level: int | None, durable: bool
     ) -> None: ...
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            name: {} for name in ("_known", "_kept")
-        }  # they are read and opened again
-
     def data_size(self, shard: int) -> int:
-        """0 if there is no telling. Reading a record then says what is wrong with the file."""
+        """Returns 0 if the file cannot be examined. Reading a record then reports the cause."""
         with suppress(OSError):
             return os.path.getsize(self.data_path(shard))
         return 0
 
     def warn_of_unlisted_records(self, shard: int, entries: Entries, data_size: int) -> None:
-        """An index that has lost its end looks whole, but the records are still in the data file.
+        """Warns if the data file holds several records after the last one that the index lists.
 
-        A writer that is at work, or was killed, leaves one such record and no more. `data_size`
-        must be from before the index was read.
+        That is the only sign of a truncated index. One such record is normal, since a writer may be
+        at work or may have been killed. Measure `data_size` before reading the index.
         """
         end = int((entries[:, 1] + entries[:, 2]).max(initial=0))
         if not 0 <= end < data_size:
@@ -153,5 +153,5 @@ def check_num_shards(stated_by: object, count: int, most: int) -> None:
 
 
 def refuse_pointer(path: str | Path) -> None:
-    """Call it for a file that seems damaged: if it was never downloaded, this says so."""
+    """For a file that seems damaged: raises a clearer error if it is only a Git LFS pointer."""
     signatures.refuse_lfs_pointer(path, read_bytes(Path(path), signatures.HEAD_BYTES))

@@ -66,8 +66,13 @@ class NpzLayout(Layout):
             raise DataError(f"{path}: is not version 1 with npz records. Restore it.")
         check_num_shards(path, meta.num_shards, _MOST_SHARDS)
         super().__init__(folder, meta.num_shards)
-        self._known: dict[int, tuple[KeyIndex, object, _End | None]] = {}  # with its files' stamp
-        self._kept: dict[int, _End | None] = {}  # for writing, under each shard's lock
+        # By shard: its index, the `_stamp` of its files when they were read, and how far that was.
+        self._known: dict[int, tuple[KeyIndex, object, _End | None]] = {}
+        self._write_ends: dict[int, _End | None] = {}  # used by `write`, under each shard's lock
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process reads the indexes for itself."""
+        return vars(self) | {"_known": {}, "_write_ends": {}}
 
     def _path(self, shard: int, ending: str) -> Path:
         return self.folder / f"data-{shard:05}{ending}"
@@ -94,7 +99,10 @@ class NpzLayout(Layout):
     def _rows_since(
         self, shard: int, end: _End | None
     ) -> tuple[NDArray[np.int64], bool, _End | None]:
-        """The rows after `end` or else all rows, whether they are all, and the new end."""
+        """Reads the index rows after `end`, or all rows if the index was not simply appended to.
+
+        Returns the rows, whether they are all of them, and the new end.
+        """
         if end and (rows := self._appended_rows(shard, end)) is not None:
             if len(rows):
                 end = _End(end.rows + len(rows), rows[-1].tolist(), int(rows[-1, 1:].sum()))
@@ -104,9 +112,9 @@ class NpzLayout(Layout):
         return rows, True, _End(len(rows), rows[-1].tolist(), data_bytes) if len(rows) else None
 
     def _appended_rows(self, shard: int, end: _End) -> NDArray[np.int64] | None:
-        """None unless they account for every byte that the data file has gained.
+        """Returns the rows after `end`, if they account for every byte the data file has gained.
 
-        Each put adds bytes there, so then no put has rewritten an earlier row.
+        Every put adds bytes to the data file, so in that case no put has rewritten an earlier row.
         """
         path = self._path(shard, ".idx.bin")
         data = read_bytes(path, offset=(end.rows - 1) * _ROW_BYTES) if exists(path) else b""
@@ -125,7 +133,10 @@ class NpzLayout(Layout):
         return rows[1:] if is_appended else None
 
     def _has_lost_index(self, shard: int) -> bool:
-        """Other writers make the index after a shard's first record, which may be unfinished."""
+        """Whether a data file without an index is damage, and not a first write in progress.
+
+        Other tools create the index only after they have written a shard's first record.
+        """
         path = self._path(shard, ".bin")
         try:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
@@ -137,7 +148,7 @@ class NpzLayout(Layout):
 
     def _rows(self, shard: int) -> NDArray[np.int64]:
         path = self._path(shard, ".idx.bin")
-        # Some readers leave a binary index of one byte behind, which says nothing.
+        # Some readers leave a binary index of one byte behind, which counts as empty.
         rows = _binary_rows(read_bytes(path) if exists(path) else b"")
         # A record does not hold its key, so only the rows themselves can show a damaged one.
         ascends = (rows[1:, 0] > rows[:-1, 0]).all()
@@ -161,7 +172,7 @@ class NpzLayout(Layout):
     def _parse_record(self, data: NDArray[np.uint8]) -> codec.Record:
         with zipfile.ZipFile(io.BytesIO(data.data)) as archive:
             members = archive.infolist()
-            # Else the index takes in more than one record, of which ZIP would read the last.
+            # A damaged row may cover several records, of which zipfile would read only the last.
             starts = [member.header_offset for member in members]
             if min([*starts, len(data) - _ZIP_END_BYTES]):
                 raise ValueError("it does not start where the index says")
@@ -179,13 +190,14 @@ class NpzLayout(Layout):
         data, shard = _as_npz(record, compressed=level is not None), key % self.num_shards
         with exclusive(self._path(shard, ".idx.lock")):
             binary = self._path(shard, ".idx.bin")
-            end = self._kept[shard] = self._rows_since(shard, self._kept.get(shard))[2]
+            end = self._write_ends[shard] = self._rows_since(shard, self._write_ends.get(shard))[2]
             count = size_of(binary) // _ROW_BYTES if exists(binary) else 0
             if not end:
                 self.index(shard)  # refuses records that have lost their index
                 self._path(shard, ".idx").touch()
             with _opened(self.data_path(shard), os.O_RDWR if end else _APPEND) as file:
-                # Past every record even if the file has lost some, so that no row ever lies.
+                # Even in a truncated file, write past every listed record, so that no old row
+                # points at the new one.
                 offset = max(os.lseek(file, 0, os.SEEK_END), end.data_bytes if end else 0)
                 row = np.array([[key, offset, _write_at(file, data, offset, durable)]], "<i8")
             is_in_order = count and end and key > end.last_row[0]
@@ -225,6 +237,7 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
+    """A value that changes whenever the file does. None if it is missing."""
     status = paths.status(path)
     return None if status is None else (status.st_size, status.st_ino, status.st_mtime_ns)
 
@@ -261,7 +274,7 @@ def _from_numpy(array: NDArray[Any]) -> Any:
 
 
 def _as_npz(record: Mapping[str, Any], compressed: bool) -> bytes:
-    """Not np.savez, which takes fields named `file` and `allow_pickle` for its own arguments."""
+    """np.savez is not used, since it mistakes fields named `file` or `allow_pickle` for options."""
     codec.check_record(record)
     output = io.BytesIO()
     with zipfile.ZipFile(

@@ -1,4 +1,4 @@
-"""An Arrow schema -> where a record batch keeps its series, and its other columns."""
+"""Finds, from an Arrow schema, which buffers hold the series and which the other columns."""
 
 from __future__ import annotations
 
@@ -26,22 +26,27 @@ SHAPE_ENDING = "._np_shape"
 _FLOAT_BYTES = {"float16": 2, "float32": 4, "float64": 8}
 _OFFSET_BYTES = {arrow_ipc.LIST: 4, arrow_ipc.LARGE_LIST: 8, arrow_ipc.FIXED_LIST: 0}
 _TEXT_OFFSET_BYTES = {arrow_ipc.TEXT: 4, arrow_ipc.LARGE_TEXT: 8}
-_ABSENT = (0, 0)
-_UNREADABLE = (2**62, 1)  # for a buffer that should be there but is not: reading it is refused
+_ABSENT = (0, 0)  # stands for a buffer that is not needed
+# Stands for a buffer that is needed but missing. It lies past the file's end, so reading it fails.
+_UNREADABLE = (2**62, 1)
 
 
 class Column(NamedTuple):
-    """One that can go into batches."""
+    """A column, other than the series itself, of a type that the Loader can put into batches."""
 
     name: str
     dtype: str  # torch's name, or "text"
     item_bytes: int
-    time_type: str | None = None
+    time_type: str | None = None  # NumPy's name, for dates, timestamps and durations
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == "text"
 
 
 @dataclass(frozen=True)
 class ValuesColumn:
-    """How one file stores its series. See SeriesBlock in csrc/series/series.h."""
+    """How one file stores its series. See ArrowBatch in csrc/series/series.h."""
 
     number: int  # among the file's columns
     outer: _C.ListLevel
@@ -52,6 +57,7 @@ class ValuesColumn:
     shapes_number: int | None = None
 
     def buffers(self, columns: list[Array]) -> Buffers:
+        """Returns seven buffers: a `_pair` each for channels, steps and values, then the shapes."""
         array = columns[self.number]
         inner = array.children[0]
         if self.is_nested:
@@ -104,7 +110,7 @@ def find_values(path: Path, fields: list[Field], column: str) -> ValuesColumn:
 
 
 def column_of(field: Field) -> Column | None:
-    """None for a column that cannot go into batches."""
+    """Returns None for a column that cannot go into batches."""
     if field.kind in _TEXT_OFFSET_BYTES:
         return Column(field.name, "text", _TEXT_OFFSET_BYTES[field.kind])
     if field.kind == arrow_ipc.BOOL:
@@ -120,7 +126,7 @@ def column_of(field: Field) -> Column | None:
 
 
 def column_buffers(array: Array) -> Buffers:
-    """Of a Column: its validity, its items and its text."""
+    """Returns the three buffers of a `Column`: validity, values or offsets, and text."""
     return [_validity(array), *[*array.buffers[1:], _ABSENT][:2]]
 
 
@@ -155,7 +161,7 @@ def _tensor_shape(path: Path, field: Field) -> tuple[int, int] | None:
 
 
 def _pair(array: Array) -> Buffers:
-    """Its validity, and its offsets or values."""
+    """Returns an array's validity buffer, and its buffer of offsets or values."""
     return [_validity(array), [*array.buffers[1:], _ABSENT][0]]
 
 

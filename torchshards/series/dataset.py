@@ -73,9 +73,9 @@ class Series(Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = arguments.index("series", index, len(self))
         array, items = self._files.native.read(row)
-        values, (block, place) = torch.from_numpy(array), self._files.place_of(row)
-        if block.layout:
-            others = self._other_columns.row(block, place)
+        values, (batch, place) = torch.from_numpy(array), self._files.place_of(row)
+        if batch.headers:
+            others = self._other_columns.row(batch, place)
         else:
             others = {c.name: _item(c, i) for c, i in zip(self._files.columns, items, strict=True)}
         return {"values": values} | others | {"values": values}

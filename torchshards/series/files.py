@@ -1,4 +1,4 @@
-"""Arrow files -> the native source of series. Only their headers are read at open."""
+"""Opens Arrow files of series for the native reader. Only their headers are read at open."""
 
 import hashlib
 import os
@@ -25,16 +25,15 @@ from torchshards.storage.pieces.decoded import MOST_RATIO, USUAL_DECODED_BYTES, 
 from torchshards.storage.reading import in_parallel, unreadable
 from torchshards.tokens.formats import arrow_ipc
 
-_PROBES = 4  # part of the fingerprint that saved states hold
+_PROBES = 4  # samples of each file in the fingerprint; saved states depend on this number
 _LZ4_MARK_BYTES = 12
-_LZ4_OWN_CHECKS = (
-    0x1C  # a frame's flags for block checksums, a stated size and a checksum of it all
-)
+# The flags of an LZ4 frame that checks itself: block checksums, a stated size or a total checksum.
+_LZ4_OWN_CHECKS = 0x1C
 
 
 @dataclass(frozen=True)
-class Block:
-    """A record batch. Its buffers are in the order of SeriesBlock in csrc/series/series.h."""
+class RecordBatch:
+    """A record batch. Its buffers are in the order of ArrowBatch in csrc/series/series.h."""
 
     path: Path
     identity: _C.FileIdentity
@@ -43,8 +42,8 @@ class Block:
     codec: str | None
     buffers: Buffers
     size: int  # once decoded, if it is compressed
-    # Set only if it has more columns than go into batches, since pyarrow has to read those.
-    layout: arrow_ipc.Batch | None
+    # Set only if the file has columns that the native reader cannot read, and pyarrow must.
+    headers: arrow_ipc.Batch | None
 
 
 class _File(NamedTuple):
@@ -55,52 +54,54 @@ class _File(NamedTuple):
 
 
 class SeriesFiles:
+    """The record batches of some Arrow files, as one table. `memory` limits decompressed data."""
+
     def __init__(self, files: list[Path], column: str, memory: int) -> None:
         found = [file for file in in_parallel(_read_file, files) if file.batches]
         self.columns = _shared_columns(found, column)
         every = {field.name for file in found for field in file.fields}
         in_batches = {column, column + SHAPE_ENDING, *(other.name for other in self.columns)}
         self.left_out = sorted(every - in_batches)
-        self.blocks: list[Block] = []
+        self.batches: list[RecordBatch] = []
         native, digest = [], hashlib.sha256(column.encode())
         for file in found:
             digest.update(f"{file.identity.size} {file.identity.sample}\n".encode())
-            native += self._add_blocks(file, column)
+            native += self._add_batches(file, column)
         self.fingerprint = digest.hexdigest()[:32]
-        self.first_rows = [0, *accumulate(block.rows for block in self.blocks)]
+        self.first_rows = [0, *accumulate(batch.rows for batch in self.batches)]
         self._plan_decoding(memory)
-        for block in self.blocks:
-            check_decoded_size(block, block.size, block.buffers, memory)
+        for batch in self.batches:
+            check_decoded_size(batch, batch.size, batch.buffers, memory)
         self._pieces = self.largest and DecodedPieces(
-            files[0].parent, partial(_decode, self.blocks, memory), memory
+            files[0].parent, partial(_decode, self.batches, memory), memory
         )
-        columns = [
-            _C.SeriesColumn(c.name, c.dtype, c.item_bytes, c.dtype == "text") for c in self.columns
-        ]
+        columns = [_C.SeriesColumn(c.name, c.dtype, c.item_bytes, c.is_text) for c in self.columns]
         self.native = _C.SeriesTable(
             native, columns, self._pieces.handle if self._pieces else 0, self.largest
         )
 
-    def _add_blocks(self, file: _File, column: str) -> list[_C.ArrowBatch]:
+    def _add_batches(self, file: _File, column: str) -> list[_C.ArrowBatch]:
         path, identity, fields, batches = file
         values = find_values(path, fields, column)
         places = {field.name: place for place, field in enumerate(fields)}
         mapped, native = _C.File(os.fsencode(path), identity, True), []
-        for number, batch in batches.items():
-            buffers = values.buffers(batch.columns)
+        for number, headers in batches.items():
+            buffers = values.buffers(headers.columns)
             for other in self.columns:
-                buffers += column_buffers(batch.columns[places[other.name]])
-            size = decoded_size(path, buffers) if batch.codec else 0
-            layout = batch if len(fields) > len(self.columns) + 1 else None
-            self.blocks.append(
-                Block(path, identity, number, batch.rows, batch.codec, buffers, size, layout)
+                buffers += column_buffers(headers.columns[places[other.name]])
+            size = decoded_size(path, buffers) if headers.codec else 0
+            kept = headers if len(fields) > len(self.columns) + 1 else None
+            self.batches.append(
+                RecordBatch(
+                    path, identity, number, headers.rows, headers.codec, buffers, size, kept
+                )
             )
             native.append(
                 _C.ArrowBatch(
                     os.fsencode(f"{path}, record batch {number}"),
-                    None if batch.codec else mapped,
+                    None if headers.codec else mapped,
                     buffers,
-                    batch.rows,
+                    headers.rows,
                     values.outer,
                     values.steps,
                     values.value_type,
@@ -109,41 +110,41 @@ class SeriesFiles:
         return native
 
     def _plan_decoding(self, memory: int) -> None:
-        """Half the memory is for the shuffle's window, and a quarter for decoding ahead."""
-        sizes = [(block.size + 1, block) for block in self.blocks if block.codec]
-        self.largest, block = max(sizes, key=lambda pair: pair[0], default=(0, None))
+        """Gives half of `memory` to the block shuffle's window, and a quarter to decoding ahead."""
+        sizes = [(batch.size + 1, batch) for batch in self.batches if batch.codec]
+        self.largest, batch = max(sizes, key=lambda pair: pair[0], default=(0, None))
         self.window: int | None = None
         self.ahead_bytes = memory // 4 + 1 if sizes else 0
-        if block and sum(size for size, _ in sizes) > memory:
+        if batch and sum(size for size, _ in sizes) > memory:
             self.window = memory // 2 // self.largest
             if not self.window:
                 raise DataError(
-                    f"{block.path}: a record batch takes {self.largest:,} bytes once decoded, "
+                    f"{batch.path}: a record batch takes {self.largest:,} bytes once decoded, "
                     f"which is over half of memory={memory:,}. Raise it, or write smaller ones."
                 )
 
-    def place_of(self, row: int) -> tuple[Block, int]:
+    def place_of(self, row: int) -> tuple[RecordBatch, int]:
         number = bisect_right(self.first_rows, row) - 1
-        return self.blocks[number], row - self.first_rows[number]
+        return self.batches[number], row - self.first_rows[number]
 
 
 def _read_file(path: Path) -> _File:
     identity = _C.identify(os.fsencode(path), _PROBES)
-    fields, batches = arrow_ipc.read_layout(path)
+    fields, batches = arrow_ipc.read_headers(path)
     if sum(batch.rows for batch in batches) > 2**40:
         raise DataError(f"{path}: claims an impossible number of rows. Restore it.")
     return _File(path, identity, fields, {n: b for n, b in enumerate(batches) if b.rows})
 
 
 def _shared_columns(files: list[_File], column: str) -> list[Column]:
-    """Those that every file has, with one type, in the first file's order."""
+    """The other columns that every file has with the same type, in the first file's order."""
     others = [[column_of(f) for f in file.fields if f.name != column] for file in files]
     shared = set(others[0]).intersection(*others) if others else set()
     return [c for c in (others[0] if others else []) if c and c in shared]
 
 
 def decoded_size(path: Path, buffers: Buffers) -> int:
-    """Each compressed buffer starts with its size, or with -1 if it is stored as it is."""
+    """Adds up the sizes that compressed buffers start with. -1 marks an uncompressed buffer."""
     try:
         with path.open("rb", buffering=0) as file:
             stated = [os.pread(file.fileno(), min(8, size), offset) for offset, size in buffers]
@@ -155,35 +156,35 @@ def decoded_size(path: Path, buffers: Buffers) -> int:
     )
 
 
-def check_decoded_size(block: Block, size: int, buffers: Buffers, memory: int) -> None:
+def check_decoded_size(batch: RecordBatch, size: int, buffers: Buffers, memory: int) -> None:
     """Refuses a decompression bomb before any of it is decoded."""
-    stored = min(block.identity.size, sum(stored for _, stored in buffers))
+    stored = min(batch.identity.size, sum(stored for _, stored in buffers))
     if size > max(USUAL_DECODED_BYTES, memory // 4, MOST_RATIO * stored):
         raise DataError(
-            f"{block.path}: record batch {block.number} would decode from {stored:,} bytes to "
+            f"{batch.path}: record batch {batch.number} would decode from {stored:,} bytes to "
             f"{size:,}. If that is right, pass memory={4 * size}, or write smaller record batches."
         )
 
 
-def _decode(blocks: list[Block], most: int, number: int) -> list[Any]:
+def _decode(batches: list[RecordBatch], most: int, number: int) -> list[Any]:
     pyarrow = extras.require("pyarrow", "Reading compressed Arrow files")
-    block = blocks[number]
-    _C.check_unchanged(os.fsencode(block.path), block.identity)
+    batch = batches[number]
+    _C.check_unchanged(os.fsencode(batch.path), batch.identity)
     try:
-        # Read, not mapped: a file that is cut while pyarrow decodes its mapping ends the process.
-        with pyarrow.OSFile(os.fsencode(block.path)) as file:
+        # The file is not mapped, since truncating it under pyarrow would then crash the process.
+        with pyarrow.OSFile(os.fsencode(batch.path)) as file:
             return [
-                _decode_buffer(pyarrow, file, place, str(block.codec), min(most, block.size))
-                for place in block.buffers
+                _decode_buffer(pyarrow, file, place, str(batch.codec), min(most, batch.size))
+                for place in batch.buffers
             ]
     except MemoryError:
         raise DataError(
-            f"{block.path}: there is no memory for the {block.size:,} bytes of record batch "
-            f"{block.number}. Lower memory=, or write smaller record batches."
+            f"{batch.path}: there is no memory for the {batch.size:,} bytes of record batch "
+            f"{batch.number}. Lower memory=, or write smaller record batches."
         ) from None
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise DataError(
-            f"{block.path}: record batch {block.number} cannot be decoded ({error}). Restore it."
+            f"{batch.path}: record batch {batch.number} cannot be decoded ({error}). Restore it."
         ) from None
 
 

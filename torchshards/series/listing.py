@@ -1,4 +1,4 @@
-"""Which files the paths that are given to `open_series` stand for."""
+"""Turns the paths, folders and globs that are given to `open_series` into a list of files."""
 
 from collections import Counter
 from pathlib import Path
@@ -16,12 +16,12 @@ def list_files(given: list[str]) -> list[Path]:
         raise ValueError("open_series needs a path on a file system")
     names = [local_name(name, "open_series") for name in given]
     found = {name: _list(name) for name in names}
-    # A path that is simply given twice is taken to be meant, as in ts.open.
+    # A path that is simply given twice is taken to be intended, as in ts.open.
     counts = Counter(file for files in found.values() for file in files)
     if repeated := [file for file, count in counts.items() if count > 1]:
         warn(f"{repeated[0]}: is in more than one of the paths, so its series are read twice.")
     named = [files[0] for name, files in found.items() if files == [paths.absolute(name)]]
-    for duplicate in duplicates.among(named):  # a shell's glob gives files one by one
+    for duplicate in duplicates.among(named):  # a shell may have expanded a glob into these
         warn(duplicate.message)
     return [file for name in names for file in found[name]]
 

@@ -1,4 +1,4 @@
-"""A row's other columns as Python values, where some are of types that only pyarrow reads."""
+"""Reads the columns beside a series with pyarrow, for types that the native reader lacks."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from torchshards import _C
 from torchshards.common import extras
 from torchshards.common.errors import DataError
 from torchshards.series.columns import SHAPE_ENDING
-from torchshards.series.files import Block, check_decoded_size, decoded_size
+from torchshards.series.files import RecordBatch, check_decoded_size, decoded_size
 from torchshards.storage.reading import read_bytes
 from torchshards.tokens.formats.arrow_ipc import FILE_MAGIC, Array, Batch
 
@@ -28,8 +28,8 @@ class OtherColumns:
         self._column, self._memory = column, memory
         self._tables: dict[tuple[Path, int], tuple[Any, int]] = {}  # each with its size
 
-    def row(self, block: Block, place: int) -> dict[str, Any]:
-        table = self._table(block)
+    def row(self, batch: RecordBatch, place: int) -> dict[str, Any]:
+        table = self._table(batch)
         try:
             columns = zip(table.schema.names, table.columns, strict=True)
             row = {name: _plain(column[place]) for name, column in columns}
@@ -38,54 +38,54 @@ class OtherColumns:
                     row[name] = _reshaped(row[name], shape)
         except (ValueError, TypeError, OverflowError, LookupError, MemoryError) as error:
             raise DataError(
-                f"{block.path}: row {place} cannot be read ({error!r}). Restore the file."
+                f"{batch.path}: row {place} cannot be read ({error!r}). Restore the file."
             ) from None
         return row
 
-    def _table(self, block: Block) -> Any:
-        if (kept := self._tables.get((block.path, block.number))) is None:
+    def _table(self, batch: RecordBatch) -> Any:
+        if (kept := self._tables.get((batch.path, batch.number))) is None:
             held = sum(size for _, size in list(self._tables.values()))
             if len(self._tables) >= _MOST_TABLES or held > self._memory // 4:
                 self._tables = {}
-            table = self._read(block)
-            kept = self._tables[block.path, block.number] = table, table.get_total_buffer_size()
+            table = self._read(batch)
+            kept = self._tables[batch.path, batch.number] = table, table.get_total_buffer_size()
         return kept[0]
 
-    def _read(self, block: Block) -> Any:
+    def _read(self, batch: RecordBatch) -> Any:
         pyarrow, ipc = extras.require("pyarrow", _PURPOSE), extras.require("pyarrow.ipc", _PURPOSE)
-        assert block.layout is not None
-        _C.check_unchanged(os.fsencode(block.path), block.identity)
-        is_file = read_bytes(block.path, 6) == FILE_MAGIC
+        assert batch.headers is not None
+        _C.check_unchanged(os.fsencode(batch.path), batch.identity)
+        is_file = read_bytes(batch.path, 6) == FILE_MAGIC
         open_reader = ipc.open_file if is_file else ipc.open_stream
         try:
-            with pyarrow.OSFile(os.fsencode(block.path)) as file:
+            with pyarrow.OSFile(os.fsencode(batch.path)) as file:
                 names = open_reader(file).schema.names
                 if not (others := [n for n, name in enumerate(names) if name != self._column]):
                     return pyarrow.record_batch({})
-                self._check_size(block, block.layout, others)
+                self._check_size(batch, batch.headers, others)
                 file.seek(0)
                 reader = open_reader(
-                    file if is_file else _stream_of_one_batch(file, block.layout),
+                    file if is_file else _stream_of_one_batch(file, batch.headers),
                     options=ipc.IpcReadOptions(included_fields=others, use_threads=False),
                 )
-                table = reader.get_batch(block.number) if is_file else reader.read_next_batch()
+                table = reader.get_batch(batch.number) if is_file else reader.read_next_batch()
                 table.validate(full=True)
                 return table
         except DataError:
             raise
         except (OSError, ValueError, LookupError, StopIteration, pyarrow.ArrowException) as error:
-            raise DataError(f"{block.path}: cannot be read ({error}). Restore the file.") from None
+            raise DataError(f"{batch.path}: cannot be read ({error}). Restore the file.") from None
 
-    def _check_size(self, block: Block, batch: Batch, others: list[int]) -> None:
-        arrays = list(_with_descendants(batch.columns[number] for number in others))
-        buffers = [buffer for array in arrays for buffer in array.buffers] if batch.codec else []
-        buffers += [buffer for message in batch.preamble for buffer in message.compressed_buffers]
-        size = decoded_size(block.path, buffers)
-        check_decoded_size(block, size, buffers, self._memory)
-        most_items = max(_MOST_ITEMS_WITHOUT_BYTES, 8 * (size + block.identity.size))
+    def _check_size(self, batch: RecordBatch, headers: Batch, others: list[int]) -> None:
+        arrays = list(_with_descendants(headers.columns[number] for number in others))
+        buffers = [buffer for array in arrays for buffer in array.buffers] if headers.codec else []
+        buffers += [buffer for message in headers.preamble for buffer in message.compressed_buffers]
+        size = decoded_size(batch.path, buffers)
+        check_decoded_size(batch, size, buffers, self._memory)
+        most_items = max(_MOST_ITEMS_WITHOUT_BYTES, 8 * (size + batch.identity.size))
         if (items := max(array.length for array in arrays)) > most_items:
             raise DataError(
-                f"{block.path}: a column of record batch {block.number} claims {items:,} items, "
+                f"{batch.path}: a column of record batch {batch.number} claims {items:,} items, "
                 "which is more than the file has bits. Drop that column, or restore the file."
             )
 
@@ -96,10 +96,14 @@ def _with_descendants(arrays: Iterable[Array]) -> Iterator[Array]:
         yield from _with_descendants(array.children)
 
 
-def _stream_of_one_batch(file: Any, batch: Batch) -> bytes:
-    """pyarrow reads a stream only from its start, which for each batch in turn is quadratic."""
-    spans = [message.span for message in batch.preamble if message.span.start < batch.span.start]
-    return b"".join(file.read_at(len(span), span.start) for span in (*spans, batch.span))
+def _stream_of_one_batch(file: Any, headers: Batch) -> bytes:
+    """Builds an Arrow stream of the schema, the dictionaries and this one record batch.
+
+    pyarrow reads a stream only from its start, so reading every batch would take quadratic time.
+    """
+    own = headers.byte_range
+    before = [m.byte_range for m in headers.preamble if m.byte_range.start < own.start]
+    return b"".join(file.read_at(len(part), part.start) for part in (*before, own))
 
 
 def _reshaped(values: Any, shape: Any) -> Any:
@@ -111,6 +115,6 @@ def _reshaped(values: Any, shape: Any) -> Any:
 def _plain(scalar: Any) -> Any:
     kind, _, unit = str(scalar.type).rstrip("]").partition(",")[0].partition("[")
     if scalar.is_valid and kind in ("timestamp", "date32", "date64", "duration"):
-        make: Any = np.timedelta64 if kind == "duration" else np.datetime64  # with nanoseconds
+        make: Any = np.timedelta64 if kind == "duration" else np.datetime64  # keeps nanoseconds
         return make(scalar.value, "D" if unit == "day" else unit)
     return scalar.as_py()

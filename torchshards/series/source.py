@@ -106,7 +106,7 @@ class _SeriesCollation(Collation):
         packed = [found for found in files if found.ahead_bytes]
         ahead = min((found.ahead_bytes for found in packed), default=0)
         # Far enough to see a few more record batches come into the window.
-        rows = max((8 * block.rows for found in packed for block in found.blocks), default=0)
+        rows = max((8 * batch.rows for found in packed for batch in found.batches), default=0)
         return _C.series_request(sources, shape, ahead, min(rows, 1 << 16))
 
     def finish(self, found: Batch) -> Batch:

@@ -1,4 +1,4 @@
-"""Writing series in the layout that `open_series` reads."""
+"""Writing series as Arrow files that `open_series` reads."""
 
 import os
 import re
@@ -110,19 +110,19 @@ class _Tally:
         return self.folder / f"batch_{number:08}.arrow"
 
     def _stamp_now(self) -> object:
-        """The last file too, since a folder's time may not show a change within milliseconds."""
+        """Covers the last file too, since a folder's modification time can miss a quick change."""
         found = map(paths.status, (self.folder, self._file(self.number - 1)))
         return [status and (status.st_ino, status.st_size, status.st_mtime_ns) for status in found]
 
 
 @lru_cache(maxsize=256)
 def _tally_of(folder: Path, process: int) -> _Tally:
-    """By process, since a fork may catch another thread in the middle of counting."""
+    """Each process has its own tally, since a fork may copy one that a thread is updating."""
     return _Tally(folder)
 
 
 def _rows_in(file: Path) -> int:
-    return sum(batch.rows for batch in arrow_ipc.read_layout(file)[1])
+    return sum(batch.rows for batch in arrow_ipc.read_headers(file)[1])
 
 
 def _as_row(item: Any, dtype: str) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def _as_row(item: Any, dtype: str) -> dict[str, Any]:
         values = values.detach().cpu()
         values = values if values.is_complex() else values.double()
     try:
-        is_complex = "complex" in str(getattr(values, "dtype", ""))  # a cast would drop a part
+        is_complex = "complex" in str(getattr(values, "dtype", ""))  # a cast would lose data
         array: NDArray[Any] = np.ma.filled(
             np.ma.asarray(0 if is_complex else values, dtype), np.nan
         )
@@ -143,7 +143,7 @@ def _as_row(item: Any, dtype: str) -> dict[str, Any]:
             f"a series' values must be [length] or [channels, length] real numbers, not "
             f"{values!r:.60}. The files before this one are written."
         )
-    # Copies, since a generator may use its buffers again.
+    # The arrays are copied, since a generator may reuse its buffers.
     array = np.atleast_2d(array).copy()
     row |= {n: deepcopy(v) for n, v in row.items() if isinstance(v, np.ndarray | list | dict)}
     shape = {"length": array.shape[1], "num_channels": len(array)}
@@ -185,7 +185,7 @@ def _as_table(pyarrow: Any, rows: list[dict[str, Any]], first_id: int, generator
 
 
 def _in_nanoseconds(start: Any) -> Any:
-    """NumPy wraps a time that nanoseconds cannot reach."""
+    """Refuses a time that int64 nanoseconds cannot hold, which NumPy would wrap around."""
     if isinstance(start, int | np.integer) or start is None:
         return start
     day = np.datetime64(start, "D")

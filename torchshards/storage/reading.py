@@ -19,7 +19,7 @@ from torchshards.storage.pieces.compressed import Compressed
 from torchshards.storage.remote.path import AnyPath as AnyPath
 from torchshards.storage.remote.path import RemotePath
 
-Source = Path | RemotePath | Compressed
+Readable = Path | RemotePath | Compressed
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _THREADS, _PATIENCE_SECONDS = 16, 0.002
@@ -75,13 +75,13 @@ def _in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[R
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def unreadable(path: Source, error: OSError) -> DataError:
+def unreadable(path: Readable, error: OSError) -> DataError:
     return DataError(
         f"{path}: cannot be read ({error.strerror}). Check that the file is there and readable."
     )
 
 
-def size_of(path: Source) -> int:
+def size_of(path: Readable) -> int:
     """A Git LFS pointer is refused here, before its size can be mistaken for a cut file's."""
     try:
         size = path.size if isinstance(path, Compressed) else path.stat().st_size
@@ -92,7 +92,7 @@ def size_of(path: Source) -> int:
     return size
 
 
-def read_bytes(path: Source, count: int = -1, offset: int = 0) -> bytes:
+def read_bytes(path: Readable, count: int = -1, offset: int = 0) -> bytes:
     """Fewer than `count` if the file ends first. A Git LFS pointer is refused."""
     try:
         if isinstance(path, RemotePath):
@@ -111,7 +111,7 @@ def read_bytes(path: Source, count: int = -1, offset: int = 0) -> bytes:
     return data
 
 
-def read_array(path: Source, dtype: str, count: int, offset: int = 0) -> NDArray[Any]:
+def read_array(path: Readable, dtype: str, count: int, offset: int = 0) -> NDArray[Any]:
     size = count * np.dtype(dtype).itemsize
     if offset + size > size_of(path) or len(data := read_bytes(path, size, offset)) < size:
         raise DataError(

@@ -18,8 +18,8 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.listing import duplicates, selection
 from torchshards.storage.reading import AnyPath, is_file
 from torchshards.storage.remote.path import RemotePath, is_remote, locate
-from torchshards.tokens import formats
 from torchshards.tokens.corpus import Corpus
+from torchshards.tokens.formats import finder
 from torchshards.tokens.formats.base import WIDTHS, Description, Format, Hints, SideIndex, TokenFile
 
 _FILES_TO_SAMPLE, _TOKENS_TO_SAMPLE = 8, 2048
@@ -78,7 +78,7 @@ def open(
     for source in sources:
         place = source if isinstance(source, RemotePath) else locate(source, storage_options, cache)
         glob = selection.pattern_of(source, place)
-        found = formats.describe(place, glob, hints, format)
+        found = finder.describe(place, glob, hints, format)
         if not any(description.files for description in found):
             raise DataError(f"{place}: lists no token files. Check that it was written in full.")
         files = tuple(str(file.source) for description in found for file in description.files)

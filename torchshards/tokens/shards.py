@@ -15,7 +15,7 @@ from torchshards.common.errors import DataError
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.pieces.compressed import Compressed
 from torchshards.storage.pieces.fetching import FetchedFile
-from torchshards.storage.reading import AnyPath, Source, in_parallel, size_of
+from torchshards.storage.reading import AnyPath, Readable, in_parallel, size_of
 from torchshards.storage.remote.path import RemotePath
 from torchshards.tokens.formats.base import WIDTHS, LoadEnds, SideIndex, TokenFile
 
@@ -153,7 +153,7 @@ class Shards:
             return _C.Index.of_sequences(file, *side.sequences, width)
         return _C.Index.of_ends(file)
 
-    def _file(self, source: Source, stride: int, scattered: bool) -> _C.File:
+    def _file(self, source: Readable, stride: int, scattered: bool) -> _C.File:
         if isinstance(source, Path):
             return _C.File(os.fsencode(source), self._identities[source], scattered)
         overlap = max(stride // 32, 4096) if scattered else 0  # for the end of a row

@@ -1,8 +1,8 @@
-"""Where the buffers of an Arrow IPC stream or file lie.
+"""Reads the headers of an Arrow IPC stream or file, to find the offsets of its buffers.
 
-pyarrow gives a buffer's content but not its place, which is what reading in place needs, and it
-trusts lengths that a damaged file gets wrong. The headers are FlatBuffers; slot numbers are those
-of Arrow's Schema.fbs, Message.fbs and File.fbs.
+pyarrow cannot do this: it gives a buffer's content but not its offset, and it trusts lengths that a
+damaged file gets wrong. The headers are FlatBuffers tables. The slot numbers here are the positions
+of their fields in Arrow's Schema.fbs, Message.fbs and File.fbs.
 """
 
 import struct
@@ -21,7 +21,7 @@ _INT, _FLOAT, _UNION, _VIEWS = 2, 3, 14, (23, 24)
 LIST, FIXED_LIST, LARGE_LIST = 12, 16, 21
 TEXT, LARGE_TEXT, BOOL = 5, 20, 6
 _DATE, _TIMESTAMP, _DURATION = 8, 10, 18
-# By type. All others have two: validity, and values or offsets.
+# How many buffers each type has. All other types have two: validity, and values or offsets.
 _BUFFER_COUNTS = {1: 0, 22: 0, 13: 1, FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 25: 3, 26: 3}
 # Fields can share names and children, so a small header could describe an endless schema.
 _MOST_FIELDS, _MOST_NESTING, _MOST_SCHEMA_TEXT = 1 << 16, 64, 16 << 20
@@ -52,7 +52,7 @@ class Array(NamedTuple):
 
 
 class Message(NamedTuple):
-    span: range  # its bytes in the file
+    byte_range: range
     compressed_buffers: list[tuple[int, int]]
 
 
@@ -60,11 +60,11 @@ class Batch(NamedTuple):
     rows: int
     codec: str | None
     columns: list[Array]
-    span: range
-    preamble: Sequence[Message]  # all of the file's dictionaries, and a stream's schema
+    byte_range: range
+    preamble: Sequence[Message]  # the file's dictionaries and a stream's schema, needed to decode
 
 
-def read_layout(path: AnyPath) -> tuple[list[Field], list[Batch]]:
+def read_headers(path: AnyPath) -> tuple[list[Field], list[Batch]]:
     head = read_bytes(path, signatures.HEAD_BYTES)
     if not head.startswith((FILE_MAGIC, STREAM_MAGIC)):
         _refuse_other_format(path, head)
@@ -97,14 +97,14 @@ def _read_stream(path: AnyPath) -> tuple[list[Field], list[Batch]]:
     fields, batches, preamble, position = None, [], [], 0
     while found := _message_at(path, position):
         message, body, end = found
-        kind, span, position = message.number(1, "B"), range(position, end), end
+        kind, byte_range, position = message.number(1, "B"), range(position, end), end
         if kind == _SCHEMA and fields is None:
             fields = _fields_of(path, message.table(2))
-            preamble.append(Message(span, []))
+            preamble.append(Message(byte_range, []))
         elif kind == _RECORD_BATCH and fields is not None:
-            batches.append(_batch_of(message.table(2), fields, body, span, preamble))
+            batches.append(_batch_of(message.table(2), fields, body, byte_range, preamble))
         elif kind == _DICTIONARY:
-            preamble.append(_dictionary_of(message.table(2), body, span))
+            preamble.append(_dictionary_of(message.table(2), body, byte_range))
         else:
             raise ValueError(f"the message before byte {position:,} is out of place")
     if fields is None or position + 8 != size_of(path):
@@ -131,8 +131,8 @@ def _read_file(path: AnyPath) -> tuple[list[Field], list[Batch]]:
     fields = _fields_of(path, footer.table(1))
     dictionaries = [_dictionary_of(*found) for found in listed(2, _DICTIONARY)]
     return fields, [
-        _batch_of(batch, fields, body, span, dictionaries)
-        for batch, body, span in listed(3, _RECORD_BATCH)
+        _batch_of(batch, fields, body, byte_range, dictionaries)
+        for batch, body, byte_range in listed(3, _RECORD_BATCH)
     ]
 
 
@@ -170,7 +170,7 @@ def _fields_of(path: AnyPath, schema: "_Table") -> list[Field]:
     def text_of(table: _Table, slot: int) -> str:
         nonlocal text_bytes
         text = table.text(slot)
-        text_bytes += len(text) + 64  # so that empty ones are not free
+        text_bytes += len(text) + 64  # so that empty names count towards the limit too
         if text_bytes > _MOST_SCHEMA_TEXT:
             raise _past_limit(path, f"over {_MOST_SCHEMA_TEXT >> 20} MiB of names in its schema")
         return text
@@ -213,16 +213,16 @@ def _time_type(kind: int, details: "_Table") -> str | None:
     return f"{'timedelta' if kind == _DURATION else 'datetime'}64[{name}]"
 
 
-def _dictionary_of(dictionary: "_Table", body: int, span: range) -> Message:
+def _dictionary_of(dictionary: "_Table", body: int, byte_range: range) -> Message:
     batch = dictionary.table(1)
     places = [(body + at, size) for at, size in batch.structs(2, "<QQ")]
-    if any(at + size > span.stop for at, size in places):
-        raise ValueError(f"a buffer runs past the dictionary at byte {span.start:,}")
-    return Message(span, places if batch.has(3) else [])
+    if any(at + size > byte_range.stop for at, size in places):
+        raise ValueError(f"a buffer runs past the dictionary at byte {byte_range.start:,}")
+    return Message(byte_range, places if batch.has(3) else [])
 
 
 def _batch_of(
-    batch: "_Table", fields: list[Field], body: int, span: range, preamble: Sequence[Message]
+    batch: "_Table", fields: list[Field], body: int, byte_range: range, preamble: Sequence[Message]
 ) -> Batch:
     nodes, buffers = batch.structs(1, "<QQ"), batch.structs(2, "<QQ")
     extra_buffers = batch.structs(4, "<Q")
@@ -231,7 +231,7 @@ def _batch_of(
         length, nulls = next(nodes)
         count = field.buffer_count + (next(extra_buffers)[0] if field.kind in _VIEWS else 0)
         places = [(body + at, size) for at, size in [next(buffers) for _ in range(count)]]
-        if any(at + size > span.stop for at, size in places):
+        if any(at + size > byte_range.stop for at, size in places):
             raise ValueError(f"a buffer of {field.name!r} runs past its batch")
         return Array(length, nulls, places, [array_of(child) for child in field.children])
 
@@ -239,11 +239,11 @@ def _batch_of(
     if next(nodes, None) or next(buffers, None) or any(c.length != rows for c in columns):
         raise ValueError(f"the batch at byte {body:,} does not fit the schema")
     codec = ("lz4", "zstd")[batch.table(3).number(0, "B")] if batch.has(3) else None
-    return Batch(rows, codec, columns, span, preamble)
+    return Batch(rows, codec, columns, byte_range, preamble)
 
 
 class _Table:
-    """A FlatBuffers table. A place outside the data raises struct.error or ValueError."""
+    """A FlatBuffers table. An offset outside the data raises struct.error or ValueError."""
 
     def __init__(self, data: bytes, at: int) -> None:
         self._data, self._at = data, at
@@ -289,9 +289,9 @@ class _Table:
     def tables(self, slot: int) -> Iterator["_Table"]:
         return (_Table(self._data, self._follow(at)) for at in self._vector(slot, 4))
 
-    def structs(self, slot: int, layout: str) -> Iterator[Any]:
-        places = self._vector(slot, struct.calcsize(layout))
-        return struct.iter_unpack(layout, self._data[places.start : places.stop])
+    def structs(self, slot: int, code: str) -> Iterator[Any]:
+        places = self._vector(slot, struct.calcsize(code))
+        return struct.iter_unpack(code, self._data[places.start : places.stop])
 
     def text(self, slot: int) -> str:
         places = self._vector(slot, 1)

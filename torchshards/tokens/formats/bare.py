@@ -1,4 +1,8 @@
-"""Headerless token files, as nanoGPT writes them: uint16 unless the user or the name says not."""
+"""Headerless token files, as nanoGPT writes them.
+
+The type is uint16, unless dtype= or the file's name gives another. Since any bytes can be read this
+way, most of the module checks that the file is not something else.
+"""
 
 import re
 import struct
@@ -9,7 +13,7 @@ from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
 from torchshards.storage import signatures
-from torchshards.storage.reading import AnyPath, Source, exists, read_bytes, size_of
+from torchshards.storage.reading import AnyPath, Readable, exists, read_bytes, size_of
 from torchshards.storage.remote.path import RemotePath
 from torchshards.tokens.formats import lookalikes
 from torchshards.tokens.formats.base import (
@@ -50,10 +54,10 @@ def describe_headerless(path: AnyPath, hints: Hints) -> Description:
     head = hints.head(path)
     named = next((name for name in WRITTEN_TYPES if path.name.endswith(f".{name}.bin")), None)
     dtype = named or hints.dtype or "uint16"
-    # Text is what a file of byte tokens holds.
     found = (
         signatures.PICKLE if _is_pickled_bytes(head, size_of(path)) else signatures.identify(head)
     )
+    # A file of one-byte tokens looks like text, so text is refused only for wider types.
     if found and (not found.is_text or WIDTHS[dtype] > 1):
         raise DataError(f"{path}: is not bare tokens but {found.what}. {found.way_out}.")
     if _is_modalities(path, head):
@@ -102,7 +106,10 @@ def warn_of_zeros(path: AnyPath, hints: Hints) -> None:
 
 
 def _is_pickled_bytes(head: bytes, size: int) -> bool:
-    """Three bytes are too few to go by, but the length after them reaches the pickle's end."""
+    """Recognises a pickle of one long string of bytes.
+
+    Its three fixed bytes could be token ids, so the length after them must also fit the file.
+    """
     found = re.match(rb"\x80[\2-\5](?:[BX](....)|\x96(.{8}))", head, re.DOTALL)
     if found is None:
         return False
@@ -110,7 +117,7 @@ def _is_pickled_bytes(head: bytes, size: int) -> bool:
 
 
 def _is_modalities(path: AnyPath, head: bytes) -> bool:
-    """The data's size, the token width, the data, and then a pickle."""
+    """A Modalities file holds the data's size, the token width, the data, and then a pickle."""
     size, width = struct.unpack_from("<QI", head.ljust(12, b"\0"))
     if width not in (1, 2, 4) or size % width or not 0 < size < size_of(path) - 12:
         return False
@@ -119,6 +126,7 @@ def _is_modalities(path: AnyPath, head: bytes) -> bool:
 
 
 def _has_sample_offsets(head: bytes, size: int) -> bool:
+    """Whether the file starts with the table of offsets that samples.py describes."""
     words = np.frombuffer(head, "<u4", len(head) // 4).astype(np.int64)
     if len(words) < 3 or not 0 < 4 * (words[0] + 2) <= words[1] < size:
         return False
@@ -127,7 +135,7 @@ def _has_sample_offsets(head: bytes, size: int) -> bool:
     return bool(ends_right and (np.diff(offsets) > 0).all())
 
 
-def warn_of_width(path: Source, head: bytes, dtype: str, hints: Hints) -> None:
+def warn_of_width(path: Readable, head: bytes, dtype: str, hints: Hints) -> None:
     if likelier := likelier_dtype(head, dtype):
         hints.suspect(
             "width",
@@ -137,7 +145,10 @@ def warn_of_width(path: Source, head: bytes, dtype: str, hints: Hints) -> None:
 
 
 def likelier_dtype(head: bytes, dtype: str) -> str | None:
-    """No vocabulary has 2**20 ids, so the upper parts of a wide id are always tiny."""
+    """Returns a type of another width if the ids look more like that type.
+
+    No vocabulary has 2**20 ids, so the upper 16 bits of a uint32 id are always below 16.
+    """
     if len(head) < 64 or WIDTHS[dtype] == 1:
         return None
     quarters = np.frombuffer(head, "<u2", len(head) // 8 * 4).reshape(-1, 4)

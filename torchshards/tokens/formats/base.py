@@ -1,4 +1,4 @@
-"""What a format says about its files. Nothing downstream knows which format it was."""
+"""How a format describes its files. The code that reads them does not know the format."""
 
 import re
 import threading
@@ -13,13 +13,13 @@ from torchshards.common.errors import DataError
 from torchshards.storage import json_files
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.json_files import JsonFile
-from torchshards.storage.reading import AnyPath, Source, is_file, read_bytes, size_of
+from torchshards.storage.reading import AnyPath, Readable, is_file, read_bytes, size_of
 
 WIDTHS = {f"{sign}int{8 * width}": width for width in (1, 2, 4, 8) for sign in ("u", "")}
 WRITTEN_TYPES = ("uint16", "uint32")
 _USUAL_COLUMNS = ("input_ids", "tokens")
 _NOT_TOKENS = re.compile(r".*mask|(token_type|position|segment|word|document)_ids|labels?")
-# Opening checks this much index in full. Beyond it, entries are checked as they are used.
+# Opening checks this many bytes of indexes in full. Further entries are checked as they are used.
 INDEX_BYTES_TO_CHECK = 16 << 20
 
 Result = TypeVar("Result")
@@ -35,13 +35,13 @@ def integer_type(width: int, signed: bool) -> str:
 
 
 class Sequences(NamedTuple):
-    """The tables of a Megatron index. See csrc/tokens/index.h."""
+    """The counts in a Megatron index, and the offsets of its tables. See csrc/tokens/index.h."""
 
     sequences: int
     documents: int
     lengths_at: int
     starts_at: int
-    table_at: int
+    table_at: int  # 0 if there is no document table, so that each sequence is a document
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ class SideIndex:
 
 
 class Checksums(NamedTuple):
-    """The SHA-256 of a prepared shard's files, for the checks that are made as it is used."""
+    """The SHA-256 digests of a prepared shard's files, for checks that are made after opening."""
 
     tokens: str
-    ends: str | None  # None if opening has checked it
+    ends: str | None  # None if the index was already checked at open
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,17 @@ class TokenFile:
         dtype: any little-endian integer type, by its NumPy name. Runs need not be aligned.
         ends: each document's exclusive end, in tokens of this file: integers, or the path of a
             file of uint64, which is then read in place.
+        checksum: goes into the corpus's fingerprint. Any text will do that tells two ways of
+            reading the file apart, such as a column's name.
     """
 
-    source: Source | NDArray[Any]
+    source: Readable | NDArray[Any]
     dtype: str
     run_tokens: ArrayLike
     run_offsets: ArrayLike = (0,)
     ends: AnyPath | SideIndex | ArrayLike | None = None
     _: KW_ONLY
-    checksum: str | None = None  # or whatever else tells two readings of a file apart
+    checksum: str | None = None
     _checksums: Checksums | None = None
 
 
@@ -94,19 +96,22 @@ def checksums_of(file: TokenFile) -> Checksums | None:
 
 
 def file_of_documents(
-    source: Source,
+    file: Readable,
     dtype: str,
     run_tokens: ArrayLike,
     run_offsets: ArrayLike,
     lengths: ArrayLike,
     column: str,
 ) -> TokenFile:
-    """Samples of one size, which packed windows are, take no memory each."""
+    """Builds a TokenFile whose documents have the given `lengths`.
+
+    If all samples have one size, as packed windows do, its tables take no memory per sample.
+    """
     tokens = np.asarray(run_tokens, np.uint64)
     if len(tokens) and (tokens == tokens[0]).all():
         tokens = np.broadcast_to(tokens[0], len(tokens))
     offsets, ends = np.asarray(run_offsets, np.int64), np.cumsum(lengths, dtype=np.int64)
-    return TokenFile(source, dtype, tokens, _compact(offsets), _compact(ends), checksum=column)
+    return TokenFile(file, dtype, tokens, _compact(offsets), _compact(ends), checksum=column)
 
 
 def _compact(numbers: NDArray[np.int64]) -> range | NDArray[np.int64]:
@@ -118,15 +123,15 @@ def _compact(numbers: NDArray[np.int64]) -> range | NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Details:
-    """What only the built-in formats have to say."""
+    """The part of a description that only the built-in formats fill in. It is not public."""
 
     summary: dict[str, int] = field(default_factory=dict)
-    manifest: AnyPath | None = None  # of our own format, with checksums
-    # Another tool's, if every file has one: the path, hashlib's name and the digest.
+    manifest: AnyPath | None = None  # a prepared corpus's manifest, which has checksums
+    # Another tool's checksums, if every file has one: the path, hashlib's name and the digest.
     checksums: list[tuple[AnyPath, str, str]] | None = None
-    stated_documents: int | None = None  # a count that comes without an index
+    stated_documents: int | None = None  # the count that a manifest states, if there is no index
     width_is_guessed: bool = False
-    # A path that keeps meaning these very files for as long as `keep_alive` lives.
+    # Opening this path gives the same files, even after a rebuild, while `keep_alive` is alive.
     stable_path: AnyPath | None = None
     keep_alive: object = field(default=None, repr=False)
 
@@ -157,7 +162,7 @@ def details_of(description: Description) -> Details:
 
 @dataclass
 class Hints:
-    """What the user says where the files do not, and what one call of `open` has learnt so far."""
+    """The user's arguments to `open`, and the look-ups and warnings of that call so far."""
 
     dtype: str | None = None
     column: str | None = None
@@ -167,34 +172,39 @@ class Hints:
     separator_given: bool = False
 
     def __post_init__(self) -> None:
-        self.suspicions: dict[str, str] = {}
-        self.doubts_of_width: dict[AnyPath, str] = {}  # they matter if it is then read as bare
+        self.suspicions: dict[str, str] = {}  # the warnings to give, by kind
+        # Reasons why a file may not be uint16. They become warnings if it is read as bare tokens.
+        self.doubts_of_width: dict[AnyPath, str] = {}
         self._known: dict[Hashable, Any] = {}
         self._last_head = threading.local()
         self._left_to_check = INDEX_BYTES_TO_CHECK
 
     def suspect(self, kind: str, message: str) -> None:
-        """Something to warn of, once for each kind."""
+        """Notes a warning. Only one of each kind is kept.
+
+        The alphabetically first is chosen, so that the result does not depend on thread timing.
+        """
         self.suspicions[kind] = min(message, self.suspicions.get(kind, message))
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        """Returns the result of `work`, which is remembered under `key`."""
         if key not in self._known:
             self._known.setdefault(key, work())
         result: Result = self._known[key]
         return result
 
     def may_check(self, size: int) -> bool:
-        """Whether checking this many more bytes in full keeps opening cheap."""
+        """Takes `size` bytes from the budget for full checks. Returns False if too few remain."""
         allowed = size <= self._left_to_check
         self._left_to_check -= size * allowed
         return allowed
 
     def is_file(self, path: AnyPath) -> bool:
-        """One format after another asks, and on a network file system each time is a request."""
+        """Cached, since every format asks, and a network file system makes a request each time."""
         return self.once(("is_file", path), lambda: is_file(path))
 
     def head(self, path: AnyPath) -> bytes:
-        """The first 4 KiB, which one format after another looks at. Empty if it is no file."""
+        """The file's first 4 KiB, cached since every format looks at them. Empty for a folder."""
         if getattr(self._last_head, "path", None) != path:
             self._last_head.data = read_bytes(path, 4096) if self.is_file(path) else b""
             self._last_head.path = path
@@ -211,11 +221,12 @@ class Hints:
         return self.once(file, lambda: json_files.load_if_any(file, *telltales))
 
 
-# Describes the path, or gives None if it is not in this format.
+# A format describes a path, or returns None if the path is not in that format.
 Format = Callable[[AnyPath, Hints], Description | None]
 
 
 def choose_column(path: AnyPath, usable: list[str], every: list[str], wanted: str | None) -> str:
+    """Chooses the column of token ids. `usable` are those of `every` that hold integer arrays."""
     usual = [name for name in _USUAL_COLUMNS if name in every]
     likely = [name for name in usable if not _NOT_TOKENS.fullmatch(name)]
     candidates = [wanted] if wanted is not None else usual[:1] or likely
@@ -236,6 +247,7 @@ def choose_column(path: AnyPath, usable: list[str], every: list[str], wanted: st
 
 
 def width_from_index(tokens: AnyPath, index: AnyPath, last_end: int) -> int:
+    """Works out the bytes per token from the file's size and the end of its last document."""
     for width in (2, 4, 1):
         if size_of(tokens) == last_end * width:
             return width

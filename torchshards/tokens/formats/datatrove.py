@@ -27,7 +27,7 @@ _SIDE_FILES = (".ds.index", ".ds.metadata", ".ds.loss")
 def describe(path: AnyPath, hints: Hints) -> Description | None:
     if path.name.endswith(_SIDE_FILES) and is_file(path):
         path = path.with_suffix("")
-        if not exists(path):  # merging leaves a grand total that has no tokens of its own
+        if not exists(path):  # a merge leaves metadata of the total, with no token file
             return Description("datatrove", [])
     if path.suffix != ".ds" or not is_file(path):
         return None
@@ -53,15 +53,15 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
 
 
 def _read_metadata(path: AnyPath, metadata: AnyPath) -> tuple[int, str | None]:
-    first, count, *_ = [
-        *read_bytes(metadata, 1 << 16).decode(errors="replace").splitlines(),
-        "",
-        "",
-    ]
+    """Returns the bytes per token and the tokenizer's name.
+
+    The first line is the name, usually followed by "|WIDTH". The second is the number of tokens.
+    """
+    lines = read_bytes(metadata, 1 << 16).decode(errors="replace").splitlines()
+    first, count, *_ = [*lines, "", ""]
     name, _, width = first.strip().rpartition("|") if "|" in first else (first, "", "2")
-    if width not in ("2", "4") or count.strip() != str(size_of(path) / int(width)).removesuffix(
-        ".0"
-    ):
+    actual = str(size_of(path) / int(width)).removesuffix(".0") if width in ("2", "4") else None
+    if count.strip() != actual:
         raise DataError(
             f"{metadata}: describes {count:.30} tokens of {width:.30} bytes, but {path.name} has "
             f"{size_of(path):,} bytes. Restore both."

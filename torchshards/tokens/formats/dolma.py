@@ -1,4 +1,4 @@
-"""Dolma and OLMo: bare tokens in X.npy, despite the name, with a line a document in X.csv.gz."""
+"""Dolma and OLMo: X.npy holds bare tokens, despite its name. X.csv.gz lists the documents."""
 
 import array
 import csv
@@ -25,7 +25,7 @@ from torchshards.tokens.formats.base import (
     width_from_index,
 )
 
-_PARSING_COST = 8  # against checking a binary index of the same size
+_PARSING_COST = 8  # how much more a CSV index costs to check than a binary one of the same size
 MAX_ROW_BYTES, _MOST_EMPTY_DOCUMENTS = 1 << 20, 100_000
 
 
@@ -38,8 +38,9 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     if not is_file(index):
         return replace(bare.describe_headerless(path, hints), format="Dolma")
 
-    # The width is known only from the index's last line, and parsing terabytes' worth would take
-    # hours. So once a few parts agree, the others wait until their documents are asked for.
+    # Only the index's last line gives the token width, and parsing the indexes of terabytes would
+    # take hours. So once the first files agree on a width, it is assumed for the others, whose
+    # indexes are parsed when their documents are first needed.
     seen: set[int] = hints.once(("Dolma widths", path.parent), set)
     if len(seen) == 1 and not hints.may_check(_PARSING_COST * size_of(index)):
         (width,) = seen
@@ -63,12 +64,12 @@ def _description(path: AnyPath, index: AnyPath, width: int, load: LoadEnds) -> D
 
 
 def _is_blank(path: AnyPath, hints: Hints) -> bool:
-    """A part is made at its full size, and one that nothing was written to is never trimmed."""
+    """Dolma creates each file at full size, and leaves it all zeros if it writes nothing to it."""
     return not any(hints.head(path)) and not any(read_bytes(path, 64, max(0, size_of(path) - 64)))
 
 
 def _looks_right(path: AnyPath, width: int, hints: Hints) -> bool:
-    """An interrupted part ends in zeros."""
+    """Whether the ids fit `width`, and the file does not end in zeros as an unfinished one does."""
     return (
         size_of(path) % width == 0
         and not bare.likelier_dtype(hints.head(path), f"uint{8 * width}")
@@ -86,7 +87,7 @@ def _checked_ends(path: AnyPath, index: AnyPath, width: int) -> NDArray[np.uint6
 
 
 def _rows(text: io.TextIOWrapper) -> Iterator[list[str]]:
-    """csv.reader would gather a row of any length, and quotes let a row run over many lines."""
+    """Parses CSV with a limit on each row, since with quotes one row can run over many lines."""
     left = MAX_ROW_BYTES
 
     def lines() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Hugging Face's save_to_disk, and single Arrow files: each row of a list column is a document."""
+"""Folders from Hugging Face's save_to_disk, and single Arrow files. Each row is a document."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def _is_arrow(path: AnyPath, head: bytes) -> bool:
 
 
 def _token_file(path: AnyPath, hints: Hints) -> TokenFile:
-    fields, batches = arrow_ipc.read_layout(path)
+    fields, batches = arrow_ipc.read_headers(path)
     lists = {f.name: n for n, f in enumerate(fields) if f.is_list and f.children[0].dtype in WIDTHS}
     name = choose_column(path, list(lists), [field.name for field in fields], hints.column)
     field, batches = fields[lists[name]], [batch for batch in batches if batch.rows]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
 from torchshards.storage import json_files
-from torchshards.storage.reading import AnyPath, Source, in_parallel, read_array, read_bytes
+from torchshards.storage.reading import AnyPath, Readable, in_parallel, read_array, read_bytes
 from torchshards.tokens.formats import masks, samples
 from torchshards.tokens.formats.base import WIDTHS, Description, Hints, TokenFile, choose_column
 
@@ -64,28 +64,28 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     leaf = names.index(name)
 
     def token_file(chunk: _Chunk) -> TokenFile:
-        source, dtype = _source(index.path, chunk, config, hints), str(dtypes[leaf])
-        bounds = samples.sample_bounds(source, chunk.chunk_size)
+        file, dtype = _data_file(index.path, chunk, config, hints), str(dtypes[leaf])
+        bounds = samples.sample_bounds(file, chunk.chunk_size)
         starts, stops = bounds[:-1], bounds[1:]
         # Only TokensLoader counts tokens, and only its items have no sizes in front.
         if chunk.dim is not None:
             if len(names) > 1 or chunk.dim * WIDTHS[dtype] != bounds[-1] - bounds[0]:
-                raise samples.damaged(source, f"does not hold {chunk.dim:,} {dtype} tokens")
-            return samples.token_file(source, dtype, starts, stops - starts, name)
+                raise samples.damaged(file, f"does not hold {chunk.dim:,} {dtype} tokens")
+            return samples.token_file(file, dtype, starts, stops - starts, name)
         sizes: list[int | None] = [None] * len(names)
-        whole = len(names) > 1 or samples.may_read_whole(source, hints)
-        peek = samples.peek_into(source, whole)
-        samples.find_part(source, starts[:1], stops[:1], sizes, leaf, peek)
-        found = samples.find_part(source, starts, stops, sizes, leaf, peek if whole else None)
+        whole = len(names) > 1 or samples.may_read_whole(file, hints)
+        peek = samples.peek_into(file, whole)
+        samples.find_part(file, starts[:1], stops[:1], sizes, leaf, peek)
+        found = samples.find_part(file, starts, stops, sizes, leaf, peek if whole else None)
 
         def first_item(other: str) -> NDArray[Any]:
             part = names.index(other)
-            at, size = samples.find_part(source, starts[:1], stops[:1], sizes, part, peek)
+            at, size = samples.find_part(file, starts[:1], stops[:1], sizes, part, peek)
             part_dtype = str(dtypes[part])
-            return read_array(source, part_dtype, size[0] // WIDTHS[part_dtype], int(at[0]))
+            return read_array(file, part_dtype, size[0] // WIDTHS[part_dtype], int(at[0]))
 
-        masks.check_columns(source, usable if len(starts) else (), name, first_item, hints)
-        return samples.token_file(source, dtype, *found, name)
+        masks.check_columns(file, usable if len(starts) else (), name, first_item, hints)
+        return samples.token_file(file, dtype, *found, name)
 
     chunks = json_files.decode(index.path, entries, list[_Chunk])
     return Description("litdata", in_parallel(token_file, chunks))
@@ -111,7 +111,7 @@ def _leaf_names(config: _Config, count: int) -> list[str]:
     return [str(number) for number in range(count)]
 
 
-def _source(index: AnyPath, chunk: _Chunk, config: _Config, hints: Hints) -> Source:
+def _data_file(index: AnyPath, chunk: _Chunk, config: _Config, hints: Hints) -> Readable:
     path = json_files.listed_file(index, chunk.filename)
     if not config.compression:
         return path
@@ -121,5 +121,5 @@ def _source(index: AnyPath, chunk: _Chunk, config: _Config, hints: Hints) -> Sou
             'compression_level="chunk", or with no compression.'
         )
     # The index does not give the unpacked size, but the chunk's own last offset does.
-    source = samples.compressed(path, config.compression, 2**32, hints)
-    return replace(source, size=int(read_array(source, "<u4", 1, 4 * chunk.chunk_size + 4)[0]))
+    file = samples.compressed(path, config.compression, 2**32, hints)
+    return replace(file, size=int(read_array(file, "<u4", 1, 4 * chunk.chunk_size + 4)[0]))

@@ -7,6 +7,7 @@ from torchshards.storage.reading import AnyPath, size_of
 from torchshards.tokens.formats.base import WIDTHS, Description, Hints, TokenFile
 
 _HEADER_BYTES = 1024
+# By magic number: the version and type of token files, and what llm.c's other files are.
 _KINDS = {20240520: (1, "uint16"), 20240801: (7, "uint32")}
 _OTHERS = {20240522: "an evaluation set", 20240328: "a tokenizer"}
 _OTHERS |= dict.fromkeys((20240326, 20240803), "a model")

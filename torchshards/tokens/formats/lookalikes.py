@@ -1,4 +1,7 @@
-"""Content that has no magic number, and so passes for bare tokens. It is only warned of."""
+"""Recognises content that has no magic number, and so could be mistaken for bare tokens.
+
+These are guesses, so they lead to warnings and never to errors.
+"""
 
 import codecs
 import re
@@ -36,22 +39,22 @@ def _is_text(head: bytes) -> bool:
     if len(head) < _FEWEST_BYTES_OF_TEXT or _CONTROL_CHARACTER.search(head):
         return False
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)  # the last character may be cut
+        codecs.getincrementaldecoder("utf-8")().decode(head)  # the last character may be incomplete
     except UnicodeDecodeError:
         return False
     return True
 
 
 def _is_count_of_rest(field: bytes, rest: int) -> bool:
-    """Of its bytes, or of its tokens. Rust's bincode writes a vector that way."""
+    """Whether `field` counts the bytes or tokens after it, as in a vector from Rust's bincode."""
     count = int.from_bytes(field, "little")
-    # A lower count could well be the first of some wide ids, unless the rest is narrower.
+    # A small count could be the first id, so it is believed only if the items are narrower than it.
     widths = (1, 2, 4) if count >= _HIGHEST_ID else (2,) if len(field) == 4 else (2, 4)
     return any(count * width == rest for width in widths)
 
 
 def _holds_ids(head: bytes, code: str) -> bool:
-    """Whole numbers in the range of ids, and more different ones than chance would give."""
+    """Whether `head`, read with this struct code, holds many different whole numbers like ids."""
     values = set()
     for (value,) in struct.iter_unpack(code, head[: len(head) // 8 * 8]):
         if not 0 <= value < _HIGHEST_ID or value != int(value):

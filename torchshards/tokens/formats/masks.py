@@ -1,4 +1,4 @@
-"""Columns that say which tokens count. They are not applied, so their use is warned of."""
+"""Warns of columns that mask tokens, since opening a file does not apply them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,9 +21,10 @@ def check_columns(
     sample: Callable[[str], NDArray[Any] | None],
     hints: Hints,
 ) -> None:
-    """`names` are the columns of arrays. `sample` gives some of one's values, if it can read them.
+    """Warns of each mask or label column in `names` that masks something.
 
-    Labels that only repeat the ids, and masks that are all ones, are common and change nothing.
+    `sample` returns the first values of a column, or None if it cannot read them. Labels that only
+    repeat the ids, and masks that are all ones, are common and need no warning.
     """
     for name in names:
         if name == chosen or name not in ("attention_mask", *_LOSS_MASKS, *_LABELS):

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from torchshards.common.errors import DataError
 from torchshards.storage import json_files
 from torchshards.storage.listing.splits import two_splits
-from torchshards.storage.reading import AnyPath, Source, exists, in_parallel, read_array, read_bytes
+from torchshards.storage.reading import (
+    AnyPath,
+    Readable,
+    exists,
+    in_parallel,
+    read_array,
+    read_bytes,
+)
 from torchshards.tokens.formats import bare, masks, samples
 from torchshards.tokens.formats.base import (
     WIDTHS,
@@ -95,7 +102,7 @@ def _file_names(index: AnyPath, entry: samples.Entry) -> list[str]:
     return [file.basename for file in (shard.raw_data, shard.zip_data) if file]
 
 
-def _source(index: AnyPath, shard: _Entry, hints: Hints) -> Source:
+def _data_file(index: AnyPath, shard: _Entry, hints: Hints) -> Readable:
     """The compressed file if it is there. Mosaic's reader may have left only the unpacked one."""
     raw, zipped = shard.raw_data, shard.zip_data
     if shard.compression and zipped:
@@ -103,8 +110,8 @@ def _source(index: AnyPath, shard: _Entry, hints: Hints) -> Source:
         if exists(packed):
             if raw.bytes is None:
                 raise DataError(f'{index}: "bytes" is missing for {raw.basename}. Correct it.')
-            source = samples.compressed(packed, shard.compression, raw.bytes, hints)
-            return replace(source, checksum=_checksum(shard))
+            file = samples.compressed(packed, shard.compression, raw.bytes, hints)
+            return replace(file, checksum=_checksum(shard))
     return json_files.listed_file(index, raw.basename)
 
 
@@ -116,54 +123,52 @@ def _token_file(index: AnyPath, shard: _Entry, columns: _Columns, hints: Hints) 
         name for name, code in zip(names, encodings, strict=True) if _TOKEN_ENCODING.fullmatch(code)
     ]
     name = choose_column(index, usable, names, hints.column)
-    source, column = _source(index, shard, hints), names.index(name)
-    bounds = samples.sample_bounds(source, shard.samples)
+    file, column = _data_file(index, shard, hints), names.index(name)
+    bounds = samples.sample_bounds(file, shard.samples)
 
     def locate(
         chosen: slice, peek: Peek | None, dtype: str | None = None
     ) -> tuple[str, Numbers, Numbers]:
         found = samples.find_part(
-            source, bounds[:-1][chosen], bounds[1:][chosen], sizes, column, peek
+            file, bounds[:-1][chosen], bounds[1:][chosen], sizes, column, peek
         )
-        return _skip_array_headers(source, encodings[column], *found, peek, dtype, hints)
+        return _skip_array_headers(file, encodings[column], *found, peek, dtype, hints)
 
     # Reading every sample's header means reading the whole shard. Where the headers follow from the
     # offsets, only those of the first and the last sample are read, as a check.
     if (
         sizes.count(None) > 1
         or encodings[column] == "ndarray"
-        or samples.may_read_whole(source, hints)
+        or samples.may_read_whole(file, hints)
     ):
-        found = locate(slice(None), samples.peek_into(source, whole=True))
+        found = locate(slice(None), samples.peek_into(file, whole=True))
     else:
         edges = slice(
-            None, None, max(1, len(bounds) - 2) if isinstance(source, AnyPath) else len(bounds)
+            None, None, max(1, len(bounds) - 2) if isinstance(file, AnyPath) else len(bounds)
         )
-        dtype, starts, _ = locate(edges, samples.peek_into(source, whole=False))
+        dtype, starts, _ = locate(edges, samples.peek_into(file, whole=False))
         found = locate(slice(None), None, dtype)
         if (found[1][edges] != starts).any():
-            found = locate(slice(None), samples.peek_into(source, whole=True))
+            found = locate(slice(None), samples.peek_into(file, whole=True))
 
     def first_sample(other: str) -> NDArray[Any] | None:
-        part, peek = names.index(other), samples.peek_into(source, whole=False)
+        part, peek = names.index(other), samples.peek_into(file, whole=False)
         if other not in usable or encodings[part] == "bytes":
             return None
-        first = samples.find_part(source, bounds[:1], bounds[1:2], sizes, part, peek)
+        first = samples.find_part(file, bounds[:1], bounds[1:2], sizes, part, peek)
         try:
-            dtype, at, size = _skip_array_headers(
-                source, encodings[part], *first, peek, None, hints
-            )
+            dtype, at, size = _skip_array_headers(file, encodings[part], *first, peek, None, hints)
         except DataError:  # a column that is not read need not hold flat arrays of integers
             return None
-        return read_array(source, dtype, size[0] // WIDTHS[dtype], int(at[0]))
+        return read_array(file, dtype, size[0] // WIDTHS[dtype], int(at[0]))
 
     arrays = [other for other, code in zip(names, encodings, strict=True) if _ARRAY.match(code)]
-    masks.check_columns(source, arrays, name, first_sample, hints)
-    return samples.token_file(source, *found, name)
+    masks.check_columns(file, arrays, name, first_sample, hints)
+    return samples.token_file(file, *found, name)
 
 
 def _skip_array_headers(
-    source: Source,
+    file: Readable,
     encoding: str,
     starts: Numbers,
     sizes: Numbers,
@@ -177,7 +182,7 @@ def _skip_array_headers(
     `dtype` must be given, and each header's size is worked out from its sample's size.
     """
     if encoding == "bytes":
-        return dtype or _dtype_of_bytes(source, int(starts[0]), int(sizes[0]), hints), starts, sizes
+        return dtype or _dtype_of_bytes(file, int(starts[0]), int(sizes[0]), hints), starts, sizes
     _, *stated = encoding.split(":")
     if len(stated) == 2:
         return stated[0], starts, sizes
@@ -186,7 +191,7 @@ def _skip_array_headers(
     elif peek:
         codes = np.unique(peek(starts, 1)).tolist()
         if len(codes) > 1 or codes[0] & ~1 not in (8, 16, 32, 64):
-            raise samples.damaged(source, "its arrays are not all of one integer type")
+            raise samples.damaged(file, "its arrays are not all of one integer type")
         dtype, starts, sizes = (
             integer_type(codes[0] // 8, bool(codes[0] & 1)),
             starts + 1,
@@ -203,7 +208,7 @@ def _skip_array_headers(
         shape_codes = peek(starts, 1)
         if ((shape_codes < 4) | (shape_codes > 6)).any():
             raise DataError(
-                f"{source}: holds arrays that are not flat. Write them with one dimension."
+                f"{file}: holds arrays that are not flat. Write them with one dimension."
             )
         header_sizes = 1 + (1 << shape_codes - 4)
         for header_size in np.unique(header_sizes).tolist():
@@ -211,17 +216,17 @@ def _skip_array_headers(
             if (
                 peek(starts[these] + 1, header_size - 1) * width != sizes[these] - header_size
             ).any():
-                raise samples.damaged(source, "an array's length disagrees with its sample's size")
+                raise samples.damaged(file, "an array's length disagrees with its sample's size")
     if (sizes < header_sizes).any():
-        raise samples.damaged(source, "a sample is too short to hold an array")
+        raise samples.damaged(file, "a sample is too short to hold an array")
     return dtype, starts + header_sizes, sizes - header_sizes
 
 
-def _dtype_of_bytes(source: Source, start: int, size: int, hints: Hints) -> str:
+def _dtype_of_bytes(file: Readable, start: int, size: int, hints: Hints) -> str:
     if not hints.dtype:
         raise DataError(
-            f'{source}: its column of bytes does not say their type. Pass dtype=, which is "int64" '
+            f'{file}: its column of bytes does not say their type. Pass dtype=, which is "int64" '
             "for llm-foundry's data."
         )
-    bare.warn_of_width(source, read_bytes(source, min(size, 4096), start), hints.dtype, hints)
+    bare.warn_of_width(file, read_bytes(file, min(size, 4096), start), hints.dtype, hints)
     return hints.dtype

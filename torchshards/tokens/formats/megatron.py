@@ -56,27 +56,34 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         return None
     code = head[17] if len(head) > 17 else 0
     try:
-        name, dtype, layout = _layout(index, head)
-        count = _check(data, index, WIDTHS[dtype], layout, hints.may_check(size_of(index)))
+        name, dtype, tables = _read_header(index, head)
+        count = _check(data, index, WIDTHS[dtype], tables, hints.may_check(size_of(index)))
     except DataError as error:
-        # Given both of these, the tokens can do without a faulty index, which some writers made.
-        told_all = hints.dtype and hints.separator_given
-        if not told_all or WIDTHS[TYPES.get(code, str(hints.dtype))] != WIDTHS[str(hints.dtype)]:
+        # Some writers made faulty indexes. With dtype= and eos_id=, the tokens need no index.
+        can_skip_index = hints.dtype and hints.separator_given
+        if (
+            not can_skip_index
+            or WIDTHS[TYPES.get(code, str(hints.dtype))] != WIDTHS[str(hints.dtype)]
+        ):
             raise
         hints.suspect("index", f"{error} It is read as bare tokens, as dtype= and eos_id= say.")
         return bare.describe_headerless(data, hints)
-    _refuse_images(index, layout)
-    return Description(name, [TokenFile(data, dtype, [count], ends=SideIndex(index, layout))])
+    _refuse_images(index, tables)
+    return Description(name, [TokenFile(data, dtype, [count], ends=SideIndex(index, tables))])
 
 
 def _is_something_else(prefix: AnyPath) -> bool:
-    """Training with Megatron leaves a folder of the prefix's name, with only `cache` in it."""
+    """Whether a file or folder has the prefix's exact name, and so is what the user meant.
+
+    Training with Megatron leaves a folder of that name with only `cache` in it. That is ignored.
+    """
     if is_folder(prefix):
         return [path.name for path in selection.children(prefix)] != ["cache"]
     return exists(prefix)
 
 
-def _layout(index: AnyPath, head: bytes) -> tuple[str, str, Sequences]:
+def _read_header(index: AnyPath, head: bytes) -> tuple[str, str, Sequences]:
+    """Returns the name of the format, the token type, and where the index's tables are."""
     version, code, count, entries = struct.unpack_from("<QBQQ", head.ljust(34, b"\0"), 9)
     if version != 1 or code not in TYPES:
         raise DataError(
@@ -100,9 +107,10 @@ def _layout(index: AnyPath, head: bytes) -> tuple[str, str, Sequences]:
     )
 
 
-def _refuse_images(index: AnyPath, layout: Sequences) -> None:
+def _refuse_images(index: AnyPath, tables: Sequences) -> None:
+    """A multimodal index ends with a byte for each sequence, which is 0 for text."""
     size = size_of(index)
-    end = layout.table_at + 8 * (layout.documents + 1) if layout.table_at else size
+    end = tables.table_at + 8 * (tables.documents + 1) if tables.table_at else size
     for start in range(end, size, 1 << 24):
         if read_array(index, "u1", min(1 << 24, size - start), start).any():
             raise DataError(
@@ -111,8 +119,11 @@ def _refuse_images(index: AnyPath, layout: Sequences) -> None:
             )
 
 
-def _check(data: AnyPath, index: AnyPath, width: int, layout: Sequences, in_full: bool) -> int:
-    """Gives the number of tokens. Entries not checked here are checked as they are used."""
+def _check(data: AnyPath, index: AnyPath, width: int, tables: Sequences, in_full: bool) -> int:
+    """Checks the index against the data, and returns the number of tokens.
+
+    Unless `in_full`, only samples are checked here, and other entries as they are used.
+    """
 
     def table(dtype: str, at: int, rows: range) -> NDArray[np.int64]:
         offset = at + rows.start * np.dtype(dtype).itemsize
@@ -122,10 +133,10 @@ def _check(data: AnyPath, index: AnyPath, width: int, layout: Sequences, in_full
         return DataError(f"{index}: disagrees with {data.name}: {fault}. {_WAY_OUT}")
 
     size, end = size_of(data), 0
-    for rows in _parts(layout.sequences, in_full):
+    for rows in _rows_to_check(tables.sequences, in_full):
         lengths, starts = (
-            table("<i4", layout.lengths_at, rows),
-            table("<i8", layout.starts_at, rows),
+            table("<i4", tables.lengths_at, rows),
+            table("<i8", tables.starts_at, rows),
         )
         ends = starts + lengths * width
         wrong = (lengths < 0) | (starts < 0) | (starts > size)
@@ -137,18 +148,18 @@ def _check(data: AnyPath, index: AnyPath, width: int, layout: Sequences, in_full
         end = int(ends[-1])
     if end != size or size % width:
         raise fail(f"its sequences end at byte {end:,} of {size:,}")
-    for rows in _parts(layout.documents + 1 if layout.table_at else 0, in_full):
-        firsts = table("<i8", layout.table_at, rows)
+    for rows in _rows_to_check(tables.documents + 1 if tables.table_at else 0, in_full):
+        firsts = table("<i8", tables.table_at, rows)
         if (
             (firsts[1:] < firsts[:-1]).any()
             or (rows.start == 0 and firsts[0] != 0)
-            or (rows.stop > layout.documents and firsts[-1] != layout.sequences)
+            or (rows.stop > tables.documents and firsts[-1] != tables.sequences)
         ):
-            raise fail(f"its document table does not ascend from 0 to {layout.sequences:,}")
+            raise fail(f"its document table does not ascend from 0 to {tables.sequences:,}")
     return size // width
 
 
-def _parts(count: int, in_full: bool) -> list[range]:
+def _rows_to_check(count: int, in_full: bool) -> list[range]:
     if in_full or count <= 3 * _SAMPLE:
         return [range(count)] if count else []
     return [range(start, start + _SAMPLE) for start in (0, count // 2, count - _SAMPLE)]

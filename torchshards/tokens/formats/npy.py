@@ -1,4 +1,4 @@
-"""NumPy's .npy. The rows of a matrix are taken end to end: they are windows, not documents."""
+"""NumPy's .npy files. The rows of a matrix are read end to end, and are not documents."""
 
 import ast
 import math

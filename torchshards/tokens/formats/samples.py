@@ -15,7 +15,7 @@ from torchshards.common.errors import DataError
 from torchshards.storage import codecs
 from torchshards.storage.json_files import JsonFile
 from torchshards.storage.pieces.compressed import Compressed
-from torchshards.storage.reading import AnyPath, Source, read_array, size_of
+from torchshards.storage.reading import AnyPath, Readable, read_array, size_of
 from torchshards.tokens.formats.base import WIDTHS, Hints, TokenFile, file_of_documents
 
 Numbers = NDArray[np.int64]
@@ -69,41 +69,41 @@ def compressed(path: AnyPath, codec: str, size: int, hints: Hints) -> Compressed
     return Compressed(path, name, size, hints.cache)
 
 
-def damaged(source: Source, fault: str) -> DataError:
-    return DataError(f"{source}: {fault}. Restore it and its index.json.")
+def damaged(file: Readable, fault: str) -> DataError:
+    return DataError(f"{file}: {fault}. Restore it and its index.json.")
 
 
-def sample_bounds(source: Source, count: int) -> Numbers:
+def sample_bounds(file: Readable, count: int) -> Numbers:
     """Returns the checked offsets at which the samples start, and at which the last one ends."""
-    table = read_array(source, "<u4", count + 2).astype(np.int64)
+    table = read_array(file, "<u4", count + 2).astype(np.int64)
     bounds = table[1:]
     if table[0] != count or bounds[0] < 4 * (count + 2) or (bounds[1:] < bounds[:-1]).any():
-        raise damaged(source, f"its offsets are not those of {count:,} samples")
-    if bounds[-1] != size_of(source):
-        raise damaged(
-            source, f"has {size_of(source):,} bytes, but its samples end at {bounds[-1]:,}"
-        )
+        raise damaged(file, f"its offsets are not those of {count:,} samples")
+    if bounds[-1] != size_of(file):
+        raise damaged(file, f"has {size_of(file):,} bytes, but its samples end at {bounds[-1]:,}")
     return bounds
 
 
-def peek_into(source: Source, whole: bool) -> Peek:
+def peek_into(file: Readable, whole: bool) -> Peek:
     """Returns a `Peek`. With `whole`, the file is read once; otherwise each offset is one read."""
-    data = read_array(source, "u1", size_of(source)) if whole else None
+    data = read_array(file, "u1", size_of(file)) if whole else None
 
-    def peek(places: Numbers, width: int) -> Numbers:
-        if len(places) and (places.min() < 0 or places.max() + width > size_of(source)):
-            raise damaged(source, "a sample runs past its end")
+    def peek(offsets: Numbers, width: int) -> Numbers:
+        if len(offsets) and (offsets.min() < 0 or offsets.max() + width > size_of(file)):
+            raise damaged(file, "a sample runs past its end")
         if data is None:
             return np.array(
-                [read_array(source, f"<u{width}", 1, int(at))[0] for at in places], np.int64
+                [read_array(file, f"<u{width}", 1, int(at))[0] for at in offsets], np.int64
             )
-        return np.array(data[places[:, None] + np.arange(width)].view(f"<u{width}")[:, 0], np.int64)
+        return np.array(
+            data[offsets[:, None] + np.arange(width)].view(f"<u{width}")[:, 0], np.int64
+        )
 
     return peek
 
 
 def find_part(
-    source: Source,
+    file: Readable,
     starts: Numbers,
     stops: Numbers,
     sizes: list[int | None],
@@ -124,21 +124,21 @@ def find_part(
         else:
             found.append(np.full(len(starts), size))
     if (place + sum(found) != stops).any() or any((size < 0).any() for size in found):
-        raise damaged(source, "the sizes in a sample do not add up")
+        raise damaged(file, "the sizes in a sample do not add up")
     return place + sum(found[:part]), found[part]
 
 
 def token_file(
-    source: Source, dtype: str, starts: Numbers, sizes: Numbers, column: str
+    file: Readable, dtype: str, starts: Numbers, sizes: Numbers, column: str
 ) -> TokenFile:
     lengths, excess = np.divmod(sizes, WIDTHS[dtype])
     if excess.any():
         raise DataError(
-            f"{source}: sample {np.argmax(excess > 0):,} is not a whole number of {dtype} tokens. "
+            f"{file}: sample {np.argmax(excess > 0):,} is not a whole number of {dtype} tokens. "
             "Check dtype= and column=, or restore the file."
         )
-    return file_of_documents(source, dtype, lengths, starts, lengths, column)
+    return file_of_documents(file, dtype, lengths, starts, lengths, column)
 
 
-def may_read_whole(source: Source, hints: Hints) -> bool:
-    return isinstance(source, Path) and hints.may_check(size_of(source))
+def may_read_whole(file: Readable, hints: Hints) -> bool:
+    return isinstance(file, Path) and hints.may_check(size_of(file))
