@@ -127,6 +127,7 @@ def test_chdir_and_odd_names_change_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.slow
 def test_uncached_rows_are_read_ahead_and_nothing_else_is_read(tmp_path, shuffle):
     path = write_tokens(tmp_path / "cold.bin", np.ones(2**25, "u2"))
     rows = ts.open(path).windows(2048)
