@@ -1,4 +1,4 @@
-"""Checks that refuse a bad argument at once, by name."""
+"""Checks of arguments, which raise at once and name the argument."""
 
 import operator
 import re
@@ -24,14 +24,14 @@ def integer(name: str, value: Any, low: int | None = 0, high: int | None = 2**63
 
 
 def amount(name: str, value: Any, low: int = 0) -> int:
-    """An integer, for which 1e9 will do."""
+    """Like `integer`, but also accepts a whole float such as 1e9."""
     return integer(
         name, int(value) if isinstance(value, float) and value.is_integer() else value, low
     )
 
 
 def flag(name: str, value: Any) -> bool:
-    """Text such as "false", as a config file or a command line leaves it, would count as True."""
+    """`value` as a bool. Text such as "false" is refused, since bool() would make it True."""
     if isinstance(value, str) and value.strip().lower() in ("false", "no", "off", "0", "none"):
         raise TypeError(f"{name} must be True or False, not the string {value!r}")
     return bool(value)
@@ -61,7 +61,7 @@ def choice(name: str, value: str, choices: Collection[str]) -> str:
 
 
 def by_tokens(name: str, schedule: Mapping[Any, Any], row_length: int) -> dict[int, Any]:
-    """A schedule keyed by tokens (1e9 will do), keyed instead by rows and in their order."""
+    """Converts a schedule's keys from counts of tokens to counts of rows, and sorts it."""
     if not isinstance(schedule, Mapping):
         raise TypeError(f"{name} must map a number of tokens to what holds from there on")
     by_rows = {}

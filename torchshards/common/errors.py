@@ -12,6 +12,10 @@ class DataError(ValueError):
 
 
 def warn(message: str) -> None:
+    """Warns, and attributes the warning to the first caller outside this package.
+
+    From Python 3.12, `warnings.warn(skip_file_prefixes=...)` does the same.
+    """
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

@@ -16,13 +16,14 @@ EXTRAS = {
 
 
 def require(module: str, purpose: str) -> Any:
+    """Imports `module`. If it is missing, the error says what needs it and how to install it."""
     package = module.partition(".")[0]
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != package:
             raise
-        if package not in EXTRAS:  # a requirement, missing where the package was not installed
+        if package not in EXTRAS:  # a required dependency, missing if run from a checkout
             raise ImportError(f"{purpose} needs {module}: pip install {module}") from None
         raise ImportError(
             f"{purpose} needs the extra torchshards[{EXTRAS[package]}]: pip install {package}"

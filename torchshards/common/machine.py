@@ -12,7 +12,7 @@ _LOCAL_RANK_COUNTS = (
     "MPI_LOCALNRANKS",
     *_SLURM_TASK_COUNTS,
 )
-# One thread already feeds several GPUs from cached data; a few more cover slow disks.
+# One thread already keeps several GPUs busy from cached data; a few more cover slow disks.
 _MAX_READER_THREADS = 4
 _OWN_CGROUPS, _CGROUP_MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -27,7 +27,7 @@ def local_ranks() -> int:
 
 
 def rank_cpus() -> int:
-    """This rank's share of the CPUs. Those that a launcher has bound it to are not shared again."""
+    """This rank's share of the CPUs. If a launcher bound it to some, those are its share."""
     own = len(os.sched_getaffinity(0))
     shared = min([max(own, _launchers_cpus()), *_cpu_quotas()])
     return max(1, min(own, shared // local_ranks()))
@@ -49,7 +49,7 @@ def _launchers_cpus() -> int:
 
 
 def _count_in(*variables: str) -> int:
-    """From the first of them that is set, or 0. Slurm writes counts such as "8(x2),4"."""
+    """Reads the first variable that is set, or returns 0. Slurm writes counts like "8(x2),4"."""
     for name in variables:
         if found := re.match(r"[1-9]\d*", os.environ.get(name, "")):
             return int(found[0])
@@ -59,7 +59,7 @@ def _count_in(*variables: str) -> int:
 def _cpu_quotas() -> list[int]:
     """The quotas of this process's cgroups and of those above them, each rounded up to whole CPUs.
 
-    In a container, the mount may start partway down the listed path. Its top is then the container.
+    In a container, the mount may begin partway down the listed path, so every parent is tried.
     """
     quotas = []
     for line in _text_of(_OWN_CGROUPS).splitlines():
@@ -79,7 +79,7 @@ def _cpu_quotas() -> list[int]:
 
 
 def _text_of(path: Path) -> str:
-    """Empty if it cannot be read: the worst that follows is too many threads."""
+    """Returns "" if the file cannot be read, which at worst leads to too many threads."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:

@@ -46,7 +46,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def warn_if_no_longer_alone(what: str) -> None:
-    """For something that was given no world size, and found none when it was made."""
+    """Warns if a process group has started since `what` took the world size to be 1."""
     if _has_joined() and (count := torch.distributed.get_world_size()) > 1:
         warn(
             f"this {what} was made before torch.distributed was initialised, so all {count} ranks "
@@ -55,7 +55,7 @@ def warn_if_no_longer_alone(what: str) -> None:
 
 
 def warn_if_copied_to_workers() -> None:
-    """For a Loader that was made in another process."""
+    """Warns if a Loader from another process is used in one of several DataLoader workers."""
     if (worker := get_worker_info()) and worker.num_workers > 1:
         warn(
             f"each of the DataLoader's {worker.num_workers} workers has a copy of this Loader, and "
@@ -65,7 +65,7 @@ def warn_if_copied_to_workers() -> None:
 
 
 def _warn_if_one_of_several_tasks() -> None:
-    """Only a warning, since the tasks may be separate runs, as in a sweep."""
+    """This is a warning and not an error, since the tasks may be separate runs of a sweep."""
     for count_name, rank_name in _LAUNCHER_VARIABLES.items():
         count = os.environ.get(count_name, "")
         if count.isdecimal() and int(count) > 1:
@@ -79,7 +79,7 @@ def _warn_if_one_of_several_tasks() -> None:
 
 
 def _warn_if_half_given(rank: int | None, world_size: int | None) -> None:
-    """The other of the two is about to be taken from the process group."""
+    """Warns if the one value that was given disagrees with the group that gives the other."""
     own, count = torch.distributed.get_rank(), torch.distributed.get_world_size()
     if rank not in (None, own) or world_size not in (None, 1, count):
         given = f"world_size={world_size}" if rank is None else f"rank={rank}"

@@ -11,7 +11,7 @@ _TEMPORARY = re.compile(r"\.torchshards-[0-9a-f]{16}\.tmp")
 
 
 class PendingFile:
-    """A file that appears, complete and on disk, at `commit`, or else never."""
+    """A file being written. It gets its real name only at `commit`, once it is whole on disk."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / f".torchshards-{secrets.token_hex(8)}.tmp"
@@ -38,7 +38,7 @@ class PendingFile:
         return self._path
 
     def discard(self) -> None:
-        """Harmless after `commit` or `keep_temporary`."""
+        """Deletes the unfinished file. It does nothing after `commit` or `keep_temporary`."""
         if self._kept:
             return
         with suppress(OSError):  # closing flushes, which fails again on a full disk
@@ -75,7 +75,7 @@ def remove_abandoned(folder: Path) -> None:
 def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):  # some network file systems cannot, and need not
+        with suppress(OSError):  # some network file systems cannot sync a folder
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

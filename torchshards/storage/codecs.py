@@ -1,4 +1,4 @@
-"""Compression libraries. Each is imported when data first needs it, so loading works without."""
+"""Compression libraries. zstd is imported on first use, so other data loads without it."""
 
 import bz2
 import gzip

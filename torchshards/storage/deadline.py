@@ -3,11 +3,11 @@
 A library's own time-outs cannot give a deadline: each covers one socket call, a trickle of bytes
 resets them, and retries multiply them. So each attempt runs in a thread of its own, while the
 caller watches the clock. An attempt that is given up is left to end by itself. It changes nothing
-afterwards, because it may keep what it receives only inside a `progress` block.
+afterwards, because it stores what it receives only inside `with progress(...)`, which raises once
+the attempt has been given up.
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,12 +15,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Generic, TypeVar
 
+from torchshards.common.progress import notice as print_notice
+
 Result = TypeVar("Result")
 VARIABLE = "TORCHSHARDS_RETRY_SECONDS"
-# Received bytes win time back at this rate, so only a slower transfer runs out of time.
+# This many received bytes add a second to the deadline, so only a slower transfer runs out of time.
 SLOWEST_BYTES_PER_SECOND = 4096
 _DEFAULT_SECONDS, _MOST_SECONDS = 30.0, 1e7
-_FEWEST_SECONDS = 3.0  # a sound server needs some time too, even where retries are turned off
+_FEWEST_SECONDS = 3.0  # a healthy server needs some time, even if retries are turned off
 _NOTICE_SECONDS, _TICK_SECONDS = 5.0, 0.1
 _last_notice = -_MOST_SECONDS
 
@@ -34,6 +36,7 @@ def retry_seconds() -> float:
 
 
 def time_limit() -> float:
+    """The deadline of one request with all its attempts, in seconds."""
     return max(retry_seconds(), _FEWEST_SECONDS)
 
 
@@ -43,11 +46,11 @@ def notice_seconds() -> float:
 
 
 def notice(message: str) -> None:
-    """On standard error. Many threads wait for the same thing, and one of them speaks for all."""
+    """Prints a notice unless one was just printed, since many threads wait for the same thing."""
     global _last_notice
     if (now := time.monotonic()) - _last_notice >= notice_seconds():
         _last_notice = now
-        print(f"torchshards: {message}", file=sys.stderr, flush=True)
+        print_notice(message)
 
 
 class Stopwatch:
@@ -58,7 +61,11 @@ class Stopwatch:
         self.total = 0.0
 
     def lap(self) -> float:
-        """Call it several times a second: a longer gap is taken for a stop."""
+        """Returns the seconds since the last call.
+
+        Call it several times a second. A longer gap means that the process was stopped, and counts
+        as one second.
+        """
         before, self._last = self._last, time.monotonic()
         seconds = min(self._last - before, 1.0)
         self.total += seconds
@@ -74,10 +81,11 @@ class Deadline:
     def __init__(self, name: str, grace: float = 0.0) -> None:
         self._name, self._told = name, False
         self.limit = time_limit()
-        self.first_patience = max(self.limit / 3, _FEWEST_SECONDS)  # with a silent connection
+        # How long the first attempt may receive nothing before a new connection is tried.
+        self.first_silence_limit = max(self.limit / 3, _FEWEST_SECONDS)
         self._most = self.left = self.limit + grace
         self._tell_below = self._most - notice_seconds() - grace / 32
-        self.silence = 0.0  # at the end of the last attempt
+        self.silence = 0.0  # seconds without a byte, at the end of the last attempt
 
     def run(self, work: Callable[[], Result], longest_silence: float = float("inf")) -> Result:
         """Raises TimeoutError if time runs out, or if nothing arrives for `longest_silence`."""
@@ -149,7 +157,7 @@ _running: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)  # t
 
 @contextmanager
 def progress(count: int) -> Iterator[None]:
-    """For keeping `count` received bytes. It raises instead if the attempt has been given up."""
+    """Wraps the code that stores `count` received bytes. Raises if the attempt was given up."""
     if (attempt := _running.get()) is None:
         yield
         return

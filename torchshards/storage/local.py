@@ -26,7 +26,10 @@ def local_name(given: paths.PathLike, caller: str) -> str:
 
 
 def _prefer_stored_data(url: str, meant: str) -> str:
-    """Earlier versions took such a URL for a relative path, and wrote below a folder "file:"."""
+    """Chooses between the path that a file: URL means and a stray folder named after the URL.
+
+    Earlier versions took such a URL for a relative path, and wrote below a folder named "file:".
+    """
     if not meant or not os.path.isdir(url):
         return meant
     has_both = paths.status(meant) and (not paths.is_folder(meant) or paths.entries(meant))

@@ -1,8 +1,8 @@
-"""The one lock, which the kernel frees when its holder dies.
+"""File locks, which the kernel frees when their holder dies.
 
-It is two kernel locks on the same open file. An fcntl lock of the "open file description" (OFD)
-kind reaches other machines on GPFS, where flock does not. The flock keeps out release 0.1, which
-takes no other. A file system that has only one of the two makes do with that one.
+Each lock is two kernel locks on the same open file. An fcntl lock of the "open file description"
+(OFD) kind reaches other machines on GPFS, where flock does not. The flock keeps out release 0.1,
+which takes only that. If a file system supports only one of the two, that one is used alone.
 """
 
 import errno
@@ -28,11 +28,11 @@ _FCNTL_TYPES = {
     fcntl.LOCK_UN: fcntl.F_UNLCK,
 }
 _held: set[int] = set()
-_no_fork = threading.RLock()  # while a descriptor is open but not in `_held`
+_no_fork = threading.RLock()  # held while a descriptor is open but not yet in `_held`
 
 
-def _let_go_in_child() -> None:
-    """Else a forked worker that outlived a killed holder would keep its lock."""
+def _release_in_child() -> None:
+    """Closes inherited lock files. Otherwise a forked worker would keep a killed parent's lock."""
     global _no_fork
     _no_fork = threading.RLock()
     while _held:
@@ -42,7 +42,7 @@ def _let_go_in_child() -> None:
 os.register_at_fork(
     before=lambda: _no_fork.acquire(),
     after_in_parent=lambda: _no_fork.release(),
-    after_in_child=_let_go_in_child,
+    after_in_child=_release_in_child,
 )
 
 
@@ -59,7 +59,7 @@ def exclusive(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator
 
 @contextmanager
 def lock_file(path: Path) -> Iterator[int]:
-    """A descriptor for `try_lock`. Its lock ends with the block, and no forked child has it."""
+    """Opens a file for `try_lock`. Its lock ends with the `with`, and no fork inherits it."""
     descriptor = _open(path, _CREATE)
     try:
         yield descriptor
@@ -73,13 +73,13 @@ def try_lock(path: Path | str, descriptor: int) -> bool:
 
 
 class KeptFile:
-    """A file that stays open, where opening it each time would cost more than the work.
+    """A file that stays open, for small reads and writes that cost less than opening it.
 
-    `with` holds its lock, against other threads too. It is of no use after a fork.
+    `with` holds its lock, against other threads too. A forked child must open the file again.
     """
 
     count = 0  # how many are open
-    _is_exiting = staticmethod(sys.is_finalizing)  # by then, this module's names may be gone
+    _is_exiting = staticmethod(sys.is_finalizing)  # kept here, since `sys` may be gone at exit
 
     def __init__(self, path: str, writable: bool) -> None:
         self._path, self.pid, self._threads = path, 0, threading.Lock()
@@ -116,7 +116,7 @@ def _lock(path: Path | str, descriptor: int, on_wait: Callable[[], None] | None)
 
 
 def _take_both(path: Path | str, descriptor: int, mode: int, wait: bool) -> bool:
-    """Always flock first, so that no two processes each hold the lock that the other waits for."""
+    """Takes the flock and then the fcntl lock. The fixed order prevents a deadlock."""
     has_flock = True
     try:
         fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
@@ -168,7 +168,7 @@ def _flock_blocks_fcntl(folder: str) -> bool:
     """Whether our own flock is what refuses our fcntl lock, so that waiting would never end.
 
     That happens where flock is carried out as a byte-range lock with another owner, as on SMB.
-    There, flock does the work of both. It is tried on a file that nobody else can have locked.
+    There, flock does the work of both. The test uses a new file, which nobody else has locked.
     """
     with suppress(OSError), tempfile.TemporaryFile(dir=folder or ".", prefix=".") as file:
         fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -229,7 +229,7 @@ def mark_in_use(path: Path) -> object | None:
 
 @contextmanager
 def if_unused(path: Path) -> Iterator[bool]:
-    """Whether nobody has marked `path` as in use. If so, nobody can until the block ends."""
+    """Whether nobody has marked `path` as in use. If so, nobody can until the `with` ends."""
     try:
         descriptor = _open(path, os.O_RDWR)
     except OSError:

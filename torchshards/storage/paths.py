@@ -24,7 +24,7 @@ _FILE_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]*\Z")
 
 
 def absolute(path: PathLike) -> Path:
-    """Pins a path down, so that a later chdir changes nothing."""
+    """Expands ~ and makes the path absolute, so that a later chdir changes nothing."""
     return Path(os.path.expanduser(path)).absolute()
 
 
@@ -32,14 +32,14 @@ def in_natural_order(paths: Iterable[Named]) -> list[Named]:
     """Sorted by name, with part-2 before part-10."""
 
     def key(path: Named) -> tuple[list[str | int], str]:
-        pieces = re.split(r"([0-9]+)", str(path))
-        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], str(path)
+        parts = re.split(r"([0-9]+)", str(path))
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(path)
 
     return sorted(paths, key=key)
 
 
 def stays_inside(name: str) -> bool:
-    """Whether it can only lead down from a folder, on any kind of server."""
+    """Whether the relative path `name` stays inside its folder, on any kind of server."""
     return (
         not name.startswith(("/", "\\"))
         and "://" not in name
@@ -80,7 +80,7 @@ def is_folder(path: PathLike) -> bool:
 
 
 def entries(folder: PathLike) -> list[os.DirEntry[str]]:
-    """In name order. lost+found is left out: only root can list it, and every volume has one."""
+    """Lists a folder by name. lost+found is left out, since only root can list it."""
     try:
         with os.scandir(folder) as listing:
             return sorted((e for e in listing if e.name != "lost+found"), key=lambda e: e.name)
@@ -89,7 +89,11 @@ def entries(folder: PathLike) -> list[os.DirEntry[str]]:
 
 
 def leads_to_folder(entry: os.DirEntry[str]) -> bool:
-    """A link to nowhere may stand for a folder of data, unless it is named as files are."""
+    """Whether the entry is a folder, or a link to one.
+
+    A broken link is an error, since a whole folder of data may be missing. If its name has a file
+    ending, it is only warned of.
+    """
     if not entry.is_symlink():
         return entry.is_dir()
     if _FILE_ENDING.search(entry.name) and not os.path.exists(entry.path):

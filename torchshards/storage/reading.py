@@ -1,4 +1,4 @@
-"""Reading headers and manifests, wherever they lie. Every fault is a DataError."""
+"""Small reads, such as of headers, from local or remote files. Every failure is a DataError."""
 
 import json
 import re
@@ -19,6 +19,7 @@ from torchshards.storage.pieces.compressed import Compressed
 from torchshards.storage.remote.path import AnyPath as AnyPath
 from torchshards.storage.remote.path import RemotePath
 
+# Anything that `read_bytes` and `size_of` take.
 Readable = Path | RemotePath | Compressed
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -34,7 +35,7 @@ def beside(path: AnyPath, ending: str) -> AnyPath:
 
 
 def exists(path: AnyPath) -> bool:
-    """Unlike Path.exists, this and the next two raise for what is there but cannot be read."""
+    """Unlike pathlib, this, `is_file` and `is_folder` raise if the path cannot be examined."""
     return paths.status(path) is not None if isinstance(path, Path) else path.exists()
 
 
@@ -49,7 +50,7 @@ def is_folder(path: AnyPath) -> bool:
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """For object storage and cold disks, which are all latency.
+    """Maps `work` over `items`, in threads if it waits for object storage or a cold disk.
 
     Threads only slow down work that does not wait, so they start once some waiting has been seen.
     """
@@ -82,7 +83,7 @@ def unreadable(path: Readable, error: OSError) -> DataError:
 
 
 def size_of(path: Readable) -> int:
-    """A Git LFS pointer is refused here, before its size can be mistaken for a cut file's."""
+    """A Git LFS pointer is refused here, so that it is not reported as a truncated file."""
     try:
         size = path.size if isinstance(path, Compressed) else path.stat().st_size
     except OSError as error:
@@ -93,7 +94,7 @@ def size_of(path: Readable) -> int:
 
 
 def read_bytes(path: Readable, count: int = -1, offset: int = 0) -> bytes:
-    """Fewer than `count` if the file ends first. A Git LFS pointer is refused."""
+    """Returns fewer than `count` bytes if the file ends first. A Git LFS pointer is refused."""
     try:
         if isinstance(path, RemotePath):
             data = path.read_bytes(count, offset)

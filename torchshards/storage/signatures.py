@@ -1,4 +1,4 @@
-"""What a file is, going by its first bytes.
+"""Identifies the type of a file from its first bytes.
 
 Any two token ids spell a four-byte magic number sooner or later. So a short magic number counts
 only if the bytes after it fit the format too.
@@ -11,15 +11,18 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import NamedTuple
 
+from torchshards import _C
 from torchshards.common.errors import DataError
 
 HEAD_BYTES = 4096  # as much of a file as `identify` needs
 
 
 class Signature(NamedTuple):
+    """A type of file, and how to recognise it."""
+
     kind: str  # for code to compare with
     what: str  # completes "the file is ..."
-    way_out: str  # for a reader that cannot use such a file
+    way_out: str  # the advice to give if such a file cannot be used
     matches: Callable[[bytes], object]
     is_text: bool = False  # a text document, or a file of byte tokens, may rightly start this way
 
@@ -42,7 +45,7 @@ def _is_gzip(head: bytes) -> bool:
 
 
 def _is_zlib(head: bytes) -> bool:
-    """Its header is only two bytes, so a good deal of what follows has to unpack too."""
+    """A zlib header is only two bytes, so all of `head` must also decompress without error."""
     if not re.match(rb"\x78[\x01\x5e\x9c\xda]", head):
         return False
     stream = zlib.decompressobj()
@@ -102,15 +105,10 @@ def _is_arrow(head: bytes) -> bool:
 
 
 def _is_tfrecord(head: bytes) -> bool:
-    """It has no magic number, but the length of its first record has a masked CRC-32C."""
+    """TFRecord has no magic number, but its first record's length has a masked CRC-32C."""
     if len(head) < 16 or any(head[4:8]):
         return False
-    crc = 0xFFFFFFFF
-    for byte in head[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= 0xFFFFFFFF
+    crc = _C.crc32c(head[:8], 0)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32 == int.from_bytes(head[8:12], "little")
 
 
@@ -217,7 +215,7 @@ SIGNATURES = (
 
 
 def identify(head: bytes) -> Signature | None:
-    """`head` is the file's first HEAD_BYTES, or all of it. None is the result for bare tokens."""
+    """Returns None for an unknown type, such as bare tokens. `head` is the file's first bytes."""
     head = head[:HEAD_BYTES]
     return next((signature for signature in SIGNATURES if signature.matches(head)), None)
 

@@ -1,7 +1,7 @@
 """A folder of fetched pieces, with a size limit, which the processes on a machine share.
 
-Pieces are not synced to disk, since most are gone again before the kernel would write them. In
-return, none is trusted after a reboot: their names depend on the boot, and old ones age out.
+Pieces are not synced to disk, since most are evicted before the kernel would write them. So none
+is trusted after a reboot: names depend on the boot id, and old pieces are evicted in time.
 """
 
 import errno
@@ -29,11 +29,11 @@ from torchshards.storage.cache.turns import Turn, take_turn
 from torchshards.storage.deadline import Stopwatch, notice, notice_seconds, time_limit
 from torchshards.storage.lock import if_unused, lock_file, try_lock
 
-_OURS = re.compile(r"[0-9a-f]{32}-[0-9]+(\.part)?")  # nothing else is ever deleted
+_PIECE_NAME = re.compile(r"[0-9a-f]{32}-[0-9]+(\.part)?")  # nothing else is ever deleted
 _DISK_BLOCK, _MOST_PARTS = 4096, os.sysconf("SC_IOV_MAX")
 _LOCKS = 512  # lock files can never be deleted, so pieces share them
-# Part of every name. Release 0.1's pieces have no checksums, so they are never read, and age out.
-_LAYOUT = "crc32c-1536"
+# This is hashed into every name, so the pieces of release 0.1, which lack checksums, are not read.
+_PIECE_FORMAT = "crc32c-1536"
 _LARGEST_DEFAULT = 64 << 30
 _WAY_OUT = "Raise cache_size= (or TORCHSHARDS_CACHE_SIZE)"
 
@@ -50,7 +50,7 @@ def _boot() -> str:
 
 @dataclass(frozen=True)
 class Cache:
-    """Nothing is created until something is stored."""
+    """The cache's folder and size limit. The folder is created only when it is first needed."""
 
     root: Path
     stated_limit: int | None = None
@@ -78,12 +78,12 @@ class Cache:
         return self.stated_limit or min(_LARGEST_DEFAULT, shutil.disk_usage(self.folder).total // 4)
 
     def prefix(self, key: str) -> str:
-        """Piece n of whatever `key` stands for is the file of this name, followed by n."""
-        digest = hashlib.sha256(os.fsencode(f"{_boot()}{_LAYOUT} {key}")).hexdigest()
+        """Returns the start of the paths of `key`'s pieces. Piece n is this prefix and then n."""
+        digest = hashlib.sha256(os.fsencode(f"{_boot()}{_PIECE_FORMAT} {key}")).hexdigest()
         return f"{self.folder}/{digest[:32]}-"
 
     def fill(self, piece: Path, size: int, produce: Callable[[], list[bytes]]) -> None:
-        """Unless it is there. However many processes ask at once, one of them produces it."""
+        """Stores a piece unless it is there. Of many processes that ask, only one produces it."""
         if _charged(size) > self.limit:
             raise DataError(
                 f"{self.root}: a cache of {self.limit:,} bytes cannot hold a piece of {size:,}. "
@@ -98,7 +98,9 @@ class Cache:
                     if piece.stat().st_size == size:
                         return
                 if turn.waited > time_limit() / 2:
-                    fetching.close()  # the holder failed: do not run into the deadline one by one
+                    # The lock's holder failed slowly. Let the other waiters try now, so that they
+                    # do not each wait out the deadline in turn.
+                    fetching.close()
                 parts = produce()
                 assert sum(map(len, parts)) == size
                 self._store(piece, size, parts)
@@ -108,7 +110,7 @@ class Cache:
     def fill_with_checksums(
         self, prefix: str, number: int, size: int, produce: Callable[[], list[bytes]]
     ) -> None:
-        """As `fill`, in the layout that csrc/io/piece_checksums.h describes."""
+        """Like `fill`, but appends the checksums that csrc/io/piece_checksums.h describes."""
 
         def produce_with_checksums() -> list[bytes]:
             parts = produce()
@@ -117,7 +119,7 @@ class Cache:
         self.fill(Path(f"{prefix}{number}"), _C.size_with_checksums(size), produce_with_checksums)
 
     def remembered(self, key: str, size: int, produce: Callable[[], bytes]) -> bytes:
-        """Something small, such as a header, that every rank would otherwise fetch."""
+        """Caches something small, such as a header, that every rank would otherwise fetch."""
         if size and _charged(size) <= self.limit // 16:
             prefix = self.prefix(key)
             piece = Path(f"{prefix}0")
@@ -146,11 +148,14 @@ class Cache:
                 time.sleep(0.002)
             with partial.open("r+b", buffering=0) as file:
                 _write_all(file.fileno(), parts)
-            with self._ledger():  # or a count in progress could miss it
+            with self._ledger():  # or a process that is counting could miss the renamed file
                 commit_file(partial, piece, durable=False)
 
     def _ledger(self) -> AbstractContextManager[Turn]:
-        """Holds the bytes in use. A killed process leaves that too high, until the next count."""
+        """Locks the ledger, a file that holds the number of bytes in use.
+
+        A killed process can leave that number too high, until the pieces are next counted.
+        """
         return take_turn(self.folder / "locks" / "bytes", "making room in the cache")
 
     def _claim(self, size: int, writing: ExitStack) -> Path | None:
@@ -158,7 +163,8 @@ class Cache:
         room = self.limit - _charged(size)
         out_of_date = self.folder / "locks" / "count-again"
         with self._ledger() as (ledger, _):
-            if ledger is None:  # a stopped process has it, so count, and have its next user do so
+            if ledger is None:
+                # A stopped process holds the ledger. Count the pieces, and mark it as out of date.
                 out_of_date.touch()
                 return self._new_partial(size, writing) if self._evict(room) <= room else None
             stated = os.pread(ledger, 8, 0)
@@ -171,12 +177,12 @@ class Cache:
             return self._new_partial(size, writing) if fits else None
 
     def _new_partial(self, size: int, writing: ExitStack) -> Path | None:
-        """Its name is random, since a stopped process may be writing the same piece."""
+        """Creates a locked file with a random name: a stopped process may be writing this piece."""
         partial = self.folder / f"{secrets.token_hex(16)}-0.part"
         descriptor = writing.enter_context(lock_file(partial))
         writing.callback(partial.unlink, missing_ok=True)
         if not try_lock(partial, descriptor) or not os.fstat(descriptor).st_nlink:
-            return None  # a count took it for a killed writer's
+            return None  # eviction mistook the file for one that a killed writer left
         os.ftruncate(descriptor, size)
         return partial
 
@@ -185,7 +191,7 @@ class Cache:
         found = []
         with os.scandir(self.folder) as entries:
             for entry in entries:
-                if _OURS.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                if _PIECE_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                     with suppress(FileNotFoundError):
                         status = entry.stat()
                         age = 0 if entry.name.endswith(".part") else status.st_mtime_ns
@@ -212,7 +218,7 @@ class Cache:
 
 
 def _write_all(descriptor: int, parts: list[bytes]) -> None:
-    """In few calls: each gives up the GIL, and small ones fill the page cache with small pages."""
+    """Uses few system calls. Each releases the GIL, and small writes fragment the page cache."""
     left = deque(memoryview(part) for part in parts if part)
     while left:
         written = os.writev(descriptor, list(islice(left, _MOST_PARTS)))
@@ -223,5 +229,5 @@ def _write_all(descriptor: int, parts: list[bytes]) -> None:
 
 
 def _charged(size: int) -> int:
-    """What a file counts for against the limit. Even a tiny one takes up a block."""
+    """What a file counts for against the limit. Even a tiny one takes up a disk block."""
     return max(size, _DISK_BLOCK)

@@ -1,4 +1,4 @@
-"""Locks that only save work, such as fetching a piece twice, and so need not be waited for.
+"""Locks that only avoid duplicate work, such as fetching a piece twice, and so may be skipped.
 
 The kernel frees the lock of a process that dies, but not of one that is stopped, by SIGSTOP or a
 debugger. So a holder keeps touching the lock's file, and the others go on without the lock once
@@ -21,6 +21,8 @@ _stopped: dict[Path, int] = {}  # for each lock whose holder is stopped, its las
 
 
 class Turn(NamedTuple):
+    """The result of waiting for such a lock."""
+
     descriptor: int | None  # of the lock's file; None if a stopped process has the lock
     waited: float  # seconds
 
@@ -30,7 +32,7 @@ def take_turn(path: Path, work: str, on_wait: Callable[[], None] | None = None) 
     """Waits while a running process holds the lock on `path`. `work` is what a holder is doing."""
     watch, last_beat, silence = Stopwatch(), None, 0.0
     while True:
-        with lock_file(path) as descriptor:  # afresh, or NFS would show an old time
+        with lock_file(path) as descriptor:  # reopened, or NFS would show a stale time
             if try_lock(path, descriptor):
                 _stopped.pop(path, None)
                 with _heartbeat.beating(path):

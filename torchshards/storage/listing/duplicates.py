@@ -1,4 +1,4 @@
-"""Files that hold the same data as other files beside them, going by names, sizes and ends."""
+"""Finds files that repeat other files' data, by their names, sizes, and first and last bytes."""
 
 import os
 import re
@@ -33,7 +33,7 @@ class Duplicate(NamedTuple):
 
 
 def among(files: Sequence[AnyPath]) -> Iterator[Duplicate]:
-    """At most one of each kind. A path that is simply listed twice is taken to be meant."""
+    """Yields at most one duplicate of each kind. A path that is listed twice is not reported."""
     files = list(dict.fromkeys(files))
     if len(files) < 2:
         return
@@ -48,7 +48,7 @@ def among(files: Sequence[AnyPath]) -> Iterator[Duplicate]:
 
 
 def map_caches(files: Sequence[AnyPath]) -> list[AnyPath]:
-    """What the datasets library's map, filter and shuffle left beside the files they read."""
+    """The cache files that the datasets library's map, filter and shuffle leave beside data."""
     arrow = [path for path in files if path.suffix == ".arrow"]
     with_data = {path.parent for path in arrow if not _MAP_CACHE.fullmatch(path.name)}
     return [path for path in arrow if _MAP_CACHE.fullmatch(path.name) and path.parent in with_data]
@@ -87,7 +87,7 @@ def _partitions(files: Sequence[AnyPath]) -> Duplicate | None:
 
 
 def _merge(statuses: dict[Path, os.stat_result]) -> Duplicate | None:
-    """A file of any name that is the others end to end, as `cat` or merge_datasets.py writes."""
+    """Finds a file that is the others joined, as `cat` or merge_datasets.py writes it."""
     sizes = {path: found.st_size for path, found in statuses.items() if stat.S_ISREG(found.st_mode)}
     if len(sizes) < 3:
         return None
@@ -100,7 +100,7 @@ def _merge(statuses: dict[Path, os.stat_result]) -> Duplicate | None:
 
 
 def _alike_at_each_end(merged: AnyPath, parts: Sequence[AnyPath]) -> tuple[bool, bool]:
-    """Whether it starts as one of the first parts does, and ends as one of the last."""
+    """Whether `merged` starts like one of the first parts, and ends like one of the last."""
 
     def start(path: AnyPath) -> bytes:
         return read_bytes(path, _BYTES_TO_COMPARE)
@@ -138,7 +138,7 @@ def _conversions(files: Sequence[AnyPath]) -> Duplicate | None:
 
 
 def _is_description(*pair: AnyPath) -> bool:
-    """X.json beside X.parquet is more often about it than a copy of it."""
+    """X.json beside X.parquet is more often its metadata than a copy of it."""
     return sum(".json" in Path(path.name).suffixes for path in pair) == 1
 
 

@@ -1,6 +1,6 @@
-"""Which files of a folder or a glob are data: the one rule of open, prepare, stream and series.
+"""Decides which files of a folder or a glob are data, for open, prepare, stream and open_series.
 
-A folder is refused if its files surely do not belong together. A glob is the user's own choice, so
+A folder is refused if its files clearly do not belong together. A glob is the user's own choice, so
 it gets a warning instead.
 """
 
@@ -22,7 +22,8 @@ from torchshards.storage.listing.splits import stated_splits, two_splits
 from torchshards.storage.reading import AnyPath, exists, is_folder
 from torchshards.storage.remote.path import RemotePath, locate
 
-Suspect = Callable[[str, str], None]  # takes the kind of a doubt, and the warning about it
+# Reports a warning. It takes a short name for the kind of warning, and the message.
+Suspect = Callable[[str, str], None]
 
 _NOTICE = re.compile(r"(readme|licen[cs]e|copying)(\..*)?", re.IGNORECASE)
 _METADATA = re.compile(
@@ -63,7 +64,7 @@ def _warn_now(kind: str, message: str) -> None:
 
 
 def find(
-    source: paths.PathLike | RemotePath,
+    given: paths.PathLike | RemotePath,
     is_data: Callable[[str], bool],
     *,
     recursive: bool,
@@ -77,8 +78,8 @@ def find(
         recursive: whether a folder's subfolders count.
         exclude: true for files to pass over without counting them as ignored.
     """
-    place = source if isinstance(source, RemotePath) else locate(source, None, Cache.of())
-    pattern = pattern_of(source, place)
+    place = given if isinstance(given, RemotePath) else locate(given, None, Cache.of())
+    pattern = pattern_of(given, place)
     found = matches(place, pattern) if pattern else [place] if exists(place) else []
     if not found:
         return None
@@ -101,11 +102,11 @@ def find(
     return Selection(screened.files, ignored + screened.ignored)
 
 
-def pattern_of(source: paths.PathLike | RemotePath, place: AnyPath) -> str | None:
-    """The glob that `source` is, unless a file has that very name."""
+def pattern_of(given: paths.PathLike | RemotePath, place: AnyPath) -> str | None:
+    """Returns `given` as a glob, or None if it is no glob or a file has that exact name."""
     if isinstance(place, RemotePath):
         return place.key if paths.is_pattern(place.key) and not place.exists() else None
-    typed = str(place) if str(source).startswith("file://") else os.fspath(source)  # type: ignore[arg-type]
+    typed = str(place) if str(given).startswith("file://") else os.fspath(given)  # type: ignore[arg-type]
     return paths.absolute_pattern(typed) if paths.is_pattern(typed) and not exists(place) else None
 
 
@@ -114,7 +115,7 @@ def matches(place: AnyPath, pattern: str) -> Sequence[AnyPath]:
 
 
 def children(folder: AnyPath) -> list[AnyPath]:
-    """Its files and folders, but for hidden ones."""
+    """Lists a folder's files and subfolders, except hidden ones."""
     try:
         found: list[AnyPath] = (
             [folder / entry.name for entry in paths.entries(folder)]
@@ -149,7 +150,7 @@ def _walk(
 
 
 def _choose(names: list[AnyPath], is_data: Callable[[str], bool]) -> Selection:
-    """Among the files of one folder."""
+    """Picks the data files among the files of one folder."""
     check_finished(names)
     files = [path for path in names if is_data(path.name) and not is_side_file(path.name)]
     state = next((path for path in names if path.name == "state.json"), None)
@@ -180,18 +181,19 @@ def saved_files(state: json_files.JsonFile | None) -> list[AnyPath] | None:
 
 
 def is_side_file(name: str) -> bool:
-    """In a folder or an archive of text."""
+    """Whether a file in a folder or an archive of text is a README, a licence or metadata."""
     return bool(_METADATA.fullmatch(name) or _NOTICE.fullmatch(name))
 
 
 def is_surely_side_file(path: AnyPath) -> bool:
-    """readme.bin, license.jsonl or a folder named license may be a corpus of such texts."""
+    """Stricter than `is_side_file`: readme.bin or license.jsonl may be a corpus of such texts."""
     return bool(
         _METADATA.fullmatch(path.name) or (_NOTICE.fullmatch(path.name) and _is_prose(path))
     )
 
 
 def check_finished(names: Sequence[AnyPath], suspect: Suspect = _warn_now) -> None:
+    """Warns of the signs of an unfinished download: a partial file, or a gap among shards."""
     if unfinished := [path for path in names if _UNFINISHED.fullmatch(path.name)]:
         suspect(
             "unfinished",
@@ -216,9 +218,9 @@ def check_finished(names: Sequence[AnyPath], suspect: Suspect = _warn_now) -> No
 def screen(
     name: object, found: Sequence[AnyPath], in_folder: bool, suspect: Suspect = _warn_now
 ) -> Selection:
-    """Leaves out what only accompanies data, and objects to files that do not belong together.
+    """Leaves out side files and masks, and refuses or warns of mixed splits and duplicates.
 
-    Files that accompany nothing in `found` were asked for, so they stay.
+    If `found` holds nothing but side files or masks, the user asked for them, so they stay.
     """
     others = [path for path in found if not is_surely_side_file(path)]
     # Among other prose, a README that a glob matches is one more document.
@@ -266,7 +268,7 @@ def _is_prose(path: AnyPath) -> bool:
 
 
 def companions_among(files: Sequence[AnyPath]) -> list[AnyPath]:
-    """Arrays that go with a token file, as OLMo's labels_mask_part_0000.npy does."""
+    """Finds masks, labels and offsets beside token files, such as OLMo's labels_mask_*.npy."""
     arrays = [path for path in files if path.suffix in _ARRAY_ENDINGS]
     names = {str(path) for path in arrays}
 

@@ -11,7 +11,7 @@ _SPLIT = re.compile(
 _DEV_AS_TOPIC = re.compile(
     r"dev(?=[ _-](?!data|set|split|text|part|shard|chunk|token|ids)[a-z]{2})"
 )
-_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 def _below_common_folder(files: Sequence[object]) -> list[str]:
@@ -25,10 +25,11 @@ def stated_splits(files: Sequence[object]) -> list[str | None]:
     return [[None, *_SPLIT.findall(name.lower())][-1] for name in _below_common_folder(files)]
 
 
-def two_splits(files: Sequence[object]) -> str:
-    """Names two files of different splits, if there are such.
+def two_splits(files: Sequence[object]) -> str | None:
+    """Names two files of different splits for a message, or returns None if there is one split.
 
-    It goes by the last such word below their common folder, as in train_data/val.bin.
+    A file's split is the last split word in its path below the common folder, so
+    train_data/val.bin is validation data.
     """
     names = _below_common_folder(files)[::-1]
     states_train = any("train" in _SPLIT.findall(name.lower()) for name in names)
@@ -40,11 +41,14 @@ def two_splits(files: Sequence[object]) -> str:
     names.sort(key=lambda name: bool(words_in(name)))
     splits = {["train", *words_in(name)][-1]: name for name in names}
     if len(splits) == 1:
-        # Random names can spell a word in camel case, so there both sides must have one.
-        parted = {name: _SPLIT.findall(_HUMP.sub("_", name).lower()) for name in names}
+        # Try camel case, as in dataTrain. A random name can spell one such word by chance, so
+        # both files must state their split.
+        parted = {
+            name: _SPLIT.findall(_CAMEL_CASE_BOUNDARY.sub("_", name).lower()) for name in names
+        }
         splits = {found[-1]: name for name, found in parted.items() if found}
         splits = splits if "train" in splits else {}
     if len(splits) < 2:
-        return ""
+        return None
     train_first = sorted(splits, key=lambda split: (split != "train", splits[split]))
     return ", ".join(sorted(splits[split] for split in train_first[:2]))

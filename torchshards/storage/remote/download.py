@@ -1,4 +1,10 @@
-"""Resumable downloads into the cache: the server's bytes or an error, never a spliced file."""
+"""Resumable downloads of whole files into the cache.
+
+A download resumes only if the server confirms that the file is unchanged, so the result is never a
+mix of two versions.
+"""
+
+from __future__ import annotations
 
 import filecmp
 import hashlib
@@ -10,10 +16,11 @@ import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from torchshards import _C
 from torchshards.common.errors import DataError, warn
+from torchshards.storage import json_files
 from torchshards.storage.atomic import commit_file, write_atomically
 from torchshards.storage.cache.folder import cache_folder
 from torchshards.storage.cache.turns import take_turn
@@ -22,7 +29,14 @@ from torchshards.storage.remote import http_client
 from torchshards.storage.remote.redaction import without_secrets
 from torchshards.storage.remote.retry import Refused, retried
 
-Facts = dict[str, Any]
+
+class Facts(TypedDict, total=False):
+    """What is known of a partial or finished download. It is stored beside it as JSON."""
+
+    validator: str | None  # the ETag or the date of the last change, as the server sent it
+    size: int | None
+    crc32c: int
+    modified: int  # the copy's modification time in nanoseconds, when it was last checked
 
 
 def is_url(source: str) -> bool:
@@ -66,11 +80,11 @@ class _Download:
         self.folder = root / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:32]
         self.target = self.folder / (name or "download")
         self._partial = self.folder / ".partial"
-        self._complete = self.folder / ".complete"  # only its facts exist; the bytes are `target`
+        self._complete = self.folder / ".complete"  # names the facts of `target`; it is no file
         self._has_copy = self._got_answer = False
 
     def run_beside_another(self) -> None:
-        """A stopped process may yet go on with the usual partial file, so this uses its own."""
+        """Runs without the lock. It uses its own partial file, since the holder may yet go on."""
         self._partial = self.folder / f".partial-{secrets.token_hex(8)}"
         try:
             self.run()
@@ -83,30 +97,30 @@ class _Download:
         if self._sha256 and self._has_copy:
             return None
         try:
-            known = retried(self._shown, self._attempt, self._will_pass, self._size_so_far)
+            known = retried(self._shown, self._attempt, self._is_transient, self._size_so_far)
         except (ConnectionError, TimeoutError, Refused, ValueError) as error:
             is_silent = isinstance(error, TimeoutError) and not self._got_answer
             is_away = isinstance(error, http_client.Unreachable | http_client.Untrusted)
             if self._has_copy and (is_silent or is_away):
                 return warn(f"{self._shown}: cannot be reached. Using the copy in the cache.")
             cause = without_secrets(str(error) or type(error).__name__, self._credentials)
-            may_pass = isinstance(error, ConnectionError | TimeoutError)
+            is_transient = isinstance(error, ConnectionError | TimeoutError)
         else:
             return self._finish(known) if known else None
-        # Out here, so that the library's own exception is not even its hidden context.
-        raise self._failure(cause, may_pass)
+        # Raised outside `except`, since the original error may hold secrets and would be attached.
+        raise self._failure(cause, is_transient)
 
-    def _will_pass(self, error: Exception) -> bool:
+    def _is_transient(self, error: Exception) -> bool:
         if self._has_copy and isinstance(error, http_client.Unreachable):
             return False
         return isinstance(error, ConnectionError | TimeoutError)
 
     def _attempt(self) -> Facts | None:
         """Completes the partial file and describes it. None if the copy is still current."""
-        have, known, headers = self._size_so_far(), _recall(self._partial), {}
-        if have and known.get("validator"):
-            headers = {"Range": f"bytes={have}-", "If-Range": known["validator"]}
-        elif self._has_copy and (current := _recall(self._complete).get("validator")):
+        have, known, headers = self._size_so_far(), _load_facts(self._partial), {}
+        if have and (validator := known.get("validator")):
+            headers = {"Range": f"bytes={have}-", "If-Range": validator}
+        elif self._has_copy and (current := _load_facts(self._complete).get("validator")):
             headers = {"If-None-Match" if current.startswith('"') else "If-Modified-Since": current}
         with http_client.get(self._url, headers, self._credentials) as answer:
             self._got_answer = True
@@ -114,32 +128,32 @@ class _Download:
                 return None
             with progress(0):
                 if answer.status not in (206, 416):
-                    known = self._start_afresh(answer)
+                    known = self._start_over(answer)
                 elif not _continues(answer, have, known):
                     self._partial.unlink(missing_ok=True)
                     raise ConnectionError("the file changed on the server")
                 file = self._partial.open("ab")
             with file:
-                for block in http_client.blocks(answer):
-                    with progress(len(block)):
-                        file.write(block)
+                for data in http_client.iter_body(answer):
+                    with progress(len(data)):
+                        file.write(data)
                         file.flush()
-                        self._on_bytes(len(block))
+                        self._on_bytes(len(data))
         if known["size"] not in (None, self._size_so_far()):
             raise ConnectionError(f"the connection ended at byte {self._size_so_far():,}")
         return known
 
-    def _start_afresh(self, answer: Any) -> Facts:
+    def _start_over(self, answer: Any) -> Facts:
         if answer.status not in (200, 203):  # 202 and 204 come with no file, or with a note
             raise Refused(f"the server answered {answer.status} {answer.reason}")
-        known = {"validator": _validator(answer.headers), "size": answer.length_remaining}
+        known: Facts = {"validator": _validator(answer.headers), "size": answer.length_remaining}
         if known["size"] is None and not answer.chunked and not self._sha256:
             raise Refused(
                 "the server does not say how long it is, so a cut connection would go unnoticed; "
                 "end the URL with #sha256=HEX"
             )
-        self._partial.unlink(missing_ok=True)  # before its description changes
-        _remember(self._partial, known)
+        self._partial.unlink(missing_ok=True)  # first, so old bytes never have new facts
+        _save_facts(self._partial, known)
         return known
 
     def _finish(self, known: Facts) -> None:
@@ -150,18 +164,18 @@ class _Download:
         if self.target.exists() and filecmp.cmp(self._partial, self.target, shallow=False):
             self._partial.unlink()  # another rank may be reading the target
         else:
-            _remember(self._complete, {})
+            _save_facts(self._complete, {})
             commit_file(self._partial, self.target)
-        self._remember_copy(known | {"crc32c": checksum})
+        self._save_facts_of_copy(known | {"crc32c": checksum})
 
-    def _remember_copy(self, known: Facts) -> None:
-        _remember(self._complete, known | {"modified": self.target.stat().st_mtime_ns})
+    def _save_facts_of_copy(self, known: Facts) -> None:
+        _save_facts(self._complete, known | {"modified": self.target.stat().st_mtime_ns})
 
     def _copy_is_intact(self) -> bool:
-        """It reads the copy only if that has been written to, or moved, since it was checked."""
+        """Hashes the copy only if its modification time has changed since the last check."""
         if not self.target.exists():
             return False
-        known, status = _recall(self._complete), self.target.stat()
+        known, status = _load_facts(self._complete), self.target.stat()
         if known.get("size") not in (None, status.st_size):
             return False
         if known.get("modified") == status.st_mtime_ns:
@@ -173,14 +187,16 @@ class _Download:
         else:
             return True  # release 0.1 kept no checksum
         if is_intact:
-            self._remember_copy(known)
+            self._save_facts_of_copy(known)
         return is_intact
 
     def _size_so_far(self) -> int:
         return self._partial.stat().st_size if self._partial.exists() else 0
 
-    def _failure(self, cause: str, may_pass: bool = False) -> DataError:
-        way_out = f"Run again or raise {VARIABLE}" if may_pass else "Check the URL and run again"
+    def _failure(self, cause: str, is_transient: bool = False) -> DataError:
+        way_out = (
+            f"Run again or raise {VARIABLE}" if is_transient else "Check the URL and run again"
+        )
         return DataError(
             f"{self._shown}: could not be downloaded: {cause}. {way_out}, or download it yourself "
             "and pass its path."
@@ -191,40 +207,41 @@ def _facts_file(subject: Path) -> Path:
     return subject.with_name(f"{subject.name}.json")
 
 
-def _remember(subject: Path, facts: Facts) -> None:
+def _save_facts(subject: Path, facts: Facts) -> None:
     write_atomically(_facts_file(subject), json.dumps(facts).encode())
 
 
-def _recall(subject: Path) -> Facts:
-    """Without its facts, a file is only fetched again."""
+def _load_facts(subject: Path) -> Facts:
+    """Missing or damaged facts count as empty, which at worst repeats the download."""
+    file = _facts_file(subject)
     try:
-        return dict(json.loads(_facts_file(subject).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return json_files.decode(file, json_files.read_json(file), Facts)
+    except DataError:
         return {}
 
 
-def _blocks_in(path: Path) -> Iterator[bytes]:
+def _parts_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            yield block
+        while data := file.read(1 << 20):
+            yield data
 
 
 def _sha256_of(path: Path) -> str:
     digest = hashlib.sha256()
-    for block in _blocks_in(path):
-        digest.update(block)
+    for data in _parts_of(path):
+        digest.update(data)
     return digest.hexdigest()
 
 
 def _crc32c_of(path: Path) -> int:
     checksum = 0
-    for block in _blocks_in(path):
-        checksum = _C.crc32c(block, checksum)
+    for data in _parts_of(path):
+        checksum = _C.crc32c(data, checksum)
     return checksum
 
 
 def _continues(answer: Any, have: int, known: Facts) -> bool:
-    """Some servers ignore If-Range, and send the rest of a file that has changed."""
+    """Whether the response is the rest of the same version. Some servers ignore If-Range."""
     found = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", answer.headers.get("Content-Range", ""))
     validators = [answer.headers.get(key) for key in ("ETag", "Last-Modified")]
     return bool(
@@ -236,7 +253,7 @@ def _continues(answer: Any, have: int, known: Facts) -> bool:
 
 
 def _validator(headers: Any) -> str | None:
-    """A header that changes whenever the bytes do."""
+    """Returns a strong ETag or a date, whichever is sure to change when the bytes do."""
     if (tag := headers.get("ETag", "")).startswith('"'):
         return str(tag)
     try:
@@ -244,4 +261,5 @@ def _validator(headers: Any) -> str | None:
         age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(modified)
     except (KeyError, TypeError, ValueError):
         return None
-    return str(modified) if age.total_seconds() >= 60 else None  # it may change within a second
+    # A file that was written just now may change again within the same second.
+    return str(modified) if age.total_seconds() >= 60 else None

@@ -1,15 +1,15 @@
-"""What the exceptions of fsspec's drivers mean, since each driver words a status in its own way."""
+"""Translates the exceptions of fsspec's drivers, which each report a status in their own way."""
 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torchshards.storage.remote.retry import Refused, Unavailable, may_pass
+from torchshards.storage.remote.retry import Refused, Unavailable, is_transient_status
 from torchshards.storage.remote.store import Changed, Denied
 
 # S3 gives these a status of 400 or 409, although another attempt may well succeed.
-_PASSING_CODES = (
+_TRANSIENT_CODES = (
     *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
     *("OperationAborted", "ConditionalRequestConflict", "SlowDown", "Throttling"),
 )
@@ -34,11 +34,11 @@ def translated() -> Iterator[None]:
     except Exception as error:
         status, code, headers = _answer_behind(error)
         cause = f"{code}: {error}" if code and code not in str(error) else str(error)
-        if may_pass(status):
+        if is_transient_status(status):
             raise Unavailable(status, headers) from None
-        if code in _PASSING_CODES:
+        if code in _TRANSIENT_CODES:
             raise ConnectionError(cause) from None
-        if status == 416 or code == "InvalidRange":  # it has become shorter
+        if status == 416 or code == "InvalidRange":  # the object has become shorter
             raise Changed from None
         if status == 401 or code in _BAD_CREDENTIALS:
             raise Refused(cause) from None
@@ -52,7 +52,7 @@ def translated() -> Iterator[None]:
 
 
 def _answer_behind(error: Any) -> _Answer:
-    """s3fs and the Hub raise Python's own errors, from the library error that has the answer."""
+    """Finds the response behind an error. For s3fs and the Hub, it is in the error's cause."""
     for raised in (error, error.__cause__):
         response: Any = getattr(raised, "response", None)
         if isinstance(response, Mapping):  # botocore

@@ -14,13 +14,13 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.deadline import Deadline, note_progress, time_limit
 from torchshards.storage.remote import fsspec_errors
 from torchshards.storage.remote.redaction import without_secrets
-from torchshards.storage.remote.retry import Refused, may_pass
+from torchshards.storage.remote.retry import Refused, is_transient_status
 from torchshards.storage.remote.store import FOLDER, Info, Listing, Store
 
 Result = TypeVar("Result")
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
-# The first that a driver reports stands for the object's version. Prepared corpora know their
-# inputs by it, so the order must stay. The Hub's blob_id follows the content, not the commit.
+# The first of these keys that a driver reports is the object's version. Prepared corpora store the
+# versions of their inputs, so the order must not change. The Hub's blob_id hashes the content.
 _VERSION_KEYS = (
     "ETag",
     "generation",
@@ -41,6 +41,7 @@ class FsspecStore(Store):
         super().__init__(url, options, cache)
         self._protocol = url.partition("://")[0]
         self._driver = _DRIVERS.get(self._protocol)
+        self._is_s3, self._is_hub = self._driver == "s3fs", self._protocol == "hf"
         self._connected: dict[int, Any] = {}  # by process, since connections do not survive fork
         self._request_bytes = _LARGEST_REQUEST
         if self._driver:
@@ -53,8 +54,9 @@ class FsspecStore(Store):
         shown = without_secrets(url, options)
         deadline = Deadline(shown)
         try:
-            # These two ask no server yet, and fsspec shares them only within a thread.
-            is_lazy = self._driver == "s3fs" or self._protocol == "hf"
+            # These two drivers connect without a request, so they need no deadline. Its thread
+            # would also keep fsspec from reusing them, since it caches drivers by thread.
+            is_lazy = self._is_s3 or self._is_hub
             start = (self._connect() if is_lazy else deadline.run(self._connect))[1]
         except Exception as error:
             raise DataError(
@@ -62,23 +64,23 @@ class FsspecStore(Store):
                 "Check the URL and storage_options=."
             ) from None
         self.start = start.rstrip("/")
-        if self._protocol == "hf":
-            self.start = self._call(start, self._at_a_commit)
+        if self._is_hub:
+            self.start = self._call(start, self._pin_to_commit)
 
     @property
     def _system(self) -> Any:
         return self._connected.get(os.getpid()) or self._connect()[0]
 
     def _connect(self) -> tuple[Any, str]:
-        options = dict(self._options)
-        if self._driver == "s3fs":  # it keeps 10 connections, and fetching uses more
+        options = dict(self.options)
+        if self._is_s3:  # its default of 10 connections is fewer than fetching uses
             options["config_kwargs"] = {
                 "max_pool_connections": 32,
                 **options.get("config_kwargs", {}),
             }
         url_to_fs = import_module("fsspec.core").url_to_fs
-        system, key = url_to_fs(self._url, **options)
-        system.invalidate_cache()  # it is shared, and may have listings from long ago
+        system, key = url_to_fs(self.url, **options)
+        system.invalidate_cache()  # fsspec reuses drivers, which may hold stale listings
         self._connected[os.getpid()] = system
         return system, key
 
@@ -89,23 +91,27 @@ class FsspecStore(Store):
 
         def attempt() -> Result:
             with fsspec_errors.translated():
-                self._watch_s3()
+                self._add_s3_hooks()
                 return work()
 
-        return self._retried(key, attempt, verb=verb, grace=grace, drops_silent=False)
+        return self.with_retries(key, attempt, verb=verb, grace=grace, abandons_silent=False)
 
-    def _watch_s3(self) -> None:
-        """Not on connecting, since making the client may wait for credentials. Twice is as once."""
-        if self._driver == "s3fs":
+    def _add_s3_hooks(self) -> None:
+        """Registers our botocore event handlers. Calling it again changes nothing.
+
+        It runs within an attempt, under the deadline, since making the client may wait for
+        credentials.
+        """
+        if self._is_s3:
             events = self._system.s3.meta.events
             events.register("after-call.s3.ListObjectsV2", _note_page, "torchshards-page")
             events.register_first("needs-retry.s3", _leave_pauses_to_us, "torchshards-pause")
 
-    def _at_a_commit(self) -> str:
-        """Files at a commit never change, which saves asking the hub after every piece."""
+    def _pin_to_commit(self) -> str:
+        """Returns the key at the current commit, whose files need no check for later changes."""
         import huggingface_hub
 
-        place = self._system.resolve_path(self._url)
+        place = self._system.resolve_path(self.url)
         if not hasattr(place, "repo_id"):
             return self.start
         api = huggingface_hub.HfApi(self._system.endpoint, token=self._system.token)
@@ -114,22 +120,22 @@ class FsspecStore(Store):
         return f"{kind}{place.repo_id}@{commit.sha}/{place.path_in_repo}".rstrip("/")
 
     def _is_at_a_commit(self, key: str) -> bool:
-        return self._protocol == "hf" and bool(_HUB_COMMIT.search(key))
+        return self._is_hub and bool(_HUB_COMMIT.search(key))
 
     def show(self, key: str) -> str:
         return f"{self._protocol}://{key.lstrip('/')}"
 
     def identify(self, key: str) -> str:
-        if self._driver:  # whose versions say enough, while credentials may differ between ranks
-            return f"{self._protocol} {self._options.get('endpoint_url')} {key}"
+        if self._driver:  # without the credentials, which may differ between ranks
+            return f"{self._protocol} {self.options.get('endpoint_url')} {key}"
         if self._is_at_a_commit(key):  # so that a commit to other files leaves its pieces cached
-            return f"hf {self._options.get('endpoint')} {_HUB_COMMIT.sub('', key, count=1)}"
-        return f"{self._url} {sorted(self._options.items())} {key}"
+            return f"hf {self.options.get('endpoint')} {_HUB_COMMIT.sub('', key, count=1)}"
+        return f"{self.url} {sorted(self.options.items())} {key}"
 
-    def _look_up(self, key: str) -> Info | None:
+    def look_up(self, key: str) -> Info | None:
         def look_up() -> Info | None:
             try:
-                with fsspec_errors.translated():  # first, since the Hub calls a 401 "not found"
+                with fsspec_errors.translated():  # the Hub's driver reports a 401 as "not found"
                     found = _info_of(self._system.info(key))
                     if self._is_at_a_commit(key) and not found.is_folder and not found.version:
                         # The Hub's driver leaves the hash out unless it has the folder's listing.
@@ -140,11 +146,11 @@ class FsspecStore(Store):
 
         return self._call(key, look_up)
 
-    def _list(self, key: str) -> Listing | None:
+    def list_folder(self, key: str) -> Listing | None:
         if (entries := self._call(key, lambda: self._entries(key), "listed")) is None:
             return None
-        # Other drivers may word a version in one way here, and in another when it is checked.
-        is_trusted = self._driver or self._protocol == "hf"
+        # Other drivers may give one version in a listing and another in a look-up.
+        is_trusted = self._driver or self._is_hub
         found: Listing = {}
         for entry in entries:
             folder, _, name = entry["name"].rstrip("/").rpartition("/")
@@ -162,10 +168,10 @@ class FsspecStore(Store):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def _read(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
+    def read_once(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
         with fsspec_errors.translated():
-            if self._driver == "s3fs":
-                self._watch_s3()
+            if self._is_s3:
+                self._add_s3_hooks()
                 yield from self._read_from_s3(key, info, start, stop)
                 return
             while start < stop and (data := self._read_some(key, info, start, stop)):
@@ -173,10 +179,10 @@ class FsspecStore(Store):
                 yield data
 
     def _read_some(self, key: str, info: Info, start: int, stop: int) -> bytes:
-        """These drivers show no progress within a request, so a slow link gets smaller ones."""
+        """Makes one request. These drivers report no progress, so a slow link gets smaller ones."""
         system, started = self._system, time.monotonic()
         stop = min(stop, start + self._request_bytes)
-        if self._protocol == "hf":
+        if self._is_hub:
             data = self._read_from_hub(key, start, stop)
         else:
             data = system.cat_file(key, start=start, end=stop)
@@ -188,11 +194,15 @@ class FsspecStore(Store):
             info.check(*_info_of(system.info(key))[:2])
         return data
 
-    def _on_read_timeout(self, count: int) -> None:
+    def on_read_timeout(self, count: int) -> None:
         self._request_bytes = max(_SMALLEST_REQUEST, min(self._request_bytes, count) // 8)
 
     def _read_from_hub(self, key: str, start: int, stop: int) -> bytes:
-        """The driver's own reads fetch 5 MiB more, and wait out a rate limit unseen."""
+        """Reads through huggingface_hub's session, which has the user's settings for the Hub.
+
+        The driver's own reads fetch 5 MiB more than is asked for, and wait out rate limits without
+        regard to the deadline.
+        """
         hub, system = import_module("huggingface_hub.utils"), self._system
         headers = hub.build_hf_headers(token=system.token)
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
@@ -246,15 +256,20 @@ class FsspecStore(Store):
 
 
 def _note_page(http_response: Any, **details: object) -> None:
-    """A huge folder may take longer than the deadline to list, for as long as its pages come."""
+    """Counts each page of a listing as progress, so that a huge folder can be listed."""
     if http_response.status_code == 200:
         note_progress(1 << 20)
 
 
 def _leave_pauses_to_us(response: Any = None, **details: object) -> bool | None:
-    """False stops botocore from retrying too soon, unseen. None leaves the choice to botocore."""
+    """Returns False if the server asks for a pause, which botocore would ignore and retry.
+
+    None leaves the choice to botocore.
+    """
     is_asked = (
-        response and may_pass(response[0].status_code) and "retry-after" in response[0].headers
+        response
+        and is_transient_status(response[0].status_code)
+        and "retry-after" in response[0].headers
     )
     return False if is_asked else None
 

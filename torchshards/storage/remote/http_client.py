@@ -1,6 +1,8 @@
-"""The one HTTP client: a GET over pooled connections. Retries and the deadline are in retry.py."""
+"""The package's one HTTP client: a GET over urllib3's pooled connections.
 
-import base64
+Retries are in retry.py, and the deadline in deadline.py.
+"""
+
 import os
 import re
 import ssl
@@ -15,11 +17,11 @@ from urllib.request import getproxies, proxy_bypass
 
 from torchshards.common import extras
 from torchshards.storage.deadline import time_limit
-from torchshards.storage.remote.retry import Refused, Unavailable, may_pass
+from torchshards.storage.remote.retry import Refused, Unavailable, is_transient_status
 
 _OUR_HEADERS = {"Accept-Encoding": "identity", "User-Agent": "torchshards"}
 _MOST_REDIRECTS, _KEPT_CONNECTIONS = 10, 32
-_SMALLEST_BLOCK, _LARGEST_BLOCK, _QUICK_SECONDS = 16 << 10, 1 << 20, 0.05
+_SMALLEST_READ, _LARGEST_READ, _QUICK_SECONDS = 16 << 10, 1 << 20, 0.05
 
 
 class Unreachable(ConnectionError):
@@ -44,23 +46,31 @@ def split_login(url: str, headers: Mapping[str, str]) -> tuple[SplitResult, dict
 
 def _basic_login(parts: SplitResult) -> str:
     login = unquote(f"{parts.username}:{parts.password or ''}").encode()
-    return f"Basic {base64.b64encode(login).decode()}"
+    # urllib3 encodes the login as Latin-1, so this sends the UTF-8 bytes that servers expect.
+    return str(_urllib3().make_headers(basic_auth=login.decode("latin-1"))["authorization"])
+
+
+def _urllib3() -> Any:
+    return extras.require("urllib3", "Reading http(s)://")
 
 
 @contextmanager
 def get(url: str, headers: Mapping[str, str], credentials: Mapping[str, str]) -> Iterator[Any]:
-    """Gives urllib3's response, after redirects. A fault that may pass raises ConnectionError.
+    """Yields urllib3's response, after redirects. A transient error raises ConnectionError.
 
     `credentials` are headers too, but they never follow a redirect to another server.
+
+    Redirects are followed here because urllib3 would use the first URL's proxy for all of them. It
+    would also drop the credentials behind a proxy, and on a step from http to https.
     """
-    urllib3 = extras.require("urllib3", "Reading http(s)://")
+    urllib3 = _urllib3()
     errors = urllib3.exceptions
     try:
         for _ in range(_MOST_REDIRECTS + 1):
             sent = urllib3.HTTPHeaderDict({**_OUR_HEADERS, **headers})
             sent.update(credentials)
             with _request(url, dict(sent)) as answer:
-                if may_pass(answer.status):
+                if is_transient_status(answer.status):
                     raise Unavailable(answer.status, answer.headers)
                 if not (location := answer.get_redirect_location()):
                     yield answer
@@ -74,7 +84,7 @@ def get(url: str, headers: Mapping[str, str], credentials: Mapping[str, str]) ->
     except errors.LocationValueError:
         raise Refused("the URL, or that of a redirect or proxy, is not valid") from None
     except errors.HTTPError as error:
-        cause = getattr(error, "original_error", None) or error  # as a proxy passed it on
+        cause = getattr(error, "original_error", None) or error  # a ProxyError wraps its cause
         if failed := [a for a in cause.args if isinstance(a, ssl.SSLCertVerificationError)]:
             raise Untrusted(
                 f"its certificate is not trusted: {failed[0].verify_message}; SSL_CERT_FILE can "
@@ -84,21 +94,22 @@ def get(url: str, headers: Mapping[str, str], credentials: Mapping[str, str]) ->
         raise (Unreachable if is_early else ConnectionError)(str(cause)) from None
 
 
-def blocks(answer: Any, most: int | None = None) -> Iterator[bytes]:
-    """The body as it was sent, or its first `most` bytes. A cut connection just ends it early.
+def iter_body(answer: Any, most: int | None = None) -> Iterator[bytes]:
+    """Yields the body as it was sent, or its first `most` bytes. It ends early if the server does.
 
-    Large blocks cost less CPU, while small ones let the deadline see that a slow transfer moves.
+    The size of each read adapts to the speed, unlike in urllib3's `stream`. Large reads cost less
+    CPU, and small ones show the deadline that a slow transfer is still moving.
     """
-    size, left = _SMALLEST_BLOCK, float("inf") if most is None else most
+    size, left = _SMALLEST_READ, float("inf") if most is None else most
     while left and answer.length_remaining != 0:
         started = time.monotonic()
-        read = answer.read1 if size == _SMALLEST_BLOCK else answer.read
-        if not (block := read(int(min(size, left)))):
+        read = answer.read1 if size == _SMALLEST_READ else answer.read
+        if not (data := read(int(min(size, left)))):
             return
         is_quick = time.monotonic() - started < _QUICK_SECONDS
-        size = max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, 4 * len(block) if is_quick else size // 4))
-        left -= len(block)
-        yield block
+        size = max(_SMALLEST_READ, min(_LARGEST_READ, 4 * len(data) if is_quick else size // 4))
+        left -= len(data)
+        yield data
 
 
 @contextmanager
@@ -112,9 +123,9 @@ def _request(url: str, headers: dict[str, str]) -> Iterator[Any]:
         "GET",
         url,
         headers=headers,
-        redirect=False,  # urllib3 would keep the first proxy, and behind one, drop the credentials
+        redirect=False,
         retries=False,
-        timeout=2 * time_limit(),  # the deadline comes first; this ends the attempt that it leaves
+        timeout=2 * time_limit(),  # only ends an attempt that the deadline has abandoned
         preload_content=False,
         decode_content=False,
         enforce_content_length=False,  # callers count the bytes, and say where the body ended
@@ -122,7 +133,7 @@ def _request(url: str, headers: dict[str, str]) -> Iterator[Any]:
     try:
         yield answer
         if answer.status == 206 and answer.length_remaining == 1:
-            answer.drain_conn()  # a look-up's one byte, so that its connection can be used again
+            answer.drain_conn()  # read a look-up's one byte, so the connection can be reused
     finally:
         answer.close()
         answer.release_conn()
@@ -130,11 +141,10 @@ def _request(url: str, headers: dict[str, str]) -> Iterator[Any]:
 
 @cache
 def _pool(process: int, proxy: str | None, authorities: object) -> Any:
-    """One for each process, since connections do not survive a fork, and for each setting."""
-    import urllib3
-
+    """The pool for these settings. Each process has its own, since a fork cannot share sockets."""
+    urllib3 = _urllib3()
     options: dict[str, Any] = {"maxsize": _KEPT_CONNECTIONS}
-    options["ssl_context"] = ssl.create_default_context()  # reads the authorities, once
+    options["ssl_context"] = ssl.create_default_context()  # loads the certificates only once
     if not proxy:
         return urllib3.PoolManager(**options)
     parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
@@ -144,7 +154,7 @@ def _pool(process: int, proxy: str | None, authorities: object) -> Any:
 
 
 def _is_same_server(url: str, target: str) -> bool:
-    """A step from http to https on the usual ports stays on the server, but none back does."""
+    """A step from http to https on the usual ports stays on the server. The reverse does not."""
 
     def origin(parts: SplitResult) -> tuple[str | None, str, int]:
         return parts.hostname, parts.scheme, parts.port or (443 if parts.scheme == "https" else 80)

@@ -1,7 +1,7 @@
 """http:// and https://, by range requests.
 
-fsspec's own driver shows neither an answer's status nor its validator. Without those, a 503 looks
-like a missing file, and a file that changes between two pieces would be spliced.
+fsspec's own driver shows neither a response's status nor its ETag. Without those, a 503 looks like
+a missing file, and a file that changes between two requests would be read as a mix of two versions.
 """
 
 import html
@@ -36,7 +36,7 @@ class _IgnoresRange(DataError):
 
 
 class HttpStore(Store):
-    lists_everything = False  # a page of links need not
+    lists_everything = False  # a page of links may leave files out
 
     def __init__(self, url: str, options: Mapping[str, Any], cache: Cache) -> None:
         super().__init__(url, options, cache)
@@ -46,7 +46,7 @@ class HttpStore(Store):
         if parts.query and "=" not in parts.query and re.search(r"\.\w+$", parts.query):
             raise ValueError("in a URL, ? starts a query. For a glob, use * or [0-9].")
         self._server = f"{parts.scheme}://{parts.netloc}"
-        # It goes with every request, since it may be a token for the whole folder.
+        # The query goes with every request, since it may be a token for the whole folder.
         self._query = f"?{quote(parts.query, string.punctuation)}" if parts.query else ""
         self._copies: dict[str, Path] = {}
         self.start = unquote(parts.path).rstrip("/")
@@ -63,13 +63,14 @@ class HttpStore(Store):
         headers = {} if start is None else {"Range": f"bytes={start}-{stop - 1}"}
         return http_client.get(self.identify(key), headers, self._credentials)
 
-    def _look_up(self, key: str) -> Info | None:
-        found, is_settled = self._retried(key, lambda: self._ask_about(key))
-        if not is_settled:
-            time.sleep(1.1)
-            found, _ = self._retried(key, lambda: self._ask_about(key))
-        # Any other web page is not data: some servers answer every unknown path with one.
-        return None if found is FOLDER and not self._listing_if_allowed(key) else found
+    def look_up(self, key: str) -> Info | None:
+        found, is_reliable = self.with_retries(key, lambda: self._ask_about(key))
+        if not is_reliable:
+            time.sleep(1.1)  # until the second of its last change is over
+            found, _ = self.with_retries(key, lambda: self._ask_about(key))
+        # A page counts as a folder only if it lists files, since some servers answer every unknown
+        # path with a page.
+        return None if found is FOLDER and not self.listing_if_allowed(key) else found
 
     def _ask_about(self, key: str) -> tuple[Info | None, bool]:
         """What is there, with FOLDER for a web page, and whether its version can be relied on."""
@@ -81,7 +82,7 @@ class HttpStore(Store):
                 return None, True
             if answer.status in _PERHAPS_MISSING:
                 if re.search(
-                    rb"ExpiredToken|has expired", b"".join(http_client.blocks(answer, 4096))
+                    rb"ExpiredToken|has expired", b"".join(http_client.iter_body(answer, 4096))
                 ):
                     raise Refused(f"{_status_of(answer)}: the credentials have expired")
                 raise Denied(_status_of(answer))
@@ -92,8 +93,8 @@ class HttpStore(Store):
                 raise Refused("the server does not say how long it is")
             return Info(size, _version_of(answer)), not _may_change_unnoticed(answer)
 
-    def _list(self, key: str) -> Listing | None:
-        if (page := self._retried(key, lambda: self._page(key), verb="listed")) is None:
+    def list_folder(self, key: str) -> Listing | None:
+        if (page := self.with_retries(key, lambda: self._page(key), verb="listed")) is None:
             return None
         base, found = f"{self._server}{quote(key)}/", {}
         folder = unquote(base)  # servers differ in what they escape
@@ -115,9 +116,9 @@ class HttpStore(Store):
             if answer.status != 200 or not _is_page(answer):
                 return None
             page = bytearray()
-            for block in http_client.blocks(answer, _LARGEST_PAGE + 1):
-                note_progress(len(block))
-                page += block
+            for data in http_client.iter_body(answer, _LARGEST_PAGE + 1):
+                note_progress(len(data))
+                page += data
             if len(page) > _LARGEST_PAGE:
                 raise Refused(f"its page of links is longer than {_LARGEST_PAGE >> 20} MiB")
             if answer.length_remaining:
@@ -132,7 +133,7 @@ class HttpStore(Store):
         self._copy_whole(key, info)
         return super().read(key, info, start, stop)
 
-    def _read(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
+    def read_once(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
         if key in self._copies:
             with self._copies[key].open("rb") as file:
                 yield os.pread(file.fileno(), stop - start, start)
@@ -141,7 +142,7 @@ class HttpStore(Store):
             _check(answer, info, start)
             if answer.status != 206 and start > 0:
                 raise _IgnoresRange
-            yield from http_client.blocks(answer, stop - start)
+            yield from http_client.iter_body(answer, stop - start)
 
     def _copy_whole(self, key: str, info: Info) -> None:
         if not self._copies:
@@ -157,7 +158,7 @@ class HttpStore(Store):
             if copy.stat().st_size != info.size:
                 raise Changed
 
-        self._retried(key, check_unchanged)
+        self.with_retries(key, check_unchanged)
         self._copies[key] = copy
 
 
@@ -172,7 +173,7 @@ def _check_status(answer: Any) -> None:
 
 def _check(answer: Any, info: Info, start: int) -> None:
     _check_status(answer)
-    if answer.status == 416:  # it has become shorter
+    if answer.status == 416:  # the file has become shorter
         raise Changed
     info.check(_size_of(answer), _version_of(answer))
     sent = answer.headers.get("Content-Range", "")
@@ -198,7 +199,7 @@ def _version_of(answer: Any) -> str:
 
 
 def _may_change_unnoticed(answer: Any) -> bool:
-    """A date tells versions apart only once its second is over."""
+    """Whether the version is only a date, in a second in which the file could change again."""
     try:
         now, modified = (
             parsedate_to_datetime(answer.headers[h]) for h in ("Date", "Last-Modified")

@@ -54,7 +54,7 @@ class RemotePath:
         return RemotePath(self.store, self.key.rpartition("/")[0])
 
     def __truediv__(self, name: str | PurePosixPath) -> RemotePath:
-        """Only downwards, since names come from manifests that someone else wrote."""
+        """Refuses a name that leaves this folder, since names come from others' manifests."""
         if not paths.stays_inside(str(name)):
             raise DataError(f"{self}: a manifest names {name}, which is outside it. Correct that.")
         return RemotePath(self.store, f"{self.key}/{PurePosixPath(name)}")
@@ -95,9 +95,9 @@ class RemotePath:
 
     @property
     def version(self) -> str:
-        """Of its content, by the server's word. Copying it elsewhere may change this."""
-        size, version, _ = self._info
-        return hashlib.sha256(f"{size} {version}".encode()).hexdigest()
+        """A hash of the size and the server's version. A copy elsewhere may have another."""
+        info = self._info
+        return hashlib.sha256(f"{info.size} {info.version}".encode()).hexdigest()
 
     @property
     def cache_key(self) -> str:
@@ -110,7 +110,7 @@ class RemotePath:
         return b"".join(self.fetch_parts(start, stop))
 
     def read_bytes(self, count: int = -1, offset: int = 0) -> bytes:
-        """Through the cache, so that the ranks on a machine make one request between them."""
+        """Reads through the cache, so that the ranks on a machine share one request."""
         size = self._info.size
         start, stop = min(offset, size), size if count < 0 else min(offset + count, size)
         return self.store.cache.remembered(
@@ -118,13 +118,13 @@ class RemotePath:
         )
 
     def open(self, mode: str = "rb") -> io.BufferedReader:
-        """A stream that passes the cache by."""
+        """Opens a stream that does not use the cache."""
         if mode != "rb":
             raise ValueError(f"{self}: opens only with mode 'rb'")
         return io.BufferedReader(_Stream(self))
 
     def matches(self) -> list[RemotePath]:
-        """With this path as a glob. A folder on the way that cannot be listed is an error."""
+        """Expands this path as a glob. A folder on the way that cannot be listed is an error."""
         parts = self.key.split("/")
         fixed = next(number for number, part in enumerate(parts) if paths.is_pattern(part))
         top = RemotePath(self.store, "/".join(parts[:fixed]))
@@ -160,31 +160,31 @@ class RemotePath:
 AnyPath = Path | RemotePath
 
 
-def is_remote(source: object) -> bool:
-    return isinstance(source, str) and bool(
-        re.match(r"(?!file:)([a-z]+::)*[a-z][a-z0-9+]*://", source)
+def is_remote(location: object) -> bool:
+    return isinstance(location, str) and bool(
+        re.match(r"(?!file:)([a-z]+::)*[a-z][a-z0-9+]*://", location)
     )
 
 
-def locate(source: paths.PathLike, options: Mapping[str, Any] | None, cache: Cache) -> AnyPath:
-    """A path or URL, pinned down so that a later chdir changes nothing."""
-    source = os.fspath(source)
-    if not is_remote(source):
-        return paths.absolute(unquote(source[7:]) if source.startswith("file://") else source)
+def locate(location: paths.PathLike, options: Mapping[str, Any] | None, cache: Cache) -> AnyPath:
+    """Turns a URL into a RemotePath, and a path into an absolute one, which survives a chdir."""
+    location = os.fspath(location)
+    if not is_remote(location):
+        return paths.absolute(unquote(location[7:]) if location.startswith("file://") else location)
     store: Store
-    if source.startswith(("http://", "https://")):
+    if location.startswith(("http://", "https://")):
         from torchshards.storage.remote.http_store import HttpStore
 
-        store = HttpStore(source, options or {}, cache)
+        store = HttpStore(location, options or {}, cache)
     else:
         from torchshards.storage.remote.fsspec_store import FsspecStore
 
-        store = FsspecStore(source, options or {}, cache)
+        store = FsspecStore(location, options or {}, cache)
     return RemotePath(store, store.start)
 
 
 class _Stream(io.RawIOBase):
-    """Each request is twice as large as the last, for as long as reading goes straight on."""
+    """A seekable stream. While reads are sequential, each request is twice as large as the last."""
 
     def __init__(self, path: RemotePath) -> None:
         self._path, self._size = path, path.stat().st_size

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def without_secrets(text: str, options: Mapping[str, Any]) -> str:
-    """Without the logins and queries of URLs, and without the values in `options`."""
+    """Removes the logins and queries of URLs, and the values in `options`, from a message."""
     text = re.sub(r"\?\S*=[^'\"]*", "?...", re.sub(r"://\S*:\S*@", "://", text))
     for secret in sorted(_strings_in(options), key=len, reverse=True):
         text = text.replace(secret, "...") if len(secret) > 3 else text

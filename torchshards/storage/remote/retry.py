@@ -1,4 +1,8 @@
-"""The one retry loop, for faults of a network or a server that may pass."""
+"""The package's one retry loop, for transient errors of a network or a server.
+
+urllib3's own retries are not used, since this loop also serves fsspec's drivers, resumes partial
+transfers, and ends at the deadline of deadline.py.
+"""
 
 import random
 import re
@@ -11,9 +15,10 @@ from torchshards.storage.deadline import Deadline, notice, notice_seconds, retry
 
 Result = TypeVar("Result")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 15.0
-# A server may ask for a pause of this many time limits. Rate limits often last five minutes.
+# The longest pause that a server may ask for, in multiples of the time limit. With the default
+# limit, that covers the five minutes that rate limits often last.
 _LONGEST_ASKED_PAUSE = 20
-_jitter = random.SystemRandom()  # ranks are seeded alike, and must not retry in step
+_jitter = random.SystemRandom()  # unseeded, so that ranks with one seed do not retry together
 
 
 class Refused(Exception):
@@ -21,7 +26,7 @@ class Refused(Exception):
 
 
 class Unavailable(ConnectionError):
-    """An HTTP status that may pass. `pause` is how long the server asks us to wait, if it does."""
+    """A transient HTTP status. `pause` is how many seconds the server asks us to wait, or 0."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         self.pause = _asked_pause(status, {name.lower(): text for name, text in headers.items()})
@@ -29,37 +34,38 @@ class Unavailable(ConnectionError):
         super().__init__(f"the server answered {status}{asked}")
 
 
-def may_pass(status: int) -> bool:
-    """Proxies make up statuses of their own, such as 522, so it names the lasting 5xx ones."""
+def is_transient_status(status: int) -> bool:
+    """Every 5xx status counts but three permanent ones, since proxies invent some, such as 522."""
     return status in (408, 425, 429) or (status >= 500 and status not in (501, 505, 511))
 
 
 def retried(
     name: str,
     attempt: Callable[[], Result],
-    will_pass: Callable[[Exception], bool],
+    is_transient: Callable[[Exception], bool],
     position: Callable[[], int] | None = None,
     grace: float = 0.0,
-    drops_silent: bool = True,
+    abandons_silent: bool = True,
 ) -> Result:
     """Repeats `attempt` until it succeeds. At the deadline, it raises the last error.
 
     Args:
         name: what is waited for, without credentials.
-        position: how far a transfer has come. One that got further is taken up again at once.
+        is_transient: whether an error is worth another attempt.
+        position: how far a transfer has come. If an attempt got further, the next starts at once.
         grace: see `Deadline`.
-        drops_silent: give up a silent attempt early, since a new connection may do better. Not
-            for work that reports no progress and may take long.
+        abandons_silent: give up early on an attempt that receives nothing, since a new connection
+            may do better. Turn it off for long work that reports no progress.
     """
     deadline, backoff = Deadline(name, grace), _Backoff()
-    longest_silence = deadline.first_patience if drops_silent else float("inf")
+    longest_silence = deadline.first_silence_limit if abandons_silent else float("inf")
     furthest = position() if position else 0
     while True:
         left_before = deadline.left
         try:
             return deadline.run(attempt, longest_silence)
         except Exception as error:
-            if not will_pass(error):
+            if not is_transient(error):
                 raise
             if deadline.silence >= longest_silence:
                 longest_silence *= 2
@@ -67,7 +73,8 @@ def retried(
                 backoff, furthest = _Backoff(), position()
                 if deadline.left > 0:
                     continue
-            # Bytes that were thrown away win no time, or a server could cut every attempt for good.
+            # Bytes that were thrown away must not extend the deadline. Otherwise a server that
+            # drops every connection partway would be retried forever.
             deadline.left = min(deadline.left, left_before - deadline.silence)
             if not backoff.wait(name, deadline, error):
                 raise
@@ -98,6 +105,7 @@ class _Backoff:
 
 
 def _asked_pause(status: int, headers: Mapping[str, str]) -> float:
+    """Reads Retry-After, as seconds or as a date on the server's clock, or else RateLimit."""
     asked = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", asked):
         return float(asked)

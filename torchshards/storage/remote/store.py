@@ -1,4 +1,4 @@
-"""What every kind of object storage has in common: look-ups, listings and checked reads."""
+"""The base class of every kind of object storage: cached look-ups, listings and checked reads."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -15,16 +15,19 @@ from torchshards.storage.remote.retry import Refused, retried
 
 Result = TypeVar("Result")
 _LOOK_UPS_BEFORE_LISTING = 16
-SAMPLED = "sampled "
 
 
 class Info(NamedTuple):
+    """What a look-up found under a key."""
+
     size: int
     version: str  # changes whenever the bytes do
     is_folder: bool = False
+    is_sampled: bool = False  # the server gave no version, so it is a hash of some of the bytes
 
     def check(self, size: int | None, version: str) -> None:
-        if size != self.size or (version != self.version and not self.version.startswith(SAMPLED)):
+        """Raises Changed unless a response's size and version are those of this object."""
+        if size != self.size or (version != self.version and not self.is_sampled):
             raise Changed
 
 
@@ -41,61 +44,66 @@ class Denied(Refused):
 
 
 class AccessError(DataError):
-    """What `Denied` becomes once it names the object and holds no secret."""
+    """The user's form of `Denied`: its message names the object and holds no secret."""
 
     def __init__(self, message: str, cause: str = "") -> None:
         super().__init__(message)
         self.cause = cause
 
 
-def _will_pass(error: Exception) -> bool:
-    lasting = (Refused, Changed, FileNotFoundError, PermissionError, IsADirectoryError)
+def _is_transient(error: Exception) -> bool:
+    permanent = (Refused, Changed, FileNotFoundError, PermissionError, IsADirectoryError)
     return not isinstance(
-        error, (*lasting, ValueError, TypeError, ImportError, NotImplementedError)
+        error, (*permanent, ValueError, TypeError, ImportError, NotImplementedError)
     )
 
 
 class Store(ABC):
-    """It remembers what it has seen, so every read is of the version that it saw first."""
+    """One server or bucket, as it was when it was first looked at.
+
+    Look-ups are cached, so every read is of the version that was seen first. Callers use `info`,
+    `listing` and `read`. A subclass implements the abstract methods.
+    """
 
     def __init__(self, url: str, options: Mapping[str, Any], cache: Cache) -> None:
-        self._url, self._options, self.cache = url, dict(options), cache
+        self.url, self.options, self.cache = url, dict(options), cache
         self._infos: dict[str, Info | None] = {}
         self._listings: dict[str, Listing | None] = {}
         self._look_ups: Counter[str] = Counter()
         self._not_listed: set[str] = set()  # folders whose listing failed, and was not needed
-        self.remark = ""  # on why something may seem to be missing
+        self.remark = ""  # a sentence for errors about a missing file, if access was refused
 
     start: str  # the key of the URL that it was made for
-    lists_everything = True
+    lists_everything = True  # whether a name that is not in a listing is surely missing
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._url, self._options, self.cache)
+        return type(self), (self.url, self.options, self.cache)
 
     @abstractmethod
     def show(self, key: str) -> str:
-        """Its URL, without credentials."""
+        """Returns the key's URL for messages, without credentials."""
 
     @abstractmethod
     def identify(self, key: str) -> str:
-        """Tells it from objects of that name elsewhere. It may hold secrets: hash it."""
+        """Returns a name that is unique across servers. It may hold secrets, so hash it."""
 
     @abstractmethod
-    def _look_up(self, key: str) -> Info | None:
-        """None if nothing is there. Like `_list`, it sends its requests through `_retried`."""
+    def look_up(self, key: str) -> Info | None:
+        """Asks the server about a key, through `with_retries`. None if nothing is there."""
 
     @abstractmethod
-    def _list(self, key: str) -> Listing | None: ...
+    def list_folder(self, key: str) -> Listing | None:
+        """Asks the server for a listing, through `with_retries`. None if there is no folder."""
 
     @abstractmethod
-    def _read(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
-        """One attempt. It raises Changed rather than give bytes of another version."""
+    def read_once(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
+        """Makes one attempt to read. Raises Changed instead of yielding another version's bytes."""
 
-    def _on_read_timeout(self, count: int) -> None:  # noqa: B027
+    def on_read_timeout(self, count: int) -> None:  # noqa: B027
         """Called before a read of `count` bytes, which timed out, is tried again."""
 
     def info(self, key: str) -> Info | None:
-        """None only if nothing is there, or if the server will not say: see `_settle_denied`."""
+        """None only if nothing is there, or if the server will not say: see `_resolve_denied`."""
         folder, _, name = key.rpartition("/")
         infos = self._infos
         if key not in infos:
@@ -104,35 +112,36 @@ class Store(ABC):
             if self.lists_everything and listing and name not in listing:
                 return None
             try:
-                found = (listing or {}).get(name) or self._look_up(key)
+                found = (listing or {}).get(name) or self.look_up(key)
             except AccessError as error:
-                found = self._settle_denied(key, error)
+                found = self._resolve_denied(key, error)
             if found and not found.is_folder and not found.version:
-                found = found._replace(version=self._sampled_version(key, found.size))
+                found = Info(found.size, self._sampled_version(key, found.size), is_sampled=True)
             infos.setdefault(key, found)
         return infos[key]
 
     def _list_if_worthwhile(self, folder: str) -> None:
-        """One listing answers all later look-ups."""
+        """Lists a folder after several look-ups in it, since one listing answers all later ones."""
         self._look_ups[folder] += 1
         # The folder that was asked for is going to be needed whole. Any other may be huge.
         enough = 2 if folder == self.start else _LOOK_UPS_BEFORE_LISTING
         if self.lists_everything and self._look_ups[folder] >= enough:
             try:
-                self._listing_if_allowed(folder)
+                self.listing_if_allowed(folder)
             except DataError:
                 if folder == self.start:
                     raise
-                self._not_listed.add(folder)  # look-ups can do without, and report their own faults
+                self._not_listed.add(folder)  # look-ups work without a listing
 
-    def _settle_denied(self, key: str, error: AccessError) -> Info | None:
-        """Whoever may not list a bucket is denied every key that is not there.
+    def _resolve_denied(self, key: str, error: AccessError) -> Info | None:
+        """Decides whether a key that was denied is forbidden or only missing.
 
-        So the folder's listing decides. Without one, the key has to count as missing, or no format
-        with an optional file could be opened in such a bucket.
+        A user who may not list a bucket is also denied every key that is not there. The folder's
+        listing tells the two apart. Without a listing the key counts as missing, since otherwise
+        no format with an optional file could be opened in such a bucket.
         """
         folder, slash, name = key.rpartition("/")
-        listing = self._listing_if_allowed(folder) if slash else None
+        listing = self.listing_if_allowed(folder) if slash else None
         if listing and name in listing:
             if not listing[name]:
                 raise error
@@ -142,21 +151,22 @@ class Store(ABC):
         return None
 
     def _sampled_version(self, key: str, size: int) -> str:
-        """Where the server gives none. It shows a change at the next open, but not before."""
+        """Stands in for a version that the server lacks. It shows a change only at the next open."""
         digest = hashlib.sha256()
+        unknown = Info(size, "", is_sampled=True)
         for start in sorted({0, size // 2, max(0, size - 4096)}):
-            for part in self.read(key, Info(size, SAMPLED), start, min(size, start + 4096)):
+            for part in self.read(key, unknown, start, min(size, start + 4096)):
                 digest.update(part)
-        return SAMPLED + digest.hexdigest()
+        return f"sampled {digest.hexdigest()}"  # prepared corpora store a hash of this text
 
     def listing(self, key: str) -> Listing | None:
         """None if there is no such folder. One that may not be listed raises AccessError."""
         listings = self._listings
         if key not in listings:
-            listings.setdefault(key, self._list(key))
+            listings.setdefault(key, self.list_folder(key))
         return listings[key]
 
-    def _listing_if_allowed(self, key: str) -> Listing | None:
+    def listing_if_allowed(self, key: str) -> Listing | None:
         if key not in self._not_listed:
             try:
                 return self.listing(key)
@@ -165,9 +175,9 @@ class Store(ABC):
         return None
 
     def read(self, key: str, info: Info, start: int, stop: int) -> list[bytes]:
-        """Exactly these bytes of that version, in the parts that they came in.
+        """Returns exactly these bytes of that version, in the parts in which they arrived.
 
-        A cut connection is taken up where it ended.
+        After a dropped connection, the read resumes where it stopped.
         """
         parts: list[bytes] = []
         reached = start
@@ -176,7 +186,7 @@ class Store(ABC):
             nonlocal reached
             if reached == stop:  # the last attempt failed only after its last byte
                 return
-            for part in self._read(key, info, reached, stop):
+            for part in self.read_once(key, info, reached, stop):
                 with progress(len(part)):
                     parts.append(part)
                     reached += len(part)
@@ -185,35 +195,35 @@ class Store(ABC):
             if reached < stop:
                 raise ConnectionError(f"the connection ended at byte {reached:,}")
 
-        def will_pass(error: Exception) -> bool:
+        def is_transient(error: Exception) -> bool:
             if isinstance(error, TimeoutError):
-                self._on_read_timeout(stop - reached)
-            return _will_pass(error)
+                self.on_read_timeout(stop - reached)
+            return _is_transient(error)
 
         if start < stop:
-            self._retried(key, attempt, will_pass=will_pass, position=lambda: reached)
+            self.with_retries(key, attempt, is_transient=is_transient, position=lambda: reached)
         return parts
 
     def upload(self, file: Path, key: str) -> None:
         raise DataError(f"{self.show(key)}: can only be read. Write to a folder or a bucket.")
 
     def forget(self) -> None:
-        """For a folder that is being written to."""
+        """Drops the cached look-ups and listings, for a folder that is being written to."""
         self._infos, self._listings, self._look_ups, self._not_listed = {}, {}, Counter(), set()
 
-    def _retried(
+    def with_retries(
         self,
         key: str,
         attempt: Callable[[], Result],
         verb: str = "read",
-        will_pass: Callable[[Exception], bool] = _will_pass,
+        is_transient: Callable[[Exception], bool] = _is_transient,
         **retry_options: Any,
     ) -> Result:
-        """Every failure becomes a DataError that holds no secret."""
+        """Runs `attempt` in the retry loop. Every failure becomes a DataError with no secret."""
         name = self.show(key)
-        retry_seconds()  # a bad setting is no fault of the server
+        retry_seconds()  # raises for a bad setting, which must not be blamed on the server
         try:
-            return retried(name, attempt, will_pass, **retry_options)
+            return retried(name, attempt, is_transient, **retry_options)
         except (DataError, ImportError):
             raise
         except Changed:
@@ -221,15 +231,15 @@ class Store(ABC):
                 f"{name}: changed on the server after it was opened. Restore it, or open it again."
             )
         except Exception as error:
-            cause = without_secrets(str(error) or type(error).__name__, self._options)
+            cause = without_secrets(str(error) or type(error).__name__, self.options)
             way_out = (
                 f"Try again later, or raise {VARIABLE}"
-                if _will_pass(error)
+                if _is_transient(error)
                 else "Check the URL, and the credentials or storage_options="
             )
             message = f"{name}: cannot be {verb} ({cause}). {way_out}."
             failure = (
                 AccessError(message, cause) if isinstance(error, Denied) else DataError(message)
             )
-        # Out here, so that the library's own exception is not even its hidden context.
+        # Raised outside `except`, since the original error may hold secrets and would be attached.
         raise failure
