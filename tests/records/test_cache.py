@@ -190,6 +190,7 @@ def test_an_npz_cache_refuses_what_it_would_change_and_never_unpickles(tmp_path)
         cache.get(5)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.integers(-9, 9), st.booleans()), max_size=40), st.booleans())
 def test_it_behaves_as_a_dict_for_writers_and_open_readers(tmp_path_factory, steps, is_npz):
@@ -243,6 +244,7 @@ def test_reading_creates_and_changes_nothing(folder):
     )
 
 
+@pytest.mark.slow
 def test_racing_writers_all_land(folder):
     start = FORK.Barrier(4)
 
@@ -327,6 +329,7 @@ def test_zeros_that_a_power_cut_left_in_an_index_are_no_records(tmp_path):
     assert list(cache) == list(ts.RecordCache(tmp_path)) == [{"x": 1}, {"x": 2}]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*that its index does not list")
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_damage_gives_an_error_and_never_wrong_values(folder, compression):

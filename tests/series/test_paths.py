@@ -107,6 +107,7 @@ def test_held_out_series_are_not_merged_in_silence():
     assert firsts("train*") == [0] and firsts(["train.arrow", "test.arrow"]) == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_cache_files_of_a_saved_dataset_are_not_read():
     import datasets
 

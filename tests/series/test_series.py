@@ -100,6 +100,7 @@ def random_file(path, generator):
     return arrays[skipped:]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.integers(0, 10**6),
@@ -284,6 +285,7 @@ def test_forked_workers_decode_for_themselves():
     assert equal((found := list(loader))[0], first) and len(found) == len(series)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["multivariate_ragged", "chunked_with_gaps", "lz4"])
 def test_damage_gives_an_error_or_rows_and_never_a_crash(name, tmp_path):
     folder, generator, errors = (
@@ -305,6 +307,7 @@ def test_damage_gives_an_error_or_rows_and_never_a_crash(name, tmp_path):
     assert errors > rounds / 5
 
 
+@pytest.mark.slow
 def test_a_piece_that_is_supplied_twice_is_still_not_taken_from_its_readers(tmp_path):
     ts.write_series(
         tmp_path, (np.full(2000, n) for n in range(48)), rows_per_file=4, compression="lz4"

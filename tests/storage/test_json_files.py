@@ -65,9 +65,9 @@ def test_an_error_names_the_file_the_key_and_the_cause(tmp_path, change, cause):
     assert str(raised.value) == f"{path}: {cause}. Correct it."
 
 
-@pytest.mark.parametrize("pattern", ["mds*/**/index.json", "litdata*/**/index.json"])
-def test_another_tools_index_opens_with_a_byte_order_mark_and_new_keys(tmp_path, pattern):
-    original = min(DATA.glob(f"*/{pattern}")).parent
+@pytest.mark.parametrize("name", ["mds_ndarray_int32", "litdata_tensor_int32"])
+def test_another_tools_index_opens_with_a_byte_order_mark_and_new_keys(tmp_path, name):
+    original = min((DATA / "token_files" / name).rglob("index.json")).parent
     folder = shutil.copytree(original, tmp_path / "copy")
     index = json.loads((folder / "index.json").read_text())
     for entry in (index, *index.get("shards", ()), *index.get("chunks", ())):

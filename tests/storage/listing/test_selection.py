@@ -85,6 +85,7 @@ def test_the_titles_of_pages_are_not_splits():
     assert len(chosen("docs")) == 7
 
 
+@pytest.mark.slow
 def test_a_saved_dataset_is_the_files_in_its_state():
     import datasets
 

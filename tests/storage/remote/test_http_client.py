@@ -7,7 +7,9 @@ import subprocess
 import pytest
 
 import torchshards as ts
+from torchshards.storage.cache.folder import Cache
 from torchshards.storage.remote.download import download
+from torchshards.storage.remote.path import locate
 
 from support import write_tokens
 from support.servers import FileHandler, FlakyServer
@@ -128,7 +130,7 @@ def test_one_connection_serves_many_reads(tmp_path):
 
     with FlakyServer(tmp_path / "served", KeepingAlive) as server:
         write_tokens(server.root / "a.bin", range(60_000))
-        path = ts.storage.remote.locate(f"{server.url}/a.bin", None, ts.storage.cache.Cache.of())
+        path = locate(f"{server.url}/a.bin", None, Cache.of())
         parts = [path.fetch(start, start + 30_000) for start in range(0, 120_000, 30_000)]
     assert b"".join(parts) == (server.root / "a.bin").read_bytes() and len(ports) == 1
 

@@ -84,6 +84,7 @@ def test_every_format_reads_over_http(name, http):
     assert corpus.fingerprint == ts.open(FIXTURES / name / opened, **hints).fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READABLE[::3])
 def test_formats_read_from_s3(name, s3):
     s3.put(FIXTURES / name, s3.url)
@@ -115,6 +116,7 @@ def test_a_manifest_needs_no_list_of_files(http):
     assert main(["verify", f"{http.url}/corpus"]) == 0
 
 
+@pytest.mark.slow
 def test_a_block_shuffled_epoch_fetches_about_once_and_keeps_to_the_limit(
     http, counting_url, tmp_path
 ):
@@ -131,6 +133,7 @@ def test_a_block_shuffled_epoch_fetches_about_once_and_keeps_to_the_limit(
     assert QUARTER / 2 < max(sizes) <= QUARTER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["megatron", "mds"])
 @pytest.mark.parametrize("kind", ["windows", "padded"])
 def test_documents_are_the_same_as_on_disk_and_cost_little_more(http, layout, kind):
@@ -233,6 +236,7 @@ def test_a_replaced_file_is_never_served_stale(http, etags):
             corpus.tokens()
 
 
+@pytest.mark.slow
 def test_a_replaced_object_is_never_spliced(s3):
     s3.files.pipe(f"{s3.url}/a.bin", b"\1\0" * 200_000)
     corpus = ts.open(s3.url, storage_options=s3.options)
@@ -244,6 +248,7 @@ def test_a_replaced_object_is_never_spliced(s3):
     assert ts.open(s3.url, storage_options=s3.options).tokens().tolist() == [2] * 10
 
 
+@pytest.mark.slow
 def test_s3_mistakes_are_named(s3):
     with pytest.raises(ts.DataError, match="nothing: no such file"):
         ts.open(f"{s3.url}/nothing", storage_options=s3.options)
@@ -389,6 +394,7 @@ def test_dataloader_workers_read_from_s3(s3, context):
     assert torch.equal(torch.cat(list(loader)).flatten(), torch.arange(2**18))
 
 
+@pytest.mark.slow
 def test_prepare_from_and_to_s3(s3, tmp_path):
     texts, inputs = sample_texts(300), tmp_path / "in"
     (inputs / "deeper").mkdir(parents=True)

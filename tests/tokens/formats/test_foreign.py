@@ -205,6 +205,7 @@ def test_a_megatron_fault_that_opening_passes_over_is_found_when_it_is_used(tmp_
     assert main(["verify", str(prefix)]) == 1
 
 
+@pytest.mark.slow
 def test_an_index_of_a_hundred_million_documents_is_not_copied(tmp_path):
     """Sparse: only the entries that are read are real."""
     count = 10**8

@@ -61,6 +61,7 @@ def test_folders_are_searched_down_to_the_limit(tmp_path):
             ts.stream(inputs, "bytes", 5)
 
 
+@pytest.mark.slow
 def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path, endless):
     def case(name, content, size=None):
         folder = tmp_path / str(len(os.listdir(tmp_path)))

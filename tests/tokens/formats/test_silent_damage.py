@@ -37,6 +37,7 @@ def zero(path, start, stop):
     tokens.tofile(path)
 
 
+@pytest.mark.slow
 def test_a_zeroed_shard_is_refused_whichever_of_its_zeros_are_read(many_shards):
     path = ts.open(many_shards).files[123]
     zero(path, 1000, 9000)

@@ -25,8 +25,8 @@ def stated_splits(files: Sequence[object]) -> list[str | None]:
     return [[None, *_SPLIT.findall(name.lower())][-1] for name in _below_common_folder(files)]
 
 
-def two_splits(files: Sequence[object]) -> str | None:
-    """Names two files of different splits for a message, or returns None if there is one split.
+def two_splits(files: Sequence[object]) -> str:
+    """Names two files of different splits, for a message. It is empty if there is only one split.
 
     A file's split is the last split word in its path below the common folder, so
     train_data/val.bin is validation data.
@@ -49,6 +49,6 @@ def two_splits(files: Sequence[object]) -> str | None:
         splits = {found[-1]: name for name, found in parted.items() if found}
         splits = splits if "train" in splits else {}
     if len(splits) < 2:
-        return None
+        return ""
     train_first = sorted(splits, key=lambda split: (split != "train", splits[split]))
     return ", ".join(sorted(splits[split] for split in train_first[:2]))

@@ -4,8 +4,6 @@ A download resumes only if the server confirms that the file is unchanged, so th
 mix of two versions.
 """
 
-from __future__ import annotations
-
 import filecmp
 import hashlib
 import json
@@ -19,8 +17,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from torchshards import _C
+from torchshards.common import extras
 from torchshards.common.errors import DataError, warn
-from torchshards.storage import json_files
 from torchshards.storage.atomic import commit_file, write_atomically
 from torchshards.storage.cache.folder import cache_folder
 from torchshards.storage.cache.turns import take_turn
@@ -39,8 +37,8 @@ class Facts(TypedDict, total=False):
     modified: int  # the copy's modification time in nanoseconds, when it was last checked
 
 
-def is_url(source: str) -> bool:
-    return source.startswith(("http://", "https://"))
+def is_url(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
 
 
 def download(
@@ -213,11 +211,12 @@ def _save_facts(subject: Path, facts: Facts) -> None:
 
 def _load_facts(subject: Path) -> Facts:
     """Missing or damaged facts count as empty, which at worst repeats the download."""
-    file = _facts_file(subject)
+    msgspec = extras.require("msgspec", "downloading")
     try:
-        return json_files.decode(file, json_files.read_json(file), Facts)
-    except DataError:
+        facts: Facts = msgspec.json.decode(_facts_file(subject).read_bytes(), type=Facts)
+    except (OSError, ValueError, msgspec.DecodeError):
         return {}
+    return facts
 
 
 def _parts_of(path: Path) -> Iterator[bytes]:

@@ -151,7 +151,7 @@ class Store(ABC):
         return None
 
     def _sampled_version(self, key: str, size: int) -> str:
-        """Stands in for a version that the server lacks. It shows a change only at the next open."""
+        """Stands in for a missing version. It shows a change only at the next open."""
         digest = hashlib.sha256()
         unknown = Info(size, "", is_sampled=True)
         for start in sorted({0, size // 2, max(0, size - 4096)}):
