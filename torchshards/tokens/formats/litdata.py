@@ -26,8 +26,14 @@ _TYPES = {
 
 
 @dataclass
-class _Chunk:
+class _FileName:
+    """All that is read of the other chunks' entries when one chunk is opened by itself."""
+
     filename: json_files.Name
+
+
+@dataclass
+class _Chunk(_FileName):
     chunk_size: json_files.Count  # in items
     dim: json_files.Count | None = None  # the number of tokens, if TokensLoader wrote it
 
@@ -92,7 +98,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
 
 
 def _file_names(index: AnyPath, entry: samples.Entry) -> list[str]:
-    return [json_files.decode(index, entry, _Chunk).filename]
+    return [json_files.decode(index, entry, _FileName).filename]
 
 
 def _dtype_of(code: str) -> str | None:

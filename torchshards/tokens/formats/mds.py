@@ -40,6 +40,18 @@ _TOKEN_ENCODING = re.compile(r"bytes|ndarray(?::(u?int(?:8|16|32|64))(:[0-9, ]+)
 @dataclass
 class _File:
     basename: json_files.Name
+
+
+@dataclass
+class _FileNames:
+    """All that is read of the other shards' entries when one shard is opened by itself."""
+
+    raw_data: _File | None = None
+    zip_data: _File | None = None
+
+
+@dataclass
+class _RawFile(_File):
     bytes: json_files.Count | None = None
     hashes: dict[str, str] | None = None
 
@@ -50,7 +62,7 @@ class _Entry:
 
     format: str
     samples: json_files.Count
-    raw_data: _File
+    raw_data: _RawFile
     zip_data: _File | None = None
     compression: json_files.Name | None = None
 
@@ -98,7 +110,7 @@ def _checksum(shard: _Entry) -> tuple[str, str] | None:
 
 
 def _file_names(index: AnyPath, entry: samples.Entry) -> list[str]:
-    shard = json_files.decode(index, entry, _Entry)
+    shard = json_files.decode(index, entry, _FileNames)
     return [file.basename for file in (shard.raw_data, shard.zip_data) if file]
 
 

@@ -33,28 +33,27 @@ class _Sidecar:
 
 
 @dataclass
-class _Shard:
+class _ShardName:
     path: json_files.Name
+
+
+@dataclass
+class _ShardNames:
+    """All that is read of the other shards when one shard of a manifest is opened by itself."""
+
+    shards: list[_ShardName]
+
+
+@dataclass
+class _Shard(_ShardName):
     token_count: json_files.Count
-
-
-@dataclass
-class _ShardList:
-    """The part of a manifest that is needed to open one of its shards by itself."""
-
-    dtype: json_files.TokenType
-    shards: list[_Shard]
-
-
-@dataclass
-class _CountedShard(_Shard):
     document_count: json_files.Count
 
 
 @dataclass
 class _Manifest:
     dtype: json_files.TokenType
-    shards: list[_CountedShard]
+    shards: list[_Shard]
     token_count: json_files.Count
     document_count: json_files.Count
 
@@ -156,20 +155,21 @@ def _describe_listed(path: AnyPath, hints: Hints) -> Description | None:
     """Describes a shard that is opened by itself, with the type from the manifest beside it."""
     if path.suffix != ".bin" or hints.dtype:
         return None
-    manifest_path = path.parent / "manifest.json"
 
-    def read_listing() -> dict[AnyPath, tuple[str, int]]:
-        file = json_files.load_if_any(manifest_path, _MANIFEST)
+    def sidecars_by_file() -> dict[AnyPath, JsonFile]:
+        """A shard's entry, with the manifest's type, says all that a sidecar would."""
+        file = json_files.load_if_any(path.parent / "manifest.json", _MANIFEST)
         if file is None or file.content.get("format") != _MANIFEST:
             return {}
-        listed = json_files.decode(file.path, file.content, _ShardList)
+        names = json_files.decode(file.path, file.content, _ShardNames).shards
+        dtype = {"dtype": file.content.get("dtype")}
         return {
-            path.parent / shard.path: (listed.dtype, shard.token_count) for shard in listed.shards
+            path.parent / name.path: JsonFile(file.path, entry | dtype)
+            for name, entry in zip(names, file.content["shards"], strict=True)
         }
 
-    if not (stated := hints.once((_MANIFEST, path.parent), read_listing).get(path)):
-        return None
-    return Description("packed tokens", [_token_file(path, *stated, manifest_path)])
+    sidecar = hints.once((_MANIFEST, path.parent), sidecars_by_file).get(path)
+    return _describe_single(path, sidecar) if sidecar else None
 
 
 def _token_file(path: AnyPath, dtype: str, count: int, stated_by: AnyPath) -> TokenFile:
