@@ -18,6 +18,8 @@ from pathlib import Path
 import numpy as np
 
 import torchshards as ts
+from torchshards.dataset import source_of
+from torchshards.order.shuffles import order_of
 from torchshards.storage.remote.store import Store
 
 import harness
@@ -112,15 +114,15 @@ def quality() -> None:
     with tempfile.TemporaryDirectory(dir=harness.DATA) as scratch:
         with Path(scratch, "a.bin").open("wb") as file:
             file.truncate(2 * 10**11)
-        cut = ts.open(scratch).windows(LENGTH)._cut
+        source = source_of(ts.open(scratch).windows(LENGTH))
         for name in ("feistel", "block", f"block:{2**27}", f"block:{2**34}", "none"):
-            orders = (ts.order.order_of(cut, name, seed) for seed in range(steps // 10))
-            drawn = [order.rows(0, len(cut) // 2, 10 * rows_a_step) for order in orders]
+            orders = (order_of(source, name, seed) for seed in range(steps // 10))
+            drawn = [order.rows(0, len(source) // 2, 10 * rows_a_step) for order in orders]
             rows = np.concatenate(drawn).astype(np.int64)
             by_step = rows.reshape(steps, rows_a_step)
             blocks = np.mean([len(np.unique(step // 2048)) for step in by_step])
             # Of a source that fills the first tenth of the files.
-            share = (by_step < len(cut) // 10).mean(1)
+            share = (by_step < len(source) // 10).mean(1)
             print(
                 f"  {name:<20}{blocks:6.0f} blocks a step; a 10% source's share of a step is off "
                 f"by {np.sqrt(np.mean((share - 0.1) ** 2)):.1%} (rms); "

@@ -39,7 +39,7 @@ done
 TORCHSHARDS_CUDA=1 "$python" setup.py --quiet build_ext --inplace
 "$python" -m torchshards doctor
 tests=("$python" -m pytest -q --no-skips --timeout 100 -W 'error:torchshards falls back')
-files=(tests/loading/{device,test_ops.py,test_block_mask.py} tests/tokens/test_fields.py tests/records/test_batches.py)
+files=(tests/loading/{device,test_ops.py,test_block_mask.py,test_out.py} tests/tokens/test_fields.py tests/records/test_batches.py)
 if ! { has orjson && has msgspec && has webencodings; }; then
   echo "The test that prepares text is left out, since it needs orjson, msgspec and webencodings."
   files+=(--ignore tests/loading/device/test_text_to_gpu.py)

@@ -164,7 +164,7 @@ class Rows:
     @property
     def num_tokens(self) -> int: ...
     def blocks(self) -> Blocks: ...
-    def pieces(self, row: int, /) -> list[tuple[int, int]]: ...
+    def parts(self, row: int, /) -> list[tuple[int, int]]: ...
     @property
     def lengths_hash(self) -> int: ...
 
@@ -187,48 +187,44 @@ class Sources:
     def narrow_bytes(self, source: int, start: int, count: int, /) -> NDArray[np.uint8]: ...
 
 class Request:
-    def __init__(
-        self,
-        sources: Sources,
-        batch_size: int,
-        fields: Sequence[int],
-        max_seqlen: bool,
-        mask_boundaries: bool,
-        resident: bool,
-        fetch_ahead_bytes: int,
-        max_segments: int = 0,
-    ) -> None: ...
-    def staging_bytes(self, narrow: bool, /) -> int: ...
-    def staged_field_offsets(self) -> list[int]: ...
+    def outputs(self) -> dict[str, str | None]: ...
+    @property
+    def usual_step_bytes(self) -> int: ...
 
-class HostBatches:
+class Pipeline:
     def __init__(
         self,
         request: Request,
         schedule: Schedule,
-        depth: int,
         threads: int,
-        fields: dict[str, int | None],
-        wrap: Callable[[NDArray[Any]], Any],
+        stagings: Sequence[NDArray[np.uint8] | None],
+        conversions: Sequence[tuple[np.dtype[Any], Callable[[NDArray[Any]], Any]]],
         /,
     ) -> None: ...
     def next(self) -> dict[str, Any]: ...
-    def close(self) -> None: ...
-
-class StagedBatches:
-    def __init__(
-        self,
-        request: Request,
-        schedule: Schedule,
-        narrow: bool,
-        buffers: Sequence[NDArray[np.uint8]],
-        threads: int,
-        /,
-    ) -> None: ...
-    def take(self) -> tuple[int, NDArray[np.uint8] | None, int, tuple[int, ...]]: ...
-    def set_staging(self, staging: NDArray[np.uint8], /) -> None: ...
+    def take(self) -> tuple[int, int, dict[str, Any], tuple[int, ...]]: ...
+    def move_to(self, staging: NDArray[np.uint8], /) -> None: ...
     def release(self) -> None: ...
     def close(self) -> None: ...
+
+class Per:
+    token: ClassVar[Per]
+    row: ClassVar[Per]
+    segment: ClassVar[Per]
+    batch: ClassVar[Per]
+    def __int__(self) -> int: ...
+
+def token_fields() -> list[tuple[str, str, Per, bool]]: ...
+def token_request(
+    sources: Sources,
+    fields: Sequence[str],
+    batch_size: int,
+    mask_boundaries: bool,
+    max_segments: int,
+    fetch_ahead_bytes: int,
+    narrow: bool,
+    resident: bool,
+) -> Request: ...
 
 class Fetcher:
     def __init__(self, sources: Sources, /) -> None: ...
@@ -236,24 +232,6 @@ class Fetcher:
 
 def supply_piece(handle: int, number: int, buffers: Sequence[Any], /) -> None: ...
 def withdraw_piece(handle: int, number: int, /) -> bool: ...
-
-class ArrayRequest: ...
-
-class ArrayBatches:
-    def __init__(
-        self, request: ArrayRequest, schedule: Schedule, depth: int, threads: int, /
-    ) -> None: ...
-    def take(
-        self,
-    ) -> tuple[
-        int,
-        NDArray[np.uint8] | None,
-        int,
-        tuple[dict[str, tuple[str, tuple[int, ...], int, int]], dict[str, list[str | None]]],
-    ]: ...
-    def set_staging(self, staging: NDArray[np.uint8], /) -> None: ...
-    def release(self) -> None: ...
-    def close(self) -> None: ...
 
 _Fields: TypeAlias = list[tuple[str, int, str, tuple[int, ...] | None, NDArray[Any]]]
 
@@ -292,9 +270,24 @@ class WantedField:
         /,
     ) -> None: ...
 
+class RecordContent:
+    values: ClassVar[RecordContent]
+    lengths: ClassVar[RecordContent]
+    keys: ClassVar[RecordContent]
+    row_ids: ClassVar[RecordContent]
+    source_ids: ClassVar[RecordContent]
+
+class RecordOutput:
+    def __init__(self, name: bytes, content: RecordContent, field: int, /) -> None: ...
+
 def record_request(
-    sources: Sequence[RecordTable], fields: Sequence[WantedField], ahead_bytes: int, /
-) -> ArrayRequest: ...
+    sources: Sequence[RecordTable],
+    batch_size: int,
+    fields: Sequence[WantedField],
+    outputs: Sequence[RecordOutput],
+    ahead_bytes: int,
+    /,
+) -> Request: ...
 
 class ListLevel:
     def __init__(self, offset_bytes: int, fixed_size: int, /) -> None: ...
@@ -327,20 +320,15 @@ class SeriesTable:
     def blocks(self) -> Blocks: ...
     def read(self, row: int, /) -> tuple[NDArray[np.floating[Any]], list[bytes | str | None]]: ...
 
-class SeriesSource:
-    def __init__(self, source: SeriesTable, keep: int, columns: Sequence[int], /) -> None: ...
-
-class SeriesShape:
-    def __init__(
-        self,
-        length: int,
-        channels: int,
-        bfloat16: bool,
-        values: bool,
-        observed: bool,
-        compact: bool,
-    ) -> None: ...
-
+def series_fields() -> list[str]: ...
 def series_request(
-    sources: Sequence[SeriesSource], shape: SeriesShape, ahead_bytes: int, ahead_rows: int, /
-) -> ArrayRequest: ...
+    sources: Sequence[tuple[SeriesTable, str]],
+    fields: Sequence[str],
+    batch_size: int,
+    length: int,
+    channels: int,
+    bfloat16: bool,
+    compact: bool,
+    ahead_bytes: int,
+    ahead_rows: int,
+) -> Request: ...

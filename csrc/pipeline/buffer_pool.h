@@ -1,4 +1,4 @@
-// Recycles the memory of one field's batches. Fresh memory would cost a page fault every 4 KiB.
+// Recycles the memory of one output's arrays. Fresh memory would cost a page fault every 4 KiB.
 //
 // A thread gets back a buffer that it filled itself, if there is one. Overwriting lines that sit in
 // another core's cache took up to three times as long.
@@ -17,29 +17,32 @@ namespace torchshards {
 
 class BufferPool : public std::enable_shared_from_this<BufferPool> {
  public:
-  // Gives the memory back when it goes, and keeps the pool alive until then.
+  // The deleter of a Buffer. It gives the memory back, and keeps the pool alive until then.
   struct Return {
     std::shared_ptr<BufferPool> pool;
-    size_t worker;
-    void operator()(void* memory) const { pool->give_back(memory, worker); }
+    size_t worker, bytes;
+    void operator()(void* memory) const { pool->give_back(memory, worker, bytes); }
   };
   using Buffer = std::unique_ptr<void, Return>;
 
-  BufferPool(size_t bytes, size_t workers)
-      : bytes_((bytes / kAlignment + 1) * kAlignment), workers_(workers) {
-    spare_.reserve(kMaxSpare);
-  }
-  ~BufferPool() {
-    for (const Spare& spare : spare_) std::free(spare.memory);
-  }
+  explicit BufferPool(size_t workers) : workers_(workers) { spare_.reserve(kMaxSpare); }
+  ~BufferPool() { free_spares(); }
 
-  size_t bytes() const { return bytes_; }
-
-  Buffer take(size_t worker) {
+  // All of a pool's buffers have one size, which grows when a request exceeds it.
+  Buffer take(size_t least_bytes, size_t worker) {
+    std::unique_lock lock(mutex_);
+    if (least_bytes >= bytes_) {
+      // The margin spares arrays of varying size a new set of buffers at each small increase.
+      const size_t margin = bytes_ ? least_bytes / 8 : 0;
+      bytes_ = ((least_bytes + margin) / kAlignment + 1) * kAlignment;
+      free_spares();
+    }
+    const size_t bytes = bytes_;
     void* memory = take_spare(worker);
-    if (!memory) memory = std::aligned_alloc(kAlignment, bytes_);
+    lock.unlock();
+    if (!memory) memory = std::aligned_alloc(kAlignment, bytes);
     if (!memory) throw std::bad_alloc();
-    return Buffer(memory, Return{shared_from_this(), worker});
+    return Buffer(memory, Return{shared_from_this(), worker, bytes});
   }
 
  private:
@@ -53,10 +56,9 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   };
 
   void* take_spare(size_t worker) {
-    std::lock_guard lock(mutex_);
     const auto own = std::find_if(spare_.rbegin(), spare_.rend(),
                                   [&](const Spare& spare) { return spare.worker == worker; });
-    // Others' buffers are taken only once they pile up, which bounds the total.
+    // Other threads' buffers are taken only once they pile up, which bounds the total.
     if (own == spare_.rend() && spare_.size() < std::min(2 * workers_, kMaxSpare)) return nullptr;
     const auto chosen = own == spare_.rend() ? spare_.begin() : own.base() - 1;
     void* memory = chosen->memory;
@@ -64,19 +66,26 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
     return memory;
   }
 
-  void give_back(void* memory, size_t worker) {
+  void give_back(void* memory, size_t worker, size_t bytes) {
     std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock && getpid() == pid_) lock.lock();  // after fork, its holder may be gone for good
-    if (lock && spare_.size() < kMaxSpare) {
+    // After fork, the thread that holds the lock may not exist in this process.
+    if (!lock && getpid() == pid_) lock.lock();
+    if (lock && bytes == bytes_ && spare_.size() < kMaxSpare) {
       spare_.push_back({memory, worker});
     } else {
       std::free(memory);
     }
   }
 
-  const size_t bytes_, workers_;
+  void free_spares() {
+    for (const Spare& spare : spare_) std::free(spare.memory);
+    spare_.clear();
+  }
+
+  const size_t workers_;
   const pid_t pid_ = getpid();
   std::mutex mutex_;
+  size_t bytes_ = 0;
   std::vector<Spare> spare_;
 };
 

@@ -1,4 +1,4 @@
-// What the parts of the _C module share. Only this, consumer.h and module*.cpp see pybind11.
+// What the parts of the _C module share. Only this folder sees pybind11.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -15,10 +15,12 @@ namespace torchshards {
 
 namespace py = pybind11;
 
+void bind_order(py::module_& module);
 void bind_files(py::module_& module);
-void bind_corpus(py::module_& module);
-void bind_batches(py::module_& module);
-void bind_arrays(py::module_& module);
+void bind_pipeline(py::module_& module);
+void bind_tokens(py::module_& module);
+void bind_records(py::module_& module);
+void bind_series(py::module_& module);
 
 inline void raise_pending_signals() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -72,6 +74,25 @@ using Numbers = py::array_t<uint64_t, py::array::c_style | py::array::forcecast>
 
 inline std::vector<uint64_t> to_vector(const Numbers& numbers) {
   return {numbers.data(), numbers.data() + numbers.size()};
+}
+
+// Pieces that Python decodes into memory, of which there may be any number.
+inline Pieces in_memory(uint64_t handle, uint64_t typical_bytes) {
+  return {"", UINT64_MAX, std::clamp<uint64_t>(typical_bytes, 1, uint64_t{1} << 36), 0, handle};
+}
+
+// Names may hold lone surrogates, which are kept. Other bytes that are not UTF-8 are replaced.
+inline py::object text_of(std::string_view text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), text.size(), "surrogatepass");
+  if (!decoded) PyErr_Clear();
+  return py::reinterpret_steal<py::object>(
+      decoded ? decoded : PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+}
+
+inline py::tuple tuple_of(const std::vector<uint64_t>& shape) {
+  py::tuple tuple(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) tuple[axis] = shape[axis];
+  return tuple;
 }
 
 }  // namespace torchshards

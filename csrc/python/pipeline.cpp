@@ -1,180 +1,176 @@
-// Bindings that hand batches to Python.
+// The consumer's end of a pipeline, which hands its steps to Python.
 #include "pipeline/pipeline.h"
 
-#include <utility>
+#include <unistd.h>
 
-#include "python/consumer.h"
+#include "python/binding.h"
 
 namespace torchshards {
 namespace {
 
-// Finished batches in host memory. Each field has a buffer of its own, so that keeping a batch's
-// row_ids does not keep its tokens.
-class HostBatches {
- public:
-  // `fields` maps each name to its Field, or to None for max_seqlen. `wrap` makes the tensors.
-  HostBatches(const Request& request, const Schedule& schedule, size_t depth, size_t threads,
-              const py::dict& fields, py::object wrap)
-      : batch_size_(request.batch_size),
-        wrap_(std::move(wrap)),
-        columns_(make_columns(request, fields)),
-        consumer_(request, schedule, Output::kHostFields, std::vector<Slot>(depth), threads) {}
+Staging staging_in(const py::object& memory) {
+  if (memory.is_none()) return {};
+  require(py::isinstance<py::array>(memory), "staging memory is a NumPy array");
+  auto array = py::reinterpret_borrow<py::array>(memory);
+  require(array.dtype().kind() == 'u' && array.flags() & py::array::c_style &&
+              reinterpret_cast<uintptr_t>(array.data()) % 16 == 0,
+          "staging memory must be plain bytes, contiguous and aligned");
+  return {static_cast<uint8_t*>(array.mutable_data()), static_cast<size_t>(array.nbytes())};
+}
 
+// The buffer returns to its pool when the last array that has this for its base is gone.
+py::capsule owner_of(BufferPool::Buffer buffer) {
+  return py::capsule(new BufferPool::Buffer(std::move(buffer)),
+                     [](void* held) { delete static_cast<BufferPool::Buffer*>(held); });
+}
+
+// The value of an output that is no array.
+py::object plain_value(const Output& output, const Step::Value& value) {
+  if (output.kind == Output::Kind::kNumber) return py::int_(value.number);
+  py::list texts(value.texts.size());
+  for (size_t row = 0; row < value.texts.size(); ++row) {
+    texts[row] = value.texts[row] ? text_of(*value.texts[row]) : py::none();
+  }
+  return std::move(texts);
+}
+
+// The arguments of torch's as_strided that pick an array out of its slot.
+py::tuple place_in_slot(const Output& output, const Step::Value& value) {
+  Step::Shape strides(value.shape.size(), 1);
+  for (size_t axis = strides.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * std::max<uint64_t>(1, value.shape[axis]);
+  }
+  return py::make_tuple(tuple_of(value.shape), tuple_of(strides), value.offset / output.item_bytes);
+}
+
+// The host feed calls next(). The device feed calls take(), perhaps move_to(), and later release().
+class PythonPipeline {
+ public:
+  // For one output: the NumPy type of its array, and the function that makes a tensor of that.
+  using Conversion = std::pair<py::dtype, py::object>;
+
+  // The ring has a slot for each of `stagings`, which is an array of bytes, or None for no memory.
+  PythonPipeline(const Request& request, const Schedule& schedule, size_t threads,
+                 std::vector<py::object> stagings, std::vector<Conversion> conversions)
+      : stagings_(std::move(stagings)), conversions_(std::move(conversions)) {
+    for (const Output& output : request.outputs) names_.push_back(text_of(output.name));
+    std::vector<Staging> memory;
+    for (const py::object& staging : stagings_) memory.push_back(staging_in(staging));
+    pipeline_ = std::make_unique<Pipeline>(request, schedule, memory, threads);
+  }
+
+  ~PythonPipeline() {
+    // Threads do not survive fork, and may have left the ring locked: a child must not touch it.
+    if (getpid() != pid_) static_cast<void>(pipeline_.release());
+  }
+
+  // The next step as a finished batch, which owns its memory.
   py::dict next() {
-    const uint64_t step = consumer_.take();
-    Pipeline& pipeline = consumer_.pipeline();
-    Slot& slot = pipeline.slot(step);
+    require(conversions_.size() == names_.size(), "each output needs a conversion");
+    Step& step = take_step();
     py::dict batch;
-    for (Column& column : columns_) {
-      if (!column.field) {
-        batch[column.name] = slot.max_seqlen;
+    for (size_t number = 0; number < names_.size(); ++number) {
+      const Output& output = pipeline_->outputs()[number];
+      Step::Value& value = step.value(number);
+      if (output.kind != Output::Kind::kArray) {
+        batch[names_[number]] = plain_value(output, value);
         continue;
       }
-      batch[column.name] = wrap_(hand_over(std::move(slot.fields[*column.field]), column, slot));
+      const auto& [dtype, to_tensor] = conversions_[number];
+      require(value.buffer && size_t(dtype.itemsize()) == output.item_bytes,
+              "an array must lie outside the slot, and have items of the right size");
+      const void* data = value.buffer.get();
+      batch[names_[number]] =
+          to_tensor(py::array(dtype, value.shape, data, owner_of(std::move(value.buffer))));
     }
-    pipeline.ring().release();
+    release();
     return batch;
   }
 
-  void close() { consumer_.close(); }
+  // The next step, left in its slot. Gives the slot's number, the bytes of staging memory that the
+  // step needs if the slot has too few (else 0), each output's value or place, and Step::sizes.
+  py::tuple take() {
+    Step& step = take_step();
+    py::dict found;
+    for (size_t number = 0; number < names_.size(); ++number) {
+      const Output& output = pipeline_->outputs()[number];
+      found[names_[number]] = output.kind == Output::Kind::kArray
+                                  ? place_in_slot(output, step.value(number))
+                                  : plain_value(output, step.value(number));
+    }
+    const size_t needed = step.is_staged() ? 0 : std::max<size_t>(1, step.bytes());
+    return py::make_tuple(pipeline_->slot_of(*taken_), needed, found, tuple_of(step.sizes));
+  }
+
+  // Moves the step that was just taken to larger staging memory, which its slot then keeps.
+  void move_to(py::object staging) {
+    require(taken_.has_value(), "no step is taken");
+    pipeline_->step(*taken_).move_to(staging_in(staging));
+    stagings_[pipeline_->slot_of(*taken_)] = std::move(staging);
+  }
+
+  // Frees the slot of the oldest step that was taken.
+  void release() {
+    taken_.reset();
+    pipeline_->ring().release();
+  }
+
+  void close() {
+    if (getpid() == pid_) without_gil([&] { pipeline_->ring().stop(); });
+  }
 
  private:
-  struct Column {
-    py::object name;
-    std::optional<Field> field;
-    py::dtype dtype = py::dtype::of<int64_t>();
+  struct ScopedFlag {
+    explicit ScopedFlag(bool& target) : flag(target) { flag = true; }
+    ~ScopedFlag() { flag = false; }
+    bool& flag;
   };
 
-  static std::vector<Column> make_columns(const Request& request, const py::dict& fields) {
-    std::vector<Column> columns;
-    std::array<bool, kFieldCount> named = {};
-    for (const auto& [name, number] : fields) {
-      Column& column = columns.emplace_back(Column{py::reinterpret_borrow<py::object>(name), {}});
-      if (number.is_none()) continue;
-      require(request.fields.at(number.cast<size_t>()), "a field that was not requested");
-      const Field field = *(column.field = static_cast<Field>(number.cast<int>()));
-      require(!std::exchange(named[field], true), "a field is named twice");
-      if (element_bytes(field) == 1) column.dtype = py::dtype::of<bool>();
-      if (element_bytes(field) == 4) column.dtype = py::dtype::of<int32_t>();
+  Step& take_step() {
+    if (is_waiting_) throw std::runtime_error("a loader cannot be iterated by two threads at once");
+    Ring& ring = pipeline_->ring();
+    // A ready step keeps the GIL: getting it back from another thread can take milliseconds.
+    for (bool ready = ring.ready(); !ready;) {
+      const ScopedFlag waiting(is_waiting_);
+      without_gil([&] { ready = ring.wait(std::chrono::milliseconds(50)); });
+      if (!ready) raise_pending_signals();
     }
-    require(!request.resident, "only a device can hold the corpus");
-    return columns;
+    taken_ = ring.take();
+    return pipeline_->step(*taken_);
   }
 
-  py::array hand_over(BufferPool::Buffer buffer, const Column& column, const Slot& slot) const {
-    void* data = buffer.get();
-    const py::capsule owner = owner_of(std::move(buffer));
-    std::vector<py::ssize_t> shape{*column.field == kCuSeqlens ? slot.num_segments + py::ssize_t{1}
-                                                               : batch_size_};
-    if (is_per_token(*column.field)) shape.push_back(slot.width);
-    return py::array(column.dtype, std::move(shape), data, owner);
-  }
-
-  py::ssize_t batch_size_;
-  py::object wrap_;
-  std::vector<Column> columns_;
-  Consumer<Pipeline> consumer_;
+  std::vector<py::object> stagings_, names_;
+  std::vector<Conversion> conversions_;
+  std::optional<uint64_t> taken_;
+  const pid_t pid_ = getpid();
+  bool is_waiting_ = false;
+  std::unique_ptr<Pipeline> pipeline_;  // last: its threads write to the stagings
 };
 
-Output staged_output(bool narrow) { return narrow ? Output::kStagedNarrow : Output::kStagedFields; }
-
-// Batches in the caller's (pinned) buffers: narrow, for a device to expand, or as finished fields.
-class StagedBatches : public StagingConsumer<Pipeline> {
- public:
-  StagedBatches(const Request& request, const Schedule& schedule, bool narrow,
-                const std::vector<py::array>& buffers, size_t threads)
-      : StagingConsumer({buffers.begin(), buffers.end()}, request, schedule, staged_output(narrow),
-                        make_slots(request, narrow, buffers), threads) {}
-
-  py::tuple take() {
-    const Slot& slot = take_slot();
-    const auto& [rows, spans, segment_starts, end] = slot.layout;
-    return describe_taken(end, py::make_tuple(slot.width, slot.num_segments, slot.max_seqlen, rows,
-                                              spans, segment_starts));
+// The name of each output, and torch's name for its type if it is an array.
+py::dict describe_outputs(const Request& request) {
+  py::dict dtypes;
+  for (const Output& output : request.outputs) {
+    const bool is_array = output.kind == Output::Kind::kArray;
+    dtypes[text_of(output.name)] = is_array ? text_of(output.dtype) : py::none();
   }
-
- private:
-  static std::vector<Slot> make_slots(const Request& request, bool narrow,
-                                      std::vector<py::array> buffers) {
-    require(narrow || !request.resident, "only a device can hold the corpus");
-    std::vector<Slot> slots;
-    for (py::array& buffer : buffers) {
-      slots.push_back({staging_in(buffer, staging_bytes(request, staged_output(narrow)))});
-    }
-    return slots;
-  }
-};
-
-py::array_t<uint8_t> narrow_bytes(const Sources& sources, size_t source, uint64_t start,
-                                  uint32_t count) {
-  py::array_t<uint8_t> bytes(py::ssize_t{count} * sources.token_bytes);
-  uint8_t* out = bytes.mutable_data();
-  without_gil([&] { sources.copy_narrow(source, {start, count}, out); });
-  return bytes;
-}
-
-Request make_request(std::shared_ptr<Sources> sources, uint32_t batch_size,
-                     const std::vector<size_t>& fields, bool max_seqlen, bool mask_boundaries,
-                     bool resident, uint64_t fetch_ahead_bytes, uint32_t max_segments) {
-  Request request{std::move(sources), batch_size};
-  for (const size_t field : fields) request.fields.at(field) = true;
-  request.max_seqlen = max_seqlen;
-  request.mask_boundaries = mask_boundaries;
-  request.resident = resident;
-  request.fetch_ahead_bytes = fetch_ahead_bytes;
-  request.max_segments = max_segments;
-  request.validate();
-  return request;
-}
-
-py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& sources, const Numbers& ids) {
-  require(sources.size() == ids.size(), "each row needs a source");
-  const Draws draws{to_vector(ids),
-                    std::vector<uint64_t>(ids.size()),
-                    {sources.data(), sources.data() + sources.size()}};
-  py::array_t<int64_t> rows({ids.size(), py::ssize_t{fetcher.length()}});
-  int64_t* out = rows.mutable_data();
-  without_gil([&] { fetcher.fetch(draws, out); });
-  return rows;
+  return dtypes;
 }
 
 }  // namespace
 
-void bind_batches(py::module_& module) {
-  py::class_<Sources, std::shared_ptr<Sources>>(module, "Sources")
-      .def(py::init([](const std::vector<std::shared_ptr<Rows>>& rows,
-                       std::vector<uint32_t> largest_ids) {
-             return std::make_shared<Sources>(
-                 std::vector<std::shared_ptr<const Rows>>(rows.begin(), rows.end()),
-                 std::move(largest_ids));
-           }),
-           py::arg("rows"), py::arg("largest_ids") = std::vector<uint32_t>())
-      .def("narrow_bytes", narrow_bytes);
+void bind_pipeline(py::module_& module) {
   py::class_<Request>(module, "Request")
-      .def(py::init(&make_request), py::arg("sources"), py::arg("batch_size"), py::arg("fields"),
-           py::arg("max_seqlen"), py::arg("mask_boundaries"), py::arg("resident"),
-           py::arg("fetch_ahead_bytes"), py::arg("max_segments") = 0)
-      .def("staging_bytes",
-           [](const Request& request, bool narrow) {
-             return staging_bytes(request, staged_output(narrow));
-           })
-      .def("staged_field_offsets", staged_field_offsets);
-  py::class_<HostBatches>(module, "HostBatches")
-      .def(py::init<const Request&, const Schedule&, size_t, size_t, const py::dict&, py::object>())
-      .def("next", &HostBatches::next)
-      .def("close", &HostBatches::close);
-  py::class_<StagedBatches>(module, "StagedBatches")
-      .def(py::init<const Request&, const Schedule&, bool, const std::vector<py::array>&, size_t>())
-      .def("take", &StagedBatches::take)
-      .def("set_staging", &StagedBatches::set_staging)
-      .def("release", &StagedBatches::release)
-      .def("close", &StagedBatches::close);
-  py::class_<Fetcher>(module, "Fetcher")
-      .def(py::init([](std::shared_ptr<Sources> sources) {
-        require(sources != nullptr, "a fetcher needs rows");
-        return std::make_unique<Fetcher>(std::move(sources));
-      }))
-      .def("fetch", fetch);
+      .def("outputs", describe_outputs)
+      .def_readonly("usual_step_bytes", &Request::usual_step_bytes);
+  py::class_<PythonPipeline>(module, "Pipeline")
+      .def(py::init<const Request&, const Schedule&, size_t, std::vector<py::object>,
+                    std::vector<PythonPipeline::Conversion>>())
+      .def("next", &PythonPipeline::next)
+      .def("take", &PythonPipeline::take)
+      .def("move_to", &PythonPipeline::move_to)
+      .def("release", &PythonPipeline::release)
+      .def("close", &PythonPipeline::close);
 }
 
 }  // namespace torchshards

@@ -1,7 +1,7 @@
-// Bindings of corpora and rows.
+// Bindings of corpora, their rows and batches of those.
 #include "base/errors.h"
 #include "python/binding.h"
-#include "tokens/rows.h"
+#include "tokens/collator.h"
 
 namespace torchshards {
 namespace {
@@ -61,16 +61,15 @@ void bind_rows(py::module_& module) {
              return make_without_gil(
                  [&] { return BlockList{std::make_shared<Blocks>(rows.blocks(poll_signals))}; });
            })
-      .def("pieces", [](const Rows& rows, uint64_t row) {
+      .def("parts", [](const Rows& rows, uint64_t row) {
         require(row < rows.size(), "row number out of range");
-        std::vector<RowPart> pieces;
+        std::vector<RowPart> parts;
         without_gil([&] {
           Reader reader;
-          rows.locate(reader, row, pieces);
+          rows.locate(reader, row, parts);
         });
         std::vector<std::pair<uint64_t, uint64_t>> ranges;
-        for (const RowPart& piece : pieces)
-          ranges.emplace_back(piece.tokens.start, piece.tokens.count);
+        for (const RowPart& part : parts) ranges.emplace_back(part.tokens.start, part.tokens.count);
         return ranges;
       });
   module.def("windows", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
@@ -86,9 +85,75 @@ void bind_rows(py::module_& module) {
   });
 }
 
+py::array_t<uint8_t> narrow_bytes(const Sources& sources, size_t source, uint64_t start,
+                                  uint32_t count) {
+  py::array_t<uint8_t> bytes(py::ssize_t{count} * sources.token_bytes);
+  uint8_t* out = bytes.mutable_data();
+  without_gil([&] { sources.copy_narrow(source, {start, count}, out); });
+  return bytes;
+}
+
+py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& sources, const Numbers& ids) {
+  require(sources.size() == ids.size(), "each row needs a source");
+  const Draws draws{to_vector(ids),
+                    std::vector<uint64_t>(ids.size()),
+                    {sources.data(), sources.data() + sources.size()}};
+  py::array_t<int64_t> rows({ids.size(), py::ssize_t{fetcher.length()}});
+  int64_t* out = rows.mutable_data();
+  without_gil([&] { fetcher.fetch(draws, out); });
+  return rows;
+}
+
+Request make_token_request(std::shared_ptr<Sources> sources, const std::vector<std::string>& fields,
+                           uint32_t batch_size, bool mask_boundaries, uint32_t max_segments,
+                           uint64_t fetch_ahead_bytes, bool narrow, bool resident) {
+  TokenSpec spec{std::move(sources), batch_size};
+  spec.mask_boundaries = mask_boundaries;
+  spec.max_segments = max_segments;
+  spec.fetch_ahead_bytes = fetch_ahead_bytes;
+  spec.resident = resident;
+  return narrow ? narrow_token_request(spec, fields) : token_request(spec, fields);
+}
+
+// The name, type, Per and need of document boundaries of each field, in the kernel's order.
+py::list list_token_fields() {
+  py::list fields;
+  for (const FieldInfo& field : kFields) {
+    fields.append(py::make_tuple(field.name, field.dtype, field.per, field.needs_boundaries));
+  }
+  return fields;
+}
+
+void bind_batches(py::module_& module) {
+  py::enum_<Per>(module, "Per")
+      .value("token", Per::kToken)
+      .value("row", Per::kRow)
+      .value("segment", Per::kSegment)
+      .value("batch", Per::kBatch);
+  module.def("token_fields", list_token_fields);
+  py::class_<Sources, std::shared_ptr<Sources>>(module, "Sources")
+      .def(py::init([](const std::vector<std::shared_ptr<Rows>>& rows,
+                       std::vector<uint32_t> largest_ids) {
+             return std::make_shared<Sources>(
+                 std::vector<std::shared_ptr<const Rows>>(rows.begin(), rows.end()),
+                 std::move(largest_ids));
+           }),
+           py::arg("rows"), py::arg("largest_ids") = std::vector<uint32_t>())
+      .def("narrow_bytes", narrow_bytes);
+  module.def("token_request", make_token_request, py::arg("sources"), py::arg("fields"),
+             py::arg("batch_size"), py::arg("mask_boundaries"), py::arg("max_segments"),
+             py::arg("fetch_ahead_bytes"), py::arg("narrow"), py::arg("resident"));
+  py::class_<Fetcher>(module, "Fetcher")
+      .def(py::init([](std::shared_ptr<Sources> sources) {
+        require(sources != nullptr, "a fetcher needs rows");
+        return std::make_unique<Fetcher>(std::move(sources));
+      }))
+      .def("fetch", fetch);
+}
+
 }  // namespace
 
-void bind_corpus(py::module_& module) {
+void bind_tokens(py::module_& module) {
   module.def("with_checksums", with_checksums);
   py::class_<Corpus, std::shared_ptr<Corpus>>(module, "Corpus")
       .def(py::init([](std::vector<Shard> shards, std::optional<uint32_t> separator, bool first) {
@@ -124,6 +189,7 @@ void bind_corpus(py::module_& module) {
         return make_without_gil([&] { return std::make_shared<Corpus>(corpus.select(kept)); });
       });
   bind_rows(module);
+  bind_batches(module);
 }
 
 }  // namespace torchshards

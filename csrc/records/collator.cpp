@@ -5,6 +5,8 @@
 namespace torchshards {
 namespace {
 
+using Content = RecordOutput::Content;
+
 // Copies an array into the corner of a larger one, and pads the rest.
 class Padder {
  public:
@@ -47,9 +49,12 @@ class Padder {
 
 class RecordCollator final : public Collator {
  public:
-  RecordCollator(std::vector<std::shared_ptr<const RecordTable>> sources,
-                 std::vector<WantedField> fields)
-      : sources_(std::move(sources)), wanted_(std::move(fields)), columns_(wanted_.size()) {}
+  RecordCollator(std::vector<std::shared_ptr<const RecordTable>> sources, size_t batch_size,
+                 std::vector<WantedField> fields, std::vector<RecordOutput> outputs)
+      : sources_(std::move(sources)),
+        batch_size_(batch_size),
+        wanted_(std::move(fields)),
+        outputs_(std::move(outputs)) {}
 
   void advise(const Draws& draws, const Reader::OnPiece& on_piece) override {
     for (size_t i = 0; i < draws.rows.size(); ++i) {
@@ -61,32 +66,32 @@ class RecordCollator final : public Collator {
     }
   }
 
-  void plan(const Draws& draws, size_t batch_size, Layout& layout) override {
-    batch_size_ = batch_size;
+  void collate(const Draws& draws, Step& step) override {
     records_.resize(draws.rows.size());
     keys_.clear();
     for (size_t i = 0; i < records_.size(); ++i) {
       read(*sources_.at(draws.sources[i]), draws.rows[i], records_[i]);
     }
-    keys_at_ = layout.add(std::string("\0keys", 5), "int64", 8, {batch_size});
-    for (size_t number = 0; number < wanted_.size(); ++number) plan_column(number, layout);
-  }
-
-  void write(uint8_t* memory) override {
-    write_per_row(keys_, batch_size_, -1, memory + keys_at_);
-    for (size_t number = 0; number < wanted_.size(); ++number) {
-      if (wanted_[number].dtype.empty()) continue;
-      const Column& column = columns_[number];
-      const Padder padder(column.shape, wanted_[number].pad);
-      uint8_t* out = memory + column.at;
-      for (const Record& record : records_) {
-        const uint8_t* from = record.data + record.wanted[number]->offset;
-        padder.copy(from, record.wanted[number]->shape, out);
-        out += padder.bytes();
+    for (size_t output = 0; output < outputs_.size(); ++output) {
+      const size_t field = outputs_[output].field;
+      switch (outputs_[output].content) {
+        case Content::kValues:
+          wanted_[field].dtype.empty() ? write_texts(field, step.value(output).texts)
+                                       : write_padded(field, step, output);
+          break;
+        case Content::kLengths:
+          step.write_per_row(output, batch_size_, lengths_of(field), 0);
+          break;
+        case Content::kKeys:
+          step.write_per_row(output, batch_size_, keys_, -1);
+          break;
+        case Content::kRowIds:
+          step.write_per_row(output, batch_size_, draws.rows, -1);
+          break;
+        case Content::kSourceIds:
+          step.write_per_row(output, batch_size_, draws.sources, -1);
+          break;
       }
-      padder.fill(out, (batch_size_ - records_.size()) * padder.bytes());
-      if (!column.shape.empty())
-        write_per_row(column.lengths, batch_size_, 0, memory + column.lengths_at);
     }
     for (Record& record : records_) record.piece.reset();
   }
@@ -99,11 +104,6 @@ class RecordCollator final : public Collator {
     const uint8_t* data;
     std::vector<RecordField> fields;
     std::vector<const RecordField*> wanted;
-  };
-
-  struct Column {
-    std::vector<uint64_t> shape, lengths;
-    size_t at, lengths_at;
   };
 
   void read(const RecordTable& source, uint64_t row, Record& record) {
@@ -162,39 +162,47 @@ class RecordCollator final : public Collator {
     throw refuse("has no field '" + wanted.name + "'. Leave that field out with fields=.");
   }
 
-  void plan_column(size_t number, Layout& layout) {
-    const WantedField& wanted = wanted_[number];
-    if (wanted.dtype.empty()) {
-      auto& rows = layout.texts.emplace_back(Layout::Texts{wanted.name, {}}).rows;
-      for (const Record& record : records_) {
-        const RecordField& field = *record.wanted[number];
-        rows.emplace_back(std::in_place, reinterpret_cast<const char*>(record.data) + field.offset,
-                          field.bytes);
-      }
-      return rows.resize(batch_size_);
-    }
-    Column& column = columns_[number];
-    column.shape.assign(wanted.dimensions, 0);
-    column.lengths.clear();
+  std::vector<uint64_t> lengths_of(size_t field) const {
+    std::vector<uint64_t> lengths;
+    for (const Record& record : records_) lengths.push_back(record.wanted[field]->shape[0]);
+    return lengths;
+  }
+
+  void write_texts(size_t field, std::vector<std::optional<std::string>>& texts) const {
     for (const Record& record : records_) {
-      const std::vector<uint64_t>& shape = record.wanted[number]->shape;
-      for (size_t axis = 0; axis < shape.size(); ++axis) {
-        column.shape[axis] = std::max(column.shape[axis], shape[axis]);
-      }
-      if (!shape.empty()) column.lengths.push_back(shape[0]);
+      const RecordField& found = *record.wanted[field];
+      texts.emplace_back(std::in_place, reinterpret_cast<const char*>(record.data) + found.offset,
+                         found.bytes);
     }
-    check_padding(number);
-    if (wanted.pad_length) column.shape[0] = wanted.pad_length;
-    std::vector<uint64_t> shape{batch_size_};
-    shape.insert(shape.end(), column.shape.begin(), column.shape.end());
-    column.at = layout.add(wanted.name, wanted.dtype, wanted.item_bytes, std::move(shape));
-    column.lengths_at = layout.add(wanted.name + '\0' + "lengths", "int64", 8, {batch_size_});
+    texts.resize(batch_size_);
+  }
+
+  void write_padded(size_t field, Step& step, size_t output) const {
+    const WantedField& wanted = wanted_[field];
+    Step::Shape row_shape(wanted.dimensions, 0);
+    for (const Record& record : records_) {
+      for (size_t axis = 0; axis < row_shape.size(); ++axis) {
+        row_shape[axis] = std::max(row_shape[axis], record.wanted[field]->shape[axis]);
+      }
+    }
+    check_padding(field, row_shape);
+    if (wanted.pad_length) row_shape[0] = wanted.pad_length;
+    Step::Shape shape{batch_size_};
+    shape.insert(shape.end(), row_shape.begin(), row_shape.end());
+
+    auto* out = static_cast<uint8_t*>(step.allocate(output, shape));
+    const Padder padder(row_shape, wanted.pad);
+    for (const Record& record : records_) {
+      const uint8_t* from = record.data + record.wanted[field]->offset;
+      padder.copy(from, record.wanted[field]->shape, out);
+      out += padder.bytes();
+    }
+    padder.fill(out, (batch_size_ - records_.size()) * padder.bytes());
   }
 
   // Small arrays of shapes such as [1, n] and [n, 1], or [0, n], would pad to fill the memory.
-  void check_padding(size_t number) const {
+  void check_padding(size_t number, const Step::Shape& shape) const {
     constexpr double kUsualBytes = 1 << 28, kMostGrowth = 100;
-    const std::vector<uint64_t>& shape = columns_[number].shape;
     double padded = wanted_[number].item_bytes;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       const bool is_padded_to_fixed_length = axis == 0 && wanted_[number].pad_length;
@@ -211,17 +219,31 @@ class RecordCollator final : public Collator {
   }
 
   const std::vector<std::shared_ptr<const RecordTable>> sources_;
+  const size_t batch_size_;
   const std::vector<WantedField> wanted_;
+  const std::vector<RecordOutput> outputs_;
   std::vector<Record> records_;
-  std::vector<Column> columns_;
   std::vector<int64_t> keys_;
-  size_t batch_size_ = 0, keys_at_ = 0;
 };
+
+Output output_of(const RecordOutput& output, const std::vector<WantedField>& fields) {
+  require(output.content >= Content::kValues && output.content <= Content::kSourceIds,
+          "records have no such content");
+  if (output.content == Content::kLengths) {
+    const WantedField& field = fields.at(output.field);
+    require(field.dimensions && !field.dtype.empty(), "only an array has a length");
+  }
+  if (output.content != Content::kValues) return {output.name};
+  const WantedField& field = fields.at(output.field);
+  if (field.dtype.empty()) return {output.name, Output::Kind::kTexts};
+  return {output.name, Output::Kind::kArray, field.dtype, field.item_bytes};
+}
 
 }  // namespace
 
-ArrayRequest record_request(std::vector<std::shared_ptr<const RecordTable>> sources,
-                            std::vector<WantedField> fields, uint64_t decode_ahead_bytes) {
+Request record_request(std::vector<std::shared_ptr<const RecordTable>> sources, size_t batch_size,
+                       std::vector<WantedField> fields, std::vector<RecordOutput> outputs,
+                       uint64_t decode_ahead_bytes) {
   for (const auto& source : sources) require(source != nullptr, "a source is missing");
   for (const WantedField& field : fields) {
     require(field.dtype.empty() || (field.item_bytes && field.pad.size() == field.item_bytes),
@@ -229,8 +251,14 @@ ArrayRequest record_request(std::vector<std::shared_ptr<const RecordTable>> sour
     require(!field.pad_length || (field.dimensions && !field.dtype.empty()),
             "only an array has a length");
   }
-  return {[=] { return std::make_unique<RecordCollator>(sources, fields); }, decode_ahead_bytes,
-          256};
+  Request request{batch_size};
+  for (const RecordOutput& output : outputs) request.outputs.push_back(output_of(output, fields));
+  request.make_collator = [=] {
+    return std::make_unique<RecordCollator>(sources, batch_size, fields, outputs);
+  };
+  request.piece_ahead_bytes = decode_ahead_bytes;
+  request.piece_ahead_rows = 256;
+  return request;
 }
 
 }  // namespace torchshards

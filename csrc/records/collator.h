@@ -1,7 +1,7 @@
 // Padded batches of a record cache's fields.
 #pragma once
 
-#include "pipeline/array_pipeline.h"
+#include "pipeline/collator.h"
 
 namespace torchshards {
 
@@ -19,6 +19,7 @@ struct RecordTable {
   bool all_packed;
 };
 
+// A field that every record must have, with this type and number of dimensions.
 struct WantedField {
   std::string name, dtype;  // an empty dtype for text
   uint32_t item_bytes, dimensions;
@@ -26,8 +27,17 @@ struct WantedField {
   uint64_t pad_length;  // of the first dimension, or 0 for the batch's longest
 };
 
-// Besides the fields, batches have "keys", and for each field with a dimension "NAME\0lengths".
-ArrayRequest record_request(std::vector<std::shared_ptr<const RecordTable>> sources,
-                            std::vector<WantedField> fields, uint64_t decode_ahead_bytes);
+// One entry of a batch of records.
+struct RecordOutput {
+  enum class Content { kValues, kLengths, kKeys, kRowIds, kSourceIds };
+
+  std::string name;
+  Content content;
+  size_t field;  // whose values or lengths it holds, as a place among the wanted fields
+};
+
+Request record_request(std::vector<std::shared_ptr<const RecordTable>> sources, size_t batch_size,
+                       std::vector<WantedField> fields, std::vector<RecordOutput> outputs,
+                       uint64_t decode_ahead_bytes);
 
 }  // namespace torchshards

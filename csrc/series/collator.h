@@ -1,7 +1,7 @@
 // Padded batches of series.
 #pragma once
 
-#include "pipeline/array_pipeline.h"
+#include "pipeline/collator.h"
 #include "series/series.h"
 
 namespace torchshards {
@@ -9,20 +9,24 @@ namespace torchshards {
 enum class Keep { kStart, kEnd, kRandom };  // which part of a series that is too long
 
 struct SeriesSource {
-  std::shared_ptr<const SeriesTable> source;
+  std::shared_ptr<const SeriesTable> table;
   Keep keep;
-  std::vector<size_t> columns;  // the same names and types in every source of a request
 };
 
 struct SeriesShape {
-  uint64_t length, channels;  // 0 channels: the batch's most
-  bool bfloat16, values, observed;
-  // For a device to expand: "\0compact" has the float32 values end to end, with no padding.
+  uint64_t batch_size, length;
+  uint64_t channels;  // 0 for as many as the batch's widest row has
+  bool bfloat16;
+  // For a device to pad: "values" then holds the float32 values end to end, followed by one NaN,
+  // and Step::sizes holds the number of channels to pad to. There is no "observed".
   bool compact;
 };
 
-// Batches also have "lengths", "channels" and "offsets".
-ArrayRequest series_request(std::vector<SeriesSource> sources, SeriesShape shape,
-                            uint64_t decode_ahead_bytes, uint64_t decode_ahead_rows);
+// The fields that every batch of series can have. Any other name is that of a column.
+std::vector<std::string> series_fields();
+
+Request series_request(std::vector<SeriesSource> sources, SeriesShape shape,
+                       const std::vector<std::string>& fields, uint64_t decode_ahead_bytes,
+                       uint64_t decode_ahead_rows);
 
 }  // namespace torchshards

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "tokens/fields.h"
 #include "torchshards/gather.h"
 
 namespace torchshards {
@@ -37,27 +38,6 @@ struct Batch {
   const int32_t* segment_starts;  // num_segments + 1 of them, where cu_seqlens is asked for
   int32_t token_bytes, num_rows, width, num_segments;
 };
-
-// In the order of FIELDS in torchshards/fields.py.
-enum Field {
-  kInputIds,
-  kTargets,
-  kLabels,
-  kPositionIds,
-  kDocumentIds,
-  kAttentionMask,
-  kLengths,
-  kRowIds,
-  kSourceIds,
-  kPromptLengths,
-  kCuSeqlens,
-  kFieldCount
-};
-
-constexpr bool is_per_token(Field field) { return field <= kAttentionMask; }
-constexpr size_t element_bytes(Field field) {
-  return field == kAttentionMask ? 1 : field == kCuSeqlens ? 4 : 8;
-}
 
 // Where to write each field; null for those not asked for.
 struct Outputs {

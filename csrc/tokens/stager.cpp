@@ -15,13 +15,13 @@ constexpr size_t round_up(size_t value, size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-SlotLayout lay_out(size_t token_bytes, size_t rows, size_t spans, size_t segment_starts) {
-  SlotLayout layout;
-  layout.rows = round_up(token_bytes + 1, 16);  // never empty, so that token 0 can be loaded
-  layout.spans = round_up(layout.rows + rows * sizeof(Row), 16);
-  layout.segment_starts = layout.spans + spans * sizeof(Span);
-  layout.end = round_up(layout.segment_starts + segment_starts * sizeof(int32_t), 16);
-  return layout;
+TableOffsets lay_out(size_t token_bytes, size_t rows, size_t spans, size_t segment_starts) {
+  TableOffsets offsets;
+  offsets.rows = round_up(token_bytes + 1, 16);  // never empty, so that token 0 can be loaded
+  offsets.spans = round_up(offsets.rows + rows * sizeof(Row), 16);
+  offsets.segment_starts = offsets.spans + spans * sizeof(Span);
+  offsets.end = round_up(offsets.segment_starts + segment_starts * sizeof(int32_t), 16);
+  return offsets;
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ Sources::Sources(std::vector<std::shared_ptr<const Rows>> all, std::vector<uint3
         std::max(trim_to_multiple, shape.trim_to_multiple ? shape.trim_to_multiple : length);
     has_windows = has_windows || source->parts_span_documents();
     has_listed_runs = has_listed_runs || source->corpus().has_listed_runs();
-    max_pieces = std::max(max_pieces, source->max_parts());
+    max_parts = std::max(max_parts, source->max_parts());
     token_starts.push_back(tokens);
     tokens += source->corpus().num_tokens();
   }
@@ -59,7 +59,7 @@ void Sources::copy_narrow(size_t source, Range tokens, void* out) const {
                 none);
 }
 
-void Request::validate() const {
+void TokenSpec::validate() const {
   require(sources && batch_size > 0, "a request needs rows and a batch size");
   require(elements() < INT32_MAX, "a batch holds fewer than 2^31 tokens");
   require(max_segments < INT32_MAX, "a batch holds fewer than 2^31 segments");
@@ -70,45 +70,49 @@ void Request::validate() const {
   }
 }
 
-bool Request::needs_boundaries() const {
-  return mask_boundaries || max_seqlen || fields[kPositionIds] || fields[kDocumentIds] ||
-         fields[kCuSeqlens];
+bool TokenSpec::needs_boundaries() const {
+  for (Field field = 0; field < kFieldCount; ++field) {
+    if (fields[field] && kFields[field].needs_boundaries) return true;
+  }
+  return mask_boundaries;
 }
 
-size_t Request::max_token_bytes() const {
+size_t TokenSpec::max_token_bytes() const {
   return resident ? 0 : (elements() + batch_size) * sources->token_bytes;
 }
 
-size_t Request::max_spans() const {
+size_t TokenSpec::max_spans() const {
   if (sources->has_windows && needs_boundaries()) return elements();
-  return size_t{batch_size} * std::min(sources->length, sources->max_pieces + 1);  // +1: padding
+  return size_t{batch_size} * std::min(sources->length, sources->max_parts + 1);  // +1: padding
 }
 
-size_t Request::max_field_bytes(Field field) const {
-  const size_t segments = max_segments ? max_segments : max_spans();
-  const size_t count = is_per_token(field)   ? elements()
-                       : field == kCuSeqlens ? segments + 1
-                                             : batch_size;
-  return count * element_bytes(field);
+size_t TokenSpec::usual_spans() const {
+  return std::min(max_spans(), 2 * size_t{batch_size} + elements() / kShortDocumentTokens);
 }
 
-size_t Request::usual_slot_bytes() const {
-  const size_t spans =
-      std::min(max_spans(), 2 * size_t{batch_size} + elements() / kShortDocumentTokens);
-  const size_t segments = max_segments ? max_segments : spans;
-  return lay_out(max_token_bytes(), batch_size + 1, spans + 1, segments + 1).end;
+size_t TokenSpec::usual_field_bytes(Field field) const {
+  const Per per = kFields[field].per;
+  const size_t items = per == Per::kToken     ? elements()
+                       : per == Per::kRow     ? batch_size
+                       : per == Per::kSegment ? (max_segments ? max_segments : usual_spans()) + 1
+                                              : 1;
+  return items * kFields[field].item_bytes;
 }
 
-Stager::Stager(const Request& request, int mapping_bits)
-    : request_(request),
-      needs_boundaries_(request.needs_boundaries()),
-      only_input_ids_(!needs_boundaries_ && request.fields == decltype(request.fields){true}),
-      reader_(mapping_bits) {
-  static_assert(kInputIds == 0);
+size_t TokenSpec::usual_narrow_bytes() const {
+  const size_t segments = max_segments ? max_segments : usual_spans();
+  return lay_out(max_token_bytes(), batch_size + 1, usual_spans() + 1, segments + 1).end;
 }
+
+Stager::Stager(const TokenSpec& spec, int mapping_bits)
+    : spec_(spec),
+      needs_boundaries_(spec.needs_boundaries()),
+      only_input_ids_(!needs_boundaries_ && spec.fields[kInputIds] &&
+                      std::count(spec.fields.begin(), spec.fields.end(), true) == 1),
+      reader_(mapping_bits) {}
 
 Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
-  const Sources& sources = *request_.sources;
+  const Sources& sources = *spec_.sources;
   rows_.clear();
   spans_.clear();
   segment_starts_.clear();
@@ -117,30 +121,30 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
 
   reader_.refresh();
   const int32_t width = locate(draws);
-  find_stretches(draws);
+  find_extents(draws);
   Batch batch{tokens,
               nullptr,
               nullptr,
               nullptr,
               static_cast<int32_t>(sources.token_bytes),
-              static_cast<int32_t>(request_.batch_size),
+              static_cast<int32_t>(spec_.batch_size),
               width,
               0};
-  const auto stretch_of = [&](size_t row) {
+  const auto first_extent_of = [&](size_t row) {
     row = std::min(row, located_.size());
-    return row ? located_[row - 1].end_stretch : 0;
+    return row ? located_[row - 1].end_extent : 0;
   };
   const size_t group = std::max<size_t>(1, kGroupTokens / width);
   // Whole rows of input_ids alone, the plainest request, need no tables and no narrow copy.
   const bool needs_tables = !out || !only_input_ids_ || !rows_are_full_;
   const bool needs_narrow = !out || needs_boundaries_ || out->get(kTargets) || out->get(kLabels);
   uint8_t* const bytes = static_cast<uint8_t*>(tokens);
-  for (size_t first = 0; first < request_.batch_size; first += group) {
-    const size_t end = std::min<size_t>(first + group, request_.batch_size);
-    if (first == 0) gatherer_.prefetcher(0, stretch_of(end)).finish();
+  for (size_t first = 0; first < spec_.batch_size; first += group) {
+    const size_t end = std::min<size_t>(first + group, spec_.batch_size);
+    if (first == 0) gatherer_.prefetcher(0, first_extent_of(end)).finish();
     if (out) staged_tokens_ = 0;
-    CachePrefetcher prefetcher = gatherer_.prefetcher(stretch_of(end), stretch_of(end + group));
-    gatherer_.copy(reader_, stretch_of(first), stretch_of(end),
+    CachePrefetcher prefetcher = gatherer_.prefetcher(first_extent_of(end), first_extent_of(end + group));
+    gatherer_.copy(reader_, first_extent_of(first), first_extent_of(end),
                    {needs_narrow ? bytes + staged_tokens_ * sources.token_bytes : nullptr,
                     sources.token_bytes, out ? out->get(kInputIds) : nullptr, size_t(width)},
                    prefetcher);
@@ -151,13 +155,13 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});  // the sentinel, for now
     batch.spans = spans_.data();
     if (out) expand_spans(batch, *out, first_span, spans_.size() - 1);
-    if (end < request_.batch_size) spans_.pop_back();
+    if (end < spec_.batch_size) spans_.pop_back();
   }
   reader_.end_borrows();
   if (!needs_tables) return batch;
   rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size() - 1)});
   segment_starts_.push_back(filled_);
-  if (request_.max_segments && request_.fields[kCuSeqlens]) pad_segments();
+  if (spec_.max_segments && spec_.fields[kCuSeqlens]) pad_segments();
   batch.rows = rows_.data();
   batch.segment_starts = segment_starts_.data();
   batch.num_segments = static_cast<int32_t>(segment_starts_.size() - 1);
@@ -167,7 +171,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
 
 inline void Stager::add_row(const Draws& draws, size_t number, int32_t width,
                             const uint8_t* tokens) {
-  const Sources& sources = *request_.sources;
+  const Sources& sources = *spec_.sources;
   const int32_t row_end = filled_ + width;
   const auto first_span = static_cast<int32_t>(spans_.size());
   if (number >= located_.size()) {
@@ -183,29 +187,29 @@ inline void Stager::add_row(const Draws& draws, size_t number, int32_t width,
   rows_.push_back({static_cast<int64_t>(id), static_cast<int32_t>(source),
                    static_cast<int32_t>(row.length), static_cast<int32_t>(prompt), first_span});
   unscored_until_ = filled_ + static_cast<int32_t>(shape.prompt.masked ? prompt : 0);
-  add_pieces(row, sources.token_starts[source], tokens);
+  add_parts(row, sources.token_starts[source], tokens);
   pad_to(row_end, shape.pad_id);
 }
 
-// Finds every row's pieces, and returns the width of the batch.
+// Finds every row's parts, and returns the width of the batch.
 int32_t Stager::locate(const Draws& draws) {
-  const Sources& sources = *request_.sources;
-  require(draws.rows.size() <= request_.batch_size, "more rows than the batch holds");
-  pieces_.clear();
+  const Sources& sources = *spec_.sources;
+  require(draws.rows.size() <= spec_.batch_size, "more rows than the batch holds");
+  parts_.clear();
   located_.clear();
   uint64_t longest = 1;
-  rows_are_full_ = draws.rows.size() == request_.batch_size;
+  rows_are_full_ = draws.rows.size() == spec_.batch_size;
   for (size_t number = 0; number < draws.rows.size(); ++number) {
     const Rows& rows = *sources.rows.at(draws.sources[number]);
     if (draws.rows[number] >= rows.size()) throw std::out_of_range("row number out of range");
-    const size_t first = pieces_.size();
+    const size_t first = parts_.size();
     // Without targets the extra token would only cost another page from the disk.
     const bool has_next =
-        rows.locate(reader_, draws.rows[number], pieces_) && request_.fields[kTargets];
+        rows.locate(reader_, draws.rows[number], parts_) && spec_.fields[kTargets];
     uint64_t length = 0;
-    for (size_t i = first; i < pieces_.size(); ++i) {
-      rows.corpus().prefetch_runs(pieces_[i].tokens.start, /*first_round=*/true);
-      length += pieces_[i].tokens.count;
+    for (size_t i = first; i < parts_.size(); ++i) {
+      rows.corpus().prefetch_runs(parts_[i].tokens.start, /*first_round=*/true);
+      length += parts_[i].tokens.count;
     }
     if (length > sources.length) {
       throw DataError("The document index changed while in use. Open the corpus again.");
@@ -213,67 +217,67 @@ int32_t Stager::locate(const Draws& draws) {
     longest = std::max(longest, length);
     rows_are_full_ = rows_are_full_ && length == sources.length;
     Located& row = located_.emplace_back();
-    row.rows = &rows, row.first_piece = first, row.end_piece = pieces_.size();
+    row.rows = &rows, row.first_part = first, row.end_part = parts_.size();
     row.length = static_cast<uint32_t>(length);
     row.has_next = has_next;
   }
-  const size_t multiple = request_.trim ? sources.trim_to_multiple : sources.length;
+  const size_t multiple = spec_.trim ? sources.trim_to_multiple : sources.length;
   return static_cast<int32_t>(std::min<size_t>(round_up(longest, multiple), sources.length));
 }
 
-void Stager::find_stretches(const Draws& draws) {
+void Stager::find_extents(const Draws& draws) {
   gatherer_.clear();
-  for (size_t number = 0; request_.sources->has_listed_runs && number < located_.size(); ++number) {
+  for (size_t number = 0; spec_.sources->has_listed_runs && number < located_.size(); ++number) {
     const Located& row = located_[number];
-    for (size_t i = row.first_piece; i < row.end_piece; ++i) {
-      row.rows->corpus().prefetch_runs(pieces_[i].tokens.start, /*first_round=*/false);
+    for (size_t i = row.first_part; i < row.end_part; ++i) {
+      row.rows->corpus().prefetch_runs(parts_[i].tokens.start, /*first_round=*/false);
     }
   }
   for (uint32_t number = 0; number < located_.size(); ++number) {
     Located& row = located_[number];
-    const uint32_t largest_id = request_.sources->largest_ids[draws.sources[number]];
+    const uint32_t largest_id = spec_.sources->largest_ids[draws.sources[number]];
     uint32_t column = 0;
-    for (size_t i = row.first_piece; i < row.end_piece && !request_.resident; ++i) {
-      const Range tokens{pieces_[i].tokens.start, pieces_[i].tokens.count};
+    for (size_t i = row.first_part; i < row.end_part && !spec_.resident; ++i) {
+      const Range tokens{parts_[i].tokens.start, parts_[i].tokens.count};
       gatherer_.add(reader_, row.rows->corpus(), largest_id, tokens,
-                    row.has_next && i + 1 == row.end_piece, number, column);
+                    row.has_next && i + 1 == row.end_part, number, column);
       column += static_cast<uint32_t>(tokens.count);
     }
-    row.end_stretch = gatherer_.size();
+    row.end_extent = gatherer_.size();
   }
 }
 
-inline void Stager::add_pieces(const Located& row, uint64_t resident_start, const uint8_t* tokens) {
+inline void Stager::add_parts(const Located& row, uint64_t resident_start, const uint8_t* tokens) {
   const Corpus& corpus = row.rows->corpus();
-  const uint32_t token_bytes = request_.sources->token_bytes;
-  const bool find_cuts = needs_boundaries_ && row.rows->parts_span_documents();
+  const uint32_t token_bytes = spec_.sources->token_bytes;
+  const bool finds_documents = needs_boundaries_ && row.rows->parts_span_documents();
   const size_t first_span = spans_.size();
   int64_t row_next = kNoToken;
 
-  for (size_t number = row.first_piece; number < row.end_piece; ++number) {
-    const RowPart& piece = pieces_[number];
-    const bool with_next = row.has_next && number + 1 == row.end_piece;
-    const Range read{piece.tokens.start, piece.tokens.count + with_next};
-    const uint64_t source = request_.resident ? resident_start + read.start : staged_tokens_;
-    const uint8_t* copied = request_.resident ? nullptr : tokens + source * token_bytes;
-    if (!request_.resident) staged_tokens_ += read.count;
+  for (size_t number = row.first_part; number < row.end_part; ++number) {
+    const RowPart& part = parts_[number];
+    const bool with_next = row.has_next && number + 1 == row.end_part;
+    const Range read{part.tokens.start, part.tokens.count + with_next};
+    const uint64_t source = spec_.resident ? resident_start + read.start : staged_tokens_;
+    const uint8_t* copied = spec_.resident ? nullptr : tokens + source * token_bytes;
+    if (!spec_.resident) staged_tokens_ += read.count;
 
     uint64_t start = read.start;
     bool next_is_foreign = false;
-    const auto cut_at = [&](uint64_t cut) {
-      add_span(static_cast<int64_t>(source + (start - read.start)), cut - start,
-               piece.starts_document || start > read.start);
-      start = cut;
+    const auto end_span_at = [&](uint64_t position) {
+      add_span(static_cast<int64_t>(source + (start - read.start)), position - start,
+               part.starts_document || start > read.start);
+      start = position;
     };
-    if (find_cuts) {
-      cuts_.clear();
-      corpus.find_document_starts(reader_, read, copied, token_bytes, cuts_);
-      for (const uint64_t cut : cuts_) cut_at(cut);
-      next_is_foreign = start == piece.tokens.end();
+    if (finds_documents) {
+      document_starts_.clear();
+      corpus.find_document_starts(reader_, read, copied, token_bytes, document_starts_);
+      for (const uint64_t position : document_starts_) end_span_at(position);
+      next_is_foreign = start == part.tokens.end();
     }
-    if (!next_is_foreign) cut_at(piece.tokens.end());
-    if (with_next && !(next_is_foreign && request_.mask_boundaries)) {
-      row_next = static_cast<int64_t>(source + piece.tokens.count);
+    if (!next_is_foreign) end_span_at(part.tokens.end());
+    if (with_next && !(next_is_foreign && spec_.mask_boundaries)) {
+      row_next = static_cast<int64_t>(source + part.tokens.count);
     }
   }
 
@@ -290,7 +294,7 @@ inline void Stager::add_span(int64_t source, uint64_t length, bool starts_docume
     segment_starts_.push_back(filled_);
     ++documents_;
   }
-  const int32_t at_boundary = starts_document && request_.mask_boundaries;
+  const int32_t at_boundary = starts_document && spec_.mask_boundaries;
   const int32_t unscored =
       std::clamp(unscored_until_ - filled_, at_boundary, static_cast<int32_t>(length));
   spans_.push_back(
@@ -309,34 +313,34 @@ inline void Stager::pad_to(int32_t end, int64_t pad_id) {
 // The segments that are added are empty, which attention kernels pass over.
 void Stager::pad_segments() {
   const size_t segments = segment_starts_.size() - 1;
-  if (segments > request_.max_segments) {
+  if (segments > spec_.max_segments) {
     throw DataError(
         "The next batch has " + std::to_string(segments) +
-        " segments, which is more than max_segments=" + std::to_string(request_.max_segments) +
+        " segments, which is more than max_segments=" + std::to_string(spec_.max_segments) +
         ". A segment is a document's part of a row, or a row's padding. Raise "
         "max_segments and resume from the same state: it does not change the rows.");
   }
-  segment_starts_.resize(size_t{request_.max_segments} + 1, filled_);
+  segment_starts_.resize(size_t{spec_.max_segments} + 1, filled_);
 }
 
-SlotLayout Stager::slot_layout() const {
-  return lay_out(staged_tokens_ * request_.sources->token_bytes, rows_.size(), spans_.size(),
-                 request_.fields[kCuSeqlens] ? segment_starts_.size() : 0);
+TableOffsets Stager::table_offsets() const {
+  return lay_out(staged_tokens_ * spec_.sources->token_bytes, rows_.size(), spans_.size(),
+                 spec_.fields[kCuSeqlens] ? segment_starts_.size() : 0);
 }
 
 void Stager::append_tables(void* slot) const {
-  const SlotLayout layout = slot_layout();
+  const TableOffsets offsets = table_offsets();
   uint8_t* bytes = static_cast<uint8_t*>(slot);
-  std::memcpy(bytes + layout.rows, rows_.data(), rows_.size() * sizeof(Row));
-  std::memcpy(bytes + layout.spans, spans_.data(), spans_.size() * sizeof(Span));
-  if (request_.fields[kCuSeqlens]) {
-    std::memcpy(bytes + layout.segment_starts, segment_starts_.data(),
+  std::memcpy(bytes + offsets.rows, rows_.data(), rows_.size() * sizeof(Row));
+  std::memcpy(bytes + offsets.spans, spans_.data(), spans_.size() * sizeof(Span));
+  if (spec_.fields[kCuSeqlens]) {
+    std::memcpy(bytes + offsets.segment_starts, segment_starts_.data(),
                 segment_starts_.size() * sizeof(int32_t));
   }
 }
 
 int32_t Stager::max_seqlen() const {
-  if (request_.max_segments) return static_cast<int32_t>(request_.sources->length);
+  if (spec_.max_segments) return static_cast<int32_t>(spec_.sources->length);
   int32_t longest = 0;
   for (size_t i = 1; i < segment_starts_.size(); ++i) {
     longest = std::max(longest, segment_starts_[i] - segment_starts_[i - 1]);
@@ -345,22 +349,22 @@ int32_t Stager::max_seqlen() const {
 }
 
 void Stager::advise(const Draws& draws) {
-  if (request_.resident) return;
+  if (spec_.resident) return;
   reader_.refresh();
   // Unshuffled rows follow one another, and become one large read.
   const Corpus* corpus = nullptr;
   Range joined{0, 0};
   for (size_t number = 0; number < draws.rows.size(); ++number) {
-    const Rows& rows = *request_.sources->rows.at(draws.sources[number]);
+    const Rows& rows = *spec_.sources->rows.at(draws.sources[number]);
     if (draws.rows[number] >= rows.size()) continue;
-    pieces_.clear();
-    if (rows.outline(reader_, draws.rows[number], pieces_) && request_.fields[kTargets]) {
-      ++pieces_.back().tokens.count;
+    parts_.clear();
+    if (rows.outline(reader_, draws.rows[number], parts_) && spec_.fields[kTargets]) {
+      ++parts_.back().tokens.count;
     }
     if (needs_boundaries_ && rows.parts_span_documents()) {
-      rows.corpus().advise_index_at(reader_, pieces_[0].tokens.start);
+      rows.corpus().advise_index_at(reader_, parts_[0].tokens.start);
     }
-    for (const auto& [tokens, starts_document] : pieces_) {
+    for (const auto& [tokens, starts_document] : parts_) {
       if (corpus == &rows.corpus() && tokens.start >= joined.start &&
           tokens.start <= joined.end()) {
         joined.count = std::max(joined.end(), tokens.end()) - joined.start;

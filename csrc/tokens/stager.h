@@ -21,15 +21,15 @@ struct Sources {
   std::vector<uint32_t> largest_ids;
   std::vector<uint64_t> token_starts;  // where each corpus would start if all were laid end to end
   uint32_t length = 0, token_bytes = 2, trim_to_multiple = 1;
-  uint32_t max_pieces = 1;
+  uint32_t max_parts = 1;
   bool has_windows = false, has_listed_runs = false;
 };
 
-struct Request {
+// Which batches to make of some sources.
+struct TokenSpec {
   std::shared_ptr<const Sources> sources;
   uint32_t batch_size = 0;
   std::array<bool, kFieldCount> fields = {};
-  bool max_seqlen = false;
   bool mask_boundaries = false;
   bool trim = true;  // as far as the rows ask for it
   // The expand step is given all corpora, so spans point into those and no token is staged.
@@ -43,25 +43,27 @@ struct Request {
   size_t elements() const { return size_t{batch_size} * sources->length; }
   size_t max_token_bytes() const;
   size_t max_spans() const;
-  size_t max_field_bytes(Field field) const;
-  // What a narrow batch takes, unless its documents are unusually short.
-  size_t usual_slot_bytes() const;
+  // What a field, or a narrow batch with its tables, takes unless documents are unusually short.
+  size_t usual_field_bytes(Field field) const;
+  size_t usual_narrow_bytes() const;
+
+  size_t usual_spans() const;
 };
 
 // Where the tables lie in a slot, in bytes. The tokens come first.
-struct SlotLayout {
+struct TableOffsets {
   size_t rows, spans, segment_starts, end;
 };
 
 // One thread's scratch space, reused from step to step.
 class Stager {
  public:
-  Stager(const Request& request, int mapping_bits);
+  Stager(const TokenSpec& spec, int mapping_bits);
 
   // `tokens` has room for max_token_bytes(). The result's tables last until the next call.
   // With `out`, rows are expanded while they are still in the cache, and `tokens` is only scratch.
   Batch stage(const Draws& draws, void* tokens, const Outputs* out = nullptr);
-  SlotLayout slot_layout() const;
+  TableOffsets table_offsets() const;
   // Appends the tables to the tokens, so that one copy takes everything to a device.
   void append_tables(void* slot) const;
   int32_t max_seqlen() const;
@@ -73,26 +75,26 @@ class Stager {
  private:
   struct Located {
     const Rows* rows;
-    size_t first_piece, end_piece, end_stretch;
+    size_t first_part, end_part, end_extent;
     uint32_t length;
     bool has_next;
   };
 
   int32_t locate(const Draws& draws);
-  void find_stretches(const Draws& draws);
+  void find_extents(const Draws& draws);
   void add_row(const Draws& draws, size_t number, int32_t width, const uint8_t* tokens);
-  void add_pieces(const Located& row, uint64_t resident_start, const uint8_t* tokens);
+  void add_parts(const Located& row, uint64_t resident_start, const uint8_t* tokens);
   void add_span(int64_t source, uint64_t length, bool starts_document);
   void pad_to(int32_t end, int64_t pad_id);
   void pad_segments();
 
-  const Request& request_;
+  const TokenSpec& spec_;
   const bool needs_boundaries_, only_input_ids_;
   Reader reader_;
-  std::vector<RowPart> pieces_;
+  std::vector<RowPart> parts_;
   Gatherer gatherer_;
   std::vector<Located> located_;
-  std::vector<uint64_t> cuts_;
+  std::vector<uint64_t> document_starts_;
   std::vector<Row> rows_;
   std::vector<Span> spans_;
   std::vector<int32_t> segment_starts_;

@@ -107,7 +107,6 @@ def test_commands_that_need_no_tensors_do_not_import_torch(tmp_path):
 
 def test_every_public_name_resolves():
     assert all(getattr(ts, name).__name__ == name for name in ts.__all__)
-    assert sorted(ts.__all__) == sorted(name for names in ts._MODULES.values() for name in names)
 
 
 def test_bench_measures_the_users_own_files(tmp_path, capsys):

@@ -26,6 +26,7 @@ ODD = [-1, 0.5, float("nan"), True, b"", b"\0\xff", "\udc80", [], [None], [[1]],
 ODD += [np.zeros(0), np.array(3), np.full((2, 2), -1), np.arange(8)[::-2], np.array(["a"])]
 ODD += [np.array([np.nan, np.inf]), np.array([None]), np.broadcast_to(np.uint8(1), 4096)]
 NONSENSE = object()
+FIELDS = [name for name, *_ in _C.token_fields()]
 
 
 def samples():
@@ -48,15 +49,19 @@ def samples():
     s.steps = _C.Steps(10, 4, _C.Remainder.carry_over, [0, 0, 0])
     s.schedule = _C.Schedule(s.order, s.steps, 1, 2)
     s.sources = _C.Sources([s.rows, s.packed])
-    s.request = _C.Request(s.sources, 2, range(11), True, True, False, 0)
+    s.request = _C.token_request(s.sources, FIELDS, 2, True, 0, 0, False, False)
+    s.narrow = _C.token_request(s.sources, FIELDS, 2, True, 0, 0, True, False)
     s.fetcher = _C.Fetcher(s.sources)
     return s
 
 
+def conversions_for(request):
+    return [(np.dtype(dtype or "u1"), np.copy) for dtype in request.outputs().values()]
+
+
 def good_calls(s):
     """Each function, with arguments that work."""
-    slots = [np.zeros(s.request.staging_bytes(False), np.uint8) for _ in range(2)]
-    fields = {"input_ids": 0, "cu_seqlens": 10, "max_seqlen": None}
+    slots = [np.zeros(s.request.usual_step_bytes, np.uint8) for _ in range(2)]
     descriptor = os.open("tokens.bin", os.O_RDONLY)
     return [
         (_C.Order, 10, _C.Shuffle.affine, 1, 2),
@@ -96,15 +101,15 @@ def good_calls(s):
         (s.bare.with_indexes, [s.index]),
         (s.corpus.select, [0, 2], [1, 2]),
         (_C.Prompt, 1, 3, 1, True),
-        (s.packed.pieces, 9),
+        (s.packed.parts, 9),
         (_C.windows, s.corpus, 10, 0, True),
         (_C.padded, s.corpus, 10, 0, False, 0, 4, s.prompt),
         (_C.packed, s.corpus, 10, 0),
         (_C.Sources, [s.rows, s.packed], [99, 99]),
         (s.sources.narrow_bytes, 1, 5, 5),
-        (_C.Request, s.sources, 2, [0, 10], True, True, False, 0, 30),
-        (_C.HostBatches, s.request, s.schedule, 2, 1, fields, np.copy),
-        *[(_C.StagedBatches, s.request, s.schedule, narrow, slots, 1) for narrow in (True, False)],
+        (_C.token_request, s.sources, ["input_ids", "cu_seqlens"], 2, True, 30, 0, False, False),
+        (_C.Pipeline, s.request, s.schedule, 1, [None, None], conversions_for(s.request)),
+        *[(_C.Pipeline, request, s.schedule, 1, slots, []) for request in (s.request, s.narrow)],
         (_C.Fetcher, s.sources),
         (s.fetcher.fetch, [0, 1], [9, 9]),
     ]
@@ -132,13 +137,16 @@ def uses_of(made, s):
         case _C.Rows():
             return [lambda: _C.Sources([made]), lambda: _C.Order(made.blocks(), 2, 0, 0)]
         case _C.Sources():
-            return [lambda: _C.Fetcher(made), lambda: _C.Request(made, 2, [0, 1, 10], 1, 1, 0, 0)]
+            return [
+                lambda: _C.Fetcher(made),
+                lambda: _C.token_request(made, FIELDS, 2, 1, 0, 0, 0, 0),
+            ]
         case _C.Fetcher():
             return [lambda: made.fetch([0], [0])]
         case _C.Request():
             steps = _C.Steps(2, 2, _C.Remainder.carry_over, [0, 0, 0])
             schedule = _C.Schedule(_C.Order(2, _C.Shuffle.none, 0), steps, 0, 1)
-            return [lambda: _C.HostBatches(made, schedule, 1, 0, {"input_ids": 0}, np.copy)]
+            return [lambda: _C.Pipeline(made, schedule, 0, [None], conversions_for(made))]
         case _C.Order():
             return [lambda: made.rows(1, 0, 1), lambda: _C.Mixture([made, made], [s.stretch])]
         case _C.Interleave():
@@ -151,10 +159,10 @@ def uses_of(made, s):
             return [lambda: made.after(3), lambda: _C.Schedule(s.mixture, made, 0, 2)]
         case _C.Schedule():
             return [lambda: made.draw(0), lambda: made.draw(2**61)]
-        case _C.HostBatches():
-            return [made.next, made.next, made.close, made.next]
-        case _C.StagedBatches():
-            return [made.release, made.take, made.take, made.take, made.release, made.close]
+        case _C.Pipeline():
+            moves = [partial(made.move_to, np.zeros(size, np.uint8)) for size in (16, 1 << 16)]
+            taking = [made.release, made.take, *moves, made.take, made.take, made.release]
+            return [made.next, made.next, *moves, *taking, made.close, made.next]
     return []
 
 
@@ -167,10 +175,8 @@ def use(made, s):
 def variants(good, s):
     """What could be passed in place of `good`."""
     found = [*EDGES, *NEVER_NUMBERS, *ODD, *vars(s).values()]
-    if isinstance(good, list):
+    if isinstance(good, list) and good:
         found += [good[:-1], good * 2, *([*good[:-1], last] for last in variants(good[-1], s))]
-    if isinstance(good, dict):
-        found += [good | {"other": value} for value in found]
     if isinstance(good, np.ndarray):
         found += [good[1:], good[:-1], np.frombuffer(good.tobytes(), good.dtype)]
         found += [good.astype(object)]
@@ -192,8 +198,6 @@ def cases_of(good, s, seeds):
 
 
 def must_raise(function, good, bad):
-    if function is _C.HostBatches and good is np.copy:
-        return False  # it is first called for a batch
     optional = function is _C.Corpus and bad is None
     is_no_number = any(bad is each for each in NEVER_NUMBERS) and not optional
     return bad is NONSENSE or (type(good) is int and is_no_number)

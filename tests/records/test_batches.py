@@ -61,16 +61,17 @@ def test_batches_are_padded_in_every_dimension(cache, threads, monkeypatch):
 
 
 @pytest.mark.parametrize("lateness", [0, 50])
-def test_the_device_path_gives_the_same_batches_with_one_copy_each(cache, lateness):
+def test_the_device_path_gives_the_same_batches_with_one_copy_a_tensor(cache, lateness):
     link = LateLink(lateness)
     with loader_through(link, None, cache, 4, epochs=5, fields=FIELDS) as loader:
         found = list(loader)
     for batch in found:
         check_batch(batch)
-    assert len(link.sizes) == len(found) == 50 and not link.overwritten
+    assert len(found) == 50 and len(link.sizes) == 50 * (len(FIELDS) - 1) and not link.overwritten
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("cache", [[None]], indirect=True)  # a GPU machine may lack zstd
 def test_records_on_a_gpu(cache):
     for batch in ts.Loader(cache, 4, epochs=5, fields=FIELDS, device="cuda"):
         assert batch["logits"].is_cuda

@@ -141,7 +141,7 @@ def test_only_compact_values_cross_the_bus(tmp_path):
     (batch,) = loader_through(
         link, None, ts.open_series(tmp_path).padded(4096), 8, fields=["values"]
     )
-    assert batch["values"].shape == (8, 1, 4096) and link.sizes[0] < 1000
+    assert batch["values"].shape == (8, 1, 4096) and sum(link.sizes) < 1000
 
 
 def test_null_rows_and_channels_and_fixed_channels(tmp_path):

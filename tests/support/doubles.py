@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import torch
 
 import torchshards as ts
+from torchshards.loading.device_feed import DeviceFeed
+from torchshards.source import Target
 
 from support import build_native
 
@@ -44,7 +46,8 @@ class LateLink:
     def upload(self, pinned, out=None):
         assert pinned.is_contiguous()
         self.sizes.append(pinned.nbytes)
-        self.in_flight.append((pinned, pinned.clone()))
+        source = pinned.view(-1).view(torch.uint8)  # as floats, a NaN would differ from itself
+        self.in_flight.append((source, source.clone()))
         return pinned.clone() if out is None else out.copy_(pinned)
 
     def finish_copies(self, count):
@@ -86,10 +89,9 @@ class _LateEvent:
 
 def loader_through(link, kernels, rows, batch_size, resident=False, **options):
     """A Loader that takes the device path, with `link` for its GPU."""
-    loader = ts.Loader(rows, batch_size, **options)
-    if resident:
-        object.__setattr__(loader._spec, "resident", resident)
-    loader._destination.make_feed = partial(
-        loader._destination.make_device_feed, link=link, kernels=kernels
+    loader = ts.Loader(rows, batch_size, resident=resident, **options)
+    target = Target(link.device, link.stream, lambda: kernels, options.get("out") or {})
+    loader._feeds.make_feed = partial(
+        DeviceFeed, threads=loader.threads, link=link, target=target, waits=loader._feeds.waits
     )
     return loader

@@ -43,7 +43,7 @@ def describe_row(source: Source, row: int) -> dict[str, Any]:
     native = cut.corpus._indexed if has_documents else cut.corpus._native
     whole = opened._indexed if has_documents or cut.corpus is not opened else native
     pieces, ids = [], []
-    for start, count in cut.native.pieces(row):
+    for start, count in cut.native.parts(row):
         ids += native.tokens(start, count).tolist()
         while count:
             length = _adjacent_tokens(native, start, count)

@@ -1,17 +1,19 @@
-"""Getting batches to where the model is."""
+"""A loader's feeds: one at a time, for its present batch size, on the host or on a device."""
 
-from dataclasses import replace
-from types import ModuleType
+import os
+from collections.abc import Callable, Iterable
 
 import torch
 
-from torchshards.dataset import ArraySpec
-from torchshards.loading.array_transfers import Arrays, HostArrayFeed
-from torchshards.loading.device_feed import DeviceFeed, DeviceWaits, Feed, HostFeed, Transfer
+from torchshards import _C
+from torchshards.loading.device_feed import DeviceFeed, DeviceWaits
+from torchshards.loading.host_feed import HostFeed
 from torchshards.loading.kernel import checked_kernels
 from torchshards.loading.link import CurrentDevice, Link
-from torchshards.loading.token_transfers import ExpandedTokens, NarrowTokens, ResidentCorpora
-from torchshards.tokens.fields import Batch, BatchSpec
+from torchshards.source import Batch, Collation, Target
+
+# What a child inherited through fork. Freeing it could call into CUDA, which a child must not do.
+_inherited: list[object] = []
 
 
 def check_device(device: str | int | torch.device) -> torch.device:
@@ -34,51 +36,86 @@ def check_device(device: str | int | torch.device) -> torch.device:
     return resolved
 
 
-class Destination:
-    """Makes a loader's feeds, one for each batch size, and keeps what they share."""
+class Feeds:
+    """Makes a feed when it is first needed, and keeps it until the batch size changes."""
 
-    def __init__(self, device: torch.device, threads: int, out: Batch) -> None:
+    def __init__(
+        self, collation: Collation, device: torch.device, threads: int, out: Batch
+    ) -> None:
+        self._collation: Collation | None = collation  # None once closed
         self._device, self._threads, self._out = device, threads, out
-        self._resident: ResidentCorpora | None = None
-        self.waits = DeviceWaits()
+        self._feed: HostFeed | DeviceFeed | None = None
+        self._batch_size = 0  # of that feed
         is_unchosen = device.type != "cpu" and device.index is None
         self._current = CurrentDevice(device.type) if is_unchosen else None
+        self.waits = DeviceWaits()
+        self.pid = os.getpid()  # of the process whose threads the feed has
+
+    def check(self, batch_sizes: Iterable[int]) -> None:
+        """Refuses now what would otherwise fail only when a ramp reaches that size."""
+        assert self._collation is not None
+        for batch_size in sorted(batch_sizes, reverse=True):
+            self._collation.check_batch_size(batch_size)
+            _check_out(self._out, self._collation, batch_size, self._device)
 
     def note_current_device(self) -> None:
         """Call it from each thread that handles the loader before its first batch."""
         if self._current:
             self._current.note()
 
-    def free_memory(self) -> None:
-        self._resident = None
+    def start(self, schedule: _C.Schedule, batch_size: int) -> Callable[[], Batch]:
+        """Starts reading ahead. Each call of the result gives the schedule's next step."""
+        assert self._collation is not None
+        if self._feed is None or self._batch_size != batch_size:
+            self._feed = None  # frees its buffers before the next feed takes its own
+            if self._current:
+                self._device, self._current = self._current.choose(), None
+            self.check([batch_size])
+            self._feed, self._batch_size = self.make_feed(self._collation, batch_size), batch_size
+        return self._feed.start(schedule)
 
-    def make_feed(self, spec: BatchSpec | ArraySpec) -> Feed:
-        if self._device.type == "cpu":
-            if isinstance(spec, ArraySpec):
-                return HostArrayFeed(spec, self._threads)
-            spec.check_out(self._out, self._device)
-            return HostFeed(spec, self._threads, self._out)
-        if self._current:
-            self._device, self._current = self._current.choose(), None
-        link = Link(self._device)
-        with link.setting_up():
-            has_kernel = self._device.type == "cuda" and isinstance(spec, BatchSpec)
-            kernels = checked_kernels(self._device) if has_kernel else None
-            return self.make_device_feed(spec, link, kernels)
+    def make_feed(self, collation: Collation, batch_size: int) -> HostFeed | DeviceFeed:
+        device = self._device
+        if device.type == "cpu":
+            return HostFeed(collation.request(batch_size), self._threads, self._out)
+        link = Link(device)
+        with link.setting_up() as stream:
+            target = Target(device, stream, lambda: checked_kernels(device), self._out)
+            return DeviceFeed(collation, batch_size, self._threads, link, target, self.waits)
 
-    def make_device_feed(
-        self, spec: BatchSpec | ArraySpec, link: Link, kernels: ModuleType | None
-    ) -> Feed:
-        return DeviceFeed(link, self._transfer(spec, link, kernels), self.waits)
+    def stop(self) -> None:
+        """Ends the threads, and keeps the buffers."""
+        if self.pid != os.getpid():
+            _inherited.append((self._feed, self._collation))
+            self._feed, self.pid = None, os.getpid()
+        elif self._feed is not None:
+            self._feed.stop()
 
-    def _transfer(
-        self, spec: BatchSpec | ArraySpec, link: Link, kernels: ModuleType | None
-    ) -> Transfer:
-        if isinstance(spec, ArraySpec):
-            return Arrays(spec, self._threads, link)
-        spec.check_out(self._out, link.device)
-        if kernels is None:  # then nothing on the device could read a resident corpus
-            return ExpandedTokens(replace(spec, resident=False), self._threads, self._out, link)
-        if spec.resident and self._resident is None:
-            self._resident = ResidentCorpora(spec, link)
-        return NarrowTokens(spec, self._threads, self._out, link, kernels, self._resident)
+    def close(self) -> None:
+        """Also frees the buffers, and whatever the collation keeps on the device."""
+        self.stop()
+        self._feed = self._collation = None
+
+
+def _check_out(out: Batch, collation: Collation, batch_size: int, device: torch.device) -> None:
+    """`out` holds tensors that fields are written to, at fixed addresses."""
+    dtype_names = collation.request(batch_size).outputs() if out else {}
+    for name, tensor in out.items():
+        if name not in dtype_names:
+            raise ValueError(f"out= has {name!r}, which is not in fields={collation.fields}")
+        shape = collation.shape_for_out(name, batch_size)
+        if (dtype_name := dtype_names[name]) is None:
+            raise ValueError(f"out= cannot take {name!r}, which is a list of strings.")
+        dtype = getattr(torch, dtype_name)
+        if not (
+            isinstance(tensor, torch.Tensor)
+            and (tensor.shape == shape if shape else tensor.shape[:1] == (batch_size,))
+            and tensor.dtype == dtype
+            and tensor.device.type == device.type
+            and device.index in (None, tensor.device.index)
+            and tensor.is_contiguous()
+        ):
+            raise ValueError(
+                f"out[{name!r}] must be a contiguous {dtype} tensor of shape "
+                f"{shape or f'({batch_size}, ...)'} on {device}"
+            )

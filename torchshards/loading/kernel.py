@@ -3,17 +3,22 @@
 from collections import Counter
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from torchshards import _C
 from torchshards.common.errors import warn
-from torchshards.loading.device_feed import DeviceFeed, DeviceWaits, Feed, HostFeed
+from torchshards.dataset import source_of
+from torchshards.loading.device_feed import DeviceFeed, DeviceWaits
+from torchshards.loading.host_feed import HostFeed
 from torchshards.loading.link import Link
-from torchshards.loading.token_transfers import NarrowTokens, ResidentCorpora
 from torchshards.order.shuffles import make_order
+from torchshards.source import Batch, BatchOptions, Target
 from torchshards.tokens.corpus import from_tokens
-from torchshards.tokens.fields import FIELDS, Batch, BatchSpec
+from torchshards.tokens.fields import FIELDS
 
 # An error in the check may be temporary, or may come from the program's own earlier work. So the
 # check is repeated at once, and again at later uses, before the kernels are given up.
@@ -28,7 +33,9 @@ class UnusableKernels(RuntimeError):
 
 
 def checked_kernels(device: torch.device) -> ModuleType | None:
-    """The kernels, or None with a warning if they cannot be used on this device."""
+    """The kernels, or None if they cannot be used on this device. On a GPU, that is warned of."""
+    if device.type != "cuda":
+        return None
     if device in _verdicts:
         return _verdicts[device]
     link = Link(device)
@@ -63,39 +70,51 @@ def load_kernels(link: Link) -> ModuleType:
     except ImportError as error:
         raise UnusableKernels(f"it cannot be loaded ({error}). Reinstall") from None
     with link.setting_up() as stream:
-        for highest in (2**16 - 1, 2**32 - 1):
-            _check(kernels, link, stream.cuda_stream, highest)
+        target = Target(link.device, stream, lambda: kernels, out={})
+        for dtype in (np.uint16, np.uint32):
+            highest, lengths = np.iinfo(dtype).max, (1, 300, 7, 64, 2, 129, 31, 106)
+            documents = [[highest - 97 * i - length for i in range(length)] for length in lengths]
+            _check_expand(documents, link, target)
+            _check_gather(np.concatenate(documents).astype(dtype), kernels, target)
     return kernels
 
 
-def _check(kernels: ModuleType, link: Link, stream: int, highest: int) -> None:
-    lengths = (1, 300, 7, 64, 2, 129, 31, 106)
-    documents = [[highest - 97 * i - length for i in range(length)] for length in lengths]
+def _check_expand(documents: list[list[int]], link: Link, target: Target) -> None:
     corpus = from_tokens(documents)
     for rows in (
         corpus.windows(64),
         corpus.packed(100),
         corpus.padded(50, prompt_lengths=(1, 9), mask_prompt=True),
     ):
-        spec = BatchSpec((rows._cut,), len(rows) + 1, (*FIELDS, "max_seqlen"), mask_boundaries=True)
-        expected = _first_batch(HostFeed(spec, 0, {}), spec)
-        transfer = NarrowTokens(spec, 0, {}, link, kernels)
-        found = _first_batch(DeviceFeed(link, transfer, DeviceWaits()), spec)
-        for name in FIELDS:
-            if not torch.equal(found[name].cpu(), expected[name]):
+        source, batch_size = source_of(rows), len(rows) + 1  # the last row is a filler
+        collation = source.collation([source], BatchOptions(tuple(FIELDS), mask_boundaries=True))
+        on_host = HostFeed(collation.request(batch_size), 0, {})
+        on_device = DeviceFeed(collation, batch_size, 0, link, target, DeviceWaits())
+        expected, found = (
+            _first_batch(feed, len(rows), batch_size) for feed in (on_host, on_device)
+        )
+        for name, values in expected.items():
+            if isinstance(values, torch.Tensor) and not torch.equal(found[name].cpu(), values):
                 raise UnusableKernels(f"it gave wrong {name}")
-    tokens, starts = ResidentCorpora(spec, link).tokens, torch.tensor([9, 300], device=link.device)
-    out = starts.new_empty(2, 300)
-    source = (tokens.data_ptr(), spec.token_bytes, corpus.num_tokens)
-    kernels.gather(*source, starts.data_ptr(), 2, 300, out.data_ptr(), link.index, stream)
-    if out.tolist() != [corpus.tokens(start, start + 300).tolist() for start in (9, 300)]:
+
+
+def _check_gather(tokens: NDArray[Any], kernels: ModuleType, target: Target) -> None:
+    device, starts, length = target.device, (9, 300), 300
+    narrow = torch.from_numpy(tokens.view(np.uint8)).to(device)
+    starts_on_device = torch.tensor(starts, device=device)
+    out = starts_on_device.new_empty(len(starts), length)
+    kernels.gather(
+        *(narrow.data_ptr(), tokens.itemsize, len(tokens)),
+        *(starts_on_device.data_ptr(), len(starts), length),
+        *(out.data_ptr(), device.index or 0, target.stream.cuda_stream),
+    )
+    if out.tolist() != [tokens[start : start + length].tolist() for start in starts]:
         raise UnusableKernels("it gathered wrong rows")
 
 
-def _first_batch(feed: Feed, spec: BatchSpec) -> Batch:
-    size = len(spec.cuts[0])
-    steps = _C.Steps(size, spec.batch_size, _C.Remainder.fill, (0, 0, 0))
+def _first_batch(feed: HostFeed | DeviceFeed, num_rows: int, batch_size: int) -> Batch:
+    steps = _C.Steps(num_rows, batch_size, _C.Remainder.fill, (0, 0, 0))
     try:
-        return feed.start(_C.Schedule(make_order(size, "feistel", 0), steps, 0, 1))()
+        return feed.start(_C.Schedule(make_order(num_rows, "feistel", 0), steps, 0, 1))()
     finally:
         feed.stop()

@@ -16,23 +16,18 @@ from torchshards.common.ranks import (
     warn_if_copied_to_workers,
     warn_if_no_longer_alone,
 )
-from torchshards.dataset import ArrayCut, ArrayRows, ArraySpec, field_names
-from torchshards.loading.device_feed import Feed
-from torchshards.loading.feeds import Destination, check_device
+from torchshards.dataset import ArrayRows
+from torchshards.loading.feeds import Feeds, check_device
 from torchshards.loading.loops import Loop, Loops, this_thread
-from torchshards.loading.mix import Mix
+from torchshards.loading.mix import Mix, sources_of
 from torchshards.order import state
 from torchshards.order.passes import Passes
-from torchshards.order.shuffles import Shuffle, order_of, shuffle_name, warn_if_cache_is_too_small
+from torchshards.order.shuffles import Shuffle, shuffle_name, warn_if_cache_is_too_small
 from torchshards.order.skips import Skips
 from torchshards.order.timeline import Cursor, Pace, Timeline
 from torchshards.records.cache import RecordCache
-from torchshards.tokens.fields import Batch, BatchSpec, check_fields
-from torchshards.tokens.row_kinds import RowSource, TokenSource
+from torchshards.source import Batch, BatchOptions, field_names
 from torchshards.tokens.rows import Rows
-
-# What a child inherited through fork. Freeing it could call into CUDA, which a child must not do.
-_inherited: list[object] = []
 
 
 class Loader:
@@ -94,10 +89,8 @@ class Loader:
                 "a RecordCache or a Mix"
             )
         self._rows = rows
-        self._cuts: Mapping[str, RowSource] = (
-            rows._cuts if isinstance(rows, Mix) else {state.ONLY_SOURCE: rows._cut}
-        )
-        self._name = "the Mix" if isinstance(rows, Mix) else rows._cut.name
+        self._sources = sources_of(rows)
+        self._name = "the Mix" if isinstance(rows, Mix) else self._sources[state.ONLY_SOURCE].name
         self._device = check_device(device)
         self._rank, self._world_size = resolve_rank(rank, world_size)
         self._assumed_alone = world_size is None and self._world_size == 1
@@ -112,54 +105,26 @@ class Loader:
         self._out = dict(out or {})
         if max_segments is not None:
             max_segments = arguments.integer("max_segments", max_segments, 1, 2**31 - 2)
-        self._spec = self._make_spec(
-            fields,
+        self._options = BatchOptions(
+            field_names(fields),
             arguments.flag("mask_boundaries", mask_boundaries),
             arguments.flag("resident", resident),
             max_segments,
             arguments.flag("check_ids", check_ids),
         )
         self._closed = False
-        warn_if_cache_is_too_small(self._name, self._cuts.values(), self._shuffle)
         self._set_up(Skips())
-
-    def _make_spec(
-        self,
-        fields: Iterable[str] | None,
-        mask_boundaries: bool,
-        resident: bool,
-        max_segments: int | None,
-        check_ids: bool,
-    ) -> BatchSpec | ArraySpec:
-        sizes = [pace.step_rows // self._world_size for pace in self._paces.values()]
-        if arrays := tuple(cut for cut in self._cuts.values() if isinstance(cut, ArrayCut)):
-            if mask_boundaries or resident or self._out or max_segments:
-                raise ValueError(
-                    "mask_boundaries, max_segments, resident and out are only for tokens"
-                )
-            array_spec = ArraySpec(arrays, max(sizes), field_names(fields))
-            array_spec.collation()  # refuses unknown fields now, and not at the first batch
-            order_of(arrays[0], self._shuffle, self._seed)
-            return array_spec
-        spec = BatchSpec(
-            tuple(cut for cut in self._cuts.values() if isinstance(cut, TokenSource)),
-            max(sizes),
-            check_fields(("input_ids", "targets") if fields is None else fields),
-            mask_boundaries,
-            resident=resident and self._device.type != "cpu",
-            max_segments=max_segments,
-            check_ids=check_ids,
-        )
-        for size in sizes:
-            replace(spec, batch_size=size).check_out(self._out, self._device)
-        return spec
+        self._feeds.check(pace.step_rows // self._world_size for pace in self._paces.values())
+        if self._shuffle.startswith("block"):
+            next(iter(self._sources.values())).check_block_shuffle()
+        warn_if_cache_is_too_small(self._name, self._sources.values(), self._shuffle)
 
     def _check_paces(self, batch_size: Any) -> dict[int, Pace]:
         ramp = batch_size if isinstance(batch_size, Mapping) else {0: batch_size}
         sizes = arguments.by_tokens("batch_size", ramp, self._rows.length)
         if 0 not in sizes:
             raise ValueError("a batch_size ramp must start at 0 tokens")
-        epoch_rows, paces = sum(map(len, self._cuts.values())), {}
+        epoch_rows, paces = sum(map(len, self._sources.values())), {}
         rows = min(epoch_rows, self._rows._plan.end) if isinstance(self._rows, Mix) else epoch_rows
         for start, size in sizes.items():
             step_rows = arguments.integer("batch_size", size, 1) * self._world_size
@@ -174,17 +139,18 @@ class Loader:
 
     def _set_up(self, own_skips: Skips) -> None:
         """Everything that a pickle leaves out."""
-        self._destination = Destination(self._device, self._threads, self._out)
-        self._feed: tuple[BatchSpec | ArraySpec, Feed] | None = None
+        sources = list(self._sources.values())
+        collation = sources[0].collation(sources, self._options)
+        self._feeds = Feeds(collation, self._device, self._threads, self._out)
         self._next_batch: Callable[[], Batch] | None = None  # set while threads read ahead
         self._feed_step = self._schedule_end = 0  # the step it gives next, and where it must end
-        self._pid, self._loops = os.getpid(), Loops()
+        self._loops = Loops()
         self._waited, self._first_batch_at = 0.0, 0.0
         # What was asked of this Loader. A loaded state never changes it.
         self._fresh_run = state.Run(
             self._shuffle,
             self._seed,
-            state.Identities(self._cuts),
+            state.Identities(self._sources),
             self._rows._plan if isinstance(self._rows, Mix) else None,
             self._paces,
             Timeline([]).continued(0, Cursor(), self._paces),
@@ -239,7 +205,7 @@ class Loader:
         """Continues an unfinished pass, or else starts one of fresh epochs."""
         self._check_open()
         loop = self._loops.begin(self._passes)
-        self._destination.note_current_device()
+        self._feeds.note_current_device()
         return self._batches(loop)
 
     def _batches(self, loop: Loop) -> Iterator[Batch]:
@@ -264,7 +230,7 @@ class Loader:
         try:
             next_batch = self._next_batch
             in_step = self._feed_step == passes.step < self._schedule_end
-            if next_batch is None or not in_step or self._pid != os.getpid():
+            if next_batch is None or not in_step or self._feeds.pid != os.getpid():
                 next_batch = self._start()
             batch = next_batch()
             self._feed_step = passes.step = passes.step + 1
@@ -309,28 +275,26 @@ class Loader:
         Within an epoch, the `tokens` of padded and packed rows are estimated from their mean.
         """
         drawn, sources = self._passes.run.drawn_at(self._passes.cursor().position), {}
-        for name, cut in self._cuts.items():
+        for name, source in self._sources.items():
             rows = drawn.get(name, 0)
             sources[name] = {
                 "rows": rows,
-                "tokens": cut.tokens_in(rows),
-                "epochs": rows // len(cut),
-                "percent": 100 * (rows % len(cut)) / len(cut),
+                "tokens": source.tokens_in(rows),
+                "epochs": rows // len(source),
+                "percent": 100 * (rows % len(source)) / len(source),
             }
         elapsed = perf_counter() - self._first_batch_at
         return {
             "step": self.step,
-            **{key: sum(source[key] for source in sources.values()) for key in ("rows", "tokens")},
-            "wait_share": max(0.0, self._waited - self._destination.waits.seconds) / elapsed,
+            **{key: sum(each[key] for each in sources.values()) for key in ("rows", "tokens")},
+            "wait_share": max(0.0, self._waited - self._feeds.waits.seconds) / elapsed,
             "sources": sources,
         }
 
     def close(self) -> None:
         """Ends the threads and frees the buffers. Batches and `state_dict` stay usable."""
-        self._closed = True
-        self._stop()
-        self._feed = None
-        self._destination.free_memory()
+        self._closed, self._next_batch = True, None
+        self._feeds.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -339,7 +303,7 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_destination", "_feed", "_next_batch", "_fresh_run", "_passes", "_loops")
+        left_out = ("_feeds", "_next_batch", "_fresh_run", "_passes", "_loops")
         settings = {key: value for key, value in vars(self).items() if key not in left_out}
         return settings | {"saved": self.state_dict(), "own_skips": list(self._fresh_run.skips)}
 
@@ -355,14 +319,14 @@ class Loader:
         self._steady_until = 0
         self._loops.let_go()
 
-    def _spec_for(self, pace: Pace) -> BatchSpec | ArraySpec:
+    def _batch_size_of(self, pace: Pace) -> int:
         batch_size, left_over = divmod(pace.step_rows, self._world_size)
         if left_over:
             raise ValueError(
                 f"step {self.step} had {pace.step_rows} rows, which {self._world_size} ranks "
                 "cannot share equally. Replay it on other ranks, or with `torchshards show`."
             )
-        return replace(self._spec, batch_size=batch_size)
+        return batch_size
 
     def _start(self) -> Callable[[], Batch]:
         self._check_open()
@@ -372,21 +336,16 @@ class Loader:
         if self._made_by_pid != os.getpid():
             warn_if_copied_to_workers()
         run, step = self._passes.run, self.step
-        spec = self._spec_for(run.timeline.leg_of(step).pace)
-        schedule, self._schedule_end = run.schedule(self._cuts, step, self._rank, self._world_size)
-        if self._feed is None or self._feed[0] != spec:
-            self._feed = None  # its buffers first
-            self._feed = spec, self._destination.make_feed(spec)
-        self._next_batch = next_batch = self._feed[1].start(schedule)
+        batch_size = self._batch_size_of(run.timeline.leg_of(step).pace)
+        schedule, self._schedule_end = run.schedule(
+            self._sources, step, self._rank, self._world_size
+        )
+        self._next_batch = next_batch = self._feeds.start(schedule, batch_size)
         return next_batch
 
     def _stop(self) -> None:
         self._next_batch = None
-        if self._pid != os.getpid():
-            _inherited.append((self._feed, self._destination))
-            self._feed, self._pid = None, os.getpid()
-        elif self._feed is not None:
-            self._feed[1].stop()
+        self._feeds.stop()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -3,25 +3,28 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.common.errors import DataError, warn
-from torchshards.dataset import ArrayCut, ArrayRows
+from torchshards.dataset import ArrayRows, source_of
 from torchshards.loading.dataset_epoch import DatasetEpoch, is_accelerate_starting_a_loop
 from torchshards.loading.mixture_file import read_mixture
 from torchshards.order.mixture_plan import Plan
 from torchshards.order.recipe import Recipe, make_recipe
+from torchshards.order.state import ONLY_SOURCE
 from torchshards.order.timeline import NEVER
+from torchshards.source import RowSource
 from torchshards.storage.paths import PathLike
-from torchshards.tokens.row_kinds import RowSource, TokenSource
-from torchshards.tokens.rows import NativeDataset, Rows
+from torchshards.tokens.rows import Rows
 
 Weights = Mapping[str, float] | Sequence[float]
 # More than one epoch, so that a look at a few batches before the loop is not taken for a second.
 _EPOCHS_TO_WARN_AFTER = 1.5
 
 
-class Mix(NativeDataset):
+class Mix(Dataset[Any]):
     """Rows of one length from several sources. A Loader takes it like rows.
 
     Proportions are exact: 3 to 1 gives 12 and 4 in every global batch of 16. A source is reshuffled
@@ -38,6 +41,7 @@ class Mix(NativeDataset):
             others keep their proportions. When none is left, the mix ends.
     """
 
+    _size: int
     _mixture: tuple[int, _C.Mixture] | None  # the Dataset's rows, by their epoch's first position
 
     def __init__(
@@ -58,26 +62,27 @@ class Mix(NativeDataset):
                     "pass corpus.windows(T), corpus.padded(T), corpus.packed(T), "
                     "series.padded(T) or cache.rows()"
                 )
-        cuts = {name: rows._cut for name, rows in sources.items()}
-        self._set_up(cuts, make_recipe(cuts, weights, temperature, stages, max_epochs))
+        inner = {name: source_of(rows) for name, rows in sources.items()}
+        self._set_up(sources, make_recipe(inner, weights, temperature, stages, max_epochs))
 
     @classmethod
     def from_toml(cls, path: PathLike) -> "Mix":
         """The mixture in a file that `torchshards plan` also reads."""
         mix = cls.__new__(cls)
-        mix._set_up(*read_mixture(path))
+        sources, recipe = read_mixture(path)
+        mix._set_up({name: Rows(source) for name, source in sources.items()}, recipe)
         return mix
 
     @property
     def sources(self) -> dict[str, Any]:
-        return {name: _as_rows(cut) for name, cut in self._cuts.items()}
+        return dict(self._rows)
 
     @property
     def weights(self) -> dict[str, float]:
         """Each source's share of the rows at the start."""
         weights = self._recipe.stages[0][1]
         total = sum(weights.values())
-        return {name: weights.get(name, 0) / total for name in self._cuts}
+        return {name: weights.get(name, 0) / total for name in self._sources}
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses which epoch it is as a Dataset, in DataLoader workers too. Loaders ignore it.
@@ -102,9 +107,13 @@ class Mix(NativeDataset):
         self._follow_epoch(0)  # samplers ask in the main process, where a warning is best seen
         return self._size
 
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         self._follow_epoch(len(indices))
-        return super().__getitems__(indices)
+        numbers = [arguments.index("row", index, self._size) for index in indices]
+        return self._read_rows(*self._locate(numbers))
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -120,7 +129,7 @@ class Mix(NativeDataset):
     def _warn_of_missed_rows(self) -> None:
         self._may_warn = False
         in_epoch, in_all = self._plan.drawn_at(self._size), self._plan.drawn_at(NEVER)
-        reachable = {name: min(rows, len(self._cuts[name])) for name, rows in in_all.items()}
+        reachable = {name: min(rows, len(self._sources[name])) for name, rows in in_all.items()}
         if missed := sum(max(0, rows - in_epoch[name]) for name, rows in reachable.items()):
             warn(
                 "this Mix is being read as a Dataset for a second time, and gives the same rows "
@@ -129,34 +138,40 @@ class Mix(NativeDataset):
             )
 
     def _locate(self, numbers: list[int]) -> tuple[list[int], list[int]]:
+        """The source and the row that each number stands for."""
         first = self._first
         if self._mixture is None or self._mixture[0] != first:
-            mixture, _ = self._plan.mixture(self._cuts, "feistel", 0, first, first + self._size)
+            mixture, _ = self._plan.mixture(self._sources, "feistel", 0, first, first + self._size)
             self._mixture = first, mixture
         drawn = [self._mixture[1].draw(first + number, 1) for number in numbers]
         return [sources[0] for sources, _ in drawn], [rows[0] for _, rows in drawn]
 
     def __getstate__(self) -> Any:
-        return self._cuts, self._recipe, self._epoch
+        return self._rows, self._recipe, self._epoch
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._set_up(*state)
 
     def _set_up(
-        self, cuts: Mapping[str, RowSource], recipe: Recipe, epoch: DatasetEpoch | None = None
+        self,
+        rows: Mapping[str, Rows | ArrayRows],
+        recipe: Recipe,
+        epoch: DatasetEpoch | None = None,
     ) -> None:
-        self._cuts, self._recipe = cuts, recipe
+        self._rows, self._recipe = dict(rows), recipe
+        self._sources = {name: source_of(each) for name, each in rows.items()}
+        sources = list(self._sources.values())
+        self.length, self._read_rows = sources[0].length, sources[0].row_reader(sources)
         self._plan = Plan.of(self._recipe)
-        self._epoch, self._epoch_rows = epoch or DatasetEpoch(), sum(map(len, cuts.values()))
+        self._epoch, self._epoch_rows = epoch or DatasetEpoch(), sum(map(len, sources))
         self._first, self._may_warn = 0, True
         self._mixture = None
-        super().__init__(list(cuts.values()), min(self._epoch_rows, self._plan.end))
+        self._size = min(self._epoch_rows, self._plan.end)
 
     def __repr__(self) -> str:
         shares = [f"{name} {share:.1%}" for name, share in self.weights.items()]
         return f"<Mix of {', '.join(shares[:8])}{', ...' if len(shares) > 8 else ''}>"
 
 
-def _as_rows(cut: RowSource) -> Rows | ArrayRows:
-    assert isinstance(cut, TokenSource | ArrayCut)
-    return Rows(cut) if isinstance(cut, TokenSource) else ArrayRows(cut)
+def sources_of(rows: Rows | ArrayRows | Mix) -> Mapping[str, RowSource]:
+    return rows._sources if isinstance(rows, Mix) else {ONLY_SOURCE: source_of(rows)}

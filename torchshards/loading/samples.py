@@ -5,11 +5,12 @@ from itertools import islice
 from typing import Any
 
 from torchshards.common import arguments
-from torchshards.dataset import ORIGIN_FIELDS, ArrayCut, ArrayRows
+from torchshards.dataset import ArrayRows
 from torchshards.loading.loader import Loader
-from torchshards.loading.mix import Mix
+from torchshards.loading.mix import Mix, sources_of
 from torchshards.order.shuffles import Shuffle
 from torchshards.series.dataset import Series
+from torchshards.source import ORIGIN_FIELDS, ArraySource
 
 
 class Samples(Iterator[dict[str, Any]]):
@@ -37,8 +38,9 @@ class Samples(Iterator[dict[str, Any]]):
             rank=rank,
             world_size=world_size,
         )
-        self._cuts = [cut for cut in self._loader._cuts.values() if isinstance(cut, ArrayCut)]
-        if not self._cuts:
+        sources = sources_of(self._loader.rows).values()
+        self._sources = [source for source in sources if isinstance(source, ArraySource)]
+        if not self._sources:
             raise TypeError("Samples takes series or records. For tokens, use a Loader.")
 
     def __next__(self) -> dict[str, Any]:
@@ -54,7 +56,7 @@ class Samples(Iterator[dict[str, Any]]):
             for drawn in islice(batches, count):
                 if first_step is None:
                     first_step = self._loader.step - 1
-                rows.append(self._cuts[int(drawn["source_ids"])].item(int(drawn["row_ids"])))
+                rows.append(self._sources[int(drawn["source_ids"])].item(int(drawn["row_ids"])))
         except BaseException:
             if first_step is not None:  # a second thread that was refused must not rewind the first
                 self._loader.seek(first_step)

@@ -15,7 +15,7 @@ from torchshards.common import arguments
 from torchshards.order.recipe import Recipe
 from torchshards.order.shuffles import order_of
 from torchshards.order.timeline import NEVER
-from torchshards.tokens.row_kinds import RowSource
+from torchshards.source import RowSource
 
 # Each source that drops out starts a stretch, and each stretch lists all the other sources. So
 # stretches are worked out as the run comes to them, this many ahead.

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchshards.common import arguments
 from torchshards.common.errors import warn
-from torchshards.tokens.row_kinds import RowSource, TokenSource
+from torchshards.source import RowSource
 
 Weights = dict[str, int]  # only those above 0, in name order
 _LARGEST_TOTAL = 2**62
@@ -43,26 +43,28 @@ def _positive(what: str, by_name: Mapping[str, Any]) -> dict[str, int]:
 
 
 def make_recipe(
-    cuts: Mapping[str, RowSource],
+    sources: Mapping[str, RowSource],
     weights: Any = None,
     temperature: float | None = None,
     stages: Mapping[Any, Any] | None = None,
     max_epochs: Any = None,
 ) -> Recipe:
-    _check_sources(cuts)
-    length = next(iter(cuts.values())).length
+    _check_sources(sources)
+    length = next(iter(sources.values())).length
     later = arguments.by_tokens("stages", stages or {}, length)
     if sum(given is not None for given in (weights, temperature, later.get(0))) > 1:
         raise ValueError("give only one of weights, temperature and a stage at 0 tokens")
-    first = _by_size(cuts, temperature) if weights is None else weights
-    listed = [(start, _as_integers(cuts, given)) for start, given in ({0: first} | later).items()]
+    first = _by_size(sources, temperature) if weights is None else weights
+    listed = [
+        (start, _as_integers(sources, given)) for start, given in ({0: first} | later).items()
+    ]
     if max_epochs is not None and not isinstance(max_epochs, Mapping):
-        max_epochs = dict.fromkeys(cuts, max_epochs)
-    _check_names(cuts, max_epochs or {}, "max_epochs")
+        max_epochs = dict.fromkeys(sources, max_epochs)
+    _check_names(sources, max_epochs or {}, "max_epochs")
     caps = {}
     for name in sorted(max_epochs or {}):
         caps[name] = min(
-            math.floor(_number(f"max_epochs of {name!r}", max_epochs[name]) * len(cuts[name])),
+            math.floor(_number(f"max_epochs of {name!r}", max_epochs[name]) * len(sources[name])),
             2**63 - 1,
         )
         if caps[name] < 1:
@@ -72,28 +74,22 @@ def make_recipe(
     return Recipe(listed, caps)
 
 
-def _check_sources(cuts: Mapping[str, RowSource]) -> None:
-    if not cuts:
+def _check_sources(sources: Mapping[str, RowSource]) -> None:
+    if not sources:
         raise ValueError("a Mix needs at least one source")
-    first_name, first = next(iter(cuts.items()))
-    for name, cut in cuts.items():
+    first_name, first = next(iter(sources.items()))
+    for name, source in sources.items():
         if not isinstance(name, str) or not name:
             raise TypeError(f"a source's name must be a non-empty string, not {name!r}")
-        if type(cut) is not type(first):
+        if type(source) is not type(first):
             raise TypeError(f"{first_name!r} and {name!r} are not both tokens, records or series")
-        if cut.length != first.length:
+        if source.length != first.length:
             raise ValueError(
                 f"the rows of a Mix must have one length, but {first_name!r} has "
-                f"{first.length:,} and {name!r} has {cut.length:,}"
+                f"{first.length:,} and {name!r} has {source.length:,}"
             )
-    tokens = [cut for cut in cuts.values() if isinstance(cut, TokenSource)]
-    sizes = {cut.corpus.vocab_size for cut in tokens} - {None}
-    if len(sizes) > 1:
-        warn(f"the sources of this Mix have different vocabularies, of sizes {sizes}.")
-    elif len(ids := {cut.corpus.eos_id for cut in tokens} - {None}) > 1:
-        warn(
-            f"the sources of this Mix part documents with the ids {ids}. Is the tokenizer the same?"
-        )
+    if doubt := first.doubt_about_mixing(list(sources.values())):
+        warn(doubt)
 
 
 def first_few(texts: Collection[str], separator: str = ", ") -> str:
@@ -103,9 +99,9 @@ def first_few(texts: Collection[str], separator: str = ", ") -> str:
     return separator.join(shown) + (f"{separator}and {more:,} more" if more else "")
 
 
-def _check_names(cuts: Mapping[str, RowSource], given: Mapping[str, Any], what: str) -> None:
-    if unknown := [name for name in given if name not in cuts]:
-        raise ValueError(f"{what} names {unknown[0]!r}, but the sources are {first_few(cuts)}")
+def _check_names(sources: Mapping[str, RowSource], given: Mapping[str, Any], what: str) -> None:
+    if unknown := [name for name in given if name not in sources]:
+        raise ValueError(f"{what} names {unknown[0]!r}, but the sources are {first_few(sources)}")
 
 
 def _number(what: str, value: Any) -> Fraction:
@@ -122,31 +118,31 @@ def _number(what: str, value: Any) -> Fraction:
     return number
 
 
-def _by_size(cuts: Mapping[str, RowSource], temperature: float | None) -> dict[str, Any]:
+def _by_size(sources: Mapping[str, RowSource], temperature: float | None) -> dict[str, Any]:
     if temperature is None or temperature == 1:
-        return {name: len(cut) for name, cut in cuts.items()}
+        return {name: len(source) for name, source in sources.items()}
     if not isinstance(temperature, Real) or not temperature > 0:
         raise ValueError(f"temperature must be a number above 0, not {temperature!r}")
-    largest = max(map(len, cuts.values()))
+    largest = max(map(len, sources.values()))
     # Rounded, so that machines whose pow() differs in the last bit agree.
     return {
-        name: float(f"{max((len(cut) / largest) ** (1 / temperature), 1e-30):.9g}")
-        for name, cut in cuts.items()
+        name: float(f"{max((len(source) / largest) ** (1 / temperature), 1e-30):.9g}")
+        for name, source in sources.items()
     }
 
 
-def _as_integers(cuts: Mapping[str, RowSource], weights: Any) -> Weights:
+def _as_integers(sources: Mapping[str, RowSource], weights: Any) -> Weights:
     if not isinstance(weights, Mapping):
         if not hasattr(weights, "__getitem__"):
             raise TypeError(f"weights must be a mapping or a list, not {weights!r}")
         listed: Sequence[Any] = list(weights)
-        if len(listed) != len(cuts):
-            raise ValueError(f"there are {len(listed)} weights for {len(cuts)} sources")
-        weights = dict(zip(cuts, listed, strict=True))
-    _check_names(cuts, weights, "weights")
-    if missing := [name for name in cuts if name not in weights]:
+        if len(listed) != len(sources):
+            raise ValueError(f"there are {len(listed)} weights for {len(sources)} sources")
+        weights = dict(zip(sources, listed, strict=True))
+    _check_names(sources, weights, "weights")
+    if missing := [name for name in sources if name not in weights]:
         raise ValueError(f"weights leave out {missing[0]!r}. Give it 0 if that is meant.")
-    numbers = {name: _number(f"the weight of {name!r}", weights[name]) for name in sorted(cuts)}
+    numbers = {name: _number(f"the weight of {name!r}", weights[name]) for name in sorted(sources)}
     if not (total := sum(numbers.values())):
         raise ValueError("at least one weight must be above 0")
     shares = {name: number / total for name, number in numbers.items() if number}

@@ -10,7 +10,7 @@ import numpy as np
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.common.errors import warn
-from torchshards.tokens.row_kinds import RowSource, TokenSource
+from torchshards.source import RowSource
 
 # Saved in loader states. It changes only if an order has to, and the old one then stays.
 ORDER_VERSION = 1
@@ -44,20 +44,19 @@ def make_order(size: int, shuffle: str, seed: int, source: int = 0) -> _C.Order:
     return _C.Order(size, _SHUFFLES[shuffle], seed, source)
 
 
-def order_of(cut: RowSource, shuffle: str, seed: int, source: int = 0) -> _C.Order:
-    if shuffle == "none" or (shuffle in _SHUFFLES and not cut.window):
-        return make_order(len(cut), shuffle, seed, source)
-    return _C.Order(cut.blocks, _window(cut, shuffle), seed, source)
+def order_of(source: RowSource, shuffle: str, seed: int, number: int = 0) -> _C.Order:
+    if shuffle == "none" or (shuffle in _SHUFFLES and not source.window):
+        return make_order(len(source), shuffle, seed, number)
+    return _C.Order(source.blocks, _window(source, shuffle), seed, number)
 
 
-def warn_if_cache_is_too_small(name: str, all_cuts: Iterable[RowSource], shuffle: str) -> None:
-    cuts = [cut for cut in all_cuts if isinstance(cut, TokenSource)]
-    fetched = {c.corpus._shards: c for c in cuts if c.corpus._shards.fetched_bytes}
-    needed = sum(s.fetched_bytes * share_in_use(c, shuffle) for s, c in fetched.items())
-    if fetched and needed > (limit := min(shards.cache.limit for shards in fetched)):
+def warn_if_cache_is_too_small(name: str, sources: Iterable[RowSource], shuffle: str) -> None:
+    cached = {use.files: (use, source) for source in sources if (use := source.cache_use)}.values()
+    needed = sum(use.fetched_bytes * share_in_use(source, shuffle) for use, source in cached)
+    if cached and needed > (limit := min(use.cache_limit for use, _ in cached)):
         way_out = "Lower shuffle_window=" if shuffle.startswith("block") else 'Pass shuffle="block"'
-        if any(cut.kind == "packed" for cut in fetched.values()):
-            way_out += " (though packed rows need 65,536 documents at a time)"
+        if remarks := [use.remark for use, _ in cached if use.remark]:
+            way_out += f" (though {remarks[0]})"
         warn(
             f"{name}: this order draws on {needed:,.0f} bytes at a time, but the cache holds "
             f"{limit:,}, so the same data will be fetched again and again. {way_out}, or raise "
@@ -65,17 +64,17 @@ def warn_if_cache_is_too_small(name: str, all_cuts: Iterable[RowSource], shuffle
         )
 
 
-def share_in_use(cut: RowSource, shuffle: str) -> float:
+def share_in_use(source: RowSource, shuffle: str) -> float:
     """How much of the corpus this order draws on at any one time."""
     if shuffle in _SHUFFLES:
         return float(shuffle != "none")
-    return min(1, _window(cut, shuffle) / len(cut.blocks))
+    return min(1, _window(source, shuffle) / len(source.blocks))
 
 
-def _window(cut: RowSource, shuffle: str) -> int:
-    if cut.window:
-        return min(_WIDEST_DEFAULT, cut.window)
-    blocks, tokens = len(cut.blocks), max(1, cut.stored_tokens)
+def _window(source: RowSource, shuffle: str) -> int:
+    if source.window:
+        return min(_WIDEST_DEFAULT, source.window)
+    blocks, tokens = len(source.blocks), max(1, source.stored_tokens)
     if stated := shuffle.partition(":")[2]:
         return max(1, min(_WIDEST, int(stated) * blocks // tokens))
     wanted = min(blocks // 10, _DEFAULT_WINDOW_TOKENS * blocks // tokens)

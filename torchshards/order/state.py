@@ -15,9 +15,10 @@ from torchshards.order.shuffles import ORDER_VERSION, check_shuffle_name, order_
 from torchshards.order.skips import Skips
 from torchshards.order.state_checksum import MAX_CHARACTERS, StateFormat, as_plain
 from torchshards.order.timeline import NEVER, Cursor, Pace, Timeline, first_step
+from torchshards.source import RowSource
 from torchshards.storage.paths import PathLike, absolute
 from torchshards.storage.reading import read_bytes
-from torchshards.tokens.row_kinds import LATER_KEYS, RowSource
+from torchshards.tokens.row_kinds import LATER_KEYS
 
 _FORMAT = StateFormat(
     "torchshards-loader-state", "loader state", ("step", "epoch", "offset", "position", "run")

@@ -58,14 +58,14 @@ class Series(Dataset[dict[str, Any]]):
             dtype: torch.float32 or torch.bfloat16.
         """
         name = arguments.choice("dtype", str(dtype).removeprefix("torch."), ("float32", "bfloat16"))
-        cut = SeriesSource(
+        source = SeriesSource(
             self,
             arguments.integer("length", length, 1, MAX_LENGTH),
             arguments.choice("keep", keep, KEEPS),
             0 if channels is None else arguments.integer("channels", channels, 1, MAX_LENGTH),
             name,
         )
-        return ArrayRows(cut)
+        return ArrayRows(source)
 
     def __len__(self) -> int:
         return self._files.first_rows[-1]

@@ -10,12 +10,21 @@ import torch
 
 from torchshards import _C
 from torchshards.common.errors import warn
-from torchshards.dataset import ORIGIN_FIELDS, ArrayCut, Collation, choose_fields
 from torchshards.series.files import SeriesFiles
-from torchshards.tokens.fields import Batch
+from torchshards.source import (
+    ORIGIN_FIELDS,
+    ArraySource,
+    Batch,
+    BatchOptions,
+    Collation,
+    CompactBatches,
+    Target,
+    choose_fields,
+    copy_to_out,
+)
 
-KEEPS = ("start", "end", "random")  # in the order of Keep in csrc/series/collator.h
-_OWN_FIELDS = ("values", "observed", "lengths", "channels", "offsets")
+KEEPS = ("start", "end", "random")
+_OWN_FIELDS = [name for name in _C.series_fields() if name not in ORIGIN_FIELDS]
 # Saved states hold this key, so it cannot be reworded.
 _WINDOW_KEY = "the window that memory= allows"
 
@@ -28,7 +37,7 @@ class _Series(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class SeriesSource(ArrayCut):
+class SeriesSource(ArraySource):
     series: _Series
     length: int
     keep: str
@@ -61,25 +70,26 @@ class SeriesSource(ArrayCut):
     def item(self, row: int) -> dict[str, Any]:
         return self.series[row]
 
-    def collation(self, cuts: Sequence[Any], fields: tuple[str, ...] | None) -> Collation:
-        return _SeriesCollation(cuts, fields)
+    def collation(self, sources: Sequence[Any], options: BatchOptions) -> Collation:
+        options.refuse_token_options()
+        return _SeriesCollation(sources, options.fields)
 
 
 class _SeriesCollation(Collation):
-    def __init__(self, cuts: Sequence[SeriesSource], wanted: tuple[str, ...] | None) -> None:
-        self._cuts, self._first = cuts, cuts[0]
-        if len({(cut.channels, cut.dtype) for cut in cuts}) > 1:
+    def __init__(self, sources: Sequence[SeriesSource], wanted: tuple[str, ...] | None) -> None:
+        self._sources, self._first = sources, sources[0]
+        if len({(source.channels, source.dtype) for source in sources}) > 1:
             raise ValueError("the series of a Mix need the same channels= and dtype=")
-        column_sets = [set(cut.series._files.columns) for cut in cuts]
+        column_sets = [set(source.series._files.columns) for source in sources]
         shared = [
             column.name
             for column in self._first.series._files.columns
             if column.name not in (*_OWN_FIELDS, *ORIGIN_FIELDS)
             and all(column in columns for columns in column_sets)
         ]
-        self._fields = choose_fields(wanted, [*_OWN_FIELDS, *shared], [])
+        self.fields = choose_fields(wanted, [*_OWN_FIELDS, *shared])
         stored = [
-            [*f.left_out, *(c.name for c in f.columns)] for f in (c.series._files for c in cuts)
+            [*f.left_out, *(c.name for c in f.columns)] for f in (c.series._files for c in sources)
         ]
         if wanted is None and (lost := {n for names in stored for n in names} - set(shared)):
             warn(
@@ -87,43 +97,48 @@ class _SeriesCollation(Collation):
                 "numbers, times and strings that have one type in all files, and not the name of "
                 "a field of the batch's own. Choose with fields=."
             )
-        chosen = set(self._fields)
-        self._columns = [name for name in shared if name in chosen]
-        self._compact = False
 
-    def request(self, for_device: bool) -> _C.ArrayRequest:
-        first, files = self._first, [cut.series._files for cut in self._cuts]
-        values, observed = "values" in self._fields, "observed" in self._fields
-        self._compact = for_device and (values or observed)
-        sources = []
-        for cut, found in zip(self._cuts, files, strict=True):
-            places = {column.name: place for place, column in enumerate(found.columns)}
-            columns = [places[name] for name in self._columns]
-            sources.append(_C.SeriesSource(found.native, KEEPS.index(cut.keep), columns))
-        shape = _C.SeriesShape(
-            first.length, first.channels, first.dtype == "bfloat16", values, observed, self._compact
-        )
+    def request(self, batch_size: int) -> _C.Request:
+        return self._request(self.fields, batch_size, compact=False)
+
+    def compact(self, batch_size: int, target: Target) -> CompactBatches | None:
+        """Values travel without their padding, which can be most of a batch."""
+        if "values" not in self.fields and "observed" not in self.fields:
+            return None
+        sent = dict.fromkeys(["values", "lengths", "channels", *self.fields])
+        sent.pop("observed", None)
+        length, dtype = self._first.length, getattr(torch, self._first.dtype)
+
+        def expand(uploaded: Batch, sizes: tuple[int, ...], stream: Any) -> Batch:
+            values = _pad(uploaded, sizes[0], length)
+            uploaded["values"], uploaded["observed"] = values.to(dtype), values == values
+            return copy_to_out({name: uploaded[name] for name in self.fields}, target.out)
+
+        return CompactBatches(self._request(list(sent), batch_size, compact=True), expand)
+
+    def _request(self, fields: Sequence[str], batch_size: int, *, compact: bool) -> _C.Request:
+        first, files = self._first, [source.series._files for source in self._sources]
         packed = [found for found in files if found.ahead_bytes]
-        ahead = min((found.ahead_bytes for found in packed), default=0)
         # Far enough to see a few more record batches come into the window.
         rows = max((8 * batch.rows for found in packed for batch in found.batches), default=0)
-        return _C.series_request(sources, shape, ahead, min(rows, 1 << 16))
+        return _C.series_request(
+            [(source.series._files.native, source.keep) for source in self._sources],
+            fields,
+            batch_size,
+            length=first.length,
+            channels=first.channels,
+            bfloat16=first.dtype == "bfloat16",
+            compact=compact,
+            ahead_bytes=min((found.ahead_bytes for found in packed), default=0),
+            ahead_rows=min(rows, 1 << 16),
+        )
 
-    def finish(self, found: Batch) -> Batch:
-        if self._compact:
-            values = _expand(found, self._first.length)
-            found["values"], found["observed"] = (
-                values.to(getattr(torch, self._first.dtype)),
-                values == values,
-            )
-        return {name: found[name] for name in self._fields}
 
-
-def _expand(found: Batch, length: int) -> torch.Tensor:
+def _pad(uploaded: Batch, most_channels: int, length: int) -> torch.Tensor:
     """On the device, and without waiting for it. The last compact value is the NaN to pad with."""
-    compact, lengths, channels = found["\0compact"], found["lengths"], found["channels"]
+    compact, lengths, channels = uploaded["values"], uploaded["lengths"], uploaded["channels"]
     sizes = lengths * channels
-    channel = torch.arange(found["\0shape"].shape[1], device=compact.device)
+    channel = torch.arange(most_channels, device=compact.device)
     step = torch.arange(length, device=compact.device)
     starts = (sizes.cumsum(0) - sizes)[:, None] + channel * lengths[:, None]
     real = step < (lengths[:, None] * (channel < channels[:, None]))[..., None]

@@ -1,8 +1,8 @@
-"""Cuts: a corpus as windows, padded documents or packed documents. This much needs no torch."""
+"""The kinds of rows: a corpus as windows, padded documents or packed documents."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.common.errors import DataError, warn
+from torchshards.source import BatchOptions, CacheUse, Collation, RowReader, RowSource
+from torchshards.tokens.collation import TokenCollation, token_row_reader
 
 if TYPE_CHECKING:
     from torchshards.tokens.corpus import Corpus
@@ -20,38 +22,6 @@ _UNUSED_SHARE_TO_WARN_OF = 0.01
 IDENTIFYING_OPTIONS = ("across_files", "overflow", "min_length")
 # Keys of an identity that the first release did not save. A state without them still loads.
 LATER_KEYS = ("document_lengths",)
-
-
-class RowSource(ABC):
-    """Rows of any kind, as orders, mixtures and states see them."""
-
-    length: int
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def name(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def blocks(self) -> _C.Blocks: ...
-
-    @property
-    def window(self) -> int | None:
-        """The most blocks that can be at hand at once, which every shuffle then keeps to."""
-        return None
-
-    @property
-    def stored_tokens(self) -> int:
-        return len(self) * self.length
-
-    @abstractmethod
-    def tokens_in(self, rows: int) -> int: ...
-
-    @abstractmethod
-    def identity(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +53,62 @@ class TokenSource(RowSource):
         """Without padding. Exact for windows and for whole epochs; else from the mean row."""
         return rows * self.native.num_tokens // len(self)
 
-    def with_index(self) -> _C.Rows:
-        """The same rows over an indexed corpus. Only windows can be without one."""
-        return self._over(self.corpus._indexed) if self.kind == "windows" else self.native
+    @property
+    def token_bytes(self) -> int:
+        return self.corpus._native.width
+
+    @property
+    def largest_id(self) -> int:
+        """That the corpus may hold. Some writers number their special tokens past `vocab_size`."""
+        corpus = self.corpus
+        if not corpus.vocab_size:
+            return arguments.MAX_TOKEN_ID
+        largest = max(corpus.vocab_size - 1, corpus.eos_id or 0, corpus.pad_id or 0)
+        return min(arguments.MAX_TOKEN_ID, largest)
+
+    @property
+    def is_trimmed(self) -> bool:
+        return bool(self.options.get("trim_to_multiple"))
+
+    @property
+    def fetch_ahead_bytes(self) -> int:
+        return self.corpus._shards.fetch_ahead_bytes
+
+    @property
+    def cache_use(self) -> CacheUse | None:
+        shards = self.corpus._shards
+        if not shards.fetched_bytes:
+            return None
+        remark = "packed rows need 65,536 documents at a time" if self.kind == "packed" else ""
+        return CacheUse(shards, shards.fetched_bytes, shards.cache.limit, remark)
+
+    def check_boundaries(self) -> None:
+        self.corpus._check_boundaries()
+
+    def with_boundaries(self, *, from_index: bool) -> _C.Rows:
+        """The same rows, able to tell where documents start.
+
+        Windows do that by looking for separators, unless there is an index or one is asked for.
+        """
+        if self.kind == "windows" and (from_index or self.corpus._shards.has_unread_indexes):
+            return self._over(self.corpus._indexed)
+        return self.native
+
+    def doubt_about_mixing(self, sources: Sequence[TokenSource]) -> str | None:
+        if len(sizes := {source.corpus.vocab_size for source in sources} - {None}) > 1:
+            return f"the sources of this Mix have different vocabularies, of sizes {sizes}."
+        if len(ids := {source.corpus.eos_id for source in sources} - {None}) > 1:
+            return (
+                f"the sources of this Mix part documents with the ids {ids}. "
+                "Is the tokenizer the same?"
+            )
+        return None
+
+    def collation(self, sources: Sequence[TokenSource], options: BatchOptions) -> Collation:
+        return TokenCollation(sources, options)
+
+    def row_reader(self, sources: Sequence[TokenSource]) -> RowReader:
+        return token_row_reader(sources)
 
     @cached_property
     def blocks(self) -> _C.Blocks:
@@ -138,22 +161,22 @@ class TokenSource(RowSource):
 
 def windows(corpus: Corpus, length: int, *, across_files: bool = False) -> TokenSource:
     options = {"across_files": arguments.flag("across_files", across_files)}
-    cut = TokenSource(corpus, "windows", *_check_shape(corpus, length, None), options)
-    length = cut.length
-    joining_helps = not across_files and corpus.num_tokens // length > len(cut)
+    source = TokenSource(corpus, "windows", *_check_shape(corpus, length, None), options)
+    length = source.length
+    joining_helps = not across_files and corpus.num_tokens // length > len(source)
     way_out = "Use a shorter length" + (", or across_files=True." if joining_helps else ".")
-    if not len(cut):
+    if not len(source):
         raise DataError(
             f"{corpus._name}: no file holds a window of {length:,} tokens "
             f"({corpus.num_tokens:,} in all). {way_out}"
         )
-    unused = corpus.num_tokens - cut.native.num_tokens
+    unused = corpus.num_tokens - source.native.num_tokens
     if unused > _UNUSED_SHARE_TO_WARN_OF * corpus.num_tokens:
         warn(
             f"{corpus._name}: windows of {length:,} leave {unused:,} tokens "
             f"({unused / corpus.num_tokens:.1%}) unused at the ends of files. {way_out}"
         )
-    return cut
+    return source
 
 
 def padded(
@@ -178,20 +201,20 @@ def padded(
             prompt_lengths, min_completion, arguments.flag("mask_prompt", mask_prompt)
         ),
     }
-    cut = TokenSource(corpus, "padded", *_check_shape(corpus, length, pad_id), options)
-    if not len(cut):
+    source = TokenSource(corpus, "padded", *_check_shape(corpus, length, pad_id), options)
+    if not len(source):
         raise DataError(
             f"{corpus._name}: has no document of min_length={min_length:,} tokens or more. "
             "Lower it, or check the data."
         )
-    return cut
+    return source
 
 
 def packed(corpus: Corpus, length: int, *, pad_id: int | None = None) -> TokenSource:
-    cut = TokenSource(corpus, "packed", *_check_shape(corpus, length, pad_id), {})
-    if not len(cut):
+    source = TokenSource(corpus, "packed", *_check_shape(corpus, length, pad_id), {})
+    if not len(source):
         raise DataError(f"{corpus._name}: holds no tokens to pack. Check the data.")
-    return cut
+    return source
 
 
 KINDS: dict[str, Any] = {"windows": windows, "padded": padded, "packed": packed}

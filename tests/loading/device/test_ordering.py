@@ -15,7 +15,7 @@ from torchshards.loading import feeds as device
 from torchshards.loading.device_feed import DeviceFeed
 from torchshards.loading.kernel import checked_kernels
 from torchshards.loading.link import Link
-from torchshards.loading.token_transfers import ResidentCorpora
+from torchshards.tokens.expansion import ResidentCorpora
 
 import cuda_simulator
 from support import ROOT, run_python

@@ -1,50 +1,11 @@
-// Bindings of record caches and series.
+// Bindings of record caches.
 #include "base/crc32c.h"
-#include "python/consumer.h"
+#include "python/binding.h"
 #include "records/collator.h"
 #include "records/record.h"
-#include "series/collator.h"
 
 namespace torchshards {
 namespace {
-
-Pieces in_memory(uint64_t handle, uint64_t typical_bytes) {
-  return {"", UINT64_MAX, std::clamp<uint64_t>(typical_bytes, 1, uint64_t{1} << 36), 0, handle};
-}
-
-py::object text_of(std::string_view text) {
-  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), text.size(), "surrogatepass");
-  if (!decoded) PyErr_Clear();
-  return py::reinterpret_steal<py::object>(
-      decoded ? decoded : PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
-}
-
-py::tuple tuple_of(const std::vector<uint64_t>& shape) {
-  py::tuple tuple(shape.size());
-  for (size_t axis = 0; axis < shape.size(); ++axis) tuple[axis] = shape[axis];
-  return tuple;
-}
-
-class ArrayBatches : public StagingConsumer<ArrayPipeline> {
- public:
-  ArrayBatches(const ArrayRequest& request, const Schedule& schedule, size_t depth, size_t threads)
-      : StagingConsumer(std::vector<py::object>(depth), request, schedule, depth, threads) {}
-
-  // The layout is the arrays and the texts.
-  py::tuple take() {
-    const Layout& layout = take_slot().layout;
-    py::dict arrays, texts;
-    for (const auto& [name, dtype, shape, offset, bytes] : layout.arrays) {
-      arrays[text_of(name)] = py::make_tuple(dtype, tuple_of(shape), offset, bytes);
-    }
-    for (const auto& [name, rows] : layout.texts) {
-      py::list list(rows.size());
-      for (size_t i = 0; i < rows.size(); ++i) list[i] = rows[i] ? text_of(*rows[i]) : py::none();
-      texts[text_of(name)] = list;
-    }
-    return describe_taken(layout.bytes, py::make_tuple(arrays, texts));
-  }
-};
 
 // Each field's name, kind, type name, shape and values. Those are a view of `record`: of their own
 // type and shape if the type is in `types`, and else bytes.
@@ -101,6 +62,8 @@ py::bytes encode_record(int64_t key, const py::list& given) {
   seal_record(out, size, key, size - sizeof(RecordHeader), 0);
   return record;
 }
+
+}  // namespace
 
 void bind_records(py::module_& module) {
   module.def("crc32c", [](const py::buffer& data, uint32_t crc) {
@@ -164,87 +127,20 @@ void bind_records(py::module_& module) {
       }));
   py::class_<WantedField>(module, "WantedField")
       .def(py::init<std::string, std::string, uint32_t, uint32_t, std::string, uint64_t>());
+  py::enum_<RecordOutput::Content>(module, "RecordContent")
+      .value("values", RecordOutput::Content::kValues)
+      .value("lengths", RecordOutput::Content::kLengths)
+      .value("keys", RecordOutput::Content::kKeys)
+      .value("row_ids", RecordOutput::Content::kRowIds)
+      .value("source_ids", RecordOutput::Content::kSourceIds);
+  py::class_<RecordOutput>(module, "RecordOutput")
+      .def(py::init<std::string, RecordOutput::Content, size_t>());
   module.def("record_request", [](const std::vector<std::shared_ptr<RecordTable>>& sources,
-                                  std::vector<WantedField> fields, uint64_t ahead) {
-    return record_request({sources.begin(), sources.end()}, std::move(fields), ahead);
+                                  size_t batch_size, std::vector<WantedField> fields,
+                                  std::vector<RecordOutput> outputs, uint64_t ahead) {
+    return record_request({sources.begin(), sources.end()}, batch_size, std::move(fields),
+                          std::move(outputs), ahead);
   });
-}
-
-template <class Value>
-py::array values_of(Reader& reader, const SeriesRow& row) {
-  py::array_t<Value> values({row.channels(), row.length()});
-  Value* out = values.mutable_data();
-  for (uint64_t channel = 0; channel < row.channels(); ++channel) {
-    row.copy(reader, channel, 0, row.length(), out + channel * row.length());
-  }
-  return values;
-}
-
-void bind_series(py::module_& module) {
-  py::class_<ListLevel>(module, "ListLevel").def(py::init<uint32_t, uint64_t>());
-  py::class_<SeriesColumn>(module, "SeriesColumn")
-      .def(py::init<std::string, std::string, uint32_t, bool>());
-  py::class_<ArrowBatch>(module, "ArrowBatch")
-      .def(py::init<std::string, std::shared_ptr<File>, std::vector<std::pair<uint64_t, uint64_t>>,
-                    uint64_t, ListLevel, ListLevel, uint32_t>());
-  py::class_<SeriesTable, std::shared_ptr<SeriesTable>>(module, "SeriesTable")
-      .def(py::init([](std::vector<ArrowBatch> blocks, std::vector<SeriesColumn> columns,
-                       uint64_t handle, uint64_t largest_bytes) {
-        return SeriesTable(std::move(blocks), std::move(columns), in_memory(handle, largest_bytes));
-      }))
-      .def("blocks",
-           [](const SeriesTable& source) {
-             auto blocks = std::make_shared<Blocks>();
-             for (size_t i = 0; i < source.batches.size(); ++i) {
-               blocks->push_back({source.first_rows[i], source.batches[i].rows});
-             }
-             return BlockList{blocks};
-           })
-      // Its values, and for each other column a string, an item's bytes or None.
-      .def("read", [](const SeriesTable& source, uint64_t number) {
-        Reader reader;
-        SeriesRow row;
-        without_gil([&] { row.locate(reader, source, number); });
-        py::list items;
-        for (size_t column = 0; column < source.columns.size(); ++column) {
-          char item[8] = {};
-          if (source.columns[column].is_text) {
-            const std::optional<std::string> text = row.text(reader, column);
-            items.append(text ? text_of(*text) : py::none());
-          } else {
-            items.append(row.copy_item(reader, column, item) ? py::object(py::bytes(item, 8))
-                                                             : py::none());
-          }
-        }
-        return py::make_tuple(
-            row.value_bytes() == 4 ? values_of<float>(reader, row) : values_of<double>(reader, row),
-            items);
-      });
-  py::class_<SeriesSource>(module, "SeriesSource")
-      .def(py::init(
-          [](std::shared_ptr<SeriesTable> source, unsigned keep, std::vector<size_t> columns) {
-            require(keep <= static_cast<unsigned>(Keep::kRandom), "no such way to crop");
-            return SeriesSource{std::move(source), static_cast<Keep>(keep), std::move(columns)};
-          }));
-  py::class_<SeriesShape>(module, "SeriesShape")
-      .def(py::init<uint64_t, uint64_t, bool, bool, bool, bool>(), py::arg("length"),
-           py::arg("channels"), py::arg("bfloat16"), py::arg("values"), py::arg("observed"),
-           py::arg("compact"));
-  module.def("series_request", series_request);
-}
-
-}  // namespace
-
-void bind_arrays(py::module_& module) {
-  py::class_<ArrayRequest>(module, "ArrayRequest");
-  py::class_<ArrayBatches>(module, "ArrayBatches")
-      .def(py::init<const ArrayRequest&, const Schedule&, size_t, size_t>())
-      .def("take", &ArrayBatches::take)
-      .def("set_staging", &ArrayBatches::set_staging)
-      .def("release", &ArrayBatches::release)
-      .def("close", &ArrayBatches::close);
-  bind_records(module);
-  bind_series(module);
 }
 
 }  // namespace torchshards

@@ -1,0 +1,37 @@
+// What the pipeline knows of a kind of rows. Tokens, records and series each implement it.
+#pragma once
+
+#include <functional>
+
+#include "io/reader.h"
+#include "order/mixture.h"
+#include "pipeline/step.h"
+
+namespace torchshards {
+
+// Turns row numbers into a batch. Each thread has one of its own, so it may keep scratch space.
+// It is called once for each step, and never for each row.
+class Collator {
+ public:
+  virtual ~Collator() = default;
+  // Says that these rows will be needed soon. Without `on_piece` it starts their reads from disk.
+  // With it, it only names the pieces that must be fetched or decoded first.
+  virtual void advise(const Draws& draws, const Reader::OnPiece& on_piece) = 0;
+  // Writes every output of the step. If there are too few draws, filler rows complete the batch.
+  virtual void collate(const Draws& draws, Step& step) = 0;
+};
+
+// The batches that a pipeline is asked to make.
+struct Request {
+  size_t batch_size = 0;
+  std::vector<Output> outputs = {};
+  std::function<std::unique_ptr<Collator>()> make_collator = nullptr;
+  // The memory that an ordinary step takes, or 0 if that is not known before its rows are read.
+  size_t usual_step_bytes = 0;
+  // How many rows ahead reads from disk are started.
+  uint64_t disk_ahead_rows = 256;
+  // How far ahead pieces are fetched or decoded. No bytes means that there are no pieces.
+  uint64_t piece_ahead_bytes = 0, piece_ahead_rows = 0;
+};
+
+}  // namespace torchshards

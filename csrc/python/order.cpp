@@ -1,0 +1,92 @@
+// Bindings of shuffles, mixtures and schedules.
+#include "order/schedule.h"
+#include "python/binding.h"
+
+namespace torchshards {
+namespace {
+
+void bind_shuffles(py::module_& module) {
+  py::enum_<Shuffle>(module, "Shuffle")
+      .value("none", Shuffle::kNone)
+      .value("feistel", Shuffle::kFeistel)
+      .value("affine", Shuffle::kAffine);
+  py::enum_<Remainder>(module, "Remainder")
+      .value("drop", Remainder::kDrop)
+      .value("fill", Remainder::kFill)
+      .value("carry_over", Remainder::kCarryOver);
+
+  py::class_<BlockList>(module, "Blocks").def("__len__", [](const BlockList& list) {
+    return list.blocks->size();
+  });
+  py::class_<Order>(module, "Order")
+      .def(py::init([](const BlockList& list, uint64_t window, uint64_t seed, uint64_t source) {
+        const auto blocks = std::make_shared<BlockOrder>(list.blocks, window);
+        return Order{blocks->size(), Shuffle::kBlock, seed, source, blocks};
+      }))
+      .def(py::init<uint64_t, Shuffle, uint64_t, uint64_t>(), py::arg("size"), py::arg("shuffle"),
+           py::arg("seed"), py::arg("source") = 0)
+      .def("rows", [](const Order& order, uint64_t epoch, uint64_t first, uint64_t count) {
+        require(first < order.size && count <= order.size - first, "positions out of range");
+        py::array_t<uint64_t> rows(static_cast<py::ssize_t>(count));
+        order.fill(epoch, first, count, rows.mutable_data());
+        return rows;
+      });
+}
+
+void bind_mixtures(py::module_& module) {
+  py::class_<Interleave>(module, "Interleave")
+      .def(py::init([](const Numbers& weights) { return Interleave(to_vector(weights)); }))
+      .def("counts",
+           [](const Interleave& interleave, uint64_t positions) {
+             const std::vector<uint64_t> counts = interleave.counts(positions);
+             return Numbers(static_cast<py::ssize_t>(counts.size()), counts.data());
+           })
+      .def("longest_within",
+           [](const Interleave& interleave, const Numbers& limits, uint64_t most) {
+             return interleave.longest_within(to_vector(limits), most);
+           });
+  py::class_<MixtureInterval>(module, "MixtureInterval")
+      .def(py::init<uint64_t, uint64_t, Interleave, std::vector<uint32_t>, std::vector<uint64_t>,
+                    std::string>());
+  py::class_<Mixture, std::shared_ptr<Mixture>>(module, "Mixture")
+      .def(py::init<std::vector<Order>, std::vector<MixtureInterval>>())
+      .def("draw", [](const Mixture& mixture, uint64_t first, uint64_t count) {
+        Draws draws;
+        mixture.draw(first, count, draws);
+        return std::pair(draws.sources, draws.rows);
+      });
+}
+
+std::array<uint64_t, 3> as_numbers(Cursor cursor) {
+  return {cursor.epoch, cursor.offset, cursor.position};
+}
+
+void bind_schedule(py::module_& module) {
+  py::class_<Steps>(module, "Steps")
+      .def(py::init([](uint64_t epoch_rows, uint64_t step_rows, Remainder tail,
+                       std::array<uint64_t, 3> origin) {
+        return Steps(epoch_rows, step_rows, tail, {origin[0], origin[1], origin[2]});
+      }))
+      .def("start_of",
+           [](const Steps& steps, uint64_t step) { return as_numbers(steps.start_of(step)); })
+      .def("after",
+           [](const Steps& steps, uint64_t count) { return as_numbers(steps.after(count)); });
+  py::class_<Schedule>(module, "Schedule")
+      .def(py::init<Order, Steps, uint64_t, uint64_t>())
+      .def(py::init<std::shared_ptr<Mixture>, Steps, uint64_t, uint64_t>())
+      .def("draw", [](const Schedule& schedule, uint64_t step) {
+        Draws draws;
+        schedule.draw(step, draws);
+        return std::pair(draws.sources, draws.rows);
+      });
+}
+
+}  // namespace
+
+void bind_order(py::module_& module) {
+  bind_shuffles(module);
+  bind_mixtures(module);
+  bind_schedule(module);
+}
+
+}  // namespace torchshards

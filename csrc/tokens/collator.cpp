@@ -1,0 +1,164 @@
+#include "tokens/collator.h"
+
+namespace torchshards {
+namespace {
+
+// A pipeline's thread keeps many mappings at hand, because the shared cache of them takes a lock.
+constexpr int kThreadMappingBits = 10, kFetcherMappingBits = 5;
+
+class TokenCollator : public Collator {
+ public:
+  explicit TokenCollator(const TokenSpec& spec) : spec_(spec), stager_(spec_, kThreadMappingBits) {
+    advise_disk_only();
+  }
+
+  void advise(const Draws& draws, const Reader::OnPiece& on_piece) final {
+    if (on_piece) {
+      stager_.reader().divert_advice(on_piece, /*also_from_disk=*/false);
+    } else {
+      advise_disk_only();
+    }
+    stager_.advise(draws);
+  }
+
+ protected:
+  const TokenSpec spec_;
+  Stager stager_;
+
+ private:
+  // Fetching pieces is left to PieceFetchAhead, which keeps to a budget.
+  void advise_disk_only() {
+    stager_.reader().divert_advice([](const Pieces&, uint64_t) {}, /*also_from_disk=*/true);
+  }
+};
+
+// Expands the fields on the CPU. Output n is the field `fields[n]`.
+class ExpandingCollator final : public TokenCollator {
+ public:
+  ExpandingCollator(const TokenSpec& spec, std::vector<Field> fields)
+      : TokenCollator(spec), fields_(std::move(fields)) {}
+
+  void collate(const Draws& draws, Step& step) override {
+    const uint64_t rows = spec_.batch_size, length = spec_.sources->length;
+    Outputs out = {};
+    for (size_t output = 0; output < fields_.size(); ++output) {
+      const Field field = fields_[output];
+      if (kFields[field].per == Per::kToken) {
+        out.fields[field] = step.allocate(output, {rows, length});
+      } else if (kFields[field].per == Per::kRow) {
+        out.fields[field] = step.allocate(output, {rows});
+      }
+    }
+    scratch_.resize(spec_.max_token_bytes() / sizeof(uint32_t) + 1);
+    const Batch batch = stager_.stage(draws, scratch_.data(), &out);
+
+    // The width and the number of segments are known only now.
+    for (size_t output = 0; output < fields_.size(); ++output) {
+      const Field field = fields_[output];
+      const uint64_t width = batch.width, entries = batch.num_segments + 1;
+      if (kFields[field].per == Per::kToken && width != length) {
+        step.resize(output, {rows, width});
+      } else if (field == kCuSeqlens) {
+        auto* cu_seqlens = static_cast<int32_t*>(step.allocate(output, {entries}));
+        std::copy_n(batch.segment_starts, entries, cu_seqlens);
+      } else if (field == kMaxSeqlen) {
+        step.value(output).number = stager_.max_seqlen();
+      }
+    }
+  }
+
+ private:
+  const std::vector<Field> fields_;
+  std::vector<uint32_t> scratch_;
+};
+
+class NarrowCollator final : public TokenCollator {
+ public:
+  static constexpr size_t kStagedOutput = 0, kMaxSeqlenOutput = 1;
+
+  using TokenCollator::TokenCollator;
+
+  void collate(const Draws& draws, Step& step) override {
+    const Batch batch =
+        stager_.stage(draws, step.allocate(kStagedOutput, {spec_.max_token_bytes()}));
+    const TableOffsets tables = stager_.table_offsets();
+    stager_.append_tables(step.resize(kStagedOutput, {tables.end}));
+    step.sizes = {uint64_t(batch.width), uint64_t(batch.num_segments), tables.rows, tables.spans,
+                  tables.segment_starts};
+    if (spec_.fields[kMaxSeqlen]) step.value(kMaxSeqlenOutput).number = stager_.max_seqlen();
+  }
+};
+
+// Marks the fields in `spec`, checks it, and gives their numbers.
+std::vector<Field> choose_fields(TokenSpec& spec, const std::vector<std::string>& names) {
+  std::vector<Field> fields;
+  for (const std::string& name : names) {
+    const Field field = fields.emplace_back(find_field(name));
+    require(field < kFieldCount && !spec.fields[field], "a field is unknown, or named twice");
+    spec.fields[field] = true;
+  }
+  spec.validate();
+  return fields;
+}
+
+Output output_of(Field field) {
+  const FieldInfo& info = kFields[field];
+  return {std::string(info.name),
+          info.per == Per::kBatch ? Output::Kind::kNumber : Output::Kind::kArray,
+          std::string(info.dtype), info.item_bytes};
+}
+
+Request request_without_outputs(const TokenSpec& spec) {
+  // Enough rows in flight to fill a disk's queue, and few enough bytes to stay cached until used.
+  constexpr uint64_t kRowsAhead = 512, kTokensAhead = 16 << 20;
+  const Sources& sources = *spec.sources;
+  Request request{spec.batch_size};
+  request.disk_ahead_rows = std::min(kRowsAhead, kTokensAhead / sources.length);
+  request.piece_ahead_bytes = spec.fetch_ahead_bytes;
+  request.piece_ahead_rows = spec.fetch_ahead_bytes / sources.length / sources.token_bytes;
+  return request;
+}
+
+}  // namespace
+
+Request token_request(TokenSpec spec, const std::vector<std::string>& names) {
+  require(!spec.resident, "only a device can hold the corpus");
+  const std::vector<Field> fields = choose_fields(spec, names);
+  Request request = request_without_outputs(spec);
+  for (const Field field : fields) {
+    request.outputs.push_back(output_of(field));
+    request.usual_step_bytes += Step::aligned(spec.usual_field_bytes(field));
+  }
+  request.make_collator = [=] { return std::make_unique<ExpandingCollator>(spec, fields); };
+  return request;
+}
+
+Request narrow_token_request(TokenSpec spec, const std::vector<std::string>& names) {
+  choose_fields(spec, names);
+  Request request = request_without_outputs(spec);
+  request.outputs.push_back({"staged", Output::Kind::kArray, "uint8", 1});
+  if (spec.fields[kMaxSeqlen]) request.outputs.push_back(output_of(kMaxSeqlen));
+  request.usual_step_bytes = spec.usual_narrow_bytes();
+  request.make_collator = [=] { return std::make_unique<NarrowCollator>(spec); };
+  return request;
+}
+
+void Fetcher::fetch(const Draws& draws, int64_t* out) {
+  if (draws.rows.empty()) return;
+  require(draws.rows.size() <= INT32_MAX, "too many rows");
+  TokenSpec spec{sources_, static_cast<uint32_t>(draws.rows.size())};
+  spec.fields[kInputIds] = true;
+  spec.trim = false;
+  spec.validate();
+  Stager stager(spec, kFetcherMappingBits);
+
+  const uint64_t number = fetches_++;
+  disk_read_ahead_.before(number, [&](uint64_t) { stager.advise(draws); });
+  const std::unique_ptr<uint32_t[]> scratch(new uint32_t[spec.max_token_bytes() / 4 + 1]);
+  Outputs outputs = {};
+  outputs.fields[kInputIds] = out;
+  stager.stage(draws, scratch.get(), &outputs);
+  disk_read_ahead_.after(number);
+}
+
+}  // namespace torchshards
