@@ -1,4 +1,4 @@
-# `make demo`, `make test` and `make test-cuda` do all of their own set-up, in .venv.
+# `make demo`, `make quick`, `make test` and `make test-cuda` do all of their own set-up, in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -6,15 +6,20 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(NATIVE) $(shell find tests benchmarks -name '*.cpp' -o -name '*.h')
 WITHOUT_VENV := PATH="$(subst $(BIN):,,$(PATH))"
+PARALLEL_PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
+  --no-loadscope-reorder
 
-.PHONY: demo test test-cuda lint format setup gpu clean
+.PHONY: demo quick test test-cuda lint format setup gpu clean
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
 
+# Leaves out the tests that compile, start servers or processes, or search at length.
+quick: setup
+	$(PARALLEL_PYTEST) -m "not slow and not torchrun"
+
 test: setup
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder \
-	  -m "not torchrun"
+	$(PARALLEL_PYTEST) -m "not torchrun"
 	$(BIN)/python -m pytest -m torchrun
 	PYTHONPATH=.venv/tokenizers-1 $(BIN)/python -m pytest tests/text/tokenizers
 

@@ -1,5 +1,7 @@
 """What the benchmarks share: interleaved rounds, medians with their spread, and test data."""
 
+import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -54,6 +56,19 @@ def settle(folder: Path) -> None:
                 _mapped.append(
                     mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
                 )
+
+
+def evict(path: Path) -> None:
+    """Empties the page cache of `path`, and checks it: mapped pages would stay."""
+    gc.collect()
+    with path.open("r+b") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with mmap.mmap(file.fileno(), 0) as mapped:
+            pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+            address = ctypes.c_void_p(np.frombuffer(mapped, np.uint8).ctypes.data)
+            size, vector = ctypes.c_size_t(len(mapped)), ctypes.c_void_p(pages.ctypes.data)
+            assert ctypes.CDLL(None).mincore(address, size, vector) == 0
+    assert (pages & 1).mean() < 0.001, f"{path} is still cached: is it on a real disk?"
 
 
 def interleave(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:

@@ -5,12 +5,8 @@
 It needs 4.5 GiB of disk under build/bench (or TORCHSHARDS_BENCH_DATA), and a machine left alone.
 """
 
-import ctypes
-import gc
 import itertools
 import json
-import mmap
-import os
 import re
 import resource
 import subprocess
@@ -114,19 +110,6 @@ def costs() -> None:
             harness.compare("over NumPy's", samples["torchshards"], samples["NumPy"], target)
 
 
-def evict(path: Path) -> None:
-    """Empties the page cache of `path`, and checks it: mapped pages would stay."""
-    gc.collect()
-    with path.open("r+b") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        with mmap.mmap(file.fileno(), 0) as mapped:
-            pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
-            address = ctypes.c_void_p(np.frombuffer(mapped, np.uint8).ctypes.data)
-            size, vector = ctypes.c_size_t(len(mapped)), ctypes.c_void_p(pages.ctypes.data)
-            assert ctypes.CDLL(None).mincore(address, size, vector) == 0
-    assert (pages & 1).mean() < 0.001, f"{path} is still cached: is it on a real disk?"
-
-
 def bytes_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
@@ -136,7 +119,7 @@ def uncached() -> None:
     amplification: dict[str, list[float]] = {"NumPy": [], "torchshards": []}
 
     def measure(name: str, make: Callable[[Path, int], Iterator[object]], steps: int) -> float:
-        evict(path)
+        harness.evict(path)
         before, start = bytes_read(), time.perf_counter()
         batches = make(path, len(amplification[name]))  # opening is timed too
         for _ in range(steps):
