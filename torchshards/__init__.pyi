@@ -19,9 +19,9 @@ from .text.prepare.functions import from_texts as from_texts
 from .text.prepare.functions import prepare as prepare
 from .text.stream import TextStream as TextStream
 from .text.stream import stream as stream
-from .text.tokenizers import load_tokenizer as load_tokenizer
-from .text.tokenizers.base import Tokenizer as Tokenizer
 from .text.tokenizers.compact import CompactVocabulary as CompactVocabulary
+from .text.tokenizers.load import load_tokenizer as load_tokenizer
+from .text.tokenizers.tokenizer import Tokenizer as Tokenizer
 from .text.vocabulary import build_vocabulary as build_vocabulary
 from .tokens.corpus import Corpus as Corpus
 from .tokens.corpus import from_tokens as from_tokens

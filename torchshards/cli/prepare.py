@@ -38,7 +38,7 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from torchshards.text.prepare.functions import DEFAULT_SHARD_SIZE, prepare
-    from torchshards.text.tokenizers import load_tokenizer
+    from torchshards.text.tokenizers.load import load_tokenizer
 
     flags.warn_of_mixed_splits(options.inputs)
     tokenizer = None if options.tokenizer == "none" else options.tokenizer
@@ -65,7 +65,7 @@ def _markers(options: argparse.Namespace) -> dict[str, Any]:
     """Which BOS and EOS were chosen, by name, since a wrong id is easy to overlook."""
     from torchshards.storage.cache.folder import Cache
     from torchshards.storage.remote.path import locate
-    from torchshards.text.tokenizers import stored_tokenizer
+    from torchshards.text.tokenizers.load import stored_tokenizer
     from torchshards.tokens.formats import prepared
 
     manifest = prepared.load_manifest(locate(options.output, None, Cache.of()))

@@ -77,7 +77,7 @@ Decode = Callable[["Corpus", list[int]], str | None]
 
 
 def _decoder(name: str | None) -> Decode:
-    from torchshards.text.tokenizers import load_tokenizer, stored_tokenizer
+    from torchshards.text.tokenizers.load import load_tokenizer, stored_tokenizer
     from torchshards.tokens.formats import prepared
 
     @cache
@@ -85,7 +85,7 @@ def _decoder(name: str | None) -> Decode:
         if name:
             return load_tokenizer(name)
         manifest = manifest_path and prepared.load_manifest(manifest_path)
-        entry = manifest and manifest.raw.get("tokenizer")
+        entry = manifest and manifest.content.get("tokenizer")
         return (
             stored_tokenizer(manifest) if manifest and entry and entry["kind"] != "user" else None
         )

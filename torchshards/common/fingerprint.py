@@ -87,6 +87,11 @@ class CodePickler(pickle.Pickler):
         super().__init__(file, protocol=4)
         self._seen: set[Any] = set()
 
+    def reducer_override(self, value: Any) -> Any:
+        """Lets one of our classes keep its stored hash, however its real pickle changes."""
+        reduce = getattr(type(value), "__reduce_for_hash__", None)
+        return NotImplemented if reduce is None else reduce(value)
+
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, set | frozenset):  # A set's order differs between processes.
             return sorted(value, key=repr)

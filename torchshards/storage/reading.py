@@ -1,7 +1,5 @@
 """Small reads, such as of headers, from local or remote files. Every failure is a DataError."""
 
-import json
-import re
 import stat
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from torchshards.common.arguments import MAX_TOKEN_ID
 from torchshards.common.errors import DataError
 from torchshards.storage import paths, signatures
 from torchshards.storage.pieces.compressed import Compressed
@@ -24,9 +21,6 @@ Readable = Path | RemotePath | Compressed
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _THREADS, _PATIENCE_SECONDS = 16, 0.002
-MAX_JSON_BYTES, MAX_JSON_DEPTH = 256 << 20, 64
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
 _LFS_POINTER_BYTES = range(126, 145)
 
 
@@ -130,145 +124,3 @@ def check_size(path: AnyPath, count: int, width: int, stated_by: AnyPath) -> Non
             f"{width} bytes ({count * width:,}). One of them is cut short or out of date: "
             "restore it."
         )
-
-
-def find_manifest(path: AnyPath, format_name: str) -> "Json | None":
-    """`path`, or the manifest.json in it, if that is JSON whose "format" is `format_name`."""
-    candidate = path if is_file(path) else path / "manifest.json"
-    if candidate.suffix != ".json" or not is_file(candidate):
-        return None
-    manifest = Json.load(candidate)
-    return manifest if manifest.raw.get("format") == format_name else None
-
-
-class NotJsonError(DataError):
-    """The file can be read, but does not hold one JSON value within the limits."""
-
-
-def read_json(path: AnyPath) -> Any:
-    if (size := size_of(path)) > MAX_JSON_BYTES:
-        raise NotJsonError(
-            f"{path}: has {size:,} bytes, but a manifest may have at most {MAX_JSON_BYTES >> 20} "
-            "MiB. Restore it, or open the data as several smaller parts."
-        )
-    try:
-        data = read_bytes(path, size)
-        if not _nests_too_deep(data):
-            return json.loads(data)
-        fault = f"nests more than {MAX_JSON_DEPTH} levels deep"
-    except DataError:
-        raise
-    except MemoryError:
-        fault = "holds more values than fit in memory"
-    except ValueError as error:
-        found = signatures.identify(data)
-        if found and found.kind != "json":
-            raise NotJsonError(str(found.error(path))) from None
-        fault = f"is not valid JSON ({error})"
-    raise NotJsonError(f"{path}: {fault}. Restore it.")
-
-
-def _nests_too_deep(data: bytes) -> bool:
-    """Found before parsing, since the parser's own limit is whatever the stack allows."""
-    if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
-        return False
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    depth = quotes = 0
-    for start in range(0, len(marks), 1 << 20):
-        part = marks[start : start + (1 << 20)]
-        quotes_so_far = quotes + np.cumsum(part == ord('"'))
-        depths = depth + np.cumsum(_DEPTH_STEPS[part] * (quotes_so_far % 2 == 0))
-        if depths.max() > MAX_JSON_DEPTH:
-            return True
-        depth, quotes = depths[-1], quotes_so_far[-1]
-    return False
-
-
-class Json:
-    """A JSON object from a file, whose look-ups raise DataError for a missing or bad value."""
-
-    def __init__(self, path: AnyPath, value: Any) -> None:
-        if not isinstance(value, dict):
-            raise DataError(f"{path}: expected a JSON object, found {value!r:.60}. Restore it.")
-        self.path = path
-        self.raw: dict[str, Any] = value
-
-    @classmethod
-    def load(cls, path: AnyPath) -> "Json":
-        return cls(path, read_json(path))
-
-    @classmethod
-    def load_if_any(cls, path: AnyPath, *marks: str) -> "Json | None":
-        """None if it is missing or something else: such names are common, so it may be anyone's.
-
-        A damaged one is an error if any of `marks` shows that it was ours.
-        """
-        try:
-            value = read_json(path) if is_file(path) else None
-        except NotJsonError:
-            head = read_bytes(path, signatures.HEAD_BYTES)
-            if any(mark.encode() in head for mark in marks):
-                raise
-            return None
-        return cls(path, value) if isinstance(value, dict) else None
-
-    def _get(self, key: str, expected: str, accept: Callable[[Any], bool]) -> Any:
-        if key not in self.raw or not accept(self.raw[key]):
-            found = f"is {self.raw[key]!r:.60}" if key in self.raw else "is missing"
-            raise DataError(f'{self.path}: "{key}" must be {expected} but {found}. Correct it.')
-        return self.raw[key]
-
-    def count(self, key: str, most: int = 2**63 - 1) -> int:
-        expected = f"an integer from 0 to {most}"
-        return int(self._get(key, expected, lambda v: type(v) is int and 0 <= v <= most))
-
-    def optional_id(self, key: str) -> int | None:
-        return None if self.raw.get(key) is None else self.count(key, MAX_TOKEN_ID)
-
-    def text(self, key: str) -> str:
-        return str(self._get(key, "a string", lambda v: isinstance(v, str) and _is_name(v)))
-
-    def texts(self, key: str) -> list[str]:
-        return list(self._get(key, "a list of strings", _list_of(lambda v: isinstance(v, str))))
-
-    def optional_counts(self, key: str) -> list[int | None]:
-        accept = _list_of(lambda v: v is None or (type(v) is int and 0 <= v < 2**32))
-        return list(self._get(key, "a list of sizes and nulls", accept))
-
-    def file(self, key: str) -> AnyPath:
-        """A file in this one's folder, or below it."""
-        if not paths.stays_inside(name := self.text(key)):
-            raise DataError(f"{self.path}: names {name}, which is outside its folder. Restore it.")
-        return self.path.parent / name
-
-    def dtype(self, key: str) -> str:
-        expected = '"uint16" or "uint32"'
-        return str(
-            self._get(key, expected, lambda v: isinstance(v, str) and v in ("uint16", "uint32"))
-        )
-
-    def child(self, key: str) -> "Json":
-        return Json(self.path, self._get(key, "an object", lambda v: isinstance(v, dict)))
-
-    def children(self, key: str) -> list["Json"]:
-        items = self._get(key, "a list", lambda v: isinstance(v, list))
-        return [Json(self.path, item) for item in items]
-
-    def check_total(self, key: str, parts: list["Json"]) -> int:
-        total = sum(part.count(key) for part in parts)
-        if self.count(key) != total:
-            raise DataError(
-                f'{self.path}: "{key}" is {self.count(key):,} but its shards add up to {total:,}. '
-                "Restore the manifest."
-            )
-        return total
-
-
-def _list_of(accept: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and all(map(accept, value))
-
-
-def _is_name(text: str) -> bool:
-    """JSON can hold what no file name does."""
-    return not re.search("[\\0\\ud800-\\udc7f\\udd00-\\udfff]", text)

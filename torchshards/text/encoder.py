@@ -1,4 +1,4 @@
-"""Chunks -> cleaned, filtered and tokenised documents, with a count of all that was left out."""
+"""Cleans, filters and tokenises the documents in chunks, and counts those that are left out."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,8 @@ from torchshards.text.read.chunks import (
 )
 from torchshards.text.read.decoding import BUFFER_BYTES
 from torchshards.text.read.options import MAX_DOCUMENT_BYTES, TextOptions
-from torchshards.text.tokenizers.base import Encoded, Tokenizer
+from torchshards.text.tokenizers.base import Encoded
+from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of, ids_to_add
 from torchshards.tokens.corpus import as_ids
 from torchshards.tokens.formats.base import WIDTHS, dtype_for
 
@@ -31,7 +32,10 @@ COUNTS = ("skipped_empty", "skipped_short", "skipped_filtered", "skipped_malform
 
 
 def bundles(chunks: Iterable[Chunk]) -> Iterator[Bundle]:
-    """Small files travel together."""
+    """Groups small chunks, so that each job for a worker is large enough to be worth sending.
+
+    A task's saved progress counts bundles, so the same chunks must always give the same bundles.
+    """
     held: Bundle = []
     size = 0
     try:
@@ -42,7 +46,7 @@ def bundles(chunks: Iterable[Chunk]) -> Iterator[Bundle]:
                 yield held
                 held, size = [], 0
     except DataError:
-        if held:  # a document limit may be reached before the fault
+        if held:  # These chunks may reach a document limit, which makes the error irrelevant.
             yield held
         raise
     if held:
@@ -61,7 +65,7 @@ class Encoder:
     ) -> "Encoder":
         if tokenizer is None:
             return cls(None, options, dtype or "uint32")
-        tokenizer._markers(options.bos, options.eos)
+        ids_to_add(tokenizer, options.bos, options.eos)  # Refuses an unknown id before any work.
         needed = dtype_for(tokenizer.vocab_size - 1)
         if dtype is not None and WIDTHS[dtype] < WIDTHS[needed]:
             raise DataError(
@@ -71,7 +75,7 @@ class Encoder:
         return cls(tokenizer, options, dtype or needed)
 
     def encode(self, bundle: Bundle, limit: int | None = None) -> tuple[Encoded, Counter[str]]:
-        """With a limit, no record after the last one kept is looked at."""
+        """Returns the documents and the counts. No record after the `limit`th document is read."""
         counts: Counter[str] = Counter()
         documents = self._documents(bundle, counts)
         if limit is None:
@@ -84,17 +88,18 @@ class Encoder:
 
     def _documents(self, bundle: Bundle, counts: Counter[str]) -> Iterator[Any]:
         options = self.options
-        is_plain = self.tokenizer and not (
+        needs_no_cleaning = self.tokenizer and not (
             options.collapse_whitespace or options.min_characters or options.filter
         )
         for chunk in bundle:
             missing, malformed, has_field = None, None, False
-            # A character takes up to four bytes. Readers stop only well past the limit.
+            # Readers let a document that is slightly too large through, so it is measured here.
+            # A character takes at most four bytes, so a small chunk needs no measuring.
             is_large = chunk.size > MAX_DOCUMENT_BYTES // 4
             for number, value in chunk.records(options):
                 if is_large and isinstance(value, str) and is_oversized(value):
                     value = OVERSIZED
-                if is_plain and type(value) is str and value and not value.isspace():
+                if needs_no_cleaning and type(value) is str and value and not value.isspace():
                     has_field = True
                     yield value
                     continue
@@ -107,7 +112,7 @@ class Encoder:
                 has_field = has_field or not isinstance(value, Malformed)
                 if (document := self._clean(chunk, number, value, counts)) is not None:
                     yield document
-            # on_error="skip" is for stray lines. It must not turn a typo into a skipped file.
+            # on_error="skip" is for stray lines. A mistyped text_field must not skip a whole file.
             if missing and not has_field and chunk.first == 1:
                 raise DataError(f"{chunk.place.at(missing[0])}: {missing[1].cause}.")
             is_start = chunk.first == 1 and not chunk.place.start_byte
@@ -118,6 +123,7 @@ class Encoder:
                 )
 
     def _clean(self, chunk: Chunk, number: int, value: Any, counts: Counter[str]) -> Any:
+        """Gives the record's text or ids, or None if the record is left out."""
         options = self.options
         if isinstance(value, str):
             if self.tokenizer is None:
@@ -149,7 +155,7 @@ class Encoder:
         return None
 
     def _check_ids(self, chunk: Chunk, number: int, value: Any) -> Any:
-        # NumPy would pad every string in a list to the length of the longest.
+        # NumPy would pad every string in a list to the longest one, which can exhaust memory.
         if isinstance(value, list | tuple) and {str, bytes, list} & set(map(type, value)):
             return not_a_document(value)
         try:
@@ -174,7 +180,7 @@ class Encoder:
     def _tokenise(self, documents: list[Any], counts: Counter[str]) -> Encoded:
         texts = [document for document in documents if isinstance(document, str)]
         encoded = self._tokenise_texts(texts) if texts else Encoded.join([])
-        if len(texts) < len(documents):  # ids are taken as they are
+        if len(texts) < len(documents):  # Documents that are already ids get no BOS or EOS.
             from_text = iter(encoded.split())
             encoded = Encoded.join(next(from_text) if isinstance(d, str) else d for d in documents)
         keep = encoded.lengths >= max(1, self.options.min_tokens)
@@ -184,11 +190,11 @@ class Encoder:
 
     def _tokenise_texts(self, texts: list[str]) -> Encoded:
         assert self.tokenizer is not None
-        tokens, lengths = self.tokenizer._encode_batch(texts)
+        tokens, lengths = backend_of(self.tokenizer).encode_batch(texts)
         if (highest := int(tokens.max(initial=0))) >= self._id_limit():
             raise self._too_high(f"what {self.tokenizer.name} gave", highest)
         tokens = tokens.astype(self.dtype)
-        before, after = self.tokenizer._markers(self.options.bos, self.options.eos)
+        before, after = ids_to_add(self.tokenizer, self.options.bos, self.options.eos)
         if before is not None:
             tokens, lengths = np.insert(tokens, np.cumsum(lengths) - lengths, before), lengths + 1
         if after is not None:

@@ -25,8 +25,8 @@ from torchshards.text.read import filters
 from torchshards.text.read.inputs import Inputs, SequentialInput, chunks_of, resolve
 from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
-from torchshards.text.tokenizers import load_tokenizer
-from torchshards.text.tokenizers.special import warn_of_choices
+from torchshards.text.tokenizers.load import load_tokenizer
+from torchshards.text.tokenizers.tokenizer import backend_of, warn_of_choices
 from torchshards.tokens.shards import sample_of
 
 _STATE = StateFormat(
@@ -133,7 +133,7 @@ class TextStream(IterableDataset[torch.Tensor]):
         self._run = settings | {
             "inputs": fingerprint.of_json([len(inputs.entries), samples])[:32],
             "tokenizer": fingerprint.of_json(
-                [tokenizer._fingerprint(), tokenizer.bos_id, tokenizer.eos_id]
+                [backend_of(tokenizer).fingerprint(), tokenizer.bos_id, tokenizer.eos_id]
             )[:32],
             "options": fingerprint.of_json(encoder.options.identity())[:32],
         }
@@ -330,7 +330,7 @@ class TextStream(IterableDataset[torch.Tensor]):
         """Yields (bundle, offset, row) for each row from `start` on. The row starts there."""
         encoder, length = self._encoder, self._settings["seq_len"]
         assert encoder.tokenizer is not None
-        encoder.tokenizer._prepare_for_bulk()
+        backend_of(encoder.tokenizer).prepare_for_bulk()
         entries = self._shuffled(self._inputs.entries, start.epoch)
         chunks = (chunk for entry in entries for chunk in chunks_of(entry, encoder.options))
         own = islice(bundles(until_stopped(chunks)), worker + start.bundle * workers, None, workers)

@@ -1,4 +1,4 @@
-"""Building a compact vocabulary from sample text."""
+"""Builds a compact vocabulary from sample text."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torchshards.common.errors import DataError
 from torchshards.text.encoder import Encoder, bundles
 from torchshards.text.read.inputs import chunks_of, resolve
 from torchshards.text.read.options import TextOptions
-from torchshards.text.tokenizers import load_gpt2
-from torchshards.text.tokenizers.compact import LARGEST, SMALLEST, CompactVocabulary
+from torchshards.text.tokenizers.compact import LARGEST, SMALLEST, CompactVocabulary, from_samples
+from torchshards.text.tokenizers.huggingface import load_gpt2
 from torchshards.text.workers import Workers
 
 
@@ -26,8 +26,8 @@ def build_vocabulary(
     found, gpt2 = resolve(inputs, options), load_gpt2()
     workers = Workers(Encoder.of(gpt2, options), 1)
     workers.start()
-    chunks = (chunk for source in found.entries for chunk in chunks_of(source, options))
+    chunks = (chunk for entry in found.entries for chunk in chunks_of(entry, options))
     samples = [encoded.tokens for encoded, _ in workers.encode(bundles(chunks), limit)]
     if not any(map(len, samples)):
         raise DataError(f"{found.name}: gave no documents. Check text_field= and any filter.")
-    return CompactVocabulary._build(samples, size, gpt2, load_gpt2)
+    return from_samples(samples, size, gpt2)

@@ -1,4 +1,4 @@
-"""Encoding bundles on all cores of one machine, with the results in order."""
+"""Encodes bundles of chunks on all cores of one machine, and gives the results in order."""
 
 import multiprocessing
 import os
@@ -13,18 +13,23 @@ from concurrent.futures.process import BrokenProcessPool
 from torchshards.common.errors import DataError
 from torchshards.text.encoder import Bundle, Encoder
 from torchshards.text.tokenizers.base import Encoded
+from torchshards.text.tokenizers.tokenizer import backend_of
 
 Result = tuple[Encoded, Counter[str]]
 
-_encoder: Encoder  # set in each worker
+_encoder: Encoder  # Each worker process sets this when it starts.
 
 
 class Workers:
-    """Forked processes: they start at once, need no `__main__` guard, and take the tokenizer and
-    the filter as they are, picklable or not. With a count of 1, the caller does the work."""
+    """A pool of tokenising processes. With a count of 1, the calling thread does the work.
+
+    The processes are forked. They therefore start at once, need no `__main__` guard, and inherit
+    the tokenizer and the filter even if those cannot be pickled.
+    """
 
     def __init__(self, encoder: Encoder, count: int) -> None:
         self.encoder = encoder
+        # A daemon process, such as a DataLoader worker, may not have children.
         self.count = 1 if multiprocessing.current_process().daemon else count
         self.stopping = False
         self._pool: ProcessPoolExecutor | None = None
@@ -32,13 +37,13 @@ class Workers:
     def start(self) -> None:
         """Call before starting any thread that could hold a lock across the fork."""
         if self.encoder.tokenizer:
-            self.encoder.tokenizer._prepare_for_bulk()
+            backend_of(self.encoder.tokenizer).prepare_for_bulk()
         if self.count > 1 and self._pool is None:
             context = multiprocessing.get_context("fork")
             self._pool = ProcessPoolExecutor(
                 self.count, context, _set_up, (self.encoder, os.getpid())
             )
-            self._pool.submit(int).result()  # the first job forks them all
+            self._pool.submit(int).result()  # The first job makes the pool fork every worker.
 
     def close(self) -> None:
         self.stopping = True
@@ -46,7 +51,10 @@ class Workers:
             self._pool.shutdown(cancel_futures=True)
 
     def encode(self, bundles: Iterable[Bundle], limit: int | None = None) -> Iterator[Result]:
-        """Stops after `limit` documents. Nothing past them is counted, or raises."""
+        """Stops after `limit` documents. A record after those is not counted and raises no error.
+
+        Workers do not know the limit, so the bundle that reaches it is encoded again here.
+        """
         if limit == 0:
             return
         for bundle, future in self._submitted(bundles):
@@ -82,7 +90,7 @@ class Workers:
                 if len(waiting) > 2 * self.count:
                     yield waiting.popleft()
         except DataError:
-            yield from waiting  # an earlier fault, or the limit, comes first
+            yield from waiting  # One of these may hold an earlier error, or reach the limit.
             raise
         yield from waiting
 
@@ -90,8 +98,9 @@ class Workers:
 def _set_up(encoder: Encoder, parent: int) -> None:
     global _encoder
     _encoder = encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not the trainer's checkpoint handler
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    # A trainer's handler that saves a checkpoint on SIGTERM must not run in a worker.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def exit_with_parent() -> None:
         while os.getppid() == parent:

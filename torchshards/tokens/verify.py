@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from torchshards.common import machine
 from torchshards.common.errors import DataError
-from torchshards.storage.reading import AnyPath, Json, unreadable
+from torchshards.storage.reading import AnyPath, unreadable
 from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.formats import prepared
 
@@ -30,9 +30,10 @@ def find_faults(
         if manifest := description._details.manifest and prepared.load_manifest(
             description._details.manifest
         ):
+            dtype = prepared.contents_of(manifest).dtype
             jobs += [
-                partial(_check_own, entry, manifest, vocab_size or description.vocab_size, on_bytes)
-                for entry in prepared.file_entries(manifest)
+                partial(_check_own, file, dtype, vocab_size or description.vocab_size, on_bytes)
+                for file in prepared.listed_files(manifest)
             ]
         jobs += [partial(_check_file, *known) for known in description._details.checksums or ()]
     with ThreadPoolExecutor(machine.usable_cpus()) as pool:
@@ -47,21 +48,21 @@ def find_faults(
 
 
 def _check_own(
-    entry: Json, manifest: Json, vocab_size: int | None, on_bytes: Callable[[int], object]
+    file: prepared.ListedFile, dtype: str, vocab_size: int | None, on_bytes: Callable[[int], object]
 ) -> Iterator[str]:
-    path, position, fault = prepared.file_of(entry), 0, None
+    path, position, fault = file.path, 0, None
 
     def check_ids(block: bytes) -> Iterator[str]:
         nonlocal position, fault
         if path.suffix == ".bin":
-            tokens = np.frombuffer(block, manifest.dtype("dtype"))
+            tokens = np.frombuffer(block, dtype)
             if not fault and (fault := _first_too_high(path, tokens, position, vocab_size)):
                 yield fault
             position += len(tokens)
             on_bytes(len(block))
 
     mismatch = "is not the manifest's. Restore it, or prepare --force"
-    return _check_file(path, "sha256", entry.text("sha256"), mismatch, check_ids)
+    return _check_file(path, "sha256", file.sha256, mismatch, check_ids)
 
 
 def _check_file(

@@ -3,11 +3,13 @@
 import errno
 import functools
 import gc
+import json
 import multiprocessing.connection
 import os
 import pickle
 import shutil
 import signal
+import struct
 import sys
 import time
 from contextlib import ExitStack, redirect_stderr
@@ -80,7 +82,7 @@ def test_a_settled_file_is_not_even_read_again_until_it_changes(source, out, mon
     time.sleep(0.02)
     prepare(source, out)
     with monkeypatch.context() as patched:
-        patched.setattr(digests, "hash_blocks", None)
+        patched.setattr(digests, "hash_sections", None)
         prepare(source, out)
     status = source.stat()
     source.write_text(source.read_text().replace("Text", "Next"))
@@ -329,7 +331,7 @@ def test_a_worker_that_dies_is_reported(tmp_path, out):
 ON_RAY = """
 import os, pathlib, signal, sys
 import ray, torchshards as ts
-from torchshards.text import plan
+from torchshards.text.prepare import plan
 plan._SMALLEST_TASK = 1
 folder = pathlib.Path(sys.argv[1])
 def keep(text):
@@ -374,6 +376,46 @@ def test_without_a_ray_cluster_this_machine_does_the_work(source, out, monkeypat
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=bool, init=find_nothing))
     with pytest.warns(UserWarning, match="no Ray cluster"):
         assert texts_of(prepare(source, out, engine="ray")) == TEXTS
+
+
+# The first release saved this progress when it was stopped after its first shard.
+RELEASED_PROGRESS = {
+    "key": "510c19355be19feaec280a0f242cbb11",
+    "shards": [
+        {
+            "num_tokens": 8,
+            "num_documents": 2,
+            "tokens": {
+                "path": "shard-00000-000-4a71c341cb87c815.uint16.bin",
+                "sha256": "4a71c341cb87c81550acce3af3f174a5c24cab79f8fa958d0289c2f1388841ca",
+            },
+            "ends": {
+                "path": "shard-00000-000-9e54f85a3a0cf726.ends",
+                "sha256": "9e54f85a3a0cf72632f4099451c1b64049fd4a1c6f7e36825a199677252f54f7",
+            },
+        }
+    ],
+    "summary": {},
+    "bundle": 0,
+    "documents": 2,
+}
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_the_first_releases_progress_is_resumed_unless_it_is_damaged(tmp_path, out, is_damaged):
+    source = tmp_path / "a.jsonl"
+    source.write_text("".join(f'{{"text": "{text}"}}\n' for text in ["one", "", "two", "six"]))
+    (out / ".torchshards/tasks").mkdir(parents=True)
+    progress = RELEASED_PROGRESS | ({"documents": "2"} if is_damaged else {})
+    (out / f".torchshards/tasks/{progress['key']}.json").write_text(json.dumps(progress))
+    tokens, ends = (out / progress["shards"][0][kind]["path"] for kind in ("tokens", "ends"))
+    tokens.write_bytes(struct.pack("<8H", *b"one", 256, *b"two", 256))
+    ends.write_bytes(struct.pack("<2Q", 4, 8))
+    os.utime(tokens, (0, 0))
+    corpus = prepare(source, out, shard_size=8)
+    assert (texts_of(corpus), corpus.summary["skipped_empty"]) == (["one", "two", "six"], 1)
+    was_written_again = tokens.stat().st_mtime > 0
+    assert was_written_again == is_damaged
 
 
 def test_a_script_that_prepares_and_appends_can_run_again(source, out, encoded):

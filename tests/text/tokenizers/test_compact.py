@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import torchshards as ts
 from torchshards.text.tokenizers import hub
+from torchshards.text.tokenizers.tokenizer import backend_of
 
 from support import DATA, documents_of
 
@@ -69,7 +70,7 @@ def test_prepared_stories_begin_as_the_cached_rows_do(tmp_path, monkeypatch, pre
 
 @given(st.lists(st.text(), max_size=4))
 def test_any_text_round_trips_alone_and_in_bulk(small, texts):
-    together = [ids.tolist() for ids in small._encode_batch(texts).split()]
+    together = [ids.tolist() for ids in backend_of(small).encode_batch(texts).split()]
     assert together == [small.encode(text) for text in texts]
     assert list(map(small.decode, together)) == texts
 

@@ -8,13 +8,14 @@ import pytest
 import torchshards as ts
 from torchshards.text.tokenizers.base import Encoded
 from torchshards.text.tokenizers.fast import accelerate
+from torchshards.text.tokenizers.tokenizer import backend_of
 
 from support.tokenizer_files import added, hub_file, write_ranks
 
 
 def in_bulk(tokenizer, texts):
-    tokenizer._prepare_for_bulk()
-    return [ids.tolist() for ids in tokenizer._encode_batch(texts).split()]
+    backend_of(tokenizer).prepare_for_bulk()
+    return [ids.tolist() for ids in backend_of(tokenizer).encode_batch(texts).split()]
 
 
 def test_new_combining_marks_under_nfc_give_the_same_ids():
@@ -23,7 +24,7 @@ def test_new_combining_marks_under_nfc_give_the_same_ids():
     texts = [f"{base}{a}{b}" for base in "ae\xe9" for a in marks for b in marks]
     expected = list(map(tokenizer.encode, texts))
     assert in_bulk(tokenizer, texts) == expected
-    assert tokenizer._bulk != tokenizer._encode_exactly
+    assert backend_of(tokenizer).bulk_encode != backend_of(tokenizer).reference_encode
 
 
 @pytest.mark.parametrize(("flag", "others"), [("lstrip", 0), ("single_word", 300)])

@@ -1,12 +1,12 @@
 """Corpora that the first release prepared: right ones stay finished, and wrong ones do not."""
 
-import pickle
 import shutil
 
 import pytest
 
 import torchshards as ts
 from torchshards.text.tokenizers.corrections import still_valid
+from torchshards.text.tokenizers.tokenizer import backend_of
 from torchshards.tokens.formats.prepared import load_manifest
 
 from support import DATA, documents_of, no_warnings_shown, snapshot
@@ -45,8 +45,8 @@ def copy_of(name, tmp_path):
 def test_a_right_corpus_is_neither_rebuilt_nor_doubled(tmp_path, name):
     folder = copy_of(name, tmp_path)
     assert prepare_again(name, folder) == [CALLS[name][3]]
-    before = load_manifest(FROZEN / "corpora" / name).raw
-    assert load_manifest(folder).raw["tasks"] == before["tasks"]
+    before = load_manifest(FROZEN / "corpora" / name).content
+    assert load_manifest(folder).content["tasks"] == before["tasks"]
     if name in ("typed", "ranks", "untyped-plain"):
         assert snapshot(folder, hidden=False) == snapshot(FROZEN / "corpora" / name)
     assert prepare_again(name, folder, append=True) == [CALLS[name][3]]
@@ -64,9 +64,9 @@ def test_a_wrong_corpus_is_rebuilt_and_not_appended_to(tmp_path, name):
 @pytest.mark.parametrize("name", CALLS)
 def test_only_a_right_corpus_keeps_its_recipe(name):
     manifest, tokenizer = load_manifest(FROZEN / "corpora" / name), tokenizer_for(name)
-    saved = manifest.raw["recipe"]
+    saved = manifest.content["recipe"]
     recipe = saved | {"bos_id": tokenizer.bos_id, "eos_id": tokenizer.eos_id}
-    recipe["tokenizer"] = tokenizer._fingerprint()
+    recipe["tokenizer"] = backend_of(tokenizer).fingerprint()
     assert (recipe | still_valid(tokenizer, recipe, manifest) == saved) == (name not in WRONG)
 
 
@@ -82,34 +82,8 @@ def test_a_stored_tokenizer_loads_with_the_ids_of_its_corpus(name):
 
 
 def test_gpt2_keeps_its_fingerprints(gpt2):
-    assert gpt2._fingerprint().startswith("8414cab9")
-    assert ts.load_tokenizer("tiktoken:gpt2")._fingerprint().startswith("0078cc90")
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "class_name", "state"),
-    [
-        (
-            "typed",
-            "huggingface",
-            "HuggingFaceTokenizer",
-            "name _definition _ids vocab_size bos_id eos_id pad_id",
-        ),
-        (
-            "ranks",
-            "tiktoken",
-            "TiktokenTokenizer",
-            "name _ranks _pattern _specials vocab_size bos_id eos_id",
-        ),
-    ],
-)
-def test_the_names_that_reach_a_corpus_are_these(name, kind, class_name, state):
-    """The kind is in the manifest. The rest is in the hash of a filter that uses the tokenizer."""
-    tokenizer = tokenizer_for(name)
-    ids = tokenizer.encode("ab")
-    assert (tokenizer._kind, type(tokenizer).__qualname__) == (kind, class_name)
-    assert list(tokenizer.__getstate__()) == state.split()
-    assert pickle.loads(pickle.dumps(tokenizer)).encode("ab") == ids
+    assert backend_of(gpt2).fingerprint().startswith("8414cab9")
+    assert backend_of(ts.load_tokenizer("tiktoken:gpt2")).fingerprint().startswith("0078cc90")
 
 
 def test_an_append_never_lowers_vocab_size(tmp_path):

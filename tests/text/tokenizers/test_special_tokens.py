@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import torchshards as ts
-from torchshards.text.tokenizers.special import warn_of_choices
+from torchshards.text.tokenizers.tokenizer import backend_of, warn_of_choices
 
 from support import documents_of
 from support.tokenizer_files import (
@@ -103,7 +103,7 @@ def test_gemmas_file_alone_ends_with_eos_and_not_the_html_tag(tmp_path, tags_are
 def test_an_eos_that_only_the_config_defines_is_used_and_stored(tmp_path, gpt2):
     folder = tmp_path / "tokenizer"
     folder.mkdir()
-    (folder / "tokenizer.json").write_bytes(gpt2._stored())
+    (folder / "tokenizer.json").write_bytes(backend_of(gpt2).stored_file())
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<|eod|>",
@@ -113,7 +113,7 @@ def test_an_eos_that_only_the_config_defines_is_used_and_stored(tmp_path, gpt2):
     assert prepared(tmp_path, folder, "a<|eod|>") == [[*gpt2.encode("a<|eod|>"), 50257]]
     stored = ts.load_tokenizer(tmp_path / "out")
     assert (stored.decode([64, 50257]), stored.vocab_size) == ("a<|eod|>", 50258)
-    assert stored._fingerprint() == ts.load_tokenizer(folder)._fingerprint()
+    assert backend_of(stored).fingerprint() == backend_of(ts.load_tokenizer(folder)).fingerprint()
     if reference := by_transformers(folder):
         assert reference.eos_token_id == 50257
 

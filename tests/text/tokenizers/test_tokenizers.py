@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import pickle
 import sys
 
@@ -14,7 +13,8 @@ from hypothesis import strategies as st
 from tiktoken_ext import openai_public
 
 import torchshards as ts
-from torchshards.text.tokenizers import hub, ranks
+from torchshards.text.tokenizers import hub, tiktoken_encodings
+from torchshards.text.tokenizers.tokenizer import backend_of
 
 from support import documents_of, sample_texts
 
@@ -47,8 +47,10 @@ def oracle(gpt2):
 @pytest.fixture(scope="module", params=["gpt2", "tiktoken:gpt2"])
 def in_bulk(request, gpt2):
     tokenizer = ts.load_tokenizer(request.param)
-    tokenizer._prepare_for_bulk()
-    assert tokenizer._bulk != tokenizer._encode_exactly  # gigatoken is at work
+    backend_of(tokenizer).prepare_for_bulk()
+    assert (
+        backend_of(tokenizer).bulk_encode != backend_of(tokenizer).reference_encode
+    )  # gigatoken is at work
     return tokenizer
 
 
@@ -61,7 +63,7 @@ def test_gpt2_gives_tiktokens_ids_and_round_trips(gpt2, oracle, text):
 
 @given(st.lists(st.text(), max_size=5))
 def test_the_fast_engine_gives_the_same_ids(in_bulk, oracle, texts):
-    found = in_bulk._encode_batch(texts + AWKWARD).split()
+    found = backend_of(in_bulk).encode_batch(texts + AWKWARD).split()
     assert [ids.tolist() for ids in found] == list(map(oracle.encode_ordinary, texts + AWKWARD))
 
 
@@ -171,12 +173,12 @@ def test_a_rank_file_needs_its_pattern_unless_its_name_gives_it(tmp_path):
     ) == [49, 50, 51, 52, 100257]
 
 
-@pytest.mark.parametrize("name", ranks.SCHEMES)
+@pytest.mark.parametrize("name", tiktoken_encodings.PUBLISHED)
 def test_named_encodings_and_our_table_agree_with_tiktokens_definitions(monkeypatch, name):
     single_bytes = {bytes([byte]): byte for byte in range(256)}
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *args, **kwargs: single_bytes)
     definition = getattr(openai_public, name)() | {"explicit_n_vocab": None}
-    assert ranks.SCHEMES[name][:2] == (
+    assert tiktoken_encodings.PUBLISHED[name][:2] == (
         definition["pat_str"],
         definition["special_tokens"]["<|endoftext|>"],
     )
@@ -184,7 +186,7 @@ def test_named_encodings_and_our_table_agree_with_tiktokens_definitions(monkeypa
         monkeypatch.setattr(tiktoken, "get_encoding", lambda name: tiktoken.Encoding(**definition))
         assert ts.load_tokenizer(f"tiktoken:{name}").encode("a", eos=True) == [
             97,
-            ranks.SCHEMES[name].eos_id,
+            tiktoken_encodings.PUBLISHED[name].eos_id,
         ]
 
 
@@ -217,11 +219,3 @@ def test_special_pieces_of_a_unigram_model_stay_text(tmp_path):
     tokenizer = ts.load_tokenizer(tmp_path)
     assert tokenizer.encode("a</s>", eos=True) == [2, 3, 4, 5, 6, 1]
     assert tokenizer.decode([1]) == "</s>"
-
-
-def test_the_short_cut_finds_the_file_that_the_hubs_library_does(gpt2):
-    if "HF_HUB_CACHE" in os.environ or "HUGGINGFACE_HUB_CACHE" in os.environ:
-        pytest.skip("the short cut leaves other cache folders to the library")
-    expected = huggingface_hub.try_to_load_from_cache(hub.GPT2, "tokenizer.json")
-    assert str(hub._in_default_cache(hub.GPT2, "tokenizer.json")) == expected
-    assert hub._in_default_cache(hub.GPT2, "missing.json") is None

@@ -1,4 +1,4 @@
-"""Hashes of input files' content, remembered so that an unchanged file is read only once."""
+"""Hashes the content of input files, and saves the hashes so that a file is not read twice."""
 
 import hashlib
 import json
@@ -11,16 +11,19 @@ from torchshards.storage.reading import unreadable
 from torchshards.storage.remote.path import AnyPath, RemotePath
 from torchshards.text.prepare.folder import is_in_hub_repository
 
-Block = tuple[Path, int]  # a file and an offset
-MapJobs = Callable[[Callable[[list[Block]], list[bytes]], list[list[Block]]], Iterable[list[bytes]]]
+# A file is hashed in sections, so that one huge file keeps every core busy.
+Section = tuple[Path, int]  # A file, and the offset at which the section starts.
+Job = list[Section]
+MapJobs = Callable[[Callable[[Job], list[bytes]], list[Job]], Iterable[list[bytes]]]
 
-_BLOCK_BYTES = 16 << 20  # hashed apart, so that one huge file keeps every core busy
-_JOB_BLOCKS = 256
+_SECTION_BYTES = 16 << 20  # Stored digests depend on this size, so it must not change.
+_SECTIONS_PER_JOB = 256
 # A file written within one tick of its timestamp could change again and keep that timestamp.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
 
 def stamp_of(path: AnyPath) -> list[int]:
+    """The file's size, and then other numbers that change whenever its content does."""
     try:
         if isinstance(path, RemotePath):
             return [path.stat().st_size, int(path.version, 16)]
@@ -30,11 +33,11 @@ def stamp_of(path: AnyPath) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns]
 
 
-def hash_blocks(blocks: list[Block]) -> list[bytes]:
+def hash_sections(sections: list[Section]) -> list[bytes]:
     digests = []
     buffer = memoryview(bytearray(1 << 18))
-    for path, offset in blocks:
-        digest, left = hashlib.sha256(), _BLOCK_BYTES
+    for path, offset in sections:
+        digest, left = hashlib.sha256(), _SECTION_BYTES
         try:
             with path.open("rb", buffering=0) as file:
                 file.seek(offset)
@@ -52,14 +55,14 @@ def _of_address(path: RemotePath) -> str:
 
 
 class Digests:
-    def __init__(self, memory: Path) -> None:
-        self._memory = memory
+    def __init__(self, saved_at: Path) -> None:
+        self._saved_at = saved_at
         self._stamps: dict[AnyPath, list[int]] = {}
         self._digests: dict[AnyPath, str] = {}
         try:
-            self._remembered = dict(json.loads(memory.read_bytes()))
-        except (OSError, ValueError, TypeError):  # the files are then hashed again
-            self._remembered = {}
+            self._saved = dict(json.loads(saved_at.read_bytes()))
+        except (OSError, ValueError, TypeError):  # The files are then hashed again.
+            self._saved = {}
 
     def stamp(self, path: AnyPath) -> list[int]:
         if path not in self._stamps:
@@ -73,15 +76,16 @@ class Digests:
         return self._digests[path]
 
     def former(self, path: AnyPath) -> str:
-        """The digest that the first release stored, which for the hub changed at every commit."""
+        """The digest that the first release stored. For a hub file, it changed at every commit."""
         return _of_address(path) if isinstance(path, RemotePath) else self[path]
 
-    def compute(self, files: Iterable[AnyPath], map_jobs: MapJobs, remember: bool) -> None:
+    def compute(self, files: Iterable[AnyPath], map_jobs: MapJobs, save: bool) -> None:
         unknown = []
         for path in dict.fromkeys(file for file in files if file not in self._digests):
-            *stamp, digest = self._remembered.get(str(path), [None])
-            if isinstance(path, RemotePath):  # by the server's word, so it is downloaded only once
-                # The hub's versions are hashes of the content. Others may be only a time.
+            *stamp, digest = self._saved.get(str(path), [None])
+            if isinstance(path, RemotePath):
+                # The server's version stands for the content, so the file is downloaded only once.
+                # The hub's versions are hashes. Others may be a time, and need the address too.
                 is_content = is_in_hub_repository(path)
                 self._digests[path] = path.version if is_content else _of_address(path)
             elif stamp == self.stamp(path):
@@ -91,26 +95,26 @@ class Digests:
         if not unknown:
             return
         settled_before = time.time_ns() - _SETTLED_NANOSECONDS
-        hashed = (d for job in map_jobs(hash_blocks, list(self._jobs(unknown))) for d in job)
+        hashed = (d for job in map_jobs(hash_sections, list(self._jobs(unknown))) for d in job)
         for path in unknown:
-            blocks = b"".join(next(hashed) for _ in self._offsets(path))
-            self._digests[path] = hashlib.sha256(blocks).hexdigest()
+            sections = b"".join(next(hashed) for _ in self._offsets(path))
+            self._digests[path] = hashlib.sha256(sections).hexdigest()
             if self._stamps[path][-1] < settled_before:
-                self._remembered[str(path)] = [*self._stamps[path], self._digests[path]]
-        if remember:
-            write_atomically(self._memory, json.dumps(self._remembered).encode())
+                self._saved[str(path)] = [*self._stamps[path], self._digests[path]]
+        if save:
+            write_atomically(self._saved_at, json.dumps(self._saved).encode())
 
     def _offsets(self, path: AnyPath) -> range:
-        return range(0, self.size(path), _BLOCK_BYTES)
+        return range(0, self.size(path), _SECTION_BYTES)
 
-    def _jobs(self, files: list[Path]) -> Iterator[list[Block]]:
-        job: list[Block] = []
+    def _jobs(self, files: list[Path]) -> Iterator[Job]:
+        job: Job = []
         size = 0
         for path in files:
             for offset in self._offsets(path):
                 job.append((path, offset))
-                size += min(_BLOCK_BYTES, self.size(path) - offset)
-                if size >= _BLOCK_BYTES or len(job) == _JOB_BLOCKS:
+                size += min(_SECTION_BYTES, self.size(path) - offset)
+                if size >= _SECTION_BYTES or len(job) == _SECTIONS_PER_JOB:
                     yield job
                     job, size = [], 0
         if job:

@@ -1,4 +1,4 @@
-"""Where tasks run: on this machine, or on a Ray cluster. The tasks are the same."""
+"""Engines run tasks, on this machine or on a Ray cluster. Both write the same bytes."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -8,22 +8,23 @@ from typing import Any, Protocol
 from torchshards.common import extras, machine
 from torchshards.common.errors import DataError, warn
 from torchshards.text.encoder import Encoder
-from torchshards.text.prepare.folder import Entry, Folder, RemoteFolder
+from torchshards.text.prepare.entries import TaskResult
+from torchshards.text.prepare.folder import Folder, RemoteFolder
 from torchshards.text.prepare.tasks import Task, run_task
 from torchshards.text.read.decoding import BUFFER_BYTES
 from torchshards.text.workers import Workers
 
 OnBytes = Callable[[int], object]
 _RETRIES = 5
-_WORKERS_PER_TASK = 4  # one task's reading and decompressing feeds about this many
+_WORKERS_PER_TASK = 4  # One task reads and decompresses fast enough for about this many workers.
 
 
 class Engine(Protocol):
-    def width(self) -> int:
-        """How many tasks to have under way."""
+    def concurrency(self) -> int:
+        """How many tasks should be running or queued at a time."""
 
     def map(self, function: Callable[[Any], Any], jobs: list[Any]) -> Iterable[Any]: ...
-    def submit(self, task: Task, folder: Folder, on_bytes: OnBytes) -> Future[Entry]: ...
+    def submit(self, task: Task, folder: Folder, on_bytes: OnBytes) -> Future[TaskResult]: ...
     def close(self) -> None: ...
 
 
@@ -36,22 +37,22 @@ def make_engine(
         except ConnectionError:
             if os.environ.get("RAY_ADDRESS"):
                 raise
-            # Not ray.init(): that opens ports, and one machine gains nothing from it.
+            # Starting a local Ray would open ports, and is no faster on one machine.
             warn("no Ray cluster was found (see RAY_ADDRESS), so this machine does the work.")
     return LocalEngine(encoder, workers or machine.usable_cpus(), total_bytes)
 
 
 class LocalEngine:
-    """Tasks read and write on threads, which share one set of tokenising processes."""
+    """Each task reads and writes on its own thread. All share one pool of tokenising processes."""
 
     def __init__(self, encoder: Encoder, workers: int, total_bytes: int | None) -> None:
         self._cpus = workers
-        # Compressed text is several times its size, and a worker is cheap to fork.
+        # Small inputs get fewer workers. The estimate is generous, since they may be compressed.
         useful = workers if total_bytes is None else 1 + total_bytes // (BUFFER_BYTES // 4)
         self._workers = Workers(encoder, min(workers, useful))
-        self._threads = ThreadPoolExecutor(self.width())
+        self._threads = ThreadPoolExecutor(self.concurrency())
 
-    def width(self) -> int:
+    def concurrency(self) -> int:
         return 1 if self._workers.count == 1 else 1 + -(-self._workers.count // _WORKERS_PER_TASK)
 
     def map(self, function: Callable[[Any], Any], jobs: list[Any]) -> Iterable[Any]:
@@ -61,7 +62,7 @@ class LocalEngine:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def submit(self, task: Task, folder: Folder, on_bytes: OnBytes) -> Future[Entry]:
+    def submit(self, task: Task, folder: Folder, on_bytes: OnBytes) -> Future[TaskResult]:
         self._workers.start()
         return self._threads.submit(run_task, task, folder, self._workers, on_bytes)
 
@@ -84,8 +85,8 @@ class RayEngine:
         self._shared_encoder: Any = None
         self._running: list[Any] = []
 
-    def width(self) -> int:
-        """Twice the CPUs, so that there is a queue for an autoscaler to see."""
+    def concurrency(self) -> int:
+        """Twice the number of CPUs, so that an autoscaler sees a queue."""
         return self._limit or 2 * max(1, int(self._ray.cluster_resources().get("CPU", 1)))
 
     def map(self, function: Callable[[Any], Any], jobs: list[Any]) -> Iterable[Any]:
@@ -99,12 +100,12 @@ class RayEngine:
                     raise outcome
                 yield outcome
 
-    def submit(self, task: Task, folder: Folder, on_bytes: OnBytes) -> Future[Entry]:
+    def submit(self, task: Task, folder: Folder, on_bytes: OnBytes) -> Future[TaskResult]:
         ray = self._ray
         self._shared_encoder = self._shared_encoder or ray.put(self._encoder)
         remote = ray.remote(max_retries=_RETRIES, retry_exceptions=[OSError])(_call)
         self._running.append(remote.remote(_run_on_ray, task, folder, self._shared_encoder))
-        result: Future[Entry] = Future()
+        result: Future[TaskResult] = Future()
 
         def pass_on(finished: Future[Any]) -> None:
             outcome = finished.exception() or finished.result()
@@ -130,14 +131,14 @@ class RayEngine:
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Bad data is returned, so that it reaches the user as it is and not inside Ray's traceback."""
+    """Returns a DataError instead of raising it, so that Ray does not wrap it in a traceback."""
     try:
         return function(*arguments)
     except DataError as error:
         return error
 
 
-def _run_on_ray(task: Task, folder: Folder, encoder: Encoder) -> Entry:
+def _run_on_ray(task: Task, folder: Folder, encoder: Encoder) -> TaskResult:
     if isinstance(folder, RemoteFolder):
         folder.create()
     elif not folder.work.is_dir():

@@ -1,7 +1,7 @@
-"""The output folder: which files in it are ours, which work is done, and the commit.
+"""The output folder: which files in it are ours, which work is done, and how it is committed.
 
 Every file but the manifest is named after its content, so a build never overwrites what a reader
-has open, and replacing the manifest is the one step that makes a new corpus visible.
+has open. Replacing the manifest is the one step that makes a new corpus visible.
 """
 
 import hashlib
@@ -11,40 +11,43 @@ from pathlib import Path
 from typing import Any
 
 from torchshards.common.errors import DataError
+from torchshards.storage import json_files
 from torchshards.storage.atomic import PendingFile, remove_abandoned, write_atomically
+from torchshards.storage.json_files import JsonFile
 from torchshards.storage.lock import if_unused
-from torchshards.storage.reading import Json, exists, is_folder, size_of
+from torchshards.storage.reading import exists, is_folder, size_of
 from torchshards.storage.remote.path import AnyPath, RemotePath
+from torchshards.text.prepare.entries import TaskProgress, TaskResult
 from torchshards.tokens.formats import prepared
-
-Entry = dict[str, Any]
+from torchshards.tokens.formats.prepared import FileEntry, ShardEntry
 
 
 @dataclass(frozen=True)
 class Folder:
     path: AnyPath
-    work: Path
+    work: Path  # A local folder for the lock, the saved progress and unfinished files.
 
     @property
     def _written(self) -> Path:
-        """An empty file for each file of ours. Only those are ever deleted."""
+        """Holds an empty file named after each file that we wrote. No other is ever deleted."""
         return self.work / "written"
 
     @property
-    def _ledger(self) -> Path:
+    def _progress(self) -> Path:
+        """Holds a file for each task that has finished a shard since the last commit."""
         return self.work / "tasks"
 
     def create(self) -> None:
-        self.manifest()
-        for folder in (self._written, self._ledger):
+        self.manifest()  # This refuses another tool's folder before anything is made in it.
+        for folder in (self._written, self._progress):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def manifest(self) -> Json | None:
+    def manifest(self) -> JsonFile | None:
         if exists(self.path) and not is_folder(self.path):
             raise DataError(f"{self.path}: is a file. Give a folder for the output.")
         manifest = prepared.load_manifest(self.path) if exists(self.path) else None
         if manifest is None and exists(self.path / prepared.MANIFEST):
-            if manifest := prepared.load_manifest(self.path):  # committed just now
+            if manifest := prepared.load_manifest(self.path):  # Another process just wrote it.
                 return manifest
             raise DataError(
                 f"{self.path / prepared.MANIFEST}: was not written by torchshards, and would be "
@@ -53,14 +56,15 @@ class Folder:
         return manifest
 
     def check_manifest_was_not_lost(self) -> None:
-        """Else an append would start a new corpus here, and delete the shards of the old one.
+        """Keeps an append from starting a new corpus here and deleting the old one's shards.
 
-        A build that was killed during its commit also leaves a copy, but with its ledger.
+        A build that was killed during its commit also leaves a snapshot and no manifest. Its saved
+        progress tells the two cases apart.
         """
-        copies = list(self.work.parent.glob(".manifest-*.json"))
+        snapshots = list(self.work.parent.glob(".manifest-*.json"))
         has_shards = any(self.work.parent.glob("shard-*"))
-        if copies and has_shards and not any(self._ledger.iterdir()):
-            newest = max(copies, key=lambda copy: copy.stat().st_mtime_ns)
+        if snapshots and has_shards and not any(self._progress.iterdir()):
+            newest = max(snapshots, key=lambda snapshot: snapshot.stat().st_mtime_ns)
             raise DataError(
                 f"{self.path}: held a corpus, but its {prepared.MANIFEST} is gone. To go on with "
                 f"it, copy {newest.name} to that name. To start again, delete the folder."
@@ -69,16 +73,16 @@ class Folder:
     def new_file(self) -> PendingFile:
         return PendingFile(self.work)
 
-    def add(self, pending: PendingFile, stem: str, suffix: str) -> Entry:
-        name = f"{stem}-{pending.sha256[:16]}{suffix}"
-        (self._written / name).touch()
-        self._put(pending, name)
-        return {"path": name, "sha256": pending.sha256}
+    def add(self, pending: PendingFile, stem: str, suffix: str) -> FileEntry:
+        entry = file_entry(stem, pending.sha256, suffix)
+        (self._written / entry["path"]).touch()
+        self._put(pending, entry["path"])
+        return entry
 
     def _put(self, pending: PendingFile, name: str) -> None:
         pending.commit(self.work.parent / name)
 
-    def add_bytes(self, data: bytes, stem: str, suffix: str) -> Entry:
+    def add_bytes(self, data: bytes, stem: str, suffix: str) -> FileEntry:
         pending = self.new_file()
         try:
             pending.write(data)
@@ -86,50 +90,55 @@ class Folder:
         finally:
             pending.discard()
 
-    def holds(self, shard: Entry, width: int) -> bool:
-        sizes = {"tokens": shard["num_tokens"] * width, "ends": shard["num_documents"] * 8}
-        files = {self.path / shard[kind]["path"]: size for kind, size in sizes.items()}
-        return all(path.is_file() and size_of(path) == size for path, size in files.items())
+    def holds(self, shard: ShardEntry, width: int) -> bool:
+        """Whether the shard's files are here, with the right sizes. A token has `width` bytes."""
+        sizes = {
+            self.path / shard["tokens"]["path"]: shard["num_tokens"] * width,
+            self.path / shard["ends"]["path"]: shard["num_documents"] * 8,
+        }
+        return all(path.is_file() and size_of(path) == size for path, size in sizes.items())
 
-    def recall(self, key: str) -> Entry | None:
+    def load_progress(self, key: str) -> TaskProgress | None:
+        """None if the task's file is missing or damaged. The task then starts again."""
+        path = self._progress / f"{key}.json"
         try:
-            return dict(json.loads((self._ledger / f"{key}.json").read_bytes()))
-        except (OSError, ValueError):
+            return json_files.decode(path, json_files.read_json(path), TaskProgress)
+        except DataError:
             return None
 
-    def record(self, key: str, entry: Entry) -> None:
-        write_atomically(self._ledger / f"{key}.json", json.dumps(entry).encode())
+    def save_progress(self, progress: TaskProgress | TaskResult) -> None:
+        write_atomically(self._progress / f"{progress['key']}.json", json.dumps(progress).encode())
 
     def forget_progress(self) -> None:
-        for path in self._ledger.iterdir():
+        for path in self._progress.iterdir():
             path.unlink()
 
-    def commit(self, manifest: Entry) -> None:
+    def commit(self, manifest: dict[str, Any]) -> None:
         data = _as_bytes(manifest)
         snapshot = self.work.parent / prepared.snapshot_name(manifest)
-        if not snapshot.exists():  # else readers may have locked this very file
+        if not snapshot.exists():  # Replacing it would drop the locks that readers hold on it.
             write_atomically(snapshot, data)
         write_atomically(self.work.parent / prepared.MANIFEST, data)
 
-    def is_committed(self, manifest: Entry) -> bool:
+    def is_committed(self, manifest: dict[str, Any]) -> bool:
         return (self.path / prepared.snapshot_name(manifest)).exists()
 
     def remove_abandoned(self) -> None:
-        for folder in (self.work.parent, self.work, self._ledger):
+        for folder in (self.work.parent, self.work, self._progress):
             remove_abandoned(folder)
 
-    def remove_unused(self, current: Json) -> None:
+    def remove_unused(self, current: JsonFile) -> None:
         """Deletes our files that neither this corpus nor an older one that is still open needs."""
         needed = _names_in(current)
         for snapshot in self.work.parent.glob(".manifest-*.json"):
-            if snapshot.name == prepared.snapshot_name(current.raw):
+            if snapshot.name == prepared.snapshot_name(current.content):
                 continue
             with if_unused(snapshot) as unused:
                 if unused:
                     snapshot.unlink()
                 else:
-                    needed |= _names_in(Json.load(snapshot))
-        self.forget_progress()  # first, so that the ledger never names a deleted shard
+                    needed |= _names_in(json_files.load(snapshot))
+        self.forget_progress()  # This comes first, so that no progress names a deleted shard.
         for marker in self._written.iterdir():
             if marker.name not in needed:
                 (self.work.parent / marker.name).unlink(missing_ok=True)
@@ -139,13 +148,13 @@ class Folder:
 class RemoteFolder(Folder):
     """Each file is uploaded as soon as it is finished, and the manifest last.
 
-    The lock and the ledger are this machine's own. Nothing is deleted, since nobody can tell who
-    is still reading.
+    The lock and the saved progress stay on this machine. Nothing is deleted, since there is no way
+    to tell who is still reading.
     """
 
     path: RemotePath
 
-    def manifest(self) -> Json | None:
+    def manifest(self) -> JsonFile | None:
         self.path.store.forget()
         return super().manifest()
 
@@ -156,7 +165,7 @@ class RemoteFolder(Folder):
         finally:
             finished.unlink()
 
-    def commit(self, manifest: Entry) -> None:
+    def commit(self, manifest: dict[str, Any]) -> None:
         pending = self.new_file()
         try:
             pending.write(_as_bytes(manifest))
@@ -164,17 +173,21 @@ class RemoteFolder(Folder):
         finally:
             pending.discard()
 
-    def is_committed(self, manifest: Entry) -> bool:
+    def is_committed(self, manifest: dict[str, Any]) -> bool:
         return True
 
-    def remove_unused(self, current: Json) -> None:
+    def remove_unused(self, current: JsonFile) -> None:
         self.forget_progress()
         for marker in self._written.iterdir():
             marker.unlink()
 
 
+def file_entry(stem: str, sha256: str, suffix: str) -> FileEntry:
+    return {"path": f"{stem}-{sha256[:16]}{suffix}", "sha256": sha256}
+
+
 def is_in_hub_repository(path: AnyPath) -> bool:
-    """Such a path is pinned to a commit. The hub's buckets have none."""
+    """A path in a repository is pinned to a commit. The hub's buckets have no commits."""
     return str(path).startswith("hf://") and not str(path).startswith("hf://buckets/")
 
 
@@ -185,9 +198,9 @@ def folder_at(path: AnyPath) -> Folder:
     return RemoteFolder(path, path.store.cache.root / "uploads" / name / prepared.WORK_FOLDER)
 
 
-def _as_bytes(manifest: Entry) -> bytes:
+def _as_bytes(manifest: dict[str, Any]) -> bytes:
     return json.dumps(manifest, indent=1).encode() + b"\n"
 
 
-def _names_in(manifest: Json) -> set[str]:
-    return {entry.text("path") for entry in prepared.file_entries(manifest)}
+def _names_in(manifest: JsonFile) -> set[str]:
+    return {file.path.name for file in prepared.listed_files(manifest)}

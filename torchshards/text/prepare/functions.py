@@ -1,4 +1,4 @@
-"""Text in, corpus out."""
+"""The public functions that make a corpus from text: on disk, or in memory."""
 
 import errno
 import os
@@ -25,8 +25,8 @@ from torchshards.text.prepare.folder import Folder, folder_at, is_in_hub_reposit
 from torchshards.text.read.inputs import SequentialInput, check_iterable, resolve
 from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
-from torchshards.text.tokenizers import load_tokenizer
-from torchshards.text.tokenizers.special import warn_of_choices
+from torchshards.text.tokenizers.load import load_tokenizer
+from torchshards.text.tokenizers.tokenizer import warn_of_choices
 from torchshards.tokens import corpus, opening
 from torchshards.tokens.formats.base import WRITTEN_TYPES, Details
 
@@ -109,14 +109,14 @@ def prepare(
 
     eos_id = loaded.eos_id if loaded else arguments.token_id("eos_id", eos_id)
     total_bytes = found.total_bytes()
-    runner = make_engine(engine, encoder, workers, total_bytes)
+    chosen_engine = make_engine(engine, encoder, workers, total_bytes)
     with ExitStack() as stack:
-        unwritable = _lock(folder, stack)
+        why_read_only = _lock(folder, stack)
         build = Build(
             folder,
             found,
             encoder,
-            runner,
+            chosen_engine,
             shard_size,
             limit,
             eos_id=eos_id,
@@ -124,10 +124,10 @@ def prepare(
             force=force,
             show_progress=show_progress,
             total_bytes=total_bytes if limit is None else None,
-            unwritable=unwritable,
+            why_read_only=why_read_only,
         )
         try:
-            with closing(runner):
+            with closing(chosen_engine):
                 repaired = build.run()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -138,7 +138,7 @@ def prepare(
                 "the finished shards are kept.",
             ) from None
         finally:
-            if not unwritable:
+            if not why_read_only:
                 folder.remove_abandoned()
         result = opening.open(
             output if is_remote(output) else str(folder.path), storage_options=storage_options
@@ -152,7 +152,7 @@ def prepare(
 
 
 def _lock(folder: Folder, stack: ExitStack) -> str | None:
-    """Takes the folder's lock. If it holds a corpus but cannot be changed, this says why."""
+    """Takes the folder's lock. If the folder holds a corpus but cannot be changed, returns why."""
     if is_in_hub_repository(folder.path):
         return _HUB_IS_READ_ONLY
     waiting = f"waiting for another process that is preparing {folder.path}"
@@ -162,15 +162,15 @@ def _lock(folder: Folder, stack: ExitStack) -> str | None:
     except OSError as error:
         if error.errno not in (*_NO_PERMISSION, *_NO_LOCKS) or not folder.manifest():
             raise
-        is_explained = error.errno in _NO_LOCKS
+        is_explained = error.errno in _NO_LOCKS  # That message already gives a way out.
         return (
             error.strerror if is_explained else f"{error.strerror}. Choose another output folder."
         )
     return None
 
 
-class _FalseByDefault:
-    """Tells a default from the user's own False, which is a choice and needs no warning."""
+class _DefaultFalse:
+    """Differs from a False that the user passed, which is a choice and needs no warning."""
 
     def __bool__(self) -> bool:
         return False
@@ -179,7 +179,7 @@ class _FalseByDefault:
         return "False"
 
 
-_NOT_GIVEN: Any = _FalseByDefault()
+_NOT_GIVEN: Any = _DefaultFalse()
 
 
 def from_texts(

@@ -1,7 +1,7 @@
-"""Finding a corpus's own documents at the start of what is being appended to it.
+"""Finds a corpus's own documents at the start of what is being appended to it.
 
-Marks cannot recognise an object that was uploaded again, or a filter whose state has changed. The
-tokens can: the new shards then start with the very bytes of earlier ones.
+An input's hash changes if it is uploaded again, or if the filter's state changes. Its tokens stay
+the same, so the new shards then start with exactly the bytes of earlier ones.
 """
 
 import hashlib
@@ -12,22 +12,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchshards.text.prepare.folder import Entry, Folder
+from torchshards.text.prepare.folder import Folder
 from torchshards.text.read.decoding import BUFFER_BYTES
+from torchshards.tokens.formats.prepared import ShardEntry
 
 
 class EarlierShards:
-    def __init__(self, folder: Folder, shards: list[Entry], dtype: str) -> None:
+    def __init__(self, folder: Folder, shards: list[ShardEntry], dtype: str) -> None:
         self._folder, self._dtype = folder, dtype
         self._shards = sorted(shards, key=lambda shard: -shard["num_documents"])
-        self._documents, self._tokens = (
-            np.array([shard[key] for shard in self._shards], np.int64)
-            for key in ("num_documents", "num_tokens")
-        )
+        self._documents = np.array([shard["num_documents"] for shard in self._shards], np.int64)
+        self._tokens = np.array([shard["num_tokens"] for shard in self._shards], np.int64)
         self._unmatched = Counter(map(_checksums_of, shards))
 
-    def repeated_documents(self, shards: list[Entry]) -> int:
-        """How many documents at the start of `shards` are whole earlier shards over again.
+    def repeated_documents(self, shards: list[ShardEntry]) -> int:
+        """How many documents at the start of `shards` repeat whole earlier shards.
 
         Each earlier shard is matched only once, since any further copy of it is new data.
         """
@@ -40,27 +39,27 @@ class EarlierShards:
                 break
         return total
 
-    def without_first(self, shards: list[Entry], count: int) -> list[Entry]:
-        """`shards` less their first `count` documents. At most one is written again."""
+    def without_first(self, shards: list[ShardEntry], count: int) -> list[ShardEntry]:
+        """`shards` without their first `count` documents. At most one shard is written again."""
         for number, shard in enumerate(shards):
             if count < shard["num_documents"]:
                 return [self._rest_of(shard, count) if count else shard, *shards[number + 1 :]]
             count -= shard["num_documents"]
         return []
 
-    def _match(self, shard: Entry) -> bool:
+    def _match(self, shard: ShardEntry) -> bool:
         """Uses up an earlier shard with the same bytes, if one is left."""
         self._unmatched[_checksums_of(shard)] -= 1
         return self._unmatched[_checksums_of(shard)] >= 0
 
-    def _repeated_in(self, shard: Entry) -> int:
+    def _repeated_in(self, shard: ShardEntry) -> int:
         bounds, count = self._bounds(shard), 0
         while found := self._earlier_at(shard, bounds[count:]):
             count += found
         return count
 
-    def _earlier_at(self, shard: Entry, bounds: NDArray[np.int64]) -> int:
-        """The number of documents of an earlier shard that starts at `bounds[0]`, or 0."""
+    def _earlier_at(self, shard: ShardEntry, bounds: NDArray[np.int64]) -> int:
+        """If an earlier shard is repeated from `bounds[0]` on, its number of documents. Else 0."""
         fits = self._documents < len(bounds)
         same_length = bounds[self._documents * fits] - bounds[0] == self._tokens
         for number in np.flatnonzero(fits & same_length).tolist():
@@ -70,19 +69,20 @@ class EarlierShards:
             if hashlib.sha256(_ends(bounds[: count + 1])).hexdigest() != ends_checksum:
                 continue
             digest = hashlib.sha256()
-            for block in self._token_bytes(shard, bounds[0], bounds[count]):
-                digest.update(block)
+            for buffer in self._token_bytes(shard, bounds[0], bounds[count]):
+                digest.update(buffer)
             if digest.hexdigest() == tokens_checksum and self._match(earlier):
                 return count
         return 0
 
-    def _rest_of(self, shard: Entry, count: int) -> Entry:
+    def _rest_of(self, shard: ShardEntry, count: int) -> ShardEntry:
+        """Writes a shard that holds the documents after the first `count`."""
         bounds = self._bounds(shard)[count:]
         stem = shard["ends"]["path"].rpartition("-")[0]
         pending = self._folder.new_file()
         try:
-            for block in self._token_bytes(shard, bounds[0], bounds[-1]):
-                pending.write(block)
+            for buffer in self._token_bytes(shard, bounds[0], bounds[-1]):
+                pending.write(buffer)
             tokens = self._folder.add(pending, stem, f".{self._dtype}.bin")
         finally:
             pending.discard()
@@ -93,12 +93,12 @@ class EarlierShards:
             "ends": self._folder.add_bytes(_ends(bounds), stem, ".ends"),
         }
 
-    def _bounds(self, shard: Entry) -> NDArray[np.int64]:
+    def _bounds(self, shard: ShardEntry) -> NDArray[np.int64]:
         """Where each document starts, and where the last one ends."""
         with (self._folder.path / shard["ends"]["path"]).open("rb") as file:
             return np.insert(np.frombuffer(file.read(), "<i8"), 0, 0)
 
-    def _token_bytes(self, shard: Entry, start: Any, stop: Any) -> Iterator[bytes]:
+    def _token_bytes(self, shard: ShardEntry, start: Any, stop: Any) -> Iterator[bytes]:
         width = np.dtype(self._dtype).itemsize
         with (self._folder.path / shard["tokens"]["path"]).open("rb") as file:
             file.seek(int(start) * width)
@@ -106,7 +106,7 @@ class EarlierShards:
                 yield file.read(min(left, BUFFER_BYTES))
 
 
-def _checksums_of(shard: Entry) -> tuple[str, str]:
+def _checksums_of(shard: ShardEntry) -> tuple[str, str]:
     return shard["tokens"]["sha256"], shard["ends"]["sha256"]
 
 

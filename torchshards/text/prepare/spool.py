@@ -1,8 +1,10 @@
-"""A stretch of a feed, kept on disk. That gives it what a file has: a hash of its content before it
-is tokenised, a second reading after a failure, and a path that other machines can open.
+"""A spool is a temporary file with consecutive chunks of a sequential input, such as a pipe.
 
-The hash of these bytes is stored with the corpus, to recognise the feed at the next call. So any
-change to them, even to the wording of a malformed record's cause, makes an append add it again.
+It gives that input what a file has: a hash of its content before it is tokenised, a second reading
+after a failure, and a path that other machines can open.
+
+A corpus stores the hash of a spool's bytes, to recognise the input at the next call. So any change
+to those bytes, even to the wording of a malformed record's cause, makes an append add it again.
 """
 
 import json
@@ -30,6 +32,7 @@ from torchshards.text.read.chunks import (
 )
 from torchshards.text.read.options import TextOptions
 
+# The tags here and below are written to spools, so they must not follow a class's new name.
 _VALUE_TAGS: dict[type, str] = {
     Repaired: "Repaired",
     Malformed: "Malformed",
@@ -64,7 +67,7 @@ def _as_json(number: int, value: Any) -> bytes:
         )
         return orjson.dumps([number, _VALUE_TAGS[type(value)], text])
     try:
-        if isinstance(value, float | dict):  # JSON would turn NaN into null
+        if isinstance(value, float | dict):  # JSON would turn NaN into null.
             raise TypeError
         return orjson.dumps(
             [number, "", value.tolist() if hasattr(value, "tolist") else value], default=_plain
@@ -90,7 +93,7 @@ class Spool:
 
     @classmethod
     def write(cls, folder: Path, chunks: Iterator[Chunk], most_bytes: int) -> "Spool | None":
-        """Takes chunks until there are `most_bytes`. None once they have run out."""
+        """Takes chunks until it has `most_bytes`. Returns None if there are no more chunks."""
         pending, size, place = PendingFile(folder), 0, None
         try:
             while size < most_bytes and (chunk := next(chunks, None)):

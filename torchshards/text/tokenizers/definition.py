@@ -1,10 +1,9 @@
-"""The content of a tokenizer.json."""
+"""Parses and edits the content of a tokenizer.json."""
 
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
-
-import orjson
 
 from torchshards.common.arguments import MAX_TOKEN_ID
 from torchshards.common.errors import DataError
@@ -13,7 +12,7 @@ _DEFAULT_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "norma
 
 
 def looks_like_markup(token: str) -> bool:
-    """True for "</s>" and "[SEP]". A special token such as "!" or "###" is also an ordinary one."""
+    """True for "</s>" and "[SEP]", but not for "!" or "###", which also occur in ordinary text."""
     return bool(re.fullmatch(r"<.*\w.*>|\[.*\w.*\]", token))
 
 
@@ -21,14 +20,17 @@ class Definition:
     """A parsed tokenizer.json.
 
     Attributes:
-        settings: the JSON itself.
-        pieces: the ids of the model's own vocabulary.
+        original: the bytes that were parsed.
+        settings: the JSON as a dict, with any edits. It is not converted to a schema, because the
+            keys that are not read here must reach the `tokenizers` library as they are.
+        model_ids: the ids of the model's own vocabulary, without the added tokens.
         added: the entries of "added_tokens", by their text.
-        ids: the id that the `tokenizers` library gives each piece and added token.
+        ids: the id that the `tokenizers` library gives each token, added ones included.
         prefix, suffix: the tokens that the post-processor puts around every text.
     """
 
     def __init__(self, name: str, data: bytes) -> None:
+        self.original = data
         try:
             self._parse(data)
         except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
@@ -37,16 +39,18 @@ class Definition:
             ) from None
 
     def _parse(self, data: bytes) -> None:
+        import orjson
+
         self.settings: dict[str, Any] = orjson.loads(data)
         vocabulary = self.settings["model"]["vocab"]
         # Older files have no model.type, but only a Unigram vocabulary is a list.
         self.is_unigram = isinstance(vocabulary, list)
-        self.pieces: dict[str, int] = (
+        self.model_ids: dict[str, int] = (
             {entry[0]: number for number, entry in enumerate(vocabulary)}
             if self.is_unigram
             else vocabulary
         )
-        self.ids = dict(self.pieces)
+        self.ids = dict(self.model_ids)
         self._next_id = len(vocabulary)
         self.added: dict[str, dict[str, Any]] = {}
         for entry in self.settings.get("added_tokens") or []:
@@ -57,7 +61,7 @@ class Definition:
             raise ValueError(f"its ids must be integers from 0 to {MAX_TOKEN_ID}")
 
     def _register(self, entry: dict[str, Any]) -> None:
-        """The library ignores the id that an added token states, and numbers them in order."""
+        """Like the library, this numbers added tokens in order and ignores the ids they state."""
         token = entry["content"]
         self.added[token] = entry
         if token and token not in self.ids:
@@ -74,6 +78,16 @@ class Definition:
     def specials(self) -> list[str]:
         return [token for token, entry in self.added.items() if token and entry.get("special")]
 
+    @property
+    def is_byte_level(self) -> bool:
+        return '"ByteLevel"' in json.dumps(self.settings.get("pre_tokenizer"))
+
+    def to_bytes(self) -> bytes:
+        """These bytes can become a tokenizer's fingerprint, so their formatting must not change."""
+        import orjson
+
+        return orjson.dumps(self.settings)
+
     def add(self, token: str, stated_id: int, flags: dict[str, Any]) -> None:
         entry = {"id": stated_id, "content": token}
         defaults = _DEFAULT_FLAGS | {"normalized": not flags.get("special"), "special": False}
@@ -81,10 +95,10 @@ class Definition:
         self.settings["added_tokens"] = [*(self.settings.get("added_tokens") or []), entry]
         self._register(entry)
 
-    def reachable_specials(self) -> list[str]:
-        """Special tokens that the model might also make out of ordinary text."""
+    def specials_in_model(self) -> list[str]:
+        """The special tokens in the model's own vocabulary that it might make out of text."""
         model = self.settings["model"]
-        held = [token for token in self.specials if token in self.pieces]
+        held = [token for token in self.specials if token in self.model_ids]
         if self.is_unigram:
             return held
         held = list(filter(looks_like_markup, held))
@@ -94,11 +108,11 @@ class Definition:
         return [token for token in held if token != model.get("unk_token")]
 
     def hide(self, tokens: Iterable[str]) -> None:
-        """Renames these pieces to what no text holds, so that text can no longer give their ids."""
+        """Renames these tokens with Unicode noncharacters, so that no text gives their ids."""
         model = self.settings["model"]
         hidden = set(tokens)
         for token in hidden:
-            number = self.pieces[token]
+            number = self.model_ids[token]
             self.added[token]["content"] = unspellable = f"\U0010fffe{number}\U0010ffff"
             if self.is_unigram:
                 model["vocab"][number][0] = unspellable
@@ -119,6 +133,7 @@ def _parts(merge: str | list[str]) -> list[str]:
 
 
 def _tokens_around(processor: Any) -> tuple[list[str], list[str]]:
+    """The tokens that a post-processor puts before and after every text."""
     prefix: list[str] = []
     suffix: list[str] = []
     waiting = [processor] if processor else []

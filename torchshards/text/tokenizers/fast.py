@@ -1,9 +1,10 @@
 """Bulk encoding with gigatoken (the `fast` extra), wherever it gives the tokenizer's own ids.
 
-The engines' Unicode tables differ in age, so they split text around the newest letters differently.
-Each character is therefore tried on both when first met, and a document with one on which they
-might disagree goes to the tokenizer's own engine. So does a document that NFC would change, since
-the engines order and compose the newest combining marks differently.
+The tokenizer's own library, `tokenizers` or tiktoken, is the reference. Its Unicode tables and
+gigatoken's differ in age, so they split text around the newest letters differently. Each character
+is therefore tried on both when it is first met, and a document with a character on which they
+disagree goes to the reference. So does a document that NFC would change, since the two order and
+compose the newest combining marks differently.
 """
 
 import os
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchshards.text.tokenizers.base import Encoded, Tokenizer
+from torchshards.text.tokenizers.base import Backend, Encoded
 
 Encode = Callable[[Sequence[str]], Encoded]
 
@@ -28,68 +29,63 @@ _PROBES = [
     "",
 ]
 _UNTRIED, _AGREES, _DIFFERS = 0, 1, 2
-# gigatoken remembers every word that it has seen. Starting afresh now and then bounds its memory.
-_TOKENS_PER_ENGINE = 1 << 26
+# gigatoken caches every word that it sees. Reloading it after this many tokens bounds its memory.
+_TOKENS_BEFORE_RELOAD = 1 << 26
 
 
-class AcceleratedTokenizer(Tokenizer):
-    """One that a library's engine runs, and in bulk perhaps a faster one."""
+class AcceleratedBackend(Backend):
+    """A backend that switches from its own library to gigatoken for bulk work, where it can."""
 
-    _bulk: Encode | None = None
-    # What is pickled, in this order. A filter that names a tokenizer is hashed through its pickle,
-    # so these names and the class's own are part of such a corpus's key.
-    _state_names: tuple[str, ...]
+    bulk_encode: Encode | None = None
 
     @abstractmethod
-    def _encode_exactly(self, texts: Sequence[str]) -> Encoded: ...
+    def reference_encode(self, texts: Sequence[str]) -> Encoded:
+        """Encodes with the tokenizer's own library."""
 
     @abstractmethod
-    def _fastest(self) -> Encode: ...
+    def fastest_encode(self) -> Encode:
+        """Calls `accelerate`, or returns `reference_encode` if gigatoken is known not to fit."""
 
-    def _prepare_for_bulk(self) -> None:
-        if not self._bulk:
-            self._encode_exactly([""])  # loads the engine
-            self._bulk = self._fastest()
+    def prepare_for_bulk(self) -> None:
+        if not self.bulk_encode:
+            self.reference_encode([""])  # Loads the library, so that forked workers share it.
+            self.bulk_encode = self.fastest_encode()
 
-    def _encode_batch(self, texts: Sequence[str]) -> Encoded:
-        return (self._bulk or self._encode_exactly)(texts)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in self._state_names if name in vars(self)}
-
-    def __copy__(self) -> "AcceleratedTokenizer":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+    def encode_batch(self, texts: Sequence[str]) -> Encoded:
+        return (self.bulk_encode or self.reference_encode)(texts)
 
 
 def accelerate(
-    make_engine: Callable[[Any], Any],
-    exact: Encode,
+    load: Callable[[Any], Any],
+    reference: Encode,
     specials: Sequence[str],
     normalises: bool = False,
 ) -> Encode:
-    """`exact`, or something faster with the same results. `make_engine` is given the module."""
+    """Returns a faster function with the same results as `reference`, or else `reference` itself.
+
+    `load` takes the gigatoken module and returns a gigatoken tokenizer.
+    """
     if os.environ.get("TORCHSHARDS_FAST_TOKENIZER") == "0":
-        return exact
+        return reference
     probes = _PROBES + [f"a{special}b {special} " for special in specials[:300]]
     try:
         gigatoken = import_module("gigatoken")
-        fast = _Fast(lambda: make_engine(gigatoken), exact, normalises)
-        agrees = fast.agrees_on([*probes, *(_around(chr(code)) for code in range(128))])
-    except BaseException as error:  # absent, or not a kind that it supports
+        fast = _CheckedGigatoken(lambda: load(gigatoken), reference, normalises)
+        agrees = fast.agrees_on([*probes, *(_in_context(chr(code)) for code in range(128))])
+    except BaseException as error:  # gigatoken is absent, or does not support this tokenizer.
         if not _is_failure(error):
             raise
-        return exact
-    return fast.encode if all(agrees) else exact
+        return reference
+    return fast.encode if all(agrees) else reference
 
 
 def _is_failure(error: BaseException) -> bool:
-    """A Rust panic is no Exception, and each extension has a class of its own for it."""
+    """A Rust panic is not an Exception. Each extension has its own class for it, of one name."""
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 
-def _around(character: str) -> str:
+def _in_context(character: str) -> str:
+    """A text that puts `character` beside letters, digits, spaces and contractions."""
     return f"a{character}'s {character}{character}'t 1{character}\n\n{character}  {character}"
 
 
@@ -97,10 +93,12 @@ def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
 
-class _Fast:
-    def __init__(self, make_engine: Callable[[], Any], exact: Encode, normalises: bool) -> None:
-        self._make_engine, self._exact, self._normalises = make_engine, exact, normalises
-        self._engine, self._tokens_left = make_engine(), _TOKENS_PER_ENGINE
+class _CheckedGigatoken:
+    """Encodes with gigatoken, and with the reference wherever gigatoken could be wrong."""
+
+    def __init__(self, load: Callable[[], Any], reference: Encode, normalises: bool) -> None:
+        self._load, self._reference, self._normalises = load, reference, normalises
+        self._gigatoken, self._tokens_left = load(), _TOKENS_BEFORE_RELOAD
         self._verdicts = np.zeros(0x110000, np.uint8)
         self._has_failed = False
 
@@ -111,8 +109,8 @@ class _Fast:
             except BaseException as error:
                 if not _is_failure(error):
                     raise
-                self._has_failed, self._engine = True, None
-        return self._exact(texts)
+                self._has_failed, self._gigatoken = True, None
+        return self._reference(texts)
 
     def _encode_checked(self, texts: Sequence[str]) -> Encoded:
         encoded = self._encode_unchecked(texts)
@@ -122,20 +120,24 @@ class _Fast:
         if not doubtful:
             return encoded
         documents = encoded.split()
-        for i, ids in zip(doubtful, self._exact([texts[i] for i in doubtful]).split(), strict=True):
+        for i, ids in zip(
+            doubtful, self._reference([texts[i] for i in doubtful]).split(), strict=True
+        ):
             documents[i] = ids
         return Encoded.join(documents)
 
     def agrees_on(self, texts: Sequence[str]) -> list[bool]:
-        both = zip(self._encode_unchecked(texts).split(), self._exact(texts).split(), strict=True)
-        return [np.array_equal(fast, exact) for fast, exact in both]
+        both = zip(
+            self._encode_unchecked(texts).split(), self._reference(texts).split(), strict=True
+        )
+        return [np.array_equal(fast, expected) for fast, expected in both]
 
     def _encode_unchecked(self, texts: Sequence[str]) -> Encoded:
         if self._tokens_left <= 0:
-            self._engine = None  # frees it before the next is made
-            self._engine, self._tokens_left = self._make_engine(), _TOKENS_PER_ENGINE
-        # Not encode_batch, whose result type takes 0.4 s to import and is no faster on one thread.
-        encoded = Encoded.join(map(self._engine.encode, texts))
+            self._gigatoken = None  # Frees the old one before the new one is loaded.
+            self._gigatoken, self._tokens_left = self._load(), _TOKENS_BEFORE_RELOAD
+        # encode_batch is no faster on one thread, and its result type takes 0.4 s to import.
+        encoded = Encoded.join(map(self._gigatoken.encode, texts))
         self._tokens_left -= len(encoded.tokens)
         return encoded
 
@@ -147,7 +149,7 @@ class _Fast:
         verdicts = self._verdicts[codes]
         if not verdicts.all():
             untried = np.unique(codes[verdicts == _UNTRIED]).tolist()
-            agrees = self.agrees_on([_around(chr(code)) for code in untried])
+            agrees = self.agrees_on([_in_context(chr(code)) for code in untried])
             for code, agreed in zip(untried, agrees, strict=True):
                 assigned = unicodedata.category(chr(code)) != "Cn"
                 self._verdicts[code] = _AGREES if agreed and assigned else _DIFFERS

@@ -1,29 +1,41 @@
-"""Reading the files of a tokenizer. One that is there but cannot be read is always an error."""
+"""Reads the files of a tokenizer. A file that exists but cannot be read is always an error."""
 
 import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from torchshards.common.errors import DataError
-from torchshards.storage import signatures
-from torchshards.storage.reading import Json, read_bytes, size_of, unreadable
+from torchshards.storage import json_files, signatures
+from torchshards.storage.reading import read_bytes, size_of, unreadable
 
 # Gemma 3's tokenizer.json, with 262,144 tokens, is about a quarter of this.
 MAX_FILE_BYTES = 128 << 20
-# A protocol buffer that starts with a list of pieces, each a string and then a float.
+# A SentencePiece model is a protocol buffer that starts with tokens, each a string and a float.
 _SENTENCEPIECE = re.compile(rb"(?:\n.\n.[^\x15]{1,100}\x15.{4}(?:\x18.)?){3}", re.DOTALL)
 HOW_TO_CONVERT = (
     "For a model that has no tokenizer.json, "
     'transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained("tokenizer") writes one'
 )
 
-Beside = Callable[[str], Path | None]  # finds another file of the same tokenizer, by name
+FindFile = Callable[[str], Path | None]  # Finds another file of the same tokenizer by its name.
+
+
+class _Token(TypedDict):
+    content: str
+
+
+class _SpecialTokens(TypedDict, total=False):
+    bos_token: str | _Token | None
+    eos_token: str | _Token | None
+    pad_token: str | _Token | None
+    cls_token: str | _Token | None
+    sep_token: str | _Token | None
 
 
 def read(path: Path) -> bytes:
-    """The whole file, unless its first bytes or its size show that it is no tokenizer's."""
+    """Reads the whole file, unless its first bytes or its size show that it is something else."""
     head = read_bytes(path, signatures.HEAD_BYTES)
     if _SENTENCEPIECE.match(head):
         raise DataError(
@@ -46,12 +58,14 @@ def read(path: Path) -> bytes:
     return read_bytes(path, size)
 
 
-def parse(path: Path, data: bytes) -> Json:
+def parse(path: Path, data: bytes) -> json_files.JsonFile:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path}: is not valid JSON ({error}). Restore it.") from None
-    return Json(path, value)
+    if not isinstance(value, dict):
+        raise DataError(f"{path}: expected a JSON object, found {value!r:.60}. Restore it.")
+    return json_files.JsonFile(path, value)
 
 
 def if_present(path: Path) -> Path | None:
@@ -66,24 +80,18 @@ def if_present(path: Path) -> Path | None:
 
 
 def settings_in(path: Path | None) -> dict[str, Any]:
-    """A tokenizer_config.json or special_tokens_map.json, checked as far as it is used."""
+    """Reads a tokenizer_config.json or special_tokens_map.json, and checks the keys that we use."""
     if path is None:
         return {}
-    settings = parse(path, read(path)).raw
-    for role in ("bos", "eos", "pad", "cls", "sep"):
-        if (token := settings.get(f"{role}_token")) is not None and not _is_token(token):
-            raise DataError(
-                f'{path}: "{role}_token" must be the text of a token, but is {token!r:.60}. '
-                "Correct it."
-            )
-    added = settings.get("added_tokens_decoder") or {}
-    if not isinstance(added, dict) or not all(
-        re.fullmatch("[0-9]{1,9}", key) and isinstance(entry, dict) and _is_token(entry)
-        for key, entry in added.items()
-    ):
-        raise DataError(f'{path}: "added_tokens_decoder" must map ids to tokens. Correct it.')
+    settings = parse(path, read(path)).content
+    json_files.decode(path, settings, _SpecialTokens)
+    fault = DataError(f'{path}: "added_tokens_decoder" must map ids to tokens. Correct it.')
+    try:
+        added = json_files.decode(
+            path, settings.get("added_tokens_decoder") or {}, dict[str, _Token]
+        )
+    except DataError:
+        raise fault from None
+    if not all(re.fullmatch("[0-9]{1,9}", key) for key in added):
+        raise fault
     return settings
-
-
-def _is_token(value: Any) -> bool:
-    return isinstance(value.get("content") if isinstance(value, dict) else value, str)

@@ -3,186 +3,202 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
-import orjson
 
 from torchshards.common import fingerprint
 from torchshards.common.errors import DataError
 from torchshards.text.tokenizers import config as configs
-from torchshards.text.tokenizers import special
-from torchshards.text.tokenizers.base import Encoded
+from torchshards.text.tokenizers import files, hub, special
+from torchshards.text.tokenizers.base import Correction, Encoded
 from torchshards.text.tokenizers.definition import Definition
-from torchshards.text.tokenizers.fast import AcceleratedTokenizer, Encode, accelerate
+from torchshards.text.tokenizers.fast import AcceleratedBackend, Encode, accelerate
+from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of, set_special_ids
 
 _MATCHING_FLAGS = ("lstrip", "rstrip", "single_word")
 
 
-class HuggingFaceTokenizer(AcceleratedTokenizer):
-    """With a `config`, it finds its special tokens. A corpus's stored one is told them instead."""
-
-    _kind = "huggingface"
-    _state_names = ("name", "_definition", "_ids", "vocab_size", "bos_id", "eos_id", "pad_id")
-    # Where the config changed the definition: the file's checksum, and the ids now kept from text.
-    _unchanged: tuple[str, set[int]] | None = None
+class HuggingFaceBackend(AcceleratedBackend):
+    kind = "huggingface"
 
     def __init__(
-        self, name: str, data: bytes, parsed: Definition, config: configs.Config | None
+        self,
+        name: str,
+        data: bytes,
+        by_config: Correction | None = None,
+        parsed: Definition | None = None,
     ) -> None:
-        self.name, self._definition = name, data
-        if config is not None:
-            self._apply(parsed, config)
-        self._ids, self.vocab_size = parsed.ids, parsed.vocab_size
-        self._reachable = _Reachable.of(parsed)
+        """
+        Args:
+            data: the bytes of a tokenizer.json, including any changes that its config made.
+            by_config: what those changes corrected, if they left ordinary text as it was.
+            parsed: `data`, if the caller has already parsed it.
+        """
+        parsed = parsed or Definition(name, data)
+        self.name, self.data, self.ids = name, data, parsed.ids
+        self._by_config = by_config
+        self._specials_in_model = parsed.specials_in_model()
+        self._is_unigram = parsed.is_unigram
+        self._states_model_type = "type" in parsed.settings["model"]
 
-    @classmethod
-    def from_bytes(
-        cls, name: str, data: bytes, config: configs.Config | None
-    ) -> "HuggingFaceTokenizer":
-        return cls(name, data, Definition(name, data), config)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HuggingFaceBackend, (self.name, self.data, self._by_config)
 
-    def _apply(self, parsed: Definition, config: configs.Config) -> None:
-        added = configs.add_tokens(parsed, config)
-        chosen = special.of_definition(parsed, config)
-        chosen.give_to(self)
-        marked = configs.mark_specials(parsed, config, chosen)
-        if not added and not marked:
-            return
-        if set(added) <= set(parsed.specials):  # ordinary text is split as it was
-            kept_from_text = {parsed.ids[token] for token in marked}
-            kept_from_text |= {parsed.pieces[token] for token in added if token in parsed.pieces}
-            self._unchanged = hashlib.sha256(self._definition).hexdigest(), kept_from_text
-        self._definition = orjson.dumps(parsed.settings)
-
-    def _plain(self) -> Definition:
-        """Without what a saved tokenizer may carry that would cut, pad or randomise documents."""
-        parsed = Definition(self.name, self._definition)
+    def _for_decoding(self) -> Definition:
+        """The definition without truncation, padding or dropout, which would alter documents."""
+        parsed = Definition(self.name, self.data)
         parsed.settings |= {"truncation": None, "padding": None}
         if parsed.settings["model"].get("dropout"):
             parsed.settings["model"]["dropout"] = None
         return parsed
 
-    def _for_text(self) -> Definition:
-        """One whose model cannot make a special token out of text that spells it."""
-        parsed = self._plain()
-        if self._spellable:
-            parsed.hide(self._spellable)
+    def _for_encoding(self) -> Definition:
+        """Like `_for_decoding`, but text that spells a special token cannot give its id."""
+        parsed = self._for_decoding()
+        if self._spellable_specials:
+            parsed.hide(self._spellable_specials)
             parsed.settings["post_processor"] = None
         return parsed
 
     @cached_property
-    def _reachable(self) -> "_Reachable":
-        return _Reachable.of(self._plain())  # only after unpickling
-
-    @cached_property
-    def _spellable(self) -> list[str]:
+    def _spellable_specials(self) -> list[str]:
         """The special tokens that the model itself makes out of text that spells them."""
-        if self._reachable.is_unigram:
-            return self._reachable.tokens
-        # Most pre-tokenizers break them up before the model sees them.
-        return list(filter(self._can_be_spelled, self._reachable.tokens))
+        if self._is_unigram:
+            return self._specials_in_model
+        # Most pre-tokenizers break such text up before the model sees it, so each one is tried.
+        return list(filter(self._can_be_spelled, self._specials_in_model))
 
     def _can_be_spelled(self, token: str) -> bool:
         texts = [token, f"a {token} b", f"a{token}b", f"1\n{token}\n1"]
         try:
-            return self._ids[token] in _encode(self._decoder, texts).tokens
+            return self.ids[token] in _encode(self._decoder, texts).tokens
         except DataError:
             raise
-        except Exception:  # a vocabulary with no UNK, which lacks a word of those texts
+        except Exception:  # A vocabulary with no UNK fails on any word that it lacks.
             return False
 
     @cached_property
-    def _engine(self) -> Any:
-        return self._load(self._for_text().settings)
+    def _encoder(self) -> Any:
+        return self._load(self._for_encoding())
 
     @cached_property
     def _decoder(self) -> Any:
-        return self._load(self._plain().settings)
+        return self._load(self._for_decoding())
 
-    def _load(self, settings: dict[str, Any]) -> Any:
+    def _load(self, definition: Definition) -> Any:
         import tokenizers
 
         try:
-            engine: Any = tokenizers.Tokenizer.from_str(orjson.dumps(settings).decode())
-            if hasattr(engine, "compile"):
-                return engine.compile()
-        except Exception as error:  # 0.x raises plain Exception
+            loaded: Any = tokenizers.Tokenizer.from_str(definition.to_bytes().decode())
+            if hasattr(loaded, "compile"):  # Only tokenizers 1.x has this.
+                return loaded.compile()
+        except Exception as error:  # tokenizers 0.x raises plain Exception.
             raise DataError(
                 f"{self.name}: tokenizers {tokenizers.__version__} cannot load it ({error}). "
                 "Check the file, or upgrade tokenizers."
             ) from None
-        engine.encode_special_tokens = True
-        return engine
+        loaded.encode_special_tokens = True
+        return loaded
 
-    def _encode_exactly(self, texts: Sequence[str]) -> Encoded:
-        return _encode(self._engine, texts)
+    def reference_encode(self, texts: Sequence[str]) -> Encoded:
+        return _encode(self._encoder, texts)
 
-    def _fastest(self) -> Encode:
-        settings = self._for_text().settings
+    def fastest_encode(self) -> Encode:
+        definition = self._for_encoding()
+        settings = definition.settings
         added = settings.get("added_tokens") or []
-        is_byte_level = b'"ByteLevel"' in orjson.dumps(settings.get("pre_tokenizer"))
-        if not is_byte_level or settings.get("normalizer") not in (None, {"type": "NFC"}):
-            return self._encode_exactly
+        normalizer = settings.get("normalizer")
+        if not definition.is_byte_level or normalizer not in (None, {"type": "NFC"}):
+            return self.reference_encode
         ordinary = [token for token in added if not token.get("special")]
-        # gigatoken differs where such a token takes in the space beside it, or only whole words.
+        # gigatoken gives other ids for an added token that absorbs spaces or matches whole words.
         if any(token.get(flag) for token in ordinary for flag in _MATCHING_FLAGS):
-            return self._encode_exactly
+            return self.reference_encode
         settings["added_tokens"] = ordinary
         settings["post_processor"] = None
-        plain = orjson.dumps(settings)
+        data = definition.to_bytes()
         return accelerate(
-            lambda gigatoken: gigatoken.Tokenizer.from_json(plain),
-            self._encode_exactly,
+            lambda gigatoken: gigatoken.Tokenizer.from_json(data),
+            self.reference_encode,
             [token["content"] for token in added],
-            normalises=settings.get("normalizer") is not None,
+            normalises=normalizer is not None,
         )
 
-    def _decode(self, ids: list[int]) -> str:
-        self._check_ids(ids)
+    def decode(self, ids: list[int], eos_id: int | None) -> str:
         return str(self._decoder.decode(ids, skip_special_tokens=False))
 
-    def _fingerprint(self) -> str:
-        checksum = hashlib.sha256(self._definition).hexdigest()
-        if self._ids_once_in_text():
+    def fingerprint(self) -> str:
+        checksum = hashlib.sha256(self.data).hexdigest()
+        if self._ids_formerly_in_text():
             return fingerprint.of_json([checksum, "special pieces hidden"])
         return checksum
 
-    def _ids_once_in_text(self) -> set[int]:
-        """The special ids that the first release let the model make out of text."""
-        if self._reachable.is_unigram and self._reachable.states_its_type:
+    def _ids_formerly_in_text(self) -> set[int]:
+        """The special ids that the first release let the model make out of ordinary text."""
+        if self._is_unigram and self._states_model_type:  # It already hid them from such models.
             return set()
-        return {self._ids[token] for token in self._spellable}
+        return {self.ids[token] for token in self._spellable_specials}
 
-    def _earlier_fingerprint(self) -> tuple[str, set[int]] | None:
-        if self._unchanged:
-            return self._unchanged[0], self._unchanged[1] | self._ids_once_in_text()
-        if ids := self._ids_once_in_text():
-            return hashlib.sha256(self._definition).hexdigest(), ids
-        return None
+    def correction(self) -> Correction | None:
+        ids = self._ids_formerly_in_text()
+        if by_config := self._by_config:
+            return Correction(by_config.former_fingerprint, by_config.special_ids | ids)
+        return Correction(hashlib.sha256(self.data).hexdigest(), ids) if ids else None
 
-    def _stored(self) -> bytes:
-        return self._definition
-
-
-class _Reachable(NamedTuple):
-    """The special tokens that a model holds as pieces of its own, and the kind of model."""
-
-    tokens: list[str]
-    is_unigram: bool
-    states_its_type: bool
-
-    @classmethod
-    def of(cls, parsed: Definition) -> "_Reachable":
-        return cls(
-            parsed.reachable_specials(), parsed.is_unigram, "type" in parsed.settings["model"]
-        )
+    def stored_file(self) -> bytes:
+        return self.data
 
 
-def _encode(engine: Any, texts: Sequence[str]) -> Encoded:
-    # A text at a time: encode_batch would start a thread pool in every worker.
-    encode = engine.encode
-    if hasattr(engine, "encode_special_tokens"):
+class HuggingFaceTokenizer(Tokenizer):
+    def __hashed_state__(self) -> dict[str, Any]:
+        backend = cast(HuggingFaceBackend, backend_of(self))
+        return {
+            "name": self.name,
+            "_definition": backend.data,
+            "_ids": backend.ids,
+            "vocab_size": self.vocab_size,
+            "bos_id": self.bos_id,
+            "eos_id": self.eos_id,
+            "pad_id": self.pad_id,
+        }
+
+
+def from_definition(name: str, parsed: Definition, config: configs.Config) -> Tokenizer:
+    """Applies `config` to a tokenizer.json, and finds its BOS, EOS and PAD."""
+    added = configs.add_tokens(parsed, config)
+    special_ids = special.of_definition(parsed, config)
+    flagged = configs.flag_specials(parsed, config, special_ids)
+    data, correction = parsed.original, None
+    if added or flagged:
+        if set(added) <= set(parsed.specials):  # Ordinary text is then split as it was before.
+            ids = {parsed.ids[token] for token in flagged}
+            ids |= {parsed.model_ids[token] for token in added if token in parsed.model_ids}
+            correction = Correction(hashlib.sha256(data).hexdigest(), ids)
+        data = parsed.to_bytes()
+    tokenizer = HuggingFaceTokenizer(HuggingFaceBackend(name, data, correction, parsed))
+    tokenizer.name, tokenizer.vocab_size = name, parsed.vocab_size
+    set_special_ids(tokenizer, special_ids)
+    return tokenizer
+
+
+def from_stored(name: str, data: bytes) -> Tokenizer:
+    """A corpus's stored tokenizer.json. The caller sets the size and ids from the manifest."""
+    tokenizer = HuggingFaceTokenizer(HuggingFaceBackend(name, data))
+    tokenizer.name = name
+    return tokenizer
+
+
+def load_gpt2() -> Tokenizer:
+    """This function's name is in the stored hash of a filter that holds a compact vocabulary."""
+    data = files.read(hub.require(hub.GPT2, "tokenizer.json"))
+    return from_definition("gpt2", Definition("gpt2", data), {})
+
+
+def _encode(loaded: Any, texts: Sequence[str]) -> Encoded:
+    # Texts go one at a time, because encode_batch would start a thread pool in every worker.
+    encode = loaded.encode
+    if hasattr(loaded, "encode_special_tokens"):  # tokenizers 0.x
         return Encoded.join(encode(text, add_special_tokens=False).ids for text in texts)
     return Encoded.join(
         np.from_dlpack(
