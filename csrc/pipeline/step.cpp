@@ -38,9 +38,10 @@ void* Step::allocate(size_t output, const Shape& shape) {
 
 void* Step::resize(size_t output, const Shape& shape) {
   Value& value = values_[output];
-  const size_t old_bytes = std::exchange(value.bytes, bytes_of(output, shape));
+  const size_t old_bytes = value.bytes, new_bytes = bytes_of(output, shape);
+  require(output == last_allocated_ || new_bytes <= old_bytes, "only the last array can grow");
+  value.bytes = new_bytes;
   value.shape = shape;
-  require(output == last_allocated_ || value.bytes <= old_bytes, "only the last array can grow");
   if (output == last_allocated_) bytes_ = value.offset + value.bytes;
   if (value.buffer && fits(value)) {
     std::memcpy(staging_.memory + value.offset, value.buffer.get(), value.bytes);

@@ -33,12 +33,12 @@ $(OUT)/address/expand_cuda.o: $(ROOT)/csrc/tokens/expand_cuda.cu $(HEADERS)
 	$(CXX) $(FLAGS) $(FLAGS_address) $(ON_HOST) -x c++ -c $< -o $@
 
 # torchshards._C with ASan, for tests/asan.sh. It shares its other objects with the programs above.
-# Bindings are slow to compile, so they are not optimised, and only the one that parses is checked.
+# Bindings are slow to compile, so they are not optimised, and only those that parse are checked.
 $(OUT)/address/_C.so: $(addprefix $(OUT)/address/,$(addsuffix .o,$(BINDINGS) $(ARRAYS) $(CORE)))
 	$(CXX) $(FLAGS) $(FLAGS_address) -shared $^ -o $@
 $(BINDINGS:%=$(OUT)/address/%.o): $(OUT)/address/%.o: %.cpp $(HEADERS)
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -O0 $(if $(filter python/arrays,$*),$(FLAGS_address),-g0) $(PYBIND) -c $< -o $@
+	$(CXX) $(FLAGS) -O0 $(if $(filter python/records python/series,$*),$(FLAGS_address),-g0) $(PYBIND) -c $< -o $@
 
 # torchshards._cuda, binding and all, with its kernels running on the host.
 $(OUT)/_cuda.so: $(ROOT)/csrc/tokens/expand_cuda.cu $(ROOT)/csrc/python/cuda_module.cpp $(HEADERS)

@@ -47,10 +47,17 @@ inline Buffer make_record(uint64_t row, uint32_t codec) {
   return record;
 }
 
-inline ArrayRequest request_records(RecordTable source, uint64_t decode_ahead_bytes) {
+inline Request request_records(RecordTable source, size_t batch_size, uint64_t decode_ahead_bytes) {
+  using Content = RecordOutput::Content;
   return record_request(
-      {std::make_shared<RecordTable>(std::move(source))},
+      {std::make_shared<RecordTable>(std::move(source))}, batch_size,
       {{"x", "int32", 4, 2, std::string("\1\0\0\x80", 4), 0}, {"name", "", 0, 0, "", 0}},
+      {{"row_ids", Content::kRowIds, 0},
+       {"source_ids", Content::kSourceIds, 0},
+       {"keys", Content::kKeys, 0},
+       {"lengths", Content::kLengths, 0},
+       {"name", Content::kValues, 1},
+       {"x", Content::kValues, 0}},
       decode_ahead_bytes);
 }
 constexpr int32_t kRecordPad = INT32_MIN + 1;
@@ -103,11 +110,15 @@ inline ArrowBatch make_block(uint64_t number, const Buffers& buffers, bool is_co
   return block;
 }
 
-inline ArrayRequest request_series(std::vector<ArrowBatch> blocks, const Pieces& pieces, Keep keep,
-                                   SeriesShape shape, uint64_t decode_ahead_bytes) {
+// Its fields are `large_fields`, which may be "values" and "observed", and all the others.
+inline Request request_series(std::vector<ArrowBatch> blocks, const Pieces& pieces, Keep keep,
+                              SeriesShape shape, std::vector<std::string> large_fields,
+                              uint64_t decode_ahead_bytes) {
   const std::vector<SeriesColumn> columns{{"name", "text", 4, true}};
   const auto source = std::make_shared<SeriesTable>(std::move(blocks), columns, pieces);
-  return series_request({{source, keep, {0}}}, shape, decode_ahead_bytes, 64);
+  large_fields.insert(large_fields.end(),
+                      {"row_ids", "source_ids", "lengths", "channels", "offsets", "name"});
+  return series_request({{source, keep}}, shape, large_fields, decode_ahead_bytes, 64);
 }
 
 inline Pieces new_pieces() {

@@ -4,42 +4,29 @@
 #include <unistd.h>
 
 #include <cmath>
-#include <deque>
 #include <random>
 
 #include "array_data.h"
 #include "base/crc32c.h"
 #include "base/simd.h"
-#include "check.h"
+#include "steps.h"
 
 using namespace torchshards;
-using namespace std::chrono_literals;
 
 namespace {
 
 constexpr uint64_t kBlocks = 12, kRows = kBlocks * kBlockRows, kBatch = 5, kLength = 9;
 
-// A step that the consumer has taken.
-struct Step {
-  const Layout& layout;
-  const uint8_t* memory;
+using Check = void (*)(const NamedStep&);
 
-  const Layout::Array& array(const std::string& name) const {
-    return *std::find_if(layout.arrays.begin(), layout.arrays.end(),
-                         [&](const Layout::Array& array) { return array.name == name; });
-  }
-  template <class Value>
-  const Value* values(const std::string& name) const {
-    return reinterpret_cast<const Value*>(memory + array(name).offset);
-  }
-};
-
-void check_records(const Step& step) {
-  const std::vector<uint64_t>& shape = step.array("x").shape;
-  const int32_t* found = step.values<int32_t>("x");
+void check_records(const NamedStep& step) {
+  const std::vector<uint64_t>& shape = step.value("x").shape;
+  const int32_t* found = step.items<int32_t>("x");
   for (uint64_t i = 0; i < kBatch; ++i) {
-    const uint64_t row = step.values<int64_t>("row_ids")[i];
-    CHECK(step.layout.texts[0].rows[i] == text_of(row));
+    const uint64_t row = step.items("row_ids")[i];
+    CHECK(step.value("name").texts[i] == text_of(row));
+    CHECK(step.items("keys")[i] == int64_t(row) && step.items("source_ids")[i] == 0);
+    CHECK(step.items("lengths")[i] == int64_t(length_of(row)));
     for (uint64_t at = 0; at < shape[1]; ++at) {
       for (uint64_t channel = 0; channel < shape[2]; ++channel) {
         const bool is_real = at < length_of(row) && channel < channels_of(row);
@@ -49,14 +36,16 @@ void check_records(const Step& step) {
   }
 }
 
-void check_series(const Step& step) {
-  const float* found = step.values<float>("values");
-  const uint8_t* observed = step.values<uint8_t>("observed");
+void check_series(const NamedStep& step) {
+  const float* found = step.items<float>("values");
+  const uint8_t* observed = step.items<uint8_t>("observed");
   for (uint64_t i = 0; i < kBatch; ++i) {
-    const uint64_t row = step.values<int64_t>("row_ids")[i];
-    const uint64_t offset = step.values<int64_t>("offsets")[i];
-    CHECK(step.layout.texts[0].rows[i] == text_of(row));
-    for (uint64_t channel = 0; channel < step.array("values").shape[1]; ++channel) {
+    const uint64_t row = step.items("row_ids")[i];
+    const uint64_t offset = step.items("offsets")[i];
+    CHECK(step.value("name").texts[i] == text_of(row));
+    CHECK(step.items("channels")[i] == int64_t(channels_of(row)));
+    CHECK(step.items("lengths")[i] == int64_t(std::min(kLength, length_of(row))));
+    for (uint64_t channel = 0; channel < step.value("values").shape[1]; ++channel) {
       for (uint64_t at = offset; at < offset + kLength; ++at, ++found) {
         const bool is_real = at < length_of(row) && channel < channels_of(row);
         CHECK(is_real ? *found == value_at(row, channel, at) : std::isnan(*found));
@@ -66,28 +55,23 @@ void check_series(const Step& step) {
   }
 }
 
-// It ends with steps under way, as closing a Loader does. Slots get staging memory as on a GPU.
-void read_and_check(const ArrayRequest& request, void (*check)(const Step&), uint64_t seed) {
+// It ends with steps under way, as closing a Loader does. With an odd seed, slots get staging
+// memory as on a GPU.
+void read_and_check(const Request& request, Check check, uint64_t seed) {
   constexpr size_t kDepth = 6;
-  Buffers stagings(kDepth);
+  ExactMemory memory[kDepth];
   const Order order{kRows, Shuffle::kFeistel, seed};
-  ArrayPipeline pipeline(request, {order, {kRows, kBatch, Remainder::kCarryOver, {}}, 0, 1}, kDepth,
-                         seed % 4);
+  Pipeline pipeline(request, {order, {kRows, kBatch, Remainder::kCarryOver, {}}, 0, 1},
+                    std::vector<Staging>(kDepth), seed % 4);
   for (int turn = 0; turn < 60; ++turn, pipeline.ring().release()) {
-    while (!pipeline.ring().wait(1ms)) {
-    }
-    const uint64_t number = pipeline.ring().take();
-    auto& [staging, layout] = pipeline.slot(number);
-    const BufferPool::Buffer overflow = std::move(staging.overflow);
-    check({layout, overflow ? static_cast<uint8_t*>(overflow.get()) : staging.memory});
-    if (overflow && seed % 2) {
-      staging.memory = (stagings[number % kDepth] = Buffer(layout.bytes)).data();
-      staging.capacity = layout.bytes;
-    }
+    const uint64_t number = take(pipeline.ring());
+    Step& step = pipeline.step(number);
+    if (seed % 2) stage(step, memory[pipeline.slot_of(number)]);
+    check({request, step});
   }
 }
 
-void loaders_share_a_source(const ArrayRequest& request, void (*check)(const Step&)) {
+void loaders_share_a_source(const Request& request, Check check) {
   for (const uint64_t seed : {0, 2}) {
     std::thread other([&] { read_and_check(request, check, seed + 1); });
     read_and_check(request, check, seed);
@@ -120,11 +104,12 @@ void records_arrive_whole_while_pieces_are_freed(const std::string& folder) {
   source.unpacked = decoders.source;
   for (const bool all_packed : {false, true}) {
     source.all_packed = all_packed;
-    loaders_share_a_source(request_records(source, all_packed * 3000), check_records);
+    loaders_share_a_source(request_records(source, kBatch, all_packed * 3000), check_records);
   }
   source.all_packed = false;
   CHECK(truncate(source.paths[1].c_str(), 1000) == 0);
-  CHECK(throws<DataError>([&] { read_and_check(request_records(source, 0), check_records, 3); }));
+  CHECK(throws<DataError>(
+      [&] { read_and_check(request_records(source, kBatch, 0), check_records, 3); }));
 }
 
 void series_arrive_whole_while_pieces_are_freed() {
@@ -135,10 +120,10 @@ void series_arrive_whole_while_pieces_are_freed() {
       blocks.push_back(
           make_block(number, make_block_buffers(number), has_compressed && number % 5));
     }
-    const SeriesShape shape{kLength, 0, false, true, true, false};
-    loaders_share_a_source(
-        request_series(blocks, decoders.source, Keep::kRandom, shape, has_compressed * 3000),
-        check_series);
+    const SeriesShape shape{kBatch, kLength, 0, false, false};
+    loaders_share_a_source(request_series(blocks, decoders.source, Keep::kRandom, shape,
+                                          {"values", "observed"}, has_compressed * 3000),
+                           check_series);
   }
 }
 
@@ -160,20 +145,29 @@ void damage(Buffer& buffer, size_t within) {
   std::memcpy(&buffer[at], &number, width);
 }
 
-// Into memory of the exact size. It gives whether the rows were taken.
-bool collate(const ArrayRequest& request, uint64_t rows) {
+// Collates into buffers, and then into staging memory of the exact size, which must give the same
+// bytes. It gives whether the rows were taken.
+bool collate(const Request& request, uint64_t rows) {
   Draws draws;
   draws.resize(rows);
   std::iota(draws.rows.begin(), draws.rows.end(), 0);
   const std::unique_ptr<Collator> collator = request.make_collator();
-  return !throws<DataError>([&] {
+  Step on_host = make_step(request, {});
+  const bool was_refused = throws<DataError>([&] {
     collator->advise(draws, nullptr);
-    Layout layout;
-    collator->plan(draws, rows + below(2), layout);
-    if (layout.bytes > 1 << 20) return;  // ASan aborts where new would throw
-    const Layout::Array& last = layout.arrays.back();
-    collator->write(std::unique_ptr<uint8_t[]>(new uint8_t[last.offset + last.bytes]).get());
+    collator->collate(draws, on_host);
   });
+  if (was_refused) return false;
+  const ExactMemory memory(on_host.bytes());
+  Step staged = make_step(request, memory.staging());
+  collator->collate(draws, staged);
+  CHECK(staged.is_staged());
+  for (size_t output = 0; output < request.outputs.size(); ++output) {
+    const Step::Value &expected = on_host.value(output), &found = staged.value(output);
+    CHECK(found.shape == expected.shape && found.texts == expected.texts);
+    CHECK(!found.bytes || std::memcmp(staged.data(output), on_host.data(output), found.bytes) == 0);
+  }
+  return true;
 }
 
 // As a piece, which has no checksum to keep damage from the parser.
@@ -183,7 +177,8 @@ bool read_damaged_records() {
   for (uint64_t left = 1 + below(2); left > 0; --left) damage(record, 112);
   const SuppliedPiece first({source.handle, 0}, {make_record(below(kRows), 0)});
   const SuppliedPiece second({source.handle, 1}, {record});
-  const bool was_taken = collate(request_records({{"a cache"}, {{}, {}}, source, true}, 0), 2);
+  const bool was_taken =
+      collate(request_records({{"a cache"}, {{}, {}}, source, true}, 2 + below(2), 0), 2);
   CHECK(pieces::withdraw(first.job) && pieces::withdraw(second.job));
   return was_taken;
 }
@@ -198,10 +193,14 @@ bool read_damaged_series() {
   ListLevel& level = below(2) ? block.channels : block.steps;
   if (below(8) == 0) level = {0, below(2) ? below(4) : UINT32_MAX};
   const SuppliedPiece piece({source.handle, 0}, buffers);
-  const SeriesShape shape{1 + below(20), below(2) * 3,  below(2) == 0,
-                          below(4) != 0, below(2) == 0, below(4) == 0};
+  const SeriesShape shape{kBlockRows + below(2), 1 + below(20), below(2) * 3, below(2) == 0,
+                          below(4) == 0};
+  std::vector<std::string> fields;
+  if (shape.compact || below(4) != 0) fields.push_back("values");
+  if (!shape.compact && below(2) == 0) fields.push_back("observed");
+  const Keep keep = static_cast<Keep>(below(3));
   const bool was_taken =
-      collate(request_series({block}, source, static_cast<Keep>(below(3)), shape, 0), kBlockRows);
+      collate(request_series({block}, source, keep, shape, fields, 0), kBlockRows);
   CHECK(pieces::withdraw(piece.job));
   return was_taken;
 }

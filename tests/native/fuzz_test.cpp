@@ -8,8 +8,8 @@
 #include <random>
 #include <set>
 
-#include "check.h"
-#include "pipeline/pipeline.h"
+#include "steps.h"
+#include "token_specs.h"
 
 using namespace torchshards;
 
@@ -284,7 +284,7 @@ void shuffle_random_blocks() {
   for (const uint64_t row : sample(block_order(blocks))) CHECK(row < total);
 }
 
-MixtureInterval random_stretch(uint64_t start, uint64_t stop, size_t num_sources) {
+MixtureInterval random_interval(uint64_t start, uint64_t stop, size_t num_sources) {
   Numbers weights(1 + below(4)), drawn(weights.size());
   std::vector<uint32_t> sources(weights.size());
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -306,8 +306,8 @@ Schedule random_schedule(const Sources& sources, uint64_t batch_size) {
   if (orders.size() > 1) {
     const uint64_t change = 1 + below(50);
     sequence = std::make_shared<Mixture>(
-        orders, std::vector{random_stretch(0, change, orders.size()),
-                            random_stretch(change, INT64_MAX, orders.size())});
+        orders, std::vector{random_interval(0, change, orders.size()),
+                            random_interval(change, INT64_MAX, orders.size())});
   }
   const uint64_t world_size = wild(1 + below(3)), offset = below(orders[0].size);
   const Steps steps{wild(orders[0].size),
@@ -321,18 +321,18 @@ Schedule random_schedule(const Sources& sources, uint64_t batch_size) {
 // Sources, and reads of them that are checked against the tokens known.
 struct Run {
   std::vector<Known> corpora;
-  Request request;
+  TokenSpec spec;
 
   // The row's tokens, and then its padding up to `width`.
   size_t check_row(const Draws& draws, size_t number, const int64_t* ids, size_t width) const {
-    const Rows& rows = *request.sources->rows[draws.sources[number]];
+    const Rows& rows = *spec.sources->rows[draws.sources[number]];
     const Numbers& tokens = corpora[draws.sources[number]].tokens;
-    std::vector<RowPart> pieces;
+    std::vector<RowPart> parts;
     Reader reader;
-    rows.locate(reader, draws.rows[number], pieces);
+    rows.locate(reader, draws.rows[number], parts);
     size_t length = 0;
-    for (const RowPart& piece : pieces) {
-      for (uint64_t at = piece.tokens.start; at < piece.tokens.end(); ++at, ++length) {
+    for (const RowPart& part : parts) {
+      for (uint64_t at = part.tokens.start; at < part.tokens.end(); ++at, ++length) {
         CHECK(length < width && (!ids || static_cast<uint64_t>(ids[length]) == tokens[at]));
       }
     }
@@ -342,24 +342,22 @@ struct Run {
   }
 
   void fetch(const Draws& draws) const {
-    const size_t length = request.sources->length;
+    const size_t length = spec.sources->length;
     const auto out = exactly<int64_t>(draws.rows.size() * length);
-    Fetcher(request.sources).fetch(draws, out.get());
+    Fetcher(spec.sources).fetch(draws, out.get());
     for (size_t i = 0; i < draws.rows.size(); ++i) check_row(draws, i, &out[i * length], length);
   }
 
   void expand(Stager& stager, const Draws& draws) const {
     std::unique_ptr<uint8_t[]> memory[kFieldCount];
     Outputs out = {};
-    for (int field = 0; field < kFieldCount; ++field) {
-      if (!request.fields[field]) continue;
-      memory[field] = exactly<uint8_t>(field < kAttentionMask    ? 8 * request.elements()
-                                       : field == kAttentionMask ? request.elements()
-                                       : field == kCuSeqlens     ? 4 * (request.max_spans() + 1)
-                                                                 : 8 * request.batch_size);
+    for (Field field = 0; field < kFieldCount; ++field) {
+      if (!spec.fields[field]) continue;
+      memory[field] = exactly<uint8_t>(
+          field_bytes(field, spec.batch_size, spec.sources->length, spec.max_spans()));
       out.fields[field] = memory[field].get();
     }
-    const auto scratch = exactly<uint8_t>(request.max_token_bytes());
+    const auto scratch = exactly<uint8_t>(spec.max_token_bytes());
     const Batch batch = stager.stage(draws, scratch.get(), &out);
     const int64_t *ids = out.get(kInputIds), *targets = out.get(kTargets);
     for (size_t row = 0, first = 0; row < draws.rows.size(); ++row, first += batch.width) {
@@ -377,14 +375,14 @@ struct Run {
 
   // A device follows the spans with no check of its own.
   void stage_for_a_device(Stager& stager, const Draws& draws) const {
-    const auto slot = exactly<uint8_t>(request.usual_slot_bytes());
+    const auto slot = exactly<uint8_t>(spec.usual_narrow_bytes());
     const Batch batch = stager.stage(draws, slot.get());
-    const SlotLayout layout = stager.slot_layout();
-    CHECK(layout.rows <= request.usual_slot_bytes());
-    stager.append_tables(exactly<uint8_t>(layout.end).get());
-    const int64_t tokens = request.resident
-                               ? request.sources->token_starts.back() + corpora.back().tokens.size()
-                               : layout.rows / batch.token_bytes;
+    const TableOffsets offsets = stager.table_offsets();
+    CHECK(offsets.rows <= spec.usual_narrow_bytes());
+    stager.append_tables(exactly<uint8_t>(offsets.end).get());
+    const int64_t tokens = spec.resident
+                               ? spec.sources->token_starts.back() + corpora.back().tokens.size()
+                               : offsets.rows / batch.token_bytes;
     const int32_t count = batch.rows[batch.num_rows].first_span;
     CHECK(batch.spans[0].start == 0 && batch.spans[count].start == batch.num_rows * batch.width);
     for (const Span* span = batch.spans; span < batch.spans + count; ++span) {
@@ -396,12 +394,28 @@ struct Run {
     }
   }
 
+  // Through a collator, into staging memory that may be too small.
+  void collate(const Draws& draws, bool narrow) const {
+    const Request request = request_of(spec, narrow);
+    ExactMemory memory(below(2 * request.usual_step_bytes));
+    Step step = make_step(request, memory.staging());
+    request.make_collator()->collate(draws, step);
+    stage(step, memory);
+    if (narrow || !spec.fields[kInputIds]) return;
+    const NamedStep batch{request, step};
+    const size_t width = batch.value("input_ids").shape.at(1);
+    for (size_t row = 0; row < draws.rows.size(); ++row) {
+      check_row(draws, row, batch.items("input_ids") + row * width, width);
+    }
+  }
+
   // One stager for all, since it must also work after it has thrown.
   void read(Stager& stager, const Draws& draws) const {
     attempt([&] { stager.advise(draws); });
     attempt([&] { stage_for_a_device(stager, draws); });
-    if (!request.resident) attempt([&] { expand(stager, draws); });
+    if (!spec.resident) attempt([&] { expand(stager, draws); });
     attempt([&] { fetch(draws); });
+    attempt([&] { collate(draws, spec.resident || one_in(2)); });
   }
 };
 
@@ -413,24 +427,24 @@ Run random_run() {
     run.corpora.push_back(random_corpus());
     rows.push_back(random_rows(run.corpora.back(), length));
   }
-  Request& request = run.request;
-  request = {std::make_shared<Sources>(rows), wild32(1 + below(one_in(10) ? 200 : 6))};
+  TokenSpec& spec = run.spec;
+  spec = {std::make_shared<Sources>(rows), wild32(1 + below(one_in(10) ? 200 : 6))};
   const uint64_t field_one_in = 1 + below(8);
-  for (bool& field : request.fields) field = one_in(field_one_in);
-  request.fields[kInputIds] = !one_in(5);
-  request.max_seqlen = one_in(6), request.mask_boundaries = one_in(4);
-  request.trim = !one_in(4), request.resident = one_in(8);
-  request.validate();
+  for (bool& field : spec.fields) field = one_in(field_one_in);
+  spec.fields[kInputIds] = !one_in(5);
+  spec.fields[kMaxSeqlen] = one_in(6), spec.mask_boundaries = one_in(4);
+  spec.trim = !one_in(4), spec.resident = one_in(8);
+  spec.validate();
   return run;
 }
 
-Draws random_draws(const Request& request) {
+Draws random_draws(const TokenSpec& spec) {
   Draws draws;
-  draws.resize(one_in(3) ? below(request.batch_size + 2) : request.batch_size);
+  draws.resize(one_in(3) ? below(spec.batch_size + 2) : spec.batch_size);
   Numbers sources(draws.rows.size());
   for (size_t i = 0; i < sources.size(); ++i) {
-    sources[i] = below(request.sources->rows.size());
-    draws.rows[i] = below(request.sources->rows[sources[i]]->size());
+    sources[i] = below(spec.sources->rows.size());
+    draws.rows[i] = below(spec.sources->rows[sources[i]]->size());
     draws.keys[i] = generator();
   }
   if (!sources.empty()) sources[0] = wild(sources[0]), draws.rows.back() = wild(draws.rows.back());
@@ -440,11 +454,11 @@ Draws random_draws(const Request& request) {
 
 void read_random_run() {
   const Run run = random_run();
-  if (run.request.elements() > kMostElements) return;  // ASan aborts where new would throw
-  Stager stager(run.request, static_cast<int>(below(4)));
-  for (int turn = 0; turn < 3; ++turn) run.read(stager, random_draws(run.request));
-  const Schedule schedule = random_schedule(*run.request.sources, run.request.batch_size);
-  if (schedule.batch_size() > run.request.batch_size + 9) return;
+  if (run.spec.elements() > kMostElements) return;  // ASan aborts where new would throw
+  Stager stager(run.spec, static_cast<int>(below(4)));
+  for (int turn = 0; turn < 3; ++turn) run.read(stager, random_draws(run.spec));
+  const Schedule schedule = random_schedule(*run.spec.sources, run.spec.batch_size);
+  if (schedule.batch_size() > run.spec.batch_size + 9) return;
   for (int turn = 0; turn < 3; ++turn) {
     Draws draws;
     schedule.draw(wild(below(30)), draws);
@@ -474,7 +488,7 @@ int main(int count, char** arguments) {
     attempt(read_random_run);
     wild_one_in = 4;
     attempt(shuffle_random_blocks);
-    attempt([] { random_stretch(0, 1, 1); });
+    attempt([] { random_interval(0, 1, 1); });
   }
   // Refusing everything must not pass.
   if (rounds >= 100) CHECK(seen.rows > rounds && seen.refusals > rounds && seen.orders > 0);

@@ -2,10 +2,10 @@
 // exactly the size that the loader gives it, so that ASan sees any access outside.
 #include <random>
 
-#include "check.h"
+#include "steps.h"
+#include "token_specs.h"
 #include "tokens/expand_cpu.h"
 #include "tokens/expand_cuda.h"
-#include "tokens/stager.h"
 
 using namespace torchshards;
 
@@ -56,19 +56,96 @@ std::shared_ptr<Rows> random_rows(uint32_t length, bool indexed) {
 
 using Buffers = std::array<std::vector<uint8_t>, kFieldCount>;
 
-Outputs allocate(const Request& request, const Batch& batch, uint8_t poison, Buffers& buffers) {
+Outputs allocate(const TokenSpec& spec, const Batch& batch, uint8_t poison, Buffers& buffers) {
   Outputs out = {};
-  const size_t elements = size_t(batch.num_rows) * batch.width;
-  for (int field = 0; field < kFieldCount; ++field) {
-    if (!request.fields[field]) continue;
-    const size_t bytes = field < kAttentionMask    ? 8 * elements
-                         : field == kAttentionMask ? elements
-                         : field == kCuSeqlens     ? 4 * size_t(batch.num_segments + 1)
-                                                   : 8 * size_t(batch.num_rows);
+  for (Field field = 0; field < kFieldCount; ++field) {
+    if (!spec.fields[field]) continue;
+    const size_t bytes = field_bytes(field, batch.num_rows, batch.width, batch.num_segments);
     buffers[field].assign(bytes, poison);
     out.fields[field] = buffers[field].data();
   }
   return out;
+}
+
+struct Fields {
+  Buffers arrays;
+  int64_t max_seqlen = 0;
+
+  bool operator==(const Fields& other) const {
+    return arrays == other.arrays && max_seqlen == other.max_seqlen;
+  }
+};
+
+Fields expand_on_the_cpu(const TokenSpec& spec, const Draws& draws) {
+  Fields fields;
+  Stager stager(spec, 2);
+  std::vector<uint8_t> scratch(spec.max_token_bytes());
+  const Outputs out = allocate(spec, stager.stage(draws, scratch.data()), 0xAA, fields.arrays);
+  stager.stage(draws, scratch.data(), &out);
+  if (spec.fields[kMaxSeqlen]) fields.max_seqlen = stager.max_seqlen();
+  return fields;
+}
+
+int overflowing_steps = 0;
+
+// Collates into a slot of the usual size, and moves to a larger one if that overflows.
+Step collate(const Request& request, const Draws& draws, ExactMemory& memory) {
+  memory = ExactMemory(request.usual_step_bytes);
+  Step step = make_step(request, memory.staging());
+  request.make_collator()->collate(draws, step);
+  overflowing_steps += !step.is_staged();
+  stage(step, memory);
+  return step;
+}
+
+Fields collate_finished_fields(const TokenSpec& spec, const Draws& draws) {
+  const Request request = request_of(spec, /*narrow=*/false);
+  ExactMemory memory;
+  Step step = collate(request, draws, memory);
+  Fields fields;
+  for (size_t output = 0; output < request.outputs.size(); ++output) {
+    const Field field = find_field(request.outputs[output].name);
+    const Step::Value& value = step.value(output);
+    const uint8_t* start = memory.staging().memory + value.offset;
+    fields.arrays[field].assign(start, start + value.bytes);
+    if (field == kMaxSeqlen) fields.max_seqlen = value.number;
+  }
+  return fields;
+}
+
+std::vector<uint8_t> all_tokens(const Sources& sources) {
+  std::vector<uint8_t> tokens;
+  Reader reader;
+  for (const auto& rows : sources.rows) {
+    const uint64_t count = rows->corpus().num_tokens(), start = tokens.size();
+    tokens.resize(start + count * sources.token_bytes);
+    rows->corpus().copy(reader, {0, count}, tokens.data() + start, sources.token_bytes);
+  }
+  tokens.shrink_to_fit();
+  return tokens;
+}
+
+Fields expand_with_the_kernel(const TokenSpec& spec, const Draws& draws) {
+  const Request request = request_of(spec, /*narrow=*/true);
+  ExactMemory memory;
+  Step step = collate(request, draws, memory);
+  const uint8_t* slot = memory.staging().memory;
+  const std::vector<uint8_t> uploaded(slot, slot + step.bytes());
+  const auto resident = spec.resident ? all_tokens(*spec.sources) : std::vector<uint8_t>();
+  const std::vector<uint64_t>& sizes = step.sizes;
+  const Batch batch{spec.resident ? resident.data() : uploaded.data(),
+                    reinterpret_cast<const Row*>(uploaded.data() + sizes.at(2)),
+                    reinterpret_cast<const Span*>(uploaded.data() + sizes.at(3)),
+                    reinterpret_cast<const int32_t*>(uploaded.data() + sizes.at(4)),
+                    static_cast<int32_t>(spec.sources->token_bytes),
+                    static_cast<int32_t>(spec.batch_size),
+                    static_cast<int32_t>(sizes[0]),
+                    static_cast<int32_t>(sizes[1])};
+  Fields fields;
+  expand_cuda(batch, allocate(spec, batch, 0x55, fields.arrays), 0, nullptr);
+  if (spec.fields[kMaxSeqlen])
+    fields.max_seqlen = NamedStep{request, step}.value("max_seqlen").number;
+  return fields;
 }
 
 bool compare_one_batch() {
@@ -78,49 +155,23 @@ bool compare_one_batch() {
   for (auto& rows : all) {
     if ((rows = random_rows(length, indexed))->size() == 0) return false;
   }
-  const auto sources = std::make_shared<Sources>(all);
-  Request request{sources, between(1, 9)};
-  for (bool& field : request.fields) field = between(0, 2);
-  request.mask_boundaries = between(0, 1);
-  if (between(0, 2) == 0) request.max_segments = request.elements() + between(0, 300);
+  TokenSpec spec{std::make_shared<Sources>(all), between(1, 9)};
+  for (bool& field : spec.fields) field = between(0, 2);
+  spec.mask_boundaries = between(0, 1);
+  if (between(0, 2) == 0) spec.max_segments = spec.elements() + between(0, 300);
   Draws draws;
-  for (uint32_t left = between(0, 3) ? request.batch_size : between(0, request.batch_size);
-       left > 0; --left) {
+  for (uint32_t left = between(0, 3) ? spec.batch_size : between(0, spec.batch_size); left > 0;
+       --left) {
     draws.sources.push_back(generator() % all.size());
     draws.rows.push_back(generator() % all[draws.sources.back()]->size());
     draws.keys.push_back(generator());
   }
 
-  Buffers expected, found;
-  Stager stager(request, 2);
-  std::vector<uint8_t> slot(request.usual_slot_bytes());
-  Batch batch = stager.stage(draws, slot.data());
-  const Outputs on_cpu = allocate(request, batch, 0xAA, expected);
-  stager.stage(draws, slot.data(), &on_cpu);
-  batch = stager.stage(draws, slot.data());
-
-  std::vector<uint8_t> resident;
-  if ((request.resident = indexed && between(0, 1))) {
-    Reader reader;
-    for (const auto& rows : all) {
-      const uint64_t count = rows->corpus().num_tokens(), start = resident.size();
-      resident.resize(start + count * sources->token_bytes);
-      rows->corpus().copy(reader, {0, count}, resident.data() + start, sources->token_bytes);
-    }
-    resident.shrink_to_fit();
-    slot = std::vector<uint8_t>(request.usual_slot_bytes());
-    batch = stager.stage(draws, slot.data());
-  }
-  const SlotLayout layout = stager.slot_layout();
-  slot.resize(layout.end);
-  stager.append_tables(slot.data());
-  const std::vector<uint8_t> uploaded(slot.begin(), slot.begin() + layout.end);
-  batch.tokens = request.resident ? resident.data() : uploaded.data();
-  batch.rows = reinterpret_cast<const Row*>(uploaded.data() + layout.rows);
-  batch.spans = reinterpret_cast<const Span*>(uploaded.data() + layout.spans);
-  batch.segment_starts = reinterpret_cast<const int32_t*>(uploaded.data() + layout.segment_starts);
-  expand_cuda(batch, allocate(request, batch, 0x55, found), 0, nullptr);
-  CHECK(found == expected);  // the poisons differ, so an element that neither wrote fails too
+  // The poisons differ, so an element that neither side wrote fails too.
+  const Fields expected = expand_on_the_cpu(spec, draws);
+  CHECK(collate_finished_fields(spec, draws) == expected);
+  spec.resident = indexed && between(0, 1);
+  CHECK(expand_with_the_kernel(spec, draws) == expected);
   return true;
 }
 
@@ -141,7 +192,7 @@ void compare_one_gather() {
 int main() {
   int compared = 0;
   for (int round = 0; round < 3000; ++round) compared += compare_one_batch();
-  CHECK(compared > 2000);
+  CHECK(compared > 2000 && overflowing_steps > 100);
   for (int round = 0; round < 100; ++round) {
     compare_one_gather<uint16_t>();
     compare_one_gather<uint32_t>();

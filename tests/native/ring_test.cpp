@@ -5,19 +5,13 @@
 #include <fstream>
 #include <random>
 
-#include "check.h"
-#include "pipeline/pipeline.h"
+#include "steps.h"
+#include "tokens/collator.h"
 
 using namespace torchshards;
 using namespace std::chrono_literals;
 
 namespace {
-
-uint64_t take(Ring& ring) {
-  while (!ring.wait(1ms)) {
-  }
-  return ring.take();
-}
 
 void steps_arrive_in_order_and_taken_slots_are_left_alone() {
   std::mt19937 random(0);
@@ -82,7 +76,7 @@ std::string path_of(const std::string& folder, uint32_t file) {
   return folder + "/" + std::to_string(file) + ".bin";
 }
 
-// Tokens that count upwards through all files.
+// Tokens that count upwards through all files. Every tenth file is read with pread().
 std::shared_ptr<Rows> counting_rows(const std::string& folder) {
   std::vector<Shard> shards;
   for (uint32_t file = 0; file < kFiles; ++file) {
@@ -90,25 +84,28 @@ std::shared_ptr<Rows> counting_rows(const std::string& folder) {
     std::iota(tokens.begin(), tokens.end(), file * kFileTokens);
     const std::string path = path_of(folder, file);
     std::ofstream(path).write(reinterpret_cast<const char*>(tokens.data()), 4 * kFileTokens);
-    shards.push_back({make_mapped_file(path, OpenFile(path).identify(3), Access::kScattered),
-                      {4},
-                      {0},
-                      {kFileTokens},
-                      nullptr});
+    const FileIdentity identity = OpenFile(path).identify(3);
+    const auto opened = file % 10 ? make_mapped_file(path, identity, Access::kScattered)
+                                  : make_pread_file(path, identity);
+    shards.push_back({opened, {4}, {0}, {kFileTokens}, nullptr});
   }
   return make_windows(std::make_shared<Corpus>(shards, std::nullopt), {kLength}, false);
 }
 
 void read_and_check(const std::shared_ptr<Rows>& rows, uint64_t seed, int steps) {
-  Request request{std::make_shared<Sources>(Sources({rows})), kBatch};
-  request.fields[kInputIds] = request.fields[kRowIds] = true;
+  const Request request =
+      token_request({std::make_shared<Sources>(Sources({rows})), kBatch}, {"input_ids", "row_ids"});
   const Order order{rows->size(), Shuffle::kFeistel, seed};
   Pipeline pipeline(request, {order, {rows->size(), kBatch, Remainder::kCarryOver, {}}, 0, 1},
-                    Output::kHostFields, std::vector<Slot>(6), 3);
-  for (int step = 0; step < steps; ++step, pipeline.ring().release()) {
-    const auto fields = std::move(pipeline.slot(take(pipeline.ring())).fields);
-    const auto* tokens = static_cast<const int64_t*>(fields[kInputIds].get());
-    const auto* ids = static_cast<const int64_t*>(fields[kRowIds].get());
+                    std::vector<Staging>(6), 3);
+  for (int turn = 0; turn < steps; ++turn) {
+    // As on the host, the batch keeps its buffers while the slot is filled again.
+    Step& step = pipeline.step(take(pipeline.ring()));
+    const BufferPool::Buffer buffers[] = {std::move(step.value(0).buffer),
+                                          std::move(step.value(1).buffer)};
+    pipeline.ring().release();
+    const auto* tokens = static_cast<const int64_t*>(buffers[0].get());
+    const auto* ids = static_cast<const int64_t*>(buffers[1].get());
     for (uint32_t i = 0; i < kBatch * kLength; ++i) {
       CHECK(tokens[i] == ids[i / kLength] * kLength + i % kLength);
     }
@@ -123,11 +120,11 @@ void pipelines_share_a_small_mapping_budget(const std::string& folder) {
   other.join();
 }
 
-void a_file_cut_while_mapped_is_an_error(const std::string& folder) {
+void a_file_cut_while_in_use_is_an_error(const std::string& folder, uint32_t file) {
   set_mapping_budget(1000);
   const auto rows = counting_rows(folder);
   read_and_check(rows, 1, kFiles * kFileTokens / kLength / kBatch);
-  CHECK(truncate(path_of(folder, 17).c_str(), 100) == 0);
+  CHECK(truncate(path_of(folder, file).c_str(), 100) == 0);
   CHECK(throws<DataError>([&] { read_and_check(rows, 1, 1000); }));
 }
 
@@ -139,6 +136,7 @@ int main(int, char** arguments) {
   an_error_arrives_at_its_own_step_and_stays();
   stopping_wakes_a_consumer_on_another_thread();
   pipelines_share_a_small_mapping_budget(arguments[1]);
-  a_file_cut_while_mapped_is_an_error(arguments[1]);
+  a_file_cut_while_in_use_is_an_error(arguments[1], 17);
+  a_file_cut_while_in_use_is_an_error(arguments[1], 20);
   std::puts("all passed");
 }

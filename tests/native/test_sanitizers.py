@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
     "program",
     [
         *("thread/ring_test", "address/ring_test", "address/kernel_test", "address/fuzz_test"),
-        *("thread/array_test", "address/array_test"),
+        *("thread/array_test", "address/array_test", "address/step_test"),
     ],
 )
 def test_native_program_passes_under_its_sanitizer(program, tmp_path):
