@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import torchshards as ts
 from torchshards.storage.codecs import zstd
+from torchshards.text.prepare import plan
 from torchshards.text.read import decoding
 from torchshards.text.read.options import MAX_DOCUMENT_BYTES
 
@@ -80,6 +81,8 @@ SAVED_AS = {
     "bom under gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32-be": lambda text: ("\ufeff" + text).encode("utf-32-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -103,13 +106,25 @@ def test_every_format_however_it_was_saved(prepare, kind, saved_as):
     [("utf-16-le", "utf-16"), ("utf-16-be", "UTF-16BE"), ("utf-32-le", "utf-32")],
 )
 @pytest.mark.parametrize("kind", CLEAN)
-def test_wide_text_without_a_mark_is_refused_until_its_encoding_is_stated(
-    prepare, kind, saved_as, stated
-):
+def test_wide_text_without_a_mark_is_read_in_the_stated_encoding(prepare, kind, saved_as, stated):
     name, content, options = CLEAN[kind]
-    with pytest.raises(ts.DataError, match="without a byte order mark, pass encoding="):
-        prepare(name, content.encode(saved_as), on_error="skip", **options)
     assert texts_of(prepare(name, content.encode(saved_as), encoding=stated, **options)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Latin text", "utf-32-le"), ("это не латинский текст", "utf-16-le")]
+)
+def test_wide_text_that_is_not_recognised_asks_for_its_encoding(prepare, text, encoding):
+    with pytest.raises(ts.DataError, match="without a byte order mark, pass encoding="):
+        prepare("a.txt", text.encode(encoding), on_error="skip")
+    assert texts_of(prepare("a.txt", text.encode(encoding), encoding=encoding)) == [text]
+
+
+def test_a_large_utf16_file_without_a_mark_is_not_divided_as_if_it_were_utf8(prepare, monkeypatch):
+    monkeypatch.setattr(plan, "_SMALLEST_TASK", 1)
+    lines = [f"line {number}" for number in range(20)]
+    content = "\n".join(lines).encode("utf-16-le")
+    assert texts_of(prepare("a.txt", content, split="line", shard_size=4)) == lines
 
 
 @pytest.mark.parametrize("stated", ["cp1252", "utf-16", "utf-32"])

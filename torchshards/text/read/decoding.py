@@ -136,7 +136,7 @@ def as_utf8(buffers: Iterator[bytes], stated: str | None) -> Iterator[bytes]:
     if head.startswith(_UTF32_MARKS):  # The web has no UTF-32, so webencodings would misread it.
         texts = codecs.iterdecode(buffers, "utf-32", KEEP_INVALID)
     else:
-        texts, _ = webencodings.iter_decode(buffers, _without_mark(stated), KEEP_INVALID)
+        texts, _ = webencodings.iter_decode(buffers, _without_mark(head, stated), KEEP_INVALID)
     return with_unix_line_ends(text.encode(errors="surrogateescape") for text in texts)
 
 
@@ -144,19 +144,29 @@ def is_utf8(head: bytes, stated: str | None) -> bool:
     """Whether a file that starts with `head` is read as UTF-8, and so needs no conversion."""
     import webencodings
 
-    _, encoding = webencodings.decode(head[:4], _without_mark(stated))
+    _, encoding = webencodings.decode(head[:4], _without_mark(head, stated))
     return encoding.name == "utf-8" and not head.startswith(_UTF32_MARKS)
 
 
-def _without_mark(stated: str | None) -> Any:
+def _without_mark(head: bytes, stated: str | None) -> Any:
     """The encoding of a file that has no byte order mark.
 
     Users state Python's names. Some mean other things on the web, where "latin-1" is cp1252.
     """
     import webencodings
 
-    name = f"{stated}-le" if stated in ("utf-16", "utf-32") else stated or "utf-8"
+    name = f"{stated}-le" if stated in ("utf-16", "utf-32") else stated or _guess_encoding(head)
     return webencodings.Encoding(name, codecs.lookup(name))
+
+
+def _guess_encoding(head: bytes) -> str:
+    """UTF-8, unless nearly every second byte is zero, as in UTF-16 text that is mostly Latin."""
+    if len(sample := head[:512]) >= 4:
+        for name, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
+            # Text has no control characters below tab. UTF-32 and files of token ids have them.
+            if sample[high::2].count(0) > len(sample) * 0.45 and min(sample[low::2]) >= 9:
+                return name
+    return "utf-8"
 
 
 def with_unix_line_ends(buffers: Iterable[bytes]) -> Iterator[bytes]:
