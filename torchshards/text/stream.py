@@ -211,7 +211,7 @@ class TextStream(IterableDataset[torch.Tensor]):
         self._worker_ended = bool(state["worker_ended"])
 
     def _filter_hash_may_be_outdated(self, state_version: int) -> bool:
-        """Version 1 hashed a filter's tokenizer or corpus in a way that cannot be repeated."""
+        """Version 1 hashed a filter's corpus or rows through pickles that have since changed."""
         keep = self._encoder.options.filter
         return state_version == 1 and keep is not None and filters.uses_torchshards_objects(keep)
 
