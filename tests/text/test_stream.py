@@ -67,6 +67,7 @@ def test_ranks_and_workers_share_without_duplicates_and_end_together(files, work
             streams[0].state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "length"),
     [("windows", 300), ("windows", 2500), pytest.param("documents", 20, marks=pytest.mark.slow)],
@@ -127,6 +128,7 @@ def test_an_iterator_is_neither_shared_nor_read_twice():
         iter(stream)
 
 
+@pytest.mark.slow
 def test_a_stateful_dataloader_resumes_after_one_worker_has_finished(files):
     from torchdata.stateful_dataloader import StatefulDataLoader
 

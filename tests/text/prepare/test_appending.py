@@ -177,6 +177,7 @@ def test_objects_that_were_uploaded_again_are_not_added_again(append, out, tmp_p
     assert len(list(out.glob("*.bin"))) == len(ts.open(out).files)
 
 
+@pytest.mark.slow
 def test_hub_files_are_known_by_content_and_not_by_commit(append, hub, out):
     options = {"storage_options": hub.options}
     assert append(f"{URL}/data", **options) == ["one", "two"]

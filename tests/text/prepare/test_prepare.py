@@ -140,6 +140,7 @@ def test_a_mistyped_path_is_named_and_creates_nothing(tmp_path, monkeypatch, pat
     assert path in str(caught.value) and not os.listdir()
 
 
+@pytest.mark.slow
 def test_hugging_face_datasets_in_memory_streamed_saved_and_by_name(tmp_path, monkeypatch):
     import datasets
 

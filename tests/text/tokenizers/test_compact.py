@@ -34,6 +34,7 @@ def small(gpt2):
     return ts.load_tokenizer(FOLDER / "tiktoken_compact_384.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED["vocabularies"])
 def test_building_encoding_and_decoding_match_the_fixtures(tmp_path, name):
     expected = EXPECTED["vocabularies"][name]
@@ -50,6 +51,7 @@ def test_building_encoding_and_decoding_match_the_fixtures(tmp_path, name):
             assert vocabulary.decode(case["ids"]) == case["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", EXPECTED["splits"])
 def test_prepared_stories_begin_as_the_cached_rows_do(tmp_path, monkeypatch, prefix):
     split = EXPECTED["splits"][prefix]
@@ -68,6 +70,7 @@ def test_prepared_stories_begin_as_the_cached_rows_do(tmp_path, monkeypatch, pre
     assert corpus.padded(4096)[0][-1] == 0
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(), max_size=4))
 def test_any_text_round_trips_alone_and_in_bulk(small, texts):
     together = [ids.tolist() for ids in backend_of(small).encode_batch(texts).split()]

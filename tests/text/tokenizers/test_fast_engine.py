@@ -18,6 +18,7 @@ def in_bulk(tokenizer, texts):
     return [ids.tolist() for ids in backend_of(tokenizer).encode_batch(texts).split()]
 
 
+@pytest.mark.slow
 def test_new_combining_marks_under_nfc_give_the_same_ids():
     tokenizer = ts.load_tokenizer(hub_file("answerdotai/ModernBERT-base"))
     marks = ["\u0d3b", "\u1acb", "\u0301", "\u0334", "\u0323", "\U00011935", "\U00011930"]

@@ -61,6 +61,7 @@ def prepared(tmp_path, tokenizer, text, **options):
     return documents_of(ts.prepare(iter([text]), tmp_path / "out", tokenizer, workers=1, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
 def test_real_tokenizers_agree_with_transformers(name):
     hub_file(name)
@@ -100,6 +101,7 @@ def test_gemmas_file_alone_ends_with_eos_and_not_the_html_tag(tmp_path, tags_are
         assert tokenizer.encode("<s>a</s>") == [3, 5, 4]
 
 
+@pytest.mark.slow
 def test_an_eos_that_only_the_config_defines_is_used_and_stored(tmp_path, gpt2):
     folder = tmp_path / "tokenizer"
     folder.mkdir()
@@ -268,6 +270,7 @@ def test_ordinary_tokenizers_are_not_questioned(gpt2, name):
     assert not warnings_for(tokenizer) and not warnings_for(tokenizer, bos=True)
 
 
+@pytest.mark.slow
 def test_a_rank_file_of_llama_3s_size_needs_its_eos(tmp_path):
     filler = (b"\xff" + number.to_bytes(3, "big") for number in range(128000 - 256))
     path = write_ranks(tmp_path / "tokenizer.model", filler)

@@ -66,6 +66,7 @@ def test_a_rank_file_that_prepare_has_used_has_its_released_hash(tmp_path):
     assert hash_of(tokenizer) == "4f1f67889da8d9cf"
 
 
+@pytest.mark.slow
 def test_a_compact_vocabulary_that_has_loaded_gpt2_has_its_released_hash(gpt2):
     vocabulary = load(FROZEN / "corpus-v1-compact")
     vocabulary.encode("ab")

@@ -67,6 +67,7 @@ def test_the_fast_engine_gives_the_same_ids(in_bulk, oracle, texts):
     assert [ids.tolist() for ids in found] == list(map(oracle.encode_ordinary, texts + AWKWARD))
 
 
+@pytest.mark.slow
 def test_prepare_writes_the_same_with_and_without_the_fast_engine(gpt2, tmp_path, monkeypatch):
     texts = sample_texts(200) + AWKWARD
     fast = ts.prepare(iter(texts), tmp_path / "fast", "gpt2", workers=2)
@@ -84,6 +85,7 @@ def test_bytes_round_trip(text):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "tiktoken:gpt2", "bytes"])
 def test_a_corpus_decodes_offline_and_tokenizers_pickle(gpt2, tmp_path, monkeypatch, name):
     corpus = ts.prepare(iter(["naïve 🙂"]), tmp_path / "out", name)
@@ -128,6 +130,7 @@ def write_word_tokenizer(folder, added=()):
     return folder / "tokenizer.json"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("added", [(), ("<new>",)])
 def test_an_id_of_70000_reads_back_and_saved_truncation_is_ignored(tmp_path, added):
     path, text = write_word_tokenizer(tmp_path, added), f"w5 {added[0] if added else 'w70000'}"
@@ -139,6 +142,7 @@ def test_an_id_of_70000_reads_back_and_saved_truncation_is_ignored(tmp_path, add
         ts.prepare(iter([text]), tmp_path / "out", path, dtype="uint16")
 
 
+@pytest.mark.slow
 def test_other_libraries_objects_are_taken(gpt2, oracle):
     import tokenizers
 
