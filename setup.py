@@ -10,12 +10,13 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pybind11
-from pybind11.setup_helpers import ParallelCompile
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
@@ -23,21 +24,18 @@ from setuptools.command.build_py import build_py
 CSRC = Path("csrc")
 PUBLIC_HEADERS = CSRC / "include"
 HEADERS = sorted(map(str, CSRC.rglob("*.h")))
-CUDA_BINDING, CUDA_KERNELS = CSRC / "python/cuda_module.cpp", CSRC / "tokens/expand_cuda.cu"
+BINDINGS = CSRC / "python"
+CUDA_BINDING, CUDA_KERNELS = BINDINGS / "cuda_module.cpp", CSRC / "tokens/expand_cuda.cu"
 ARCHITECTURES = (80, 90, 100)
 
 CUDA_MODE = os.environ.get("TORCHSHARDS_CUDA", "auto")
 WERROR = os.environ.get("TORCHSHARDS_WERROR") == "1"
-OPTIMISATION = "-O0" if os.environ.get("TORCHSHARDS_OPTIMISE") == "0" else "-O3"
-CXX_FLAGS = [
-    "-std=c++17",
-    OPTIMISATION,
-    "-g0",
-    "-fvisibility=hidden",
-    "-pthread",
-    "-Wall",
-    "-Wextra",
-]
+OPTIMISE = os.environ.get("TORCHSHARDS_OPTIMISE") != "0"
+# The bindings only convert arguments and results, and pybind11 is slow to optimise further.
+BINDING_FLAGS = ["-O1"] if OPTIMISE else ["-O0"]
+# A short loop that happened to cross a cache line made whole batches an eighth slower.
+CORE_FLAGS = ["-O3", "-falign-loops=64"] if OPTIMISE else ["-O0"]
+CXX_FLAGS = ["-std=c++17", "-g0", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
 CXX_FLAGS += ["-Werror"] if WERROR else []
 
 
@@ -95,17 +93,41 @@ def compile_kernels(nvcc: str, folder: Path) -> Path:
     return output
 
 
-def build_base() -> Any:
-    with suppress(ImportError, OSError):
-        from torch.utils.cpp_extension import BuildExtension, is_ninja_available
+def compile_as_two_units(
+    compile_files: Callable[..., list[str]],
+    sources: list[str],
+    output_dir: str,
+    extra_postargs: list[str],
+    **options: Any,
+) -> list[str]:
+    """Compiles the core as one translation unit, and the bindings as another beside it.
 
-        if is_ninja_available():  # without it, torch compiles one file at a time
-            return BuildExtension
-    ParallelCompile("MAX_JOBS", max=8).install()
-    return build_ext
+    Most of the time that a small file takes goes into headers and templates that all files share.
+    In return, two files of one unit must not define the same name in their unnamed namespaces.
+    """
+
+    def compile_unit(name: str, flags: list[str], files: list[str]) -> list[str]:
+        if len(files) > 1:
+            unit = Path(output_dir, name)
+            unit.parent.mkdir(parents=True, exist_ok=True)
+            unit.write_text("".join(f'#include "{Path(f).relative_to(CSRC)}"\n' for f in files))
+            files = [str(unit)]
+        return compile_files(files, output_dir, extra_postargs=extra_postargs + flags, **options)
+
+    in_bindings = [source for source in sources if Path(source).is_relative_to(BINDINGS)]
+    in_core = [source for source in sources if source not in in_bindings]
+    with ThreadPoolExecutor() as pool:
+        core = pool.submit(compile_unit, "core.cpp", CORE_FLAGS, in_core)
+        bindings = pool.submit(compile_unit, "bindings.cpp", BINDING_FLAGS, in_bindings)
+    # The linker keeps the first copy of an inline function, which must be the core's faster one.
+    return core.result() + bindings.result()
 
 
-class BuildNative(build_base()):
+class BuildNative(build_ext):
+    def build_extensions(self) -> None:
+        self.compiler.compile = partial(compile_as_two_units, self.compiler.compile)
+        super().build_extensions()
+
     def build_extension(self, ext: Extension) -> None:
         if ext.name != "torchshards._cuda":
             super().build_extension(ext)

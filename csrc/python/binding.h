@@ -1,4 +1,6 @@
 // What the parts of the _C module share. Only this folder sees pybind11.
+// It is compiled with little optimisation, so loops over rows or tokens belong in the other
+// folders.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -32,9 +34,9 @@ inline void poll_signals() {
   raise_pending_signals();
 }
 
-// Every read goes through this: one of a remote file waits for Python threads.
-// Not gil_scoped_release: Python ends a daemon thread at exit by unwinding it from the call that
-// takes the GIL back, and unwinding out of a destructor aborts the process.
+// Every read goes through this, because a read of a remote file waits for Python threads.
+// It does not use gil_scoped_release. At exit, Python ends a daemon thread by unwinding it from the
+// call that takes the GIL back, and unwinding out of a destructor aborts the process.
 template <class Work>
 void without_gil(Work&& work) {
   std::exception_ptr error;
@@ -56,7 +58,7 @@ auto make_without_gil(Make&& make) {
   return made;
 }
 
-// Of a contiguous buffer. They last while the object does, unless it is resized.
+// The bytes of a contiguous buffer. They stay valid until the object is freed or resized.
 inline Bytes bytes_of(py::handle object) {
   Py_buffer view;
   if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_SIMPLE) != 0) throw py::error_already_set();
@@ -66,7 +68,8 @@ inline Bytes bytes_of(py::handle object) {
   return bytes;
 }
 
-struct BlockList {  // or else pybind11 would turn it into a list
+// Wraps the vector of blocks, which pybind11 would otherwise copy into a Python list.
+struct BlockList {
   std::shared_ptr<const Blocks> blocks;
 };
 

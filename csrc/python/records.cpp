@@ -33,6 +33,8 @@ py::list list_fields(const RecordPlace& place, const py::array& record, const py
 py::bytes encode_record(int64_t key, const py::list& given) {
   std::vector<RecordField> fields;
   std::vector<const void*> values;
+  fields.reserve(given.size());
+  values.reserve(given.size());
   for (const py::handle item : given) {
     const auto parts = py::reinterpret_borrow<py::object>(item).cast<py::tuple>();
     require(PyTuple_Check(item.ptr()) && parts.size() >= 6, "a field is a tuple");
@@ -41,7 +43,9 @@ py::bytes encode_record(int64_t key, const py::list& given) {
     field.kind = static_cast<Kind>(parts[1].cast<uint8_t>());
     field.dtype = parts[2].cast<std::string_view>();
     field.bytes = field.item_bytes = parts[3].cast<uint32_t>();
-    for (const py::handle extent : parts[4].cast<py::tuple>()) {
+    const auto shape = parts[4].cast<py::tuple>();
+    field.shape.reserve(shape.size());
+    for (const py::handle extent : shape) {
       field.bytes *= field.shape.emplace_back(extent.cast<uint64_t>());
     }
     if (PyLong_Check(parts[5].ptr())) {
