@@ -32,7 +32,7 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   Buffer take(size_t least_bytes, size_t worker) {
     std::unique_lock lock(mutex_);
     if (least_bytes >= bytes_) {
-      // The margin spares arrays of varying size a new set of buffers at each small increase.
+      // Without a margin, each small increase would replace all the buffers.
       const size_t margin = bytes_ ? least_bytes / 8 : 0;
       bytes_ = ((least_bytes + margin) / kAlignment + 1) * kAlignment;
       free_spares();
@@ -47,7 +47,7 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
 
  private:
   static constexpr size_t kAlignment = 64;
-  // Covers a ring, and a loop that holds a few batches and then drops them together.
+  // Enough for a whole ring, and for a loop that holds a few batches and then drops them together.
   static constexpr size_t kMaxSpare = 32;
 
   struct Spare {

@@ -1,7 +1,8 @@
-// Has the pieces of remote or compressed files made ready before the steps that need them.
+// Requests the pieces of remote or compressed files before the steps that need them.
 //
-// It walks the schedule until the pieces that are still to be used come to a budget, so it looks
-// far ahead under the block shuffle, and hardly at all where every row needs another piece.
+// It walks the schedule until the requested pieces that no step has reached yet fill a budget of
+// bytes. So it looks far ahead under the block shuffle, where many steps share a piece, and hardly
+// at all where every row needs another piece.
 #pragma once
 
 #include <deque>
@@ -42,10 +43,13 @@ class PieceFetchAhead {
   std::mutex mutex_;
   Advise advise_;
   Draws draws_;
-  uint64_t next_ = 0, current_ = 0, wanted_bytes_ = 0, reached_bytes_ = 0;
-  std::deque<Wanted> wanted_;
-  std::map<PieceId, uint64_t> last_needed_;  // by which step
-  size_t tidy_at_ = 1024;
+  uint64_t next_ = 0;           // the first step that has not been looked at
+  uint64_t current_ = 0;        // the latest step that a thread has started to read
+  std::deque<Wanted> wanted_;   // the pieces that count against the budget, in order of their steps
+  uint64_t wanted_bytes_ = 0;   // their total size
+  uint64_t reached_bytes_ = 0;  // how much has left `wanted_` since its requests were renewed
+  std::map<PieceId, uint64_t> last_needed_;  // the last step seen to need each piece
+  size_t prune_at_size_ = 1024;              // of `last_needed_`
 };
 
 }  // namespace torchshards

@@ -10,7 +10,7 @@
 namespace torchshards {
 namespace {
 
-constexpr std::chrono::microseconds kShortestNap(500);
+constexpr std::chrono::microseconds kShortestSleep(500);
 
 }  // namespace
 
@@ -36,15 +36,17 @@ bool Ring::wait(std::chrono::milliseconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
   std::unique_lock lock(mutex_);
   require(taken_ < released_ + slots_.size(), "every slot is taken: release one first");
-  // Work may have been let to pile up, and no release is going to come while the consumer waits.
+  // release() may have left free slots without waking a thread, and no further release comes while
+  // the consumer waits.
   if (!consumer_helps_ && !is_ready()) {
     if (has_work()) slot_freed_.notify_one();
-    // A consumer that is faster than the threads would be put to sleep and woken for every step.
-    lead_ = (released_ + slots_.size() - taken_) * 3 / 4;
-    slot_filled_.wait_for(lock, std::min<Clock::duration>(patience, kShortestNap), [this] {
-      return stopping_ || slots_[(taken_ + lead_) % slots_.size()].filled;
+    // A consumer that is faster than the threads would sleep and be woken for every step. So it
+    // first waits briefly for most of the ring to fill.
+    wake_margin_ = (released_ + slots_.size() - taken_) * 3 / 4;
+    slot_filled_.wait_for(lock, std::min<Clock::duration>(patience, kShortestSleep), [this] {
+      return stopping_ || slots_[(taken_ + wake_margin_) % slots_.size()].filled;
     });
-    lead_ = 0;
+    wake_margin_ = 0;
   }
   while (consumer_helps_ && !is_ready() && has_work()) {
     fill_next(lock, 0);
@@ -68,12 +70,12 @@ void Ring::release() {
   require(released_ < taken_, "no slot is taken");
   ++released_;
   const Clock::time_point now = Clock::now();
-  step_time_ = std::min(now - std::exchange(last_release_, now), 2 * step_time_ + kShortestNap);
-  // Waking a thread costs the consumer more than the rest of a step. So work is let to pile up, and
-  // a thread that is going to wake by itself is left to, unless the ring is about to run dry.
-  const bool has_piled_up = released_ + slots_.size() - claimed_ >= slots_.size() / 2;
+  step_time_ = std::min(now - std::exchange(last_release_, now), 2 * step_time_ + kShortestSleep);
+  // Waking a thread costs the consumer more than the rest of a step. So none is woken until half
+  // the slots are free, or if one is going to wake by itself, unless the ring is almost empty.
+  const bool is_half_free = released_ + slots_.size() - claimed_ >= slots_.size() / 2;
   const bool worth_waking =
-      claimed_ == taken_ || (has_piled_up && (!napping_ || claimed_ == taken_ + 1));
+      claimed_ == taken_ || (is_half_free && (!in_timed_sleep_ || claimed_ == taken_ + 1));
   lock.unlock();
   if (worth_waking) slot_freed_.notify_one();
 }
@@ -103,7 +105,7 @@ void Ring::fill_next(std::unique_lock<std::mutex>& lock, size_t worker) {
   }
   lock.lock();
   slots_[step % slots_.size()] = {true, std::move(error)};
-  if (step == taken_ + lead_) slot_filled_.notify_one();
+  if (step == taken_ + wake_margin_) slot_filled_.notify_one();
 }
 
 void Ring::work(size_t worker) {
@@ -115,12 +117,14 @@ void Ring::work(size_t worker) {
   std::unique_lock lock(mutex_);
   while (true) {
     const auto is_wanted = [this] { return stopping_ || has_work(); };
-    // One nap only: if it ends with nothing to do, the consumer has paused, and must not be polled.
-    if (const auto nap = step_time_ * (slots_.size() / 2);
-        !is_wanted() && !napping_ && nap > kShortestNap) {
-      napping_ = true;
-      slot_freed_.wait_for(lock, nap);
-      napping_ = false;
+    // One thread sleeps for as long as the consumer takes to free half the ring, which saves the
+    // consumer from waking it. It does so only once: if there is still no work, the consumer has
+    // paused, and polling it would waste CPU time.
+    if (const auto timeout = step_time_ * (slots_.size() / 2);
+        !is_wanted() && !in_timed_sleep_ && timeout > kShortestSleep) {
+      in_timed_sleep_ = true;
+      slot_freed_.wait_for(lock, timeout);
+      in_timed_sleep_ = false;
     }
     slot_freed_.wait(lock, is_wanted);
     if (stopping_) return;

@@ -14,10 +14,11 @@ namespace torchshards {
 
 class Ring {
  public:
-  // fill(step, worker) writes slot `step % depth`. Worker 0 is the consumer, lending a hand.
+  // fill(step, worker) writes slot `step % depth`. Worker 0 is the consumer's own thread.
   using Fill = std::function<void(uint64_t step, size_t worker)>;
 
-  // Every slot starts out free, so filling begins at once.
+  // Every slot starts out free, so filling begins at once. With `consumer_helps`, the consumer
+  // fills steps itself while it would otherwise wait.
   Ring(size_t depth, size_t threads, Fill fill, bool consumer_helps = true);
   ~Ring() { stop(); }
 
@@ -50,11 +51,13 @@ class Ring {
   std::mutex mutex_;
   std::condition_variable slot_freed_, slot_filled_;
   std::vector<Slot> slots_;
+  // How many steps have been claimed for filling, taken by the consumer, and released by it.
   uint64_t claimed_ = 0, taken_ = 0, released_ = 0;
-  uint64_t lead_ = 0;  // how many more steps the consumer would like before it is woken
-  bool stopping_ = false, napping_ = false;
+  uint64_t wake_margin_ = 0;  // the consumer is woken by the step this far beyond its next one
+  bool stopping_ = false;
+  bool in_timed_sleep_ = false;  // whether some thread is going to wake by itself
   Clock::time_point last_release_ = {};
-  Clock::duration step_time_ = {};  // the consumer's, of late
+  Clock::duration step_time_ = {};  // the recent time between two releases
   std::vector<std::thread> threads_;
 };
 

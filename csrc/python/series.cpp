@@ -32,7 +32,8 @@ void bind_series(py::module_& module) {
   py::class_<SeriesTable, std::shared_ptr<SeriesTable>>(module, "SeriesTable")
       .def(py::init([](std::vector<ArrowBatch> batches, std::vector<SeriesColumn> columns,
                        uint64_t handle, uint64_t largest_bytes) {
-        return SeriesTable(std::move(batches), std::move(columns), in_memory(handle, largest_bytes));
+        return SeriesTable(std::move(batches), std::move(columns),
+                           in_memory(handle, largest_bytes));
       }))
       .def("blocks",
            [](const SeriesTable& source) {
@@ -68,7 +69,8 @@ void bind_series(py::module_& module) {
       "series_request",
       [](const std::vector<std::pair<std::shared_ptr<SeriesTable>, std::string>>& tables,
          const std::vector<std::string>& fields, uint64_t batch_size, uint64_t length,
-         uint64_t channels, bool bfloat16, bool compact, uint64_t ahead_bytes, uint64_t ahead_rows) {
+         uint64_t channels, bool bfloat16, bool compact, uint64_t ahead_bytes,
+         uint64_t ahead_rows) {
         std::vector<SeriesSource> sources;
         for (const auto& [table, keep] : tables) sources.push_back({table, keep_named(keep)});
         return series_request(std::move(sources), {batch_size, length, channels, bfloat16, compact},

@@ -98,7 +98,7 @@ class RecordCollator final : public Collator {
 
  private:
   struct Record {
-    std::vector<uint8_t> room;
+    std::vector<uint8_t> buffer;
     DecodedPiece piece;
     const std::string* path;
     const uint8_t* data;
@@ -109,27 +109,27 @@ class RecordCollator final : public Collator {
   void read(const RecordTable& source, uint64_t row, Record& record) {
     const RecordTable::Entry& entry = source.rows.at(row);
     const RecordPlace place{source.paths.at(entry.shard), entry.key, entry.offset, entry.size};
-    const auto make_room = [&] {
-      if (record.room.size() < entry.size) record.room.resize(entry.size);
-      return record.room.data();
+    const auto make_buffer = [&] {
+      if (record.buffer.size() < entry.size) record.buffer.resize(entry.size);
+      return record.buffer.data();
     };
     record.path = &place.path;
     size_t size = entry.size;
-    bool is_packed = source.all_packed;
-    if (!is_packed) {
-      const RecordHeader header = read_record(place, make_room);
+    bool needs_unpacking = source.all_packed;
+    if (!needs_unpacking) {
+      const RecordHeader header = read_record(place, make_buffer);
       if (header.checksum != entry.checksum) {
         place.throw_damaged("is not the one that the index lists");
       }
-      is_packed = header.codec;
+      needs_unpacking = header.codec;
     }
-    if (is_packed) {
+    if (needs_unpacking) {
       record.piece = pieces::wait_for_decoded(source.unpacked, row);
       const Bytes bytes = record.piece->at(0);
       record.data = bytes.start;
       size = bytes.end - bytes.start;
     } else {
-      record.data = record.room.data();
+      record.data = record.buffer.data();
     }
     find_fields(place, record.data, size, record.fields);
     keys_.push_back(entry.key);
@@ -202,6 +202,7 @@ class RecordCollator final : public Collator {
 
   // Small arrays of shapes such as [1, n] and [n, 1], or [0, n], would pad to fill the memory.
   void check_padding(size_t number, const Step::Shape& shape) const {
+    if (records_.empty()) return;
     constexpr double kUsualBytes = 1 << 28, kMostGrowth = 100;
     double padded = wanted_[number].item_bytes;
     for (size_t axis = 0; axis < shape.size(); ++axis) {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr uint16_t kBfloat16Nan = 0x7FC0;
 
-// To the nearest, and to even on a tie, as torch does.
+// Rounds to the nearest value, and to the even one on a tie, as torch does.
 void to_bfloat16(const float* __restrict from, uint64_t count, uint16_t* __restrict out) {
   for (uint64_t i = 0; i < count; ++i) {
     uint32_t bits;
@@ -38,12 +38,9 @@ struct SeriesOutputs {
 };
 
 constexpr std::pair<const char*, std::optional<size_t> SeriesOutputs::*> kOwnFields[] = {
-    {"values", &SeriesOutputs::values},
-    {"observed", &SeriesOutputs::observed},
-    {"lengths", &SeriesOutputs::lengths},
-    {"channels", &SeriesOutputs::channels},
-    {"offsets", &SeriesOutputs::offsets},
-    {"row_ids", &SeriesOutputs::row_ids},
+    {"values", &SeriesOutputs::values},         {"observed", &SeriesOutputs::observed},
+    {"lengths", &SeriesOutputs::lengths},       {"channels", &SeriesOutputs::channels},
+    {"offsets", &SeriesOutputs::offsets},       {"row_ids", &SeriesOutputs::row_ids},
     {"source_ids", &SeriesOutputs::source_ids},
 };
 
@@ -60,9 +57,9 @@ class SeriesCollator final : public Collator {
     SeriesRow row;
     for (size_t i = 0; i < draws.rows.size(); ++i) {
       const SeriesTable& source = *sources_.at(draws.sources[i]).table;
-      const size_t block = interval_of(source.first_rows, draws.rows[i]);
-      if (!source.batches.at(block).file) {
-        if (on_piece) on_piece(source.decoded, block);
+      const size_t batch = interval_of(source.first_rows, draws.rows[i]);
+      if (!source.batches.at(batch).file) {
+        if (on_piece) on_piece(source.decoded, batch);
       } else if (!on_piece) {
         row.locate(reader_, source, draws.rows[i]);
         row.advise(reader_, offset_of(draws, i, row), std::min(row.length(), shape_.length));
@@ -130,7 +127,7 @@ class SeriesCollator final : public Collator {
     const uint64_t spare = row.length() - std::min(row.length(), shape_.length);
     const Keep keep = sources_[draws.sources[i]].keep;
     if (keep != Keep::kRandom) return keep == Keep::kEnd ? spare : 0;
-    constexpr uint64_t kStream = 0x63726F70;  // "crop": apart from the shuffle's keys
+    constexpr uint64_t kStream = 0x63726F70;  // "crop", so that it differs from the shuffle's keys
     const uint64_t random = derive_key(derive_key(draws.keys[i], kStream), draws.rows[i]);
     return static_cast<uint64_t>(uint128{random} * (spare + 1) >> 64);
   }
@@ -251,7 +248,8 @@ Request series_request(std::vector<SeriesSource> sources, SeriesShape shape,
                        const std::vector<std::string>& fields, uint64_t decode_ahead_bytes,
                        uint64_t decode_ahead_rows) {
   require(!sources.empty() && shape.length > 0 && shape.length <= 1 << 24, "no rows, or no length");
-  for (const SeriesSource& source : sources) require(source.table != nullptr, "a source is missing");
+  for (const SeriesSource& source : sources)
+    require(source.table != nullptr, "a source is missing");
   Request request{shape.batch_size};
   SeriesOutputs outputs;
   for (const std::string& name : fields) {
@@ -268,7 +266,8 @@ Request series_request(std::vector<SeriesSource> sources, SeriesShape shape,
   }
   require(!shape.compact || (outputs.values && !outputs.observed), "only values can be compact");
   const auto set_type = [&](std::optional<size_t> output, const char* dtype, size_t item_bytes) {
-    if (output) request.outputs[*output] = {fields[*output], Output::Kind::kArray, dtype, item_bytes};
+    if (output)
+      request.outputs[*output] = {fields[*output], Output::Kind::kArray, dtype, item_bytes};
   };
   shape.bfloat16 && !shape.compact ? set_type(outputs.values, "bfloat16", 2)
                                    : set_type(outputs.values, "float32", 4);

@@ -1,5 +1,5 @@
-// The stores are the limit. AVX-512 measured no faster than AVX2, and streaming stores were a third
-// slower with three fields, because the ring otherwise stays in the last-level cache.
+// These loops are bound by their stores. AVX-512 measured no faster than AVX2, and streaming stores
+// were a third slower with three fields, because the ring otherwise stays in the last-level cache.
 #include "tokens/expand_cpu.h"
 
 #include <algorithm>

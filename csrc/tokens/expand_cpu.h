@@ -6,10 +6,11 @@
 
 namespace torchshards {
 
-// The per-token fields of spans [first, end). Span `end` need only have its start.
-// Of input_ids only the padding: the tokens are widened straight from their files.
+// Writes the per-token fields of spans [first, end). Span `end` need only have its start.
+// In input_ids it writes only the padding, because the tokens are widened straight from their
+// files.
 void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end);
-// The other fields, once the tables are whole.
+// Writes the other fields. The tables must be complete.
 void expand_rows(const Batch& batch, const Outputs& out);
 
 // gather_cpu from torchshards/gather.h, with the chosen instruction set.

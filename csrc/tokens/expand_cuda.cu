@@ -1,4 +1,5 @@
-// No shared memory and no warp operations, so that tests can run this very file on the host.
+// The kernels use no shared memory and no warp operations, so that tests can run this very file on
+// the host.
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -10,7 +11,7 @@
 namespace torchshards {
 namespace {
 
-// One thread an element, or an entry of cu_seqlens if those are more.
+// There is one thread for each element, or for each entry of cu_seqlens if those are more.
 template <class Token>
 __global__ void expand_kernel(const Batch batch, const Outputs out) {
   const int64_t thread = detail::thread_index();

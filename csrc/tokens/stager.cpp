@@ -7,8 +7,8 @@ namespace {
 
 // Rows are copied and expanded in groups that stay in the nearest cache.
 constexpr size_t kGroupTokens = 2048;
-// Pinned memory starts with room for documents that average this. The worst case, a document for
-// each token, would take thirteen times as much.
+// Staging memory starts with room for documents of this average length. The worst case, a document
+// for each token, would take thirteen times as much.
 constexpr size_t kShortDocumentTokens = 48;
 
 constexpr size_t round_up(size_t value, size_t multiple) {
@@ -135,7 +135,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     return row ? located_[row - 1].end_extent : 0;
   };
   const size_t group = std::max<size_t>(1, kGroupTokens / width);
-  // Whole rows of input_ids alone, the plainest request, need no tables and no narrow copy.
+  // Full rows with only input_ids need no tables and no narrow copy.
   const bool needs_tables = !out || !only_input_ids_ || !rows_are_full_;
   const bool needs_narrow = !out || needs_boundaries_ || out->get(kTargets) || out->get(kLabels);
   uint8_t* const bytes = static_cast<uint8_t*>(tokens);
@@ -143,7 +143,8 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     const size_t end = std::min<size_t>(first + group, spec_.batch_size);
     if (first == 0) gatherer_.prefetcher(0, first_extent_of(end)).finish();
     if (out) staged_tokens_ = 0;
-    CachePrefetcher prefetcher = gatherer_.prefetcher(first_extent_of(end), first_extent_of(end + group));
+    CachePrefetcher prefetcher =
+        gatherer_.prefetcher(first_extent_of(end), first_extent_of(end + group));
     gatherer_.copy(reader_, first_extent_of(first), first_extent_of(end),
                    {needs_narrow ? bytes + staged_tokens_ * sources.token_bytes : nullptr,
                     sources.token_bytes, out ? out->get(kInputIds) : nullptr, size_t(width)},
@@ -152,7 +153,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     if (!needs_tables) continue;
     const size_t first_span = spans_.size();
     for (size_t number = first; number < end; ++number) add_row(draws, number, width, bytes);
-    spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});  // the sentinel, for now
+    spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});  // a sentinel until the next group
     batch.spans = spans_.data();
     if (out) expand_spans(batch, *out, first_span, spans_.size() - 1);
     if (end < spec_.batch_size) spans_.pop_back();

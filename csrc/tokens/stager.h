@@ -1,4 +1,5 @@
-// Row numbers -> narrow tokens and the tables that the expand step needs. The one read path.
+// Turns row numbers into narrow tokens (uint16 or uint32) and the tables from which expand.h
+// computes the fields. Every batch of tokens is read through this.
 #pragma once
 
 #include "order/schedule.h"
@@ -10,11 +11,12 @@ namespace torchshards {
 
 // The rows that batches are drawn from: one source, or those of a mixture.
 struct Sources {
-  // Reading an id above a source's largest is an error. If `largest` is empty, any id will do.
+  // Reading an id above a source's largest is an error. If `largest` is empty, every id is
+  // accepted.
   explicit Sources(std::vector<std::shared_ptr<const Rows>> all,
                    std::vector<uint32_t> largest = {});
 
-  // Copies part of one source's corpus, `token_bytes` a token.
+  // Copies part of one source's corpus, making each token `token_bytes` wide.
   void copy_narrow(size_t source, Range tokens, void* out) const;
 
   std::vector<std::shared_ptr<const Rows>> rows;
@@ -31,7 +33,7 @@ struct TokenSpec {
   uint32_t batch_size = 0;
   std::array<bool, kFieldCount> fields = {};
   bool mask_boundaries = false;
-  bool trim = true;  // as far as the rows ask for it
+  bool trim = true;  // whether a batch may be narrower than `length`, if its rows allow that
   // The expand step is given all corpora, so spans point into those and no token is staged.
   bool resident = false;
   uint64_t fetch_ahead_bytes = 0;  // of remote files' pieces; 0 if there are none
@@ -46,7 +48,6 @@ struct TokenSpec {
   // What a field, or a narrow batch with its tables, takes unless documents are unusually short.
   size_t usual_field_bytes(Field field) const;
   size_t usual_narrow_bytes() const;
-
   size_t usual_spans() const;
 };
 

@@ -62,11 +62,11 @@ inline Request request_records(RecordTable source, size_t batch_size, uint64_t d
 }
 constexpr int32_t kRecordPad = INT32_MIN + 1;
 
-constexpr uint64_t kBlockRows = 8;
+constexpr uint64_t kArrowBatchRows = 8;
 
-// Even blocks are nested lists of float32, and odd ones are flattened int64. Each has a column of
+// Even batches are nested lists of float32, and odd ones are flattened int64. Each has a column of
 // text, and validity bits that are all set.
-inline Buffers make_block_buffers(uint64_t number) {
+inline Buffers make_batch_buffers(uint64_t number) {
   Buffers buffers(ArrowBatch::kColumns + 3);
   Buffer &outer = buffers[ArrowBatch::kRows], &steps = buffers[ArrowBatch::kChannels];
   Buffer &values = buffers[ArrowBatch::kValues], &extents = buffers[ArrowBatch::kShapes];
@@ -75,7 +75,7 @@ inline Buffers make_block_buffers(uint64_t number) {
   int64_t count = 0;
   for (Buffer* offsets : {&outer, &text_offsets}) append<int32_t>(*offsets, 0);
   append(steps, count);
-  for (uint64_t row = number * kBlockRows; row < (number + 1) * kBlockRows; ++row) {
+  for (uint64_t row = number * kArrowBatchRows; row < (number + 1) * kArrowBatchRows; ++row) {
     for (uint64_t channel = 0; channel < channels_of(row); ++channel) {
       for (uint64_t step = 0; step < length_of(row); ++step, ++count) {
         const int32_t value = value_at(row, channel, step);
@@ -90,32 +90,33 @@ inline Buffers make_block_buffers(uint64_t number) {
     for (const char letter : text_of(row)) append(text, letter);
     append<int32_t>(text_offsets, text.size());
   }
-  buffers[ArrowBatch::kRowsValid] = buffers[ArrowBatch::kColumns] = Buffer(kBlockRows / 8, 255);
+  buffers[ArrowBatch::kRowsValid] = buffers[ArrowBatch::kColumns] =
+      Buffer(kArrowBatchRows / 8, 255);
   buffers[ArrowBatch::kChannelsValid] = Buffer((steps.size() / 8 + 6) / 8, 255);
   buffers[ArrowBatch::kValuesValid] = Buffer((count + 7) / 8, 255);
   return buffers;
 }
 
 // Its buffers lie end to end in a file, or with `is_compressed` come as a piece.
-inline ArrowBatch make_block(uint64_t number, const Buffers& buffers, bool is_compressed) {
+inline ArrowBatch make_batch(uint64_t number, const Buffers& buffers, bool is_compressed) {
   const uint32_t type = number % 2 ? ArrowBatch::kInt64 : ArrowBatch::kFloat32;
-  ArrowBatch block{"a block", nullptr, {}, kBlockRows, {4, 0}, {8, 0}, type};
+  ArrowBatch batch{"a batch", nullptr, {}, kArrowBatchRows, {4, 0}, {8, 0}, type};
   const auto bytes = std::make_shared<Buffer>();
   for (const Buffer& buffer : buffers) {
-    block.buffers.emplace_back(bytes->size(), buffer.size());
+    batch.buffers.emplace_back(bytes->size(), buffer.size());
     bytes->insert(bytes->end(), buffer.begin(), buffer.end());
   }
   bytes->shrink_to_fit();
-  if (!is_compressed) block.file = make_memory_file("a file", bytes->data(), bytes->size(), bytes);
-  return block;
+  if (!is_compressed) batch.file = make_memory_file("a file", bytes->data(), bytes->size(), bytes);
+  return batch;
 }
 
 // Its fields are `large_fields`, which may be "values" and "observed", and all the others.
-inline Request request_series(std::vector<ArrowBatch> blocks, const Pieces& pieces, Keep keep,
+inline Request request_series(std::vector<ArrowBatch> batches, const Pieces& pieces, Keep keep,
                               SeriesShape shape, std::vector<std::string> large_fields,
                               uint64_t decode_ahead_bytes) {
   const std::vector<SeriesColumn> columns{{"name", "text", 4, true}};
-  const auto source = std::make_shared<SeriesTable>(std::move(blocks), columns, pieces);
+  const auto source = std::make_shared<SeriesTable>(std::move(batches), columns, pieces);
   large_fields.insert(large_fields.end(),
                       {"row_ids", "source_ids", "lengths", "channels", "offsets", "name"});
   return series_request({{source, keep}}, shape, large_fields, decode_ahead_bytes, 64);

@@ -15,7 +15,8 @@ using namespace torchshards;
 
 namespace {
 
-constexpr uint64_t kBlocks = 12, kRows = kBlocks * kBlockRows, kBatch = 5, kLength = 9;
+constexpr uint64_t kArrowBatches = 12, kRows = kArrowBatches * kArrowBatchRows, kBatch = 5,
+                   kLength = 9;
 
 using Check = void (*)(const NamedStep&);
 
@@ -113,15 +114,15 @@ void records_arrive_whole_while_pieces_are_freed(const std::string& folder) {
 }
 
 void series_arrive_whole_while_pieces_are_freed() {
-  const Decoders decoders(make_block_buffers);
+  const Decoders decoders(make_batch_buffers);
   for (const bool has_compressed : {false, true}) {
-    std::vector<ArrowBatch> blocks;
-    for (uint64_t number = 0; number < kBlocks; ++number) {
-      blocks.push_back(
-          make_block(number, make_block_buffers(number), has_compressed && number % 5));
+    std::vector<ArrowBatch> batches;
+    for (uint64_t number = 0; number < kArrowBatches; ++number) {
+      batches.push_back(
+          make_batch(number, make_batch_buffers(number), has_compressed && number % 5));
     }
     const SeriesShape shape{kBatch, kLength, 0, false, false};
-    loaders_share_a_source(request_series(blocks, decoders.source, Keep::kRandom, shape,
+    loaders_share_a_source(request_series(batches, decoders.source, Keep::kRandom, shape,
                                           {"values", "observed"}, has_compressed * 3000),
                            check_series);
   }
@@ -185,22 +186,22 @@ bool read_damaged_records() {
 
 bool read_damaged_series() {
   const Pieces source = new_pieces();
-  const uint64_t number = below(kBlocks);
-  Buffers buffers = make_block_buffers(number);
+  const uint64_t number = below(kArrowBatches);
+  Buffers buffers = make_batch_buffers(number);
   for (uint64_t left = 1 + below(2); left > 0; --left) damage(buffers[below(buffers.size())], 999);
-  ArrowBatch block = make_block(number, buffers, below(4));
-  if (below(4) == 0) block.value_type = below(ArrowBatch::kValueTypes);
-  ListLevel& level = below(2) ? block.channels : block.steps;
+  ArrowBatch batch = make_batch(number, buffers, below(4));
+  if (below(4) == 0) batch.value_type = below(ArrowBatch::kValueTypes);
+  ListLevel& level = below(2) ? batch.channels : batch.steps;
   if (below(8) == 0) level = {0, below(2) ? below(4) : UINT32_MAX};
   const SuppliedPiece piece({source.handle, 0}, buffers);
-  const SeriesShape shape{kBlockRows + below(2), 1 + below(20), below(2) * 3, below(2) == 0,
+  const SeriesShape shape{kArrowBatchRows + below(2), 1 + below(20), below(2) * 3, below(2) == 0,
                           below(4) == 0};
   std::vector<std::string> fields;
   if (shape.compact || below(4) != 0) fields.push_back("values");
   if (!shape.compact && below(2) == 0) fields.push_back("observed");
   const Keep keep = static_cast<Keep>(below(3));
   const bool was_taken =
-      collate(request_series({block}, source, keep, shape, fields, 0), kBlockRows);
+      collate(request_series({batch}, source, keep, shape, fields, 0), kArrowBatchRows);
   CHECK(pieces::withdraw(piece.job));
   return was_taken;
 }
