@@ -7,7 +7,7 @@ import pytest
 
 import torchshards as ts
 from torchshards.loading import mixture_schema as schema
-from torchshards.tokens import row_kinds as cuts
+from torchshards.tokens.row_kinds import KINDS
 
 from support import run_python, write_tokens
 
@@ -70,9 +70,9 @@ def test_a_flag_is_true_or_false_or_else_1_or_0(mix_from, value, first_row):
     assert mix_from(WEB + options).sources["web"][0].tolist() == first_row
 
 
-@pytest.mark.parametrize("kind", cuts.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_source_takes_every_argument_of_its_kind_of_rows(kind):
-    arguments = list(inspect.signature(cuts.KINDS[kind]).parameters)[2:]
+    arguments = list(inspect.signature(KINDS[kind]).parameters)
     assert sorted(schema.ROW_OPTIONS[kind].__annotations__) == sorted(arguments)
 
 

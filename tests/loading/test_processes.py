@@ -103,10 +103,11 @@ def test_someone_elses_bus_error_still_kills_the_process(tmp_path):
     code = """
         import faulthandler, os, resource, sys, numpy as np, torchshards as ts
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        corpus = ts.open(sys.argv[1])
-        corpus._native.tokens(0, 1)
+        from torchshards.tokens.view import view_of
+        native = view_of(ts.open(sys.argv[1])).native
+        native.tokens(0, 1)
         faulthandler.enable()  # now each handler has displaced the other once
-        corpus._native.tokens(0, 1)
+        native.tokens(0, 1)
         mapped = np.memmap(sys.argv[1], mode="r")
         os.truncate(sys.argv[1], 0)
         mapped.sum()

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from torchshards.storage.lock import exclusive
+from torchshards.tokens.view import view_of
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -54,7 +55,8 @@ def sample_texts(count, seed=0, words=40):
 def documents_of(corpus):
     ends = np.cumsum(corpus.document_lengths())
     return [
-        part.tolist() for part in np.split(corpus._native.tokens(0, corpus.num_tokens), ends)[:-1]
+        part.tolist()
+        for part in np.split(view_of(corpus).native.tokens(0, corpus.num_tokens), ends)[:-1]
     ]
 
 

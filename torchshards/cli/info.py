@@ -19,9 +19,12 @@ def add_to(commands: Any) -> None:
 
 
 def describe(corpus: "Corpus") -> dict[str, Any]:
+    from torchshards.tokens.view import view_of
+
+    view = view_of(corpus)
     return {
-        "path": corpus._name,
-        "format": ", ".join(dict.fromkeys(found.format for found in corpus._descriptions)),
+        "path": view.name,
+        "format": ", ".join(dict.fromkeys(found.format for found in view.descriptions)),
         "num_files": len(corpus.files),
         "num_tokens": corpus.num_tokens,
         "num_documents": corpus.num_documents,
@@ -37,18 +40,20 @@ def describe(corpus: "Corpus") -> dict[str, Any]:
 def run(options: argparse.Namespace) -> None:
     from torchshards.cli import inspection
     from torchshards.common import arguments
-    from torchshards.tokens import row_kinds as cuts
+    from torchshards.tokens.row_kinds import MAX_LENGTH
+    from torchshards.tokens.view import view_of
 
     if records.is_cache(options):
         report(records.describe(options.paths[0]), options.json)
         return
     corpus = flags.open_corpus(options)
-    length = arguments.integer("--length", options.length, 1, cuts.MAX_LENGTH)
-    has_documents = corpus._has_index or corpus.eos_id is not None
+    view = view_of(corpus)
+    length = arguments.integer("--length", options.length, 1, MAX_LENGTH)
+    has_documents = view.has_index or corpus.eos_id is not None
     facts = describe(corpus)
-    histogram = inspection.length_histogram(corpus) if has_documents else []
+    histogram = inspection.length_histogram(view) if has_documents else []
     if has_documents:
-        facts["num_documents"] = corpus._indexed.num_documents
+        facts["num_documents"] = view.indexed.num_documents
     waste = inspection.waste(corpus, length, has_documents)
     if options.json:
         report(facts | {"document_lengths": histogram, "length": length, "rows": waste}, True)

@@ -15,6 +15,7 @@ import torch
 from torchshards.loading.loader import Loader
 from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.formats.base import WIDTHS
+from torchshards.tokens.view import view_of
 
 _STEP_SECONDS = 0.002
 _LARGEST_TO_CACHE = 2 << 30
@@ -117,8 +118,9 @@ def numpy_batches(
 
 
 def _is_bare(corpus: Corpus, files: list[Path], length: int) -> bool:
-    sizes = [count * WIDTHS[corpus.dtype] for count in corpus._shards.counts]
-    return list(map(os.path.getsize, files)) == sizes and max(corpus._shards.counts) >= length
+    counts = view_of(corpus).shards.counts
+    sizes = [count * WIDTHS[corpus.dtype] for count in counts]
+    return list(map(os.path.getsize, files)) == sizes and max(counts) >= length
 
 
 def _evict(files: list[Path]) -> None:

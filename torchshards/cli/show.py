@@ -5,16 +5,17 @@ import warnings
 from collections.abc import Callable
 from functools import cache
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torchshards.cli import flags
 from torchshards.cli.output import printable, report
 from torchshards.common.errors import DataError
 
 if TYPE_CHECKING:
-    from torchshards.cli.inspection import Source
+    from torchshards.cli.inspection import OpenedSource
     from torchshards.order.state import Run
     from torchshards.tokens.corpus import Corpus
+    from torchshards.tokens.view import CorpusView
 
 
 def add_to(commands: Any) -> None:
@@ -61,19 +62,19 @@ def run(options: argparse.Namespace) -> None:
         )
         text = " ".join(map(str, item["ids"])) if item["text"] is None else item["text"]
         shortened = text if options.full or len(text) <= 400 else f"{text[:300]} [...] {text[-80:]}"
-        lines = [title, *(f"  {_place(piece)}" for piece in item["pieces"]), f"  | {shortened}", ""]
-        print(*map(printable, lines), sep="\n")
+        lines = [title, *(f"  {_place(origin)}" for origin in item["pieces"])]
+        print(*map(printable, [*lines, f"  | {shortened}", ""]), sep="\n")
 
 
-def _place(piece: dict[str, Any]) -> str:
-    where = f"{piece['file']}, {piece['num_tokens']:,} tokens from {piece['first_token']:,}"
-    if piece["documents"] is None:
+def _place(origin: dict[str, Any]) -> str:
+    where = f"{origin['file']}, {origin['num_tokens']:,} tokens from {origin['first_token']:,}"
+    if origin["documents"] is None:
         return where
-    first, last = piece["documents"]
+    first, last = origin["documents"]
     return f"{where}, document {first:,}" + (f" to {last:,}" if last > first else "")
 
 
-Decode = Callable[["Corpus", list[int]], str | None]
+Decode = Callable[["CorpusView", list[int]], str | None]
 
 
 def _decoder(name: str | None) -> Decode:
@@ -90,8 +91,8 @@ def _decoder(name: str | None) -> Decode:
             stored_tokenizer(manifest) if manifest and entry and entry["kind"] != "user" else None
         )
 
-    def decode(corpus: "Corpus", ids: list[int]) -> str | None:
-        tokenizer = tokenizer_in(None if name else corpus._descriptions[0]._details.manifest)
+    def decode(view: "CorpusView", ids: list[int]) -> str | None:
+        tokenizer = tokenizer_in(None if name else view.details[0].manifest)
         if tokenizer is None:
             return None
         # A document at a time, since a compact vocabulary stops decoding at EOS.
@@ -104,9 +105,10 @@ def _decoder(name: str | None) -> Decode:
 
 def _documents(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
     from torchshards.cli.inspection import origin_of
+    from torchshards.tokens.view import view_of
 
-    corpus = flags.open_corpus(options)
-    indexed, documents = corpus._indexed, []
+    view = view_of(flags.open_corpus(options))
+    indexed, documents = view.indexed, []
     if not 0 <= options.document < indexed.num_documents:
         raise ValueError(f"there is no document {options.document:,} of {indexed.num_documents:,}")
     for number in range(
@@ -114,9 +116,9 @@ def _documents(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
     ):
         start, end = indexed.document_starts(number, 1).tolist()
         ids = indexed.tokens(start, end - start).tolist()
-        pieces = [origin_of(corpus, indexed, start, len(ids))] if ids else []
+        origins = [origin_of(view, indexed, start, len(ids))] if ids else []
         documents.append(
-            {"document": number, "pieces": pieces, "ids": ids, "text": decode(corpus, ids)}
+            {"document": number, "pieces": origins, "ids": ids, "text": decode(view, ids)}
         )
     return {"documents": documents}
 
@@ -135,7 +137,7 @@ def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
     return {"step": step, "skipped": saved.skips.unskipped(step) != step, "rows": rows}
 
 
-def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Source"], int]:
+def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "OpenedSource"], int]:
     from torchshards.cli.inspection import remake_sources
     from torchshards.loading.mixture_file import read_mixture
     from torchshards.order import state
@@ -150,7 +152,7 @@ def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Source"],
     corpora = []
     for path in options.paths:
         if path.endswith(".toml"):  # it may list sources that were added later
-            listed = (cut.corpus for cut in read_mixture(path)[0].values())
+            listed = (cast("Corpus", source.corpus) for source in read_mixture(path)[0].values())
             corpora += [corpus for corpus in listed if corpus.fingerprint in known]
         else:
             corpora.append(_open_as_saved(options, path, known))
@@ -179,8 +181,8 @@ def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "
     return opened
 
 
-def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Source"], int]:
-    from torchshards.cli.inspection import Source
+def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "OpenedSource"], int]:
+    from torchshards.cli.inspection import OpenedSource
     from torchshards.common import arguments
     from torchshards.loading.mixture_file import read_mixture
     from torchshards.order.mixture_plan import Plan
@@ -196,4 +198,4 @@ def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "Source"
     timeline = Timeline([Leg(0, Cursor(), pace)])
     seed = arguments.seed(options.seed or 0)
     planned = Run("feistel", seed, {}, Plan.of(recipe), {0: pace}, timeline, Skips())
-    return planned, {name: Source(cut, cut.corpus) for name, cut in sources.items()}, 0
+    return planned, {name: OpenedSource(s, s.view) for name, s in sources.items()}, 0

@@ -19,21 +19,21 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     from torchshards.common import progress
     from torchshards.tokens.verify import find_faults
+    from torchshards.tokens.view import view_of
 
     if records.is_cache(options):
         count, faults = records.find_faults(options.paths[0])
         amount, checked = f"{count:,} records", {"checksums": True, "index": True}
     else:
-        corpus = flags.open_corpus(options)
-        size = corpus.num_tokens * corpus._native.width
+        view = view_of(flags.open_corpus(options))
+        size = view.num_tokens * view.native.width
         with progress.bar("Verifying", size, sys.stderr.isatty()) as advance:
-            faults = find_faults(corpus, options.vocab_size, advance)
-        amount = f"{corpus.num_tokens:,} tokens"
-        details = [description._details for description in corpus._descriptions]
+            faults = find_faults(view, options.vocab_size, advance)
+        amount = f"{view.num_tokens:,} tokens"
         checked = {
-            "checksums": all(d.manifest or d.checksums is not None for d in details),
-            "index": corpus._has_index,
-            "id range": bool(options.vocab_size or corpus.vocab_size),
+            "checksums": all(d.manifest or d.checksums is not None for d in view.details),
+            "index": view.has_index,
+            "id range": bool(options.vocab_size or view.vocab_size),
         }
     done = [name for name, possible in checked.items() if possible]
     if options.json:

@@ -15,7 +15,8 @@ from torchshards.storage import paths
 from torchshards.storage.reading import read_bytes
 from torchshards.storage.remote.path import is_remote
 from torchshards.tokens import opening
-from torchshards.tokens import row_kinds as cuts
+from torchshards.tokens.row_kinds import KINDS
+from torchshards.tokens.source import TokenSource, token_source
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -30,7 +31,7 @@ _LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*{_KEY_PART}[ \t]*){{{_MAX_DEPTH}}}")
 _TOO_DEEP = f"is nested more than {_MAX_DEPTH} deep. Check that it is a mixture file."
 
 
-def read_mixture(path: paths.PathLike) -> tuple[dict[str, cuts.TokenSource], Recipe]:
+def read_mixture(path: paths.PathLike) -> tuple[dict[str, TokenSource], Recipe]:
     file = paths.absolute(path)
     data = read_bytes(file, _MAX_BYTES + 1)
     place = str(file)
@@ -109,15 +110,14 @@ def _paths_in(table: dict[str, Any]) -> list[str]:
     return [table["path"]] if isinstance(table["path"], str) else list(table["path"])
 
 
-def _cut(folder: Path, length: int, table: dict[str, Any]) -> cuts.TokenSource:
+def _cut(folder: Path, length: int, table: dict[str, Any]) -> TokenSource:
     kind = table.get("rows", "windows")
     hints, options = (
         {key: table[key] for key in keys.__annotations__ if key in table}
         for keys in (schema.OpenOptions, schema.ROW_OPTIONS[kind])
     )
     corpus = opening.open([_from_folder(folder, path) for path in _paths_in(table)], **hints)
-    cut: cuts.TokenSource = cuts.KINDS[kind](corpus, length, **options)
-    return cut
+    return token_source(corpus, length, KINDS[kind](**options))
 
 
 def _from_folder(folder: Path, path: str) -> str | Path:
@@ -131,16 +131,14 @@ def _from_folder(folder: Path, path: str) -> str | Path:
     return folder / given
 
 
-def _warn_of_repeats(
-    file: Path, tables: dict[str, Any], sources: dict[str, cuts.TokenSource]
-) -> None:
+def _warn_of_repeats(file: Path, tables: dict[str, Any], sources: dict[str, TokenSource]) -> None:
     """A source that was copied, but whose path was never changed."""
     first_with: dict[str, str] = {}
     for name, cut in sources.items():
         options = [
             item for item in tables[name].items() if item[0] not in schema.Source.__annotations__
         ]
-        rows = sorted(map(str, cut.corpus.files)), cut.kind, sorted(options)
+        rows = sorted(map(str, cut.view.shards.paths)), cut.kind.name, sorted(options)
         if (earlier := first_with.setdefault(repr(rows), name)) != name:
             warn(
                 f"{file}: the sources {earlier!r} and {name!r} have the same files and options, "

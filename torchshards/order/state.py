@@ -18,7 +18,7 @@ from torchshards.order.timeline import NEVER, Cursor, Pace, Timeline, first_step
 from torchshards.source import RowSource
 from torchshards.storage.paths import PathLike, absolute
 from torchshards.storage.reading import read_bytes
-from torchshards.tokens.row_kinds import LATER_KEYS
+from torchshards.tokens.source import LATER_KEYS
 
 _FORMAT = StateFormat(
     "torchshards-loader-state", "loader state", ("step", "epoch", "offset", "position", "run")

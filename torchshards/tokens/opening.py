@@ -20,7 +20,16 @@ from torchshards.storage.reading import AnyPath, is_file
 from torchshards.storage.remote.path import RemotePath, is_remote, locate
 from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.formats import finder
-from torchshards.tokens.formats.base import WIDTHS, Description, Format, Hints, SideIndex, TokenFile
+from torchshards.tokens.formats.base import (
+    WIDTHS,
+    Description,
+    Format,
+    Hints,
+    SideIndex,
+    TokenFile,
+    details_of,
+)
+from torchshards.tokens.view import CorpusView, view_of
 
 _FILES_TO_SAMPLE, _TOKENS_TO_SAMPLE = 8, 2048
 
@@ -113,7 +122,7 @@ def open(
     )
     corpus = Corpus(name, descriptions, eos_id, bool(eos_first), reopen, cache, hints.vocab_size)
     if hints.vocab_size:
-        _check_first_ids(corpus, hints.vocab_size)
+        _check_first_ids(view_of(corpus), hints.vocab_size)
     for suspicion in hints.suspicions.values():
         warn(suspicion)
     return corpus
@@ -191,15 +200,16 @@ def _as_told(
     return replace(description, files=[as_told(file) for file in description.files])
 
 
-def _check_first_ids(corpus: Corpus, vocab_size: int) -> None:
-    counts = corpus._shards.counts
+def _check_first_ids(view: CorpusView, vocab_size: int) -> None:
+    counts = view.shards.counts
     starts = [0, *accumulate(counts)]
     for number in range(0, len(counts), -(-len(counts) // _FILES_TO_SAMPLE)):
-        ids = corpus._native.tokens(starts[number], min(counts[number], _TOKENS_TO_SAMPLE))
+        ids = view.native.tokens(starts[number], min(counts[number], _TOKENS_TO_SAMPLE))
         if ids.max(initial=0) >= vocab_size:
             raise DataError(
-                f"{corpus.files[number]}: read as {corpus.dtype}, it holds the id {ids.max()}, "
-                f"which is outside the vocabulary of {vocab_size:,}. Check dtype= and vocab_size=."
+                f"{view.shards.paths[number]}: read as {view.shards.dtype}, it holds the id "
+                f"{ids.max()}, which is outside the vocabulary of {vocab_size:,}. "
+                "Check dtype= and vocab_size=."
             )
 
 
@@ -207,6 +217,7 @@ def _pin(place: AnyPath, glob: str | None, found: list[Description]) -> list[Any
     """Paths that mean the same files in another process, after a chdir or a rebuild."""
     if isinstance(place, RemotePath):
         return [place]
-    if all(description._details.stable_path for description in found):
-        return [str(description._details.stable_path) for description in found]
+    stable_paths = [details_of(description).stable_path for description in found]
+    if all(stable_paths):
+        return [str(path) for path in stable_paths]
     return [glob or str(place)]

@@ -1,14 +1,9 @@
 """Rows of tokens as a torch Dataset."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchshards.dataset import SourceDataset
-from torchshards.tokens.row_kinds import TokenSource
-
-if TYPE_CHECKING:
-    from torchshards.tokens.corpus import Corpus
+from torchshards.tokens.source import TokenSource
 
 
 class Rows(SourceDataset[Any]):
@@ -23,7 +18,8 @@ class Rows(SourceDataset[Any]):
         super().__init__(cut)
 
     @property
-    def corpus(self) -> Corpus:
+    def corpus(self) -> Any:
+        """The `Corpus` that these rows were made from."""
         return self._source.corpus
 
     @property
@@ -44,4 +40,5 @@ class Rows(SourceDataset[Any]):
         return Rows, (self._source,)
 
     def __repr__(self) -> str:
-        return f"<Rows: {len(self):,} x {self.length:,}, {self._source.kind}, {self.fill:.2%} full>"
+        kind = self._source.kind.name
+        return f"<Rows: {len(self):,} x {self.length:,}, {kind}, {self.fill:.2%} full>"

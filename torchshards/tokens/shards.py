@@ -1,4 +1,4 @@
-"""Described files -> native shards, with fingerprints of their content."""
+"""Opens described files as native shards, and fingerprints their content."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ from torchshards.storage.pieces.compressed import Compressed
 from torchshards.storage.pieces.fetching import FetchedFile
 from torchshards.storage.reading import AnyPath, Readable, in_parallel, size_of
 from torchshards.storage.remote.path import RemotePath
-from torchshards.tokens.formats.base import WIDTHS, LoadEnds, SideIndex, TokenFile
+from torchshards.tokens.formats.base import WIDTHS, LoadEnds, SideIndex, TokenFile, checksums_of
 
 # Saved loader states depend on these numbers, and on what goes into the hashes below.
 _PROBES_IN_ALL, _FEWEST_PROBES, _MOST_PROBES = 1024, 3, 256
@@ -30,21 +30,26 @@ _Ingredient = str | NDArray[Any] | AnyPath  # a file stands for its size and its
 
 
 class Shards:
-    """It keeps none of the tables that the files were described by: the native side has those."""
+    """The opened files of a corpus.
+
+    The tables of runs and document ends that described them can be large, so only the native side
+    keeps those.
+    """
 
     def __init__(self, files: list[TokenFile], cache: Cache) -> None:
-        self.sources = [file.source for file in files if not isinstance(file.source, np.ndarray)]
+        stored = [file.source for file in files if not isinstance(file.source, np.ndarray)]
+        self.paths: list[AnyPath] = [_path_of(file) for file in stored]
         self.dtype = max((file.dtype for file in files), key=WIDTHS.__getitem__, default="uint16")
         self.indexed = [file.ends is not None for file in files]
         self.cache = cache
         self._probes = max(_FEWEST_PROBES, min(_MOST_PROBES, _PROBES_IN_ALL // max(1, len(files))))
         parts = (part for file in files for part in (file.source, file.ends))
-        local = list({path for part in parts if isinstance(path := path_of(part), Path)})
+        local = list({path for part in parts if isinstance(path := _path_of(part), Path)})
         found = in_parallel(lambda path: _C.identify(os.fsencode(path), self._probes), local)
         self._identities = dict(zip(local, found, strict=True))
         size = sum(
-            self._identities[source].size if isinstance(source, Path) else size_of(source)
-            for source in self.sources
+            self._identities[file].size if isinstance(file, Path) else size_of(file)
+            for file in stored
         )
         block = 1 << (size // _FEWEST_BLOCKS).bit_length() >> 1
         self._block_bytes = max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, block))
@@ -53,12 +58,13 @@ class Shards:
         self._ingredients: list[_Ingredient] = []
         self._side_indexes: list[AnyPath] = []
         self._loads: dict[int, tuple[AnyPath, LoadEnds]] = {}
-        self.counts: list[int] = []
+        self.counts: list[int] = []  # of each file's tokens
         self._unchecked_indexes: dict[int, tuple[AnyPath, str]] = {}  # with their SHA-256
-        checksums = [file._checksums.tokens if file._checksums else "" for file in files]
+        checksums = [known.tokens if known else "" for known in map(checksums_of, files)]
         self.native = _C.with_checksums([self._open(file) for file in files], checksums)
-        self.fetched_bytes = sum(size_of(s) for s in self.sources if not isinstance(s, Path))
-        # Quick even for remote files, but it need not survive a move.
+        self.fetched_bytes = sum(size_of(file) for file in stored if not isinstance(file, Path))
+        # The stamp tells another process whether the files have changed. Unlike the fingerprint, it
+        # takes no samples of remote files, and it need not stay the same when they are moved.
         self.stamp = self._hash(
             part.version if isinstance(part, RemotePath) else part for part in self._ingredients
         )
@@ -67,7 +73,7 @@ class Shards:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of sizes and a bounded sample, and not of any name or time."""
+        """A hash of the files' sizes and of samples of them. No name or time goes into it."""
         return self._hash(self._ingredients)
 
     @cached_property
@@ -83,7 +89,7 @@ class Shards:
         return bool(self._loads)
 
     def read_indexes(self) -> list[_C.Index | None]:
-        """Those that have to be parsed, by shard."""
+        """Reads the side indexes that have to be parsed. Every other shard gets None."""
         indexes: list[_C.Index | None] = [None] * len(self.counts)
         for number, (path, load) in self._loads.items():
             indexes[number] = _C.Index.listed(os.fsencode(str(path)), load())
@@ -123,10 +129,10 @@ class Shards:
             self._ingredients.append(source)
             tokens = _C.File.in_memory(name, source)
         else:
-            self._ingredients.append(path_of(source))
+            self._ingredients.append(_path_of(source))
             tokens = self._file(source, block, scattered=True)
-        if file._checksums and file._checksums.ends:
-            self._unchecked_indexes[len(self.counts) - 1] = path_of(file.ends), file._checksums.ends
+        if (checksums := checksums_of(file)) and checksums.ends:
+            self._unchecked_indexes[len(self.counts) - 1] = _path_of(file.ends), checksums.ends
         index = self._index(name, file.ends, width)
         return _C.Shard(tokens, width, file.dtype[0] == "i", run_offsets, run_tokens, index, block)
 
@@ -156,7 +162,7 @@ class Shards:
     def _file(self, source: Readable, stride: int, scattered: bool) -> _C.File:
         if isinstance(source, Path):
             return _C.File(os.fsencode(source), self._identities[source], scattered)
-        overlap = max(stride // 32, 4096) if scattered else 0  # for the end of a row
+        overlap = max(stride // 32, 4096) if scattered else 0  # so most rows end in one piece
         self._fetched.append(FetchedFile(source, size_of(source), stride, overlap, self.cache))
         return self._fetched[-1].native
 
@@ -177,7 +183,7 @@ class Shards:
 
 
 def sample_of(path: AnyPath, probes: int) -> int:
-    """A hash of evenly spaced blocks, the same on disk and in object storage."""
+    """A hash of evenly spaced probes of the file, the same on disk and in object storage."""
     if isinstance(path, Path):
         return _C.identify(os.fsencode(path), probes).sample
     size = size_of(path)
@@ -186,16 +192,16 @@ def sample_of(path: AnyPath, probes: int) -> int:
         starts = _C.probe_offsets(size, probes)
         if size <= 4 * _PROBE_BYTES * len(starts):  # one request is cheaper than many
             whole = path.fetch(0, size)
-            blocks = [whole[at : at + _PROBE_BYTES] for at in starts]
+            found = [whole[at : at + _PROBE_BYTES] for at in starts]
         else:
-            blocks = in_parallel(lambda at: path.fetch(at, min(size, at + _PROBE_BYTES)), starts)
-        return _C.sample_of(size, blocks).to_bytes(8, "little")
+            found = in_parallel(lambda at: path.fetch(at, min(size, at + _PROBE_BYTES)), starts)
+        return _C.sample_of(size, found).to_bytes(8, "little")
 
     sample = path.store.cache.remembered(f"{path.cache_key} sample {probes}", 8, take)
     return int.from_bytes(sample, "little")
 
 
-def path_of(part: Any) -> Any:
+def _path_of(part: Any) -> Any:
     return part.path if isinstance(part, Compressed | SideIndex) else part
 
 

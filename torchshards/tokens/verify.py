@@ -12,54 +12,58 @@ from numpy.typing import NDArray
 from torchshards.common import machine
 from torchshards.common.errors import DataError
 from torchshards.storage.reading import AnyPath, unreadable
-from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.formats import prepared
+from torchshards.tokens.view import CorpusView
 
-_BLOCK = 1 << 22
+_AT_A_TIME = 1 << 22  # bytes, tokens or index entries
 # Rows may be padded with the id 0, so only more zeros than padding explains count as damage.
 _FEWEST_ZEROS, _LONGEST_PADDING, _MOST_ZEROS = 64, 32_768, 0.8
 
 
 def find_faults(
-    corpus: Corpus, vocab_size: int | None, on_bytes: Callable[[int], object]
+    view: CorpusView, vocab_size: int | None, on_bytes: Callable[[int], object]
 ) -> list[str]:
     """Checks checksums where there are any, every index entry, every id's range, and for zeros."""
-    vocab_size = vocab_size or corpus.vocab_size
+    vocab_size = vocab_size or view.vocab_size
     jobs: list[Callable[[], Iterator[str]]] = []
-    for description in corpus._descriptions:
-        if manifest := description._details.manifest and prepared.load_manifest(
-            description._details.manifest
-        ):
+    for description, details in zip(view.descriptions, view.details, strict=True):
+        if manifest := details.manifest and prepared.load_manifest(details.manifest):
             dtype = prepared.contents_of(manifest).dtype
             jobs += [
-                partial(_check_own, file, dtype, vocab_size or description.vocab_size, on_bytes)
+                partial(
+                    _check_prepared_file,
+                    file,
+                    dtype,
+                    vocab_size or description.vocab_size,
+                    on_bytes,
+                )
                 for file in prepared.listed_files(manifest)
             ]
-        jobs += [partial(_check_file, *known) for known in description._details.checksums or ()]
+        jobs += [partial(_check_file, *known) for known in details.checksums or ()]
     with ThreadPoolExecutor(machine.usable_cpus()) as pool:
         faults = [fault for found in pool.map(lambda job: list(job()), jobs) for fault in found]
     try:
-        _check_index(corpus)
-        if not all(description._details.manifest for description in corpus._descriptions):
-            faults += _check_ids(corpus, vocab_size, on_bytes)
+        _check_index(view)
+        if not all(details.manifest for details in view.details):
+            faults += _check_ids(view, vocab_size, on_bytes)
     except DataError as error:
         faults.append(str(error))
     return faults
 
 
-def _check_own(
+def _check_prepared_file(
     file: prepared.ListedFile, dtype: str, vocab_size: int | None, on_bytes: Callable[[int], object]
 ) -> Iterator[str]:
     path, position, fault = file.path, 0, None
 
-    def check_ids(block: bytes) -> Iterator[str]:
+    def check_ids(data: bytes) -> Iterator[str]:
         nonlocal position, fault
         if path.suffix == ".bin":
-            tokens = np.frombuffer(block, dtype)
+            tokens = np.frombuffer(data, dtype)
             if not fault and (fault := _first_too_high(path, tokens, position, vocab_size)):
                 yield fault
             position += len(tokens)
-            on_bytes(len(block))
+            on_bytes(len(data))
 
     mismatch = "is not the manifest's. Restore it, or prepare --force"
     return _check_file(path, "sha256", file.sha256, mismatch, check_ids)
@@ -70,14 +74,14 @@ def _check_file(
     algorithm: str,
     expected: str,
     mismatch: str = "is not the one in its index. Restore it",
-    check_block: Callable[[bytes], Iterable[str]] = lambda block: (),
+    check_data: Callable[[bytes], Iterable[str]] = lambda data: (),
 ) -> Iterator[str]:
     digest = hashlib.new(algorithm, usedforsecurity=False)
     try:
         with path.open("rb") as file:
-            while block := file.read(_BLOCK):
-                digest.update(block)
-                yield from check_block(block)
+            while data := file.read(_AT_A_TIME):
+                digest.update(data)
+                yield from check_data(data)
     except OSError as error:
         yield str(unreadable(path, error))
         return
@@ -85,24 +89,22 @@ def _check_file(
         yield f"{path}: its checksum {mismatch}."
 
 
-def _check_index(corpus: Corpus) -> None:
-    """The reader checks each entry that it is asked for."""
-    count = corpus._indexed.num_documents if corpus._has_index else 0
-    for first in range(0, count, _BLOCK):
-        corpus._indexed.document_starts(first, min(_BLOCK, count - first))
+def _check_index(view: CorpusView) -> None:
+    """Asks for every entry of the index, since the native reader checks each one that it gives."""
+    count = view.indexed.num_documents if view.has_index else 0
+    for first in range(0, count, _AT_A_TIME):
+        view.indexed.document_starts(first, min(_AT_A_TIME, count - first))
 
 
 def _check_ids(
-    corpus: Corpus, vocab_size: int | None, on_bytes: Callable[[int], object]
+    view: CorpusView, vocab_size: int | None, on_bytes: Callable[[int], object]
 ) -> Iterator[str]:
     start = 0
-    vouched_for = {
-        path for found in corpus._descriptions for path, *_ in found._details.checksums or ()
-    }
-    for file, count in zip(corpus.files, corpus._shards.counts, strict=True):
+    vouched_for = {path for details in view.details for path, *_ in details.checksums or ()}
+    for file, count in zip(view.shards.paths, view.shards.counts, strict=True):
         zeros, fault = _Zeros(), None
-        for position in range(0, count, _BLOCK):
-            tokens = corpus._native.tokens(start + position, min(_BLOCK, count - position))
+        for position in range(0, count, _AT_A_TIME):
+            tokens = view.native.tokens(start + position, min(_AT_A_TIME, count - position))
             on_bytes(tokens.nbytes)
             zeros.add(tokens)
             if fault := _first_too_high(file, tokens, position, vocab_size):
@@ -123,7 +125,8 @@ class _Zeros:
     def add(self, tokens: NDArray[Any]) -> None:
         is_zero = tokens == 0
         self._zeros += int(np.count_nonzero(is_zero))
-        # A run that the last block ended in goes on. Starts and ends then alternate.
+        # Zeros at the start continue those that ended the previous call's tokens, if any did. So
+        # the changes alternate between an end and a start, beginning with an end.
         padded = np.concatenate([[True], is_zero, [False]])
         ends_and_starts = self._tokens + np.flatnonzero(padded[1:] != padded[:-1])
         starts, ends = np.append(self._run_start, ends_and_starts[1::2]), ends_and_starts[::2]
