@@ -11,6 +11,7 @@ import torchshards as ts
 from torchshards.cli import main
 from torchshards.tokens import verify
 from torchshards.tokens.formats import prepared
+from torchshards.tokens.view import view_of
 
 from support import sample_texts, write_tokens
 
@@ -117,7 +118,7 @@ def test_a_state_notices_a_flipped_bit_in_an_index_that_has_no_checksum(tmp_path
 
 
 def faults_in(path):
-    return verify.find_faults(ts.open(path), None, lambda count: None)
+    return verify.find_faults(view_of(ts.open(path)), None, lambda count: None)
 
 
 def test_the_zeros_of_an_interrupted_writer_are_reported(tmp_path, capsys):
@@ -128,9 +129,9 @@ def test_the_zeros_of_an_interrupted_writer_are_reported(tmp_path, capsys):
     assert "90% of its tokens are zeros, 9,000 of them in a row from token 1,000" in fault
 
 
-@pytest.mark.parametrize("block", [999, 50_000, 1 << 22])
-def test_a_hole_is_reported_wherever_the_blocks_end(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(verify, "_BLOCK", block)
+@pytest.mark.parametrize("at_a_time", [999, 50_000, 1 << 22])
+def test_a_hole_is_reported_wherever_the_reads_end(tmp_path, monkeypatch, at_a_time):
+    monkeypatch.setattr(verify, "_AT_A_TIME", at_a_time)
     tokens = np.arange(500_000) % 49 + 1
     tokens[::7] = 0
     assert not faults_in(write_tokens(tmp_path / "a.bin", tokens))
