@@ -19,7 +19,7 @@ import numpy as np
 
 import torchshards as ts
 from torchshards.dataset import source_of
-from torchshards.order.shuffles import order_of
+from torchshards.order.shuffles import Shuffle
 from torchshards.storage.remote.store import Store
 
 import harness
@@ -116,7 +116,7 @@ def quality() -> None:
             file.truncate(2 * 10**11)
         source = source_of(ts.open(scratch).windows(LENGTH))
         for name in ("feistel", "block", f"block:{2**27}", f"block:{2**34}", "none"):
-            orders = (order_of(source, name, seed) for seed in range(steps // 10))
+            orders = (Shuffle.from_json(name).order_of(source, seed) for seed in range(steps // 10))
             drawn = [order.rows(0, len(source) // 2, 10 * rows_a_step) for order in orders]
             rows = np.concatenate(drawn).astype(np.int64)
             by_step = rows.reshape(steps, rows_a_step)

@@ -10,7 +10,7 @@ from .loading.loader import Loader as Loader
 from .loading.mix import Mix as Mix
 from .loading.ops import gather as gather
 from .loading.samples import Samples as Samples
-from .order.shuffles import BatchSampler as BatchSampler
+from .order.batch_sampler import BatchSampler as BatchSampler
 from .records.cache import RecordCache as RecordCache
 from .series.dataset import Series as Series
 from .series.dataset import open_series as open_series

@@ -228,7 +228,7 @@ def test_a_mix_is_a_picklable_dataset_in_the_loaders_order():
 
 def test_progress_counts_each_source_and_the_share_of_time_waited(monkeypatch):
     clock = iter(range(1, 100))
-    monkeypatch.setattr("torchshards.loading.loader.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("torchshards.loading.driver.perf_counter", lambda: next(clock))
     each = loader(
         ts.Mix({"a": numbered(8, 5), "b": numbered(100, 5)}, [3, 1]), 8, rank=1, world_size=2
     )

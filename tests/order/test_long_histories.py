@@ -97,7 +97,7 @@ AMOUNTS = st.integers(1, 9) | st.integers(1, 2**59)
 
 
 @given(st.lists(st.tuples(AMOUNTS, AMOUNTS | st.just(0)), min_size=1, max_size=9), AMOUNTS)
-def test_a_stretch_is_as_long_as_the_caps_allow(sources, most):
+def test_an_interval_is_as_long_as_the_caps_allow(sources, most):
     weights, limits = np.array(sources, np.uint64).T
     interleave = _C.Interleave(weights)
     longest = interleave.longest_within(limits, most)

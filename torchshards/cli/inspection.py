@@ -9,7 +9,8 @@ import numpy as np
 from torchshards import _C
 from torchshards.common.errors import DataError
 from torchshards.order.mixture_plan import Plan
-from torchshards.order.state import Run, differences_between
+from torchshards.order.resuming import differences_between
+from torchshards.order.run import Run
 from torchshards.tokens.boundaries import FromSeparator, boundaries_from_stored
 from torchshards.tokens.corpus import Corpus, reopened_with, subset_of
 from torchshards.tokens.row_kinds import Packed, Padded, Windows, kind_from_stored
@@ -77,14 +78,14 @@ def rows_of_step(
 def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, OpenedSource]:
     """The run's sources that these corpora hold. States name no paths, so content decides."""
     by_content = {corpus.fingerprint: corpus for corpus in corpora}
-    wanted = {identity["fingerprint"] for identity in run.sources.values()}
+    wanted = {identity["fingerprint"] for identity in run.identities.values()}
     if unused := [view_of(corpus) for corpus in corpora if corpus.fingerprint not in wanted]:
         raise DataError(
             f"{unused[0].name}: is not data of the saved run. Give each source as one path or "
             "quoted glob, or give the mixture file."
         )
     sources = {}
-    for name, identity in run.sources.items():
+    for name, identity in run.identities.items():
         if (corpus := by_content.get(identity["fingerprint"])) is None:
             continue
         try:

@@ -13,7 +13,7 @@ from torchshards.common.errors import DataError
 
 if TYPE_CHECKING:
     from torchshards.cli.inspection import OpenedSource
-    from torchshards.order.state import Run
+    from torchshards.order.run import Run
     from torchshards.tokens.corpus import Corpus
     from torchshards.tokens.view import CorpusView
 
@@ -146,9 +146,9 @@ def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "OpenedSou
     if options.batch_size is not None or options.seed is not None:
         raise ValueError("a state has its own batch sizes and seed: leave those flags out")
     saved, step, _ = state.load_file(options.state)
-    if any(identity["kind"] not in KINDS for identity in saved.sources.values()):
+    if any(identity["kind"] not in KINDS for identity in saved.identities.values()):
         raise ValueError("this state is of records or series, and show is for tokens")
-    known = {identity["fingerprint"] for identity in saved.sources.values()}
+    known = {identity["fingerprint"] for identity in saved.identities.values()}
     corpora = []
     for path in options.paths:
         if path.endswith(".toml"):  # it may list sources that were added later
@@ -186,16 +186,17 @@ def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "OpenedS
     from torchshards.common import arguments
     from torchshards.loading.mixture_file import read_mixture
     from torchshards.order.mixture_plan import Plan
-    from torchshards.order.skips import Skips
-    from torchshards.order.state import Run
-    from torchshards.order.timeline import Cursor, Leg, Pace, Timeline
+    from torchshards.order.run import Run
+    from torchshards.order.shuffles import Shuffle
+    from torchshards.order.timeline import Batching
 
     if len(options.paths) > 1 or not options.paths[0].endswith(".toml") or not options.batch_size:
         raise ValueError("a step needs --state, or else one mixture file and --batch-size")
     sources, recipe = read_mixture(options.paths[0])
     step_rows = arguments.integer("--batch-size", options.batch_size, 1)
-    pace = Pace(sum(map(len, sources.values())), step_rows, across_epochs=True, drop_last=False)
-    timeline = Timeline([Leg(0, Cursor(), pace)])
+    batching = Batching(
+        sum(map(len, sources.values())), step_rows, across_epochs=True, drop_last=False
+    )
     seed = arguments.seed(options.seed or 0)
-    planned = Run("feistel", seed, {}, Plan.of(recipe), {0: pace}, timeline, Skips())
+    planned = Run.new(sources, Plan.of(recipe), Shuffle(), seed, {0: batching})
     return planned, {name: OpenedSource(s, s.view) for name, s in sources.items()}, 0

@@ -1,10 +1,8 @@
 """The epoch of a Dataset, which has to reach DataLoader workers that are already running."""
 
 import os
-import sys
 import weakref
 from multiprocessing.context import get_spawning_popen
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -13,21 +11,22 @@ from torch.utils.data import get_worker_info
 
 _UNSET = -1
 _EPOCH, _ROWS_READ = range(2)
-_everywhere: "weakref.WeakSet[DatasetEpoch]" = weakref.WeakSet()
+_instances: "weakref.WeakSet[DatasetEpoch]" = weakref.WeakSet()
 
 
 class DatasetEpoch:
     """An epoch and a count of rows read, which a process shares with its DataLoader workers.
 
-    They move to shared memory only when a process is about to be started, since that holds a file
-    descriptor. A child that is no worker, such as another rank, keeps an epoch of its own.
+    Shared memory holds a file descriptor, so they move there only when a process is about to be
+    started. A child that is not a worker, such as another rank, gets an epoch of its own.
     """
 
     def __init__(self, epoch: int = _UNSET) -> None:
-        self._own_epoch, self._pid = epoch, os.getpid()
+        self._own_epoch = epoch  # A child that is not a worker starts from this unshared copy.
+        self._pid = os.getpid()
         self._values = np.array([epoch, 0], np.int64)
         self._shared: torch.Tensor | None = None  # the memory of `_values`, once that is shared
-        _everywhere.add(self)
+        _instances.add(self)
 
     def get(self) -> int | None:
         """None if it has never been set."""
@@ -38,7 +37,7 @@ class DatasetEpoch:
         self._current()[_EPOCH] = self._own_epoch = epoch
 
     def count_rows(self, more: int) -> int:
-        """The total so far. Workers that add at the same moment may leave it a little low."""
+        """Adds to the count, and returns it. Workers that add at once may leave it a little low."""
         values = self._current()
         if more:
             values[_ROWS_READ] += more
@@ -68,22 +67,8 @@ class DatasetEpoch:
         self._values = self._shared.numpy()
 
 
-def is_accelerate_starting_a_loop() -> bool:
-    """Whether `set_epoch` was called by the `__iter__` of a loader that Accelerate has prepared.
-
-    Such a loader passes on its own count of loops. That would change the rows of a validation set,
-    and undo the epoch that a resumed run has chosen. A call of the loader's `set_epoch` is meant.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "accelerate.data_loader":
-            return (frame.f_code.co_name, frame.f_back.f_code.co_name) == ("set_epoch", "__iter__")
-        frame = frame.f_back
-    return False
-
-
 def _share_all() -> None:
-    for epoch in list(_everywhere):
+    for epoch in list(_instances):
         epoch.share()
 
 

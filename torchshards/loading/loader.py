@@ -1,33 +1,37 @@
 """The Loader: rows in a seeded order, as batches on a device."""
 
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from time import perf_counter
-from typing import Any
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from torchshards.common import arguments, machine
-from torchshards.common.errors import DataError, warn
-from torchshards.common.ranks import (
-    resolve_rank,
-    warn_if_copied_to_workers,
-    warn_if_no_longer_alone,
-)
+from torchshards.common.errors import warn
+from torchshards.common.ranks import resolve_rank
 from torchshards.dataset import ArrayRows
-from torchshards.loading.feeds import Feeds, check_device
-from torchshards.loading.loops import Loop, Loops, this_thread
-from torchshards.loading.mix import Mix, sources_of
+from torchshards.loading.driver import Driver
+from torchshards.loading.feeds import check_device
+from torchshards.loading.mix import Mix
+from torchshards.loading.settings import Settings, check_rows
 from torchshards.order import state
-from torchshards.order.passes import Passes
-from torchshards.order.shuffles import Shuffle, shuffle_name, warn_if_cache_is_too_small
-from torchshards.order.skips import Skips
-from torchshards.order.timeline import Cursor, Pace, Timeline
+from torchshards.order.shuffles import ShuffleArgument
 from torchshards.records.cache import RecordCache
-from torchshards.source import Batch, BatchOptions, field_names
+from torchshards.source import Batch, field_names
 from torchshards.tokens.rows import Rows
+
+
+class _Pickled(NamedTuple):
+    """What a copy of a Loader is made from. Threads and buffers are never copied."""
+
+    arguments: dict[str, Any]
+    state_dict: dict[str, Any]
+    own_skips: list[tuple[int, int]]  # Unlike those of the state, they outlast loading another.
+    assumed_alone: bool
+    maker_pid: int
+    is_closed: bool
+    other_attributes: dict[str, Any]  # such as those of a subclass
 
 
 class Loader:
@@ -57,15 +61,13 @@ class Loader:
             known.
     """
 
-    _assumed_alone, _made_by_pid = False, 0  # for pickles that lack them
-
     def __init__(
         self,
         rows: Rows | ArrayRows | RecordCache | Mix,
         batch_size: int | Mapping[float, int],
         *,
         seed: int = 0,
-        shuffle: Shuffle = True,
+        shuffle: ShuffleArgument = True,
         shuffle_window: float | None = None,
         epochs: int | None = 1,
         drop_last: bool = True,
@@ -80,192 +82,92 @@ class Loader:
         max_segments: int | None = None,
         check_ids: bool = True,
     ) -> None:
-        if isinstance(rows, RecordCache):
-            rows = rows.rows()
-        if not isinstance(rows, Rows | ArrayRows | Mix):
-            raise TypeError(
-                f"a Loader takes rows, not {type(rows).__name__}: "
-                "pass corpus.windows(T), corpus.padded(T), corpus.packed(T), series.padded(T), "
-                "a RecordCache or a Mix"
-            )
-        self._rows = rows
-        self._sources = sources_of(rows)
-        self._name = "the Mix" if isinstance(rows, Mix) else self._sources[state.ONLY_SOURCE].name
-        self._device = check_device(device)
-        self._rank, self._world_size = resolve_rank(rank, world_size)
-        self._assumed_alone = world_size is None and self._world_size == 1
-        self._made_by_pid = os.getpid()
-        self._threads = arguments.integer(
-            "threads", machine.reader_threads() if threads is None else threads, 0, 1024
-        )
-        self._seed, self._shuffle = arguments.seed(seed), shuffle_name(shuffle, shuffle_window)
-        self._epochs = None if epochs is None else arguments.integer("epochs", epochs, 1, 2**31)
-        self._drop_last = arguments.flag("drop_last", drop_last)
-        self._paces = self._check_paces(batch_size)
-        self._out = dict(out or {})
+        rows, device = check_rows(rows), check_device(device)
+        rank, found_world_size = resolve_rank(rank, world_size)
+        if threads is None:
+            threads = machine.reader_threads()
         if max_segments is not None:
             max_segments = arguments.integer("max_segments", max_segments, 1, 2**31 - 2)
-        self._options = BatchOptions(
-            field_names(fields),
-            arguments.flag("mask_boundaries", mask_boundaries),
-            arguments.flag("resident", resident),
-            max_segments,
-            arguments.flag("check_ids", check_ids),
+        settings = Settings(
+            rows=rows,
+            batch_size=dict(batch_size) if isinstance(batch_size, Mapping) else {0: batch_size},
+            seed=arguments.seed(seed),
+            shuffle=shuffle,
+            shuffle_window=shuffle_window,
+            epochs=None if epochs is None else arguments.integer("epochs", epochs, 1, 2**31),
+            drop_last=arguments.flag("drop_last", drop_last),
+            fields=field_names(fields),
+            mask_boundaries=arguments.flag("mask_boundaries", mask_boundaries),
+            device=device,
+            rank=rank,
+            world_size=found_world_size,
+            threads=arguments.integer("threads", threads, 0, 1024),
+            resident=arguments.flag("resident", resident),
+            out=dict(out or {}),
+            max_segments=max_segments,
+            check_ids=arguments.flag("check_ids", check_ids),
         )
-        self._closed = False
-        self._set_up(Skips())
-        self._feeds.check(pace.step_rows // self._world_size for pace in self._paces.values())
-        if self._shuffle.startswith("block"):
-            next(iter(self._sources.values())).check_block_shuffle()
-        warn_if_cache_is_too_small(self._name, self._sources.values(), self._shuffle)
-
-    def _check_paces(self, batch_size: Any) -> dict[int, Pace]:
-        ramp = batch_size if isinstance(batch_size, Mapping) else {0: batch_size}
-        sizes = arguments.by_tokens("batch_size", ramp, self._rows.length)
-        if 0 not in sizes:
-            raise ValueError("a batch_size ramp must start at 0 tokens")
-        epoch_rows, paces = sum(map(len, self._sources.values())), {}
-        rows = min(epoch_rows, self._rows._plan.end) if isinstance(self._rows, Mix) else epoch_rows
-        for start, size in sizes.items():
-            step_rows = arguments.integer("batch_size", size, 1) * self._world_size
-            if self._epochs and self._drop_last and rows < step_rows:
-                raise DataError(
-                    f"{self._name}: one step needs {step_rows:,} rows (batch_size {size} x "
-                    f"world_size {self._world_size}), but there are {rows:,}. "
-                    "Use a smaller batch or shorter rows, drop_last=False or epochs=None."
-                )
-            paces[start] = Pace(epoch_rows, step_rows, self._epochs is None, self._drop_last)
-        return paces
-
-    def _set_up(self, own_skips: Skips) -> None:
-        """Everything that a pickle leaves out."""
-        sources = list(self._sources.values())
-        collation = sources[0].collation(sources, self._options)
-        self._feeds = Feeds(collation, self._device, self._threads, self._out)
-        self._next_batch: Callable[[], Batch] | None = None  # set while threads read ahead
-        self._feed_step = self._schedule_end = 0  # the step it gives next, and where it must end
-        self._loops = Loops()
-        self._waited, self._first_batch_at = 0.0, 0.0
-        # What was asked of this Loader. A loaded state never changes it.
-        self._fresh_run = state.Run(
-            self._shuffle,
-            self._seed,
-            state.Identities(self._sources),
-            self._rows._plan if isinstance(self._rows, Mix) else None,
-            self._paces,
-            Timeline([]).continued(0, Cursor(), self._paces),
-            own_skips,
-        )
-        self._move_to(replace(self._fresh_run, skips=Skips(own_skips)), 0, Cursor())
+        self._driver = Driver(settings, assumed_alone=world_size is None and found_world_size == 1)
 
     @property
     def rows(self) -> Rows | ArrayRows | Mix:
-        return self._rows
+        return self._driver.settings.rows
 
     @property
     def batch_size(self) -> int:
-        """Of the next batch."""
-        run = self._passes.run
-        step = run.skips.unskipped(self.step)
-        return run.timeline.leg_of(step).pace.step_rows // self._world_size
+        """The rows of the next batch, on this rank."""
+        return self._driver.next_batch_size()
 
     @property
     def rank(self) -> int:
-        return self._rank
+        return self._driver.settings.rank
 
     @property
     def world_size(self) -> int:
-        return self._world_size
+        return self._driver.settings.world_size
 
     @property
     def threads(self) -> int:
-        return self._threads
+        return self._driver.settings.threads
 
     @property
     def step(self) -> int:
         """How many steps the run has handed out or skipped."""
-        return self._passes.step
+        return self._driver.passes.step
 
     def __len__(self) -> int:
         """The steps in one whole `for` loop, on every rank."""
-        if self._epochs is None:
-            asker = sys._getframe(1).f_globals.get("__name__", "")
-            if asker.startswith(("lightning.", "lightning_fabric.")):
-                warn(
-                    "Lightning takes a batch early from a Loader with epochs=None, so every resume "
-                    "would lose one. Use one long pass, such as epochs=1000 with max_steps."
-                )
+        if self._driver.settings.epochs is None:
+            _warn_if_lightning_is_asking(self._driver.loops.unused_iterators)
             raise TypeError("a Loader with epochs=None is endless and has no length")
-        return self._passes.length()
+        return self._driver.passes.length()
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
         """Continues an unfinished pass, or else starts one of fresh epochs."""
-        self._check_open()
-        loop = self._loops.begin(self._passes)
-        self._feeds.note_current_device()
-        return self._batches(loop)
-
-    def _batches(self, loop: Loop) -> Iterator[Batch]:
-        loops = self._loops
-        try:
-            while (
-                loops.current is loop and self._passes.step < self._steady_until
-            ) or self._look_ahead(loop):
-                yield self._take()
-                loop.thread = this_thread.thread
-        finally:
-            loop.thread = None
-
-    def _look_ahead(self, loop: Loop) -> bool:
-        """Deals with a new loop, a skip, a new batch size or the end of a pass, which is False."""
-        stop = self._loops.next_stop(loop, self._passes)
-        self._steady_until = stop or 0
-        return stop is not None
-
-    def _take(self) -> Batch:
-        began, passes = perf_counter(), self._passes
-        try:
-            next_batch = self._next_batch
-            in_step = self._feed_step == passes.step < self._schedule_end
-            if next_batch is None or not in_step or self._feeds.pid != os.getpid():
-                next_batch = self._start()
-            batch = next_batch()
-            self._feed_step = passes.step = passes.step + 1
-        except BaseException:
-            self._stop()  # the next attempt reads this step again, so none is ever lost
-            raise
-        if self._first_batch_at:
-            self._waited += perf_counter() - began
-        else:
-            self._first_batch_at = perf_counter()
-        return batch
+        return self._driver.begin_loop()
 
     def seek(self, step: int) -> None:
         """Makes `step` the next one. Steps from before a resume are replayed just as they were."""
-        run, step = self._passes.run, arguments.integer("step", step)
-        self._move_to(run, step, run.timeline.start_of(step))
+        self._driver.seek(arguments.integer("step", step))
 
     def skip(self, start: int, stop: int) -> None:
         """Passes over steps [start, stop), now or when they come. States remember it."""
         start = arguments.integer("start", start)
-        stop = arguments.integer("stop", stop, start)
-        self._passes.run.skips.add(start, stop)
-        self._fresh_run.skips.add(start, stop)
-        self._steady_until = 0
+        self._driver.skip(start, arguments.integer("stop", stop, start))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: small, JSON, and equal on all ranks."""
-        return self._passes.state()
+        return self._driver.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues a saved run, at any batch size and on any number of ranks.
 
         A Mix may have other weights and sources: each source carries on from where it was.
         """
-        self._move_to(*state.resume(state_dict, self._fresh_run, self._name))
+        self._driver.load_state_dict(state_dict)
 
     def progress(self) -> dict[str, Any]:
         """How far the whole job has got, in all and for each source, and `wait_share`: the share
@@ -274,27 +176,11 @@ class Loader:
         Dropped and skipped rows count as passed. `percent` is of a source's present epoch.
         Within an epoch, the `tokens` of padded and packed rows are estimated from their mean.
         """
-        drawn, sources = self._passes.run.drawn_at(self._passes.cursor().position), {}
-        for name, source in self._sources.items():
-            rows = drawn.get(name, 0)
-            sources[name] = {
-                "rows": rows,
-                "tokens": source.tokens_in(rows),
-                "epochs": rows // len(source),
-                "percent": 100 * (rows % len(source)) / len(source),
-            }
-        elapsed = perf_counter() - self._first_batch_at
-        return {
-            "step": self.step,
-            **{key: sum(each[key] for each in sources.values()) for key in ("rows", "tokens")},
-            "wait_share": max(0.0, self._waited - self._feeds.waits.seconds) / elapsed,
-            "sources": sources,
-        }
+        return self._driver.progress()
 
     def close(self) -> None:
         """Ends the threads and frees the buffers. Batches and `state_dict` stay usable."""
-        self._closed, self._next_batch = True, None
-        self._feeds.close()
+        self._driver.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -302,51 +188,47 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_feeds", "_next_batch", "_fresh_run", "_passes", "_loops")
-        settings = {key: value for key, value in vars(self).items() if key not in left_out}
-        return settings | {"saved": self.state_dict(), "own_skips": list(self._fresh_run.skips)}
-
-    def __setstate__(self, settings: dict[str, Any]) -> None:
-        vars(self).update(settings)
-        run, step, cursor = state.load(vars(self).pop("saved"))
-        self._set_up(Skips(vars(self).pop("own_skips", run.skips)))
-        self._move_to(run, step, cursor)
-
-    def _move_to(self, run: state.Run, step: int, cursor: Cursor) -> None:
-        self._stop()
-        self._passes = Passes(run, step, cursor, self._epochs)
-        self._steady_until = 0
-        self._loops.let_go()
-
-    def _batch_size_of(self, pace: Pace) -> int:
-        batch_size, left_over = divmod(pace.step_rows, self._world_size)
-        if left_over:
-            raise ValueError(
-                f"step {self.step} had {pace.step_rows} rows, which {self._world_size} ranks "
-                "cannot share equally. Replay it on other ranks, or with `torchshards show`."
-            )
-        return batch_size
-
-    def _start(self) -> Callable[[], Batch]:
-        self._check_open()
-        self._stop()
-        if self._assumed_alone:
-            warn_if_no_longer_alone("Loader")
-        if self._made_by_pid != os.getpid():
-            warn_if_copied_to_workers()
-        run, step = self._passes.run, self.step
-        batch_size = self._batch_size_of(run.timeline.leg_of(step).pace)
-        schedule, self._schedule_end = run.schedule(
-            self._sources, step, self._rank, self._world_size
+    def __getstate__(self) -> _Pickled:
+        driver = self._driver
+        return _Pickled(
+            driver.settings.as_arguments(),
+            driver.state_dict(),
+            list(driver.wanted.skips),
+            driver.assumed_alone,
+            driver.maker_pid,
+            driver.is_closed,
+            {name: value for name, value in vars(self).items() if value is not driver},
         )
-        self._next_batch = next_batch = self._feeds.start(schedule, batch_size)
-        return next_batch
 
-    def _stop(self) -> None:
-        self._next_batch = None
-        self._feeds.stop()
+    def __setstate__(self, pickled: _Pickled) -> None:
+        """Calls the constructor here, and not in `__reduce__`, as a subclass may have its own."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The original has already given any warnings.
+            Loader.__init__(self, **pickled.arguments)
+        vars(self).update(pickled.other_attributes)
+        driver = self._driver
+        driver.assumed_alone, driver.maker_pid = pickled.assumed_alone, pickled.maker_pid
+        for start, stop in pickled.own_skips:
+            driver.skip(start, stop)
+        driver.move_to(*state.load(pickled.state_dict))
+        if pickled.is_closed:
+            driver.close()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError("this Loader is closed")
+
+def driver_of(loader: Loader) -> Driver:
+    return loader._driver
+
+
+def _warn_if_lightning_is_asking(unused_iterators: int) -> None:
+    """Call it when an endless Loader is asked for its length.
+
+    Lightning has no global state that says that its Trainer is running, so we go by what that
+    does. It makes one iterator as a test and a second to train with, and then asks for the length.
+    `list(loader)` and progress bars ask with at most one.
+    """
+    is_imported = "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules
+    if is_imported and unused_iterators >= 2:
+        warn(
+            "Lightning takes a batch early from a Loader with epochs=None, so every resume "
+            "would lose one. Use one long pass, such as epochs=1000 with max_steps."
+        )

@@ -7,7 +7,7 @@ from torchshards.order.passes import Passes
 
 
 class _ThisThread(threading.local):
-    """Reading `thread` costs no call, which matters because it is done for every batch."""
+    """Keeps the current thread, so that looking it up for every batch costs no call."""
 
     def __init__(self) -> None:
         self.thread = threading.current_thread()
@@ -19,55 +19,59 @@ _lock = threading.RLock()
 
 def _renew_lock() -> None:
     global _lock
-    _lock = threading.RLock()  # the thread that held it may not exist in the child
+    _lock = threading.RLock()  # The thread that held it may not exist in the child.
 
 
 os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Loop:
-    """One iterator. It ends with its pass, even if another iterator took the last batch."""
+    """One iterator. It stops when its pass ends, even if another iterator took the last batch."""
 
     def __init__(self, pass_number: int) -> None:
         self.pass_number = pass_number
-        self.thread: threading.Thread | None = None  # the last to use it, until it is closed
+        self.thread: threading.Thread | None = None  # its last user, or None once it is closed
 
 
 class Loops:
     """Only the `current` loop takes batches.
 
-    Another loop takes its place freely, unless it is open and a different, live thread used it
+    Another loop may take its place, unless it is still open and a different, live thread used it
     last. So an iterator may move between threads, but two threads cannot each have a loop.
     """
 
     def __init__(self) -> None:
         self.current: Loop | None = None
+        self.unused_iterators = 0  # how many have been made since a loop last advanced
         self._passes_ended = 0
 
     def begin(self, passes: Passes) -> Loop:
         with _lock:
-            if not passes.ran_out():
+            if passes.has_given_last_batch():
+                # Some trainers take len(loader) batches and never ask for the one that ends a pass.
+                self._move_to_next_batch(passes)
+            else:
                 self._refuse_if_in_use(self.current)
-            if passes.enter_loop():
-                self._end_pass()
+            passes.refuse_if_run_is_over()
+            self.unused_iterators += 1
             return Loop(self._passes_ended)
 
-    def next_stop(self, loop: Loop, passes: Passes) -> int | None:
-        """Makes `loop` the current one and asks `passes` for the next stop. None ends the loop."""
+    def advance(self, loop: Loop, passes: Passes) -> bool:
+        """Makes `loop` the current one, and moves past skipped steps. False ends the loop."""
         with _lock:
+            self.unused_iterators = 0
             if loop.pass_number != self._passes_ended:
-                return None
+                return False
             loop.thread = this_thread.thread
-            # Replaced before the check, so that a thread that comes for a batch meanwhile waits.
+            # `current` changes before the check. If the previous loop's thread comes for a batch
+            # meanwhile, it then has to wait for the lock.
             previous, self.current = self.current, loop
             try:
                 self._refuse_if_in_use(previous)
             except RuntimeError:
                 self.current = previous
                 raise
-            if (stop := passes.next_stop()) is None:
-                self._end_pass()
-            return stop
+            return self._move_to_next_batch(passes)
 
     def let_go(self) -> None:
         """If this thread has the current loop, any thread may now start another."""
@@ -75,9 +79,12 @@ class Loops:
             if self.current and self.current.thread is this_thread.thread:
                 self.current = None
 
-    def _end_pass(self) -> None:
+    def _move_to_next_batch(self, passes: Passes) -> bool:
+        if passes.move_to_next_batch():
+            return True
         self._passes_ended += 1
         self.current = None
+        return False
 
     @staticmethod
     def _refuse_if_in_use(loop: Loop | None) -> None:

@@ -24,7 +24,8 @@ else:
     import tomli as tomllib
 
 _MAX_BYTES, _MAX_DEPTH, _MAX_MARKS = 8 << 20, 32, 250_000
-# Each key, value and table comes with one of these, and a backslash costs the search below memory.
+# Every key, value and table needs one of these, so their count limits the parser's memory.
+# Backslashes count too, because the search for long keys takes memory for each one.
 _MARKS = "=,.[{\\"
 _KEY_PART = r"""(?:[\w-]+|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\n]*')"""
 _LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*{_KEY_PART}[ \t]*){{{_MAX_DEPTH}}}")
@@ -52,7 +53,7 @@ def read_mixture(path: paths.PathLike) -> tuple[dict[str, TokenSource], Recipe]:
         sources = {}
         for name, table in tables.items():
             place = f"{file}, source {name!r}"
-            sources[name] = _cut(file.parent, settings["length"], table)
+            sources[name] = _open_source(file.parent, settings["length"], table)
         place = str(file)
         weights, max_epochs = (
             {name: table[key] for name, table in tables.items() if key in table}
@@ -110,7 +111,7 @@ def _paths_in(table: dict[str, Any]) -> list[str]:
     return [table["path"]] if isinstance(table["path"], str) else list(table["path"])
 
 
-def _cut(folder: Path, length: int, table: dict[str, Any]) -> TokenSource:
+def _open_source(folder: Path, length: int, table: dict[str, Any]) -> TokenSource:
     kind = table.get("rows", "windows")
     hints, options = (
         {key: table[key] for key in keys.__annotations__ if key in table}
@@ -123,22 +124,22 @@ def _cut(folder: Path, length: int, table: dict[str, Any]) -> TokenSource:
 def _from_folder(folder: Path, path: str) -> str | Path:
     if is_remote(path) or path.startswith("file://"):
         return path
-    if sys.getfilesystemencoding() == "ascii":  # the locale, in which other names cannot be encoded
+    if sys.getfilesystemencoding() == "ascii":  # Such a locale cannot encode other names.
         path = os.fsdecode(path.encode())
     given = Path(os.path.expanduser(path))
     if paths.is_pattern(path) and not os.path.lexists(folder / given):
-        folder = Path(glob.escape(str(folder)))  # or "run[1]" would match the folder "run1"
+        folder = Path(glob.escape(str(folder)))  # Otherwise "run[1]" would match "run1".
     return folder / given
 
 
 def _warn_of_repeats(file: Path, tables: dict[str, Any], sources: dict[str, TokenSource]) -> None:
-    """A source that was copied, but whose path was never changed."""
+    """Notices a source that was copied from another, but whose path was never changed."""
     first_with: dict[str, str] = {}
-    for name, cut in sources.items():
+    for name, source in sources.items():
         options = [
             item for item in tables[name].items() if item[0] not in schema.Source.__annotations__
         ]
-        rows = sorted(map(str, cut.view.shards.paths)), cut.kind.name, sorted(options)
+        rows = sorted(map(str, source.view.shards.paths)), source.kind.name, sorted(options)
         if (earlier := first_with.setdefault(repr(rows), name)) != name:
             warn(
                 f"{file}: the sources {earlier!r} and {name!r} have the same files and options, "

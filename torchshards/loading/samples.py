@@ -8,7 +8,7 @@ from torchshards.common import arguments
 from torchshards.dataset import ArrayRows
 from torchshards.loading.loader import Loader
 from torchshards.loading.mix import Mix, sources_of
-from torchshards.order.shuffles import Shuffle
+from torchshards.order.shuffles import ShuffleArgument
 from torchshards.series.dataset import Series
 from torchshards.source import ORIGIN_FIELDS, ArraySource
 
@@ -24,7 +24,7 @@ class Samples(Iterator[dict[str, Any]]):
         rows: Series | ArrayRows | Mix,
         *,
         seed: int = 0,
-        shuffle: Shuffle = True,
+        shuffle: ShuffleArgument = True,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -46,7 +46,7 @@ class Samples(Iterator[dict[str, Any]]):
     def __next__(self) -> dict[str, Any]:
         for row in self.take(1):
             return row
-        raise StopIteration  # every source has reached its max_epochs
+        raise StopIteration  # Every source has reached its max_epochs.
 
     def take(self, count: int) -> list[dict[str, Any]]:
         """This rank's next `count` rows. If that fails, none of them is lost."""
@@ -58,13 +58,14 @@ class Samples(Iterator[dict[str, Any]]):
                     first_step = self._loader.step - 1
                 rows.append(self._sources[int(drawn["source_ids"])].item(int(drawn["row_ids"])))
         except BaseException:
-            if first_step is not None:  # a second thread that was refused must not rewind the first
+            # A thread that was refused has taken nothing, and must not rewind the other thread.
+            if first_step is not None:
                 self._loader.seek(first_step)
             raise
         return rows
 
     def progress(self) -> dict[str, Any]:
-        """As a Loader's. Each source's `epochs` is its number of finished cycles."""
+        """The same as `Loader.progress`. Each source's `epochs` is its number of finished cycles."""
         return self._loader.progress()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,9 @@
-"""A mixture through a whole run: every recipe that it has had, and from which position."""
+"""Which source each position of a mixture draws on, through a whole run.
+
+A plan is divided three times. A resume with another Mix starts a *revision*. Within a revision,
+each change of weights that the Mix asks for starts a *stage*. Within a stage, each source that
+reaches its cap and drops out starts an *interval*, so the weights are fixed within an interval.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -13,39 +18,41 @@ from numpy.typing import NDArray
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.order.recipe import Recipe
-from torchshards.order.shuffles import order_of
+from torchshards.order.shuffles import Shuffle
 from torchshards.order.timeline import NEVER
 from torchshards.source import RowSource
 
-# Each source that drops out starts a stretch, and each stretch lists all the other sources. So
-# stretches are worked out as the run comes to them, this many ahead.
-_STRETCHES_AHEAD = 64
+# Each interval lists all of its sources, so all intervals together could take quadratic time and
+# memory. They are therefore worked out as the run comes to them, this many ahead.
+_INTERVALS_AHEAD = 64
 
 
-class Era(NamedTuple):
+class Revision(NamedTuple):
+    """A recipe, and the position from which the run followed it."""
+
     start: int
     recipe: Recipe
 
 
 class _Stage(NamedTuple):
-    """One stage of one era. `members` are places in `Plan.names`, in ascending order."""
+    """It starts where the stage before it ended, but never before its revision does."""
 
-    era_start: int
+    revision_start: int
     stop: int
-    members: NDArray[np.intp]
-    weights: NDArray[np.uint64]
-    caps: NDArray[np.uint64]
+    members: NDArray[np.intp]  # its sources, as ascending indices into `Plan.names`
+    weights: NDArray[np.uint64]  # of each member
+    caps: NDArray[np.uint64]  # of each member
 
 
-class _Stretch(NamedTuple):
-    """Positions [start, stop) with fixed weights. `drawn` has every source's rows before them."""
+class _Interval(NamedTuple):
+    """Positions [start, stop), which have fixed weights."""
 
-    stage: int
+    stage: int  # an index into `Plan._stages`
     start: int
     stop: int
-    members: NDArray[np.intp]
-    interleave: _C.Interleave
-    drawn: NDArray[np.uint64]
+    members: NDArray[np.intp]  # those of the stage that have not reached their caps
+    interleave: _C.Interleave  # deals the positions to the members
+    drawn: NDArray[np.uint64]  # how many rows each of `Plan.names` gave before `start`
 
     def drawn_at(self, position: int) -> NDArray[np.uint64]:
         drawn = self.drawn.copy()
@@ -55,38 +62,42 @@ class _Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    eras: list[Era]
-    # The stretch that was last looked up, from which the next look-up goes on.
-    _recent: list[_Stretch] = field(default_factory=list, init=False, compare=False, repr=False)
+    revisions: list[Revision]
+    # Holds the interval that was last looked up, so that the next search can start there.
+    _recent: list[_Interval] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Plan":
-        return cls([Era(0, recipe)])
+        return cls([Revision(0, recipe)])
 
     @classmethod
     def from_json(cls, saved: list[Any]) -> "Plan":
-        eras = [
-            Era(arguments.integer("a plan's start", era["start"]), Recipe.from_json(era))
-            for era in saved
+        revisions = [
+            Revision(
+                arguments.integer("a plan's start", revision["start"]), Recipe.from_json(revision)
+            )
+            for revision in saved
         ]
-        if eras[0].start or any(a.start >= b.start for a, b in pairwise(eras)):
+        if revisions[0].start or any(a.start >= b.start for a, b in pairwise(revisions)):
             raise ValueError("the plans must ascend from position 0")
-        return cls(eras)
+        return cls(revisions)
 
     def to_json(self) -> list[Any]:
-        return [{"start": era.start, **era.recipe.to_json()} for era in self.eras]
+        return [
+            {"start": revision.start, **revision.recipe.to_json()} for revision in self.revisions
+        ]
 
     def continued(self, position: int, recipe: Recipe) -> "Plan":
-        """The same up to `position`, and by `recipe` from there."""
-        earlier = [era for era in self.eras if era.start < position]
+        """A plan that is the same before `position`, and follows `recipe` from there."""
+        earlier = [revision for revision in self.revisions if revision.start < position]
         if earlier and earlier[-1].recipe == recipe:
             return Plan(earlier)
-        return Plan([*earlier, Era(position, recipe)])
+        return Plan([*earlier, Revision(position, recipe)])
 
     @cached_property
     def names(self) -> list[str]:
         """Every source that has a weight at any time, in name order."""
-        stages = (stage for era in self.eras for stage in era.recipe.stages)
+        stages = (stage for revision in self.revisions for stage in revision.recipe.stages)
         return sorted({name for _, weights in stages for name in weights})
 
     @cached_property
@@ -95,99 +106,105 @@ class Plan:
         last = self._stages[-1]
         if (last.caps == NEVER).any():
             return NEVER
-        for stretch in self._stretches_after(None):
-            if stretch.stage == len(self._stages) - 1:
-                rows_left = last.caps - np.minimum(last.caps, stretch.drawn[last.members])
-                return min(NEVER, stretch.start + sum(map(int, rows_left)))
-        return stretch.stop
+        for interval in self._intervals_after(None):
+            if interval.stage == len(self._stages) - 1:
+                rows_left = last.caps - np.minimum(last.caps, interval.drawn[last.members])
+                return min(NEVER, interval.start + sum(map(int, rows_left)))
+        return interval.stop
 
     def drawn_at(self, position: int) -> dict[str, int]:
         """How many rows each source has given before `position`. Those with none may be absent."""
-        drawn = self._stretch_at(position).drawn_at(position)
+        drawn = self._interval_at(position).drawn_at(position)
         return dict(zip(self.names, drawn.tolist(), strict=True))
 
     def mixture(
-        self, cuts: Mapping[str, RowSource], shuffle: str, seed: int, first: int, stop: int
+        self, sources: Mapping[str, RowSource], shuffle: Shuffle, seed: int, first: int, stop: int
     ) -> tuple[_C.Mixture, int]:
-        """The rows of at least positions [first, stop), and the position up to which it holds.
+        """A mixture that covers at least positions [first, stop), and the position where it ends.
 
-        Its source numbers are places in `cuts`.
+        The mixture numbers its sources in the order of `sources`.
         """
-        places = {name: place for place, name in enumerate(cuts)}
-        sources = np.array([places.get(name, -1) for name in self.names])
-        stretches: list[_C.MixtureInterval] = []
-        holds_until, ahead, current = NEVER, 0, self._stretch_at(first)
-        for stretch in chain([current], self._stretches_after(current)):
-            ahead += stretch.start >= stop
-            if ahead > _STRETCHES_AHEAD:
-                holds_until = stretch.start
+        number_of = {name: number for number, name in enumerate(sources)}
+        numbers = np.array([number_of.get(name, -1) for name in self.names])
+        intervals: list[_C.MixtureInterval] = []
+        end, ahead, current = NEVER, 0, self._interval_at(first)
+        for interval in chain([current], self._intervals_after(current)):
+            ahead += interval.start >= stop
+            if ahead > _INTERVALS_AHEAD:
+                end = interval.start
                 break
-            stretches.append(self._native_stretch(stretch, sources[stretch.members]))
-        orders = [order_of(cut, shuffle, seed, _key_of(name)) for name, cut in cuts.items()]
-        return _C.Mixture(orders, stretches), holds_until
+            intervals.append(self._native_interval(interval, numbers[interval.members]))
+        orders = [
+            shuffle.order_of(source, seed, _shuffle_key(name)) for name, source in sources.items()
+        ]
+        return _C.Mixture(orders, intervals), end
 
-    def _native_stretch(self, stretch: _Stretch, sources: NDArray[np.int64]) -> _C.MixtureInterval:
-        """`sources` has -1 for each member whose data was not given."""
+    def _native_interval(
+        self, interval: _Interval, numbers: NDArray[np.int64]
+    ) -> _C.MixtureInterval:
+        """`numbers` has each member's source number, or -1 if its data was not given."""
         refusal = ""
-        if len(missing := stretch.members[sources < 0]):
+        if len(missing := interval.members[numbers < 0]):
             refusal = (
                 f"this step draws on the source {self.names[missing[0]]!r}, which was not given. "
                 "Give its data too: in a Mix, with a weight of 0."
             )
         return _C.MixtureInterval(
-            stretch.start,
-            stretch.stop,
-            stretch.interleave,
-            np.maximum(sources, 0).tolist(),
-            stretch.drawn[stretch.members].tolist(),
+            interval.start,
+            interval.stop,
+            interval.interleave,
+            np.maximum(numbers, 0).tolist(),
+            interval.drawn[interval.members].tolist(),
             refusal,
         )
 
-    def _stretch_at(self, position: int) -> _Stretch:
-        """The last one that starts at or before `position`."""
-        recent = [stretch for stretch in self._recent if stretch.start <= position]
-        found = recent[0] if recent else next(self._stretches_after(None))
+    def _interval_at(self, position: int) -> _Interval:
+        """The last interval that starts at or before `position`."""
+        recent = [interval for interval in self._recent if interval.start <= position]
+        found = recent[0] if recent else next(self._intervals_after(None))
         if position >= found.stop:
-            for later in self._stretches_after(found):
+            for later in self._intervals_after(found):
                 if later.start > position:
                     break
                 found = later
         self._recent[:] = [found]
         return found
 
-    def _stretches_after(self, previous: _Stretch | None) -> Iterator[_Stretch]:
+    def _intervals_after(self, previous: _Interval | None) -> Iterator[_Interval]:
         """A source that reaches its cap drops out, and the others keep their proportions."""
         first_stage, position, drawn = 0, 0, np.zeros(len(self.names), np.uint64)
         if previous:
             first_stage, position, drawn = previous.stage, previous.stop, previous.drawn_at(NEVER)
         for number in range(first_stage, len(self._stages)):
             stage = self._stages[number]
-            position = max(position, stage.era_start)
+            position = max(position, stage.revision_start)
             while position < stage.stop:
                 has_rows = drawn[stage.members] < stage.caps
                 if not len(members := stage.members[has_rows]):
-                    break  # the next stage, if there is one, starts early
+                    break  # The next stage, if there is one, starts early.
                 interleave = _C.Interleave(stage.weights[has_rows])
                 rows_left = stage.caps[has_rows] - drawn[members]
                 stop = position + interleave.longest_within(rows_left, stage.stop - position)
-                stretch = _Stretch(number, position, stop, members, interleave, drawn)
-                yield stretch
-                position, drawn = stop, stretch.drawn_at(stop)
+                interval = _Interval(number, position, stop, members, interleave, drawn)
+                yield interval
+                position, drawn = stop, interval.drawn_at(stop)
 
     @cached_property
     def _stages(self) -> list[_Stage]:
-        places = {name: place for place, name in enumerate(self.names)}
+        index_of = {name: index for index, name in enumerate(self.names)}
         stages = []
-        era_stops = [*(era.start for era in self.eras[1:]), NEVER]
-        for (era_start, recipe), era_stop in zip(self.eras, era_stops, strict=True):
+        revision_stops = [*(revision.start for revision in self.revisions[1:]), NEVER]
+        for (revision_start, recipe), revision_stop in zip(
+            self.revisions, revision_stops, strict=True
+        ):
             stage_stops = [*(start for start, _ in recipe.stages[1:]), NEVER]
             for (_, weights), stage_stop in zip(recipe.stages, stage_stops, strict=True):
                 names = sorted(weights)
                 stages.append(
                     _Stage(
-                        era_start,
-                        min(stage_stop, era_stop),
-                        np.array([places[name] for name in names], np.intp),
+                        revision_start,
+                        min(stage_stop, revision_stop),
+                        np.array([index_of[name] for name in names], np.intp),
                         np.array([weights[name] for name in names], np.uint64),
                         np.array([recipe.caps.get(name, NEVER) for name in names], np.uint64),
                     )
@@ -195,6 +212,6 @@ class Plan:
         return stages
 
 
-def _key_of(name: str) -> int:
-    """By name, so that adding or reordering sources leaves each one's shuffle alone."""
+def _shuffle_key(name: str) -> int:
+    """It depends only on the name, so adding or reordering sources changes no source's shuffle."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")

@@ -1,68 +1,61 @@
-"""Where a loader is in its run, and when each `for` loop over it ends."""
-
-from typing import Any
+"""Which step of a run comes next, and where each pass ends. A pass is what one `for` loop runs."""
 
 from torchshards.common.errors import DataError
-from torchshards.order.state import Run
-from torchshards.order.timeline import Cursor, first_step
+from torchshards.order.run import Run
+from torchshards.order.timeline import Cursor, find_step
 
 
 class Passes:
-    """Passes end at multiples of `epochs`, and for good once a capped mixture is used up."""
+    """A pass ends at the next multiple of `epochs`, or when a capped mixture is used up.
+
+    A pass stays open after its last step, until a loop asks for one more. A state tells the two
+    apart by its cursor: `Timeline.after(step)` in the open pass, and `start_of(step)` in the next.
+    """
 
     def __init__(self, run: Run, step: int, cursor: Cursor, epochs: int | None) -> None:
-        self.run, self.step = run, step
+        self.run = run
+        self.step = step  # The next step. Whoever takes a batch adds one to it.
         self._epochs = epochs
-        self._run_end, self._told_of_end = run.end(), False
-        self._start_pass(cursor)
+        self._run_end = run.end()
+        self._is_run_over = False  # whether a loop has ended at `_run_end`
+        self._enter_pass(cursor)
 
     def cursor(self) -> Cursor:
-        return (
-            self._first_cursor if self.step == self._first else self.run.timeline.after(self.step)
-        )
-
-    def state(self) -> dict[str, Any]:
-        return self.run.save(self.step, self.cursor())
+        if self.step == self._entry_step:
+            return self._entry_cursor
+        return self.run.timeline.after(self.step)
 
     def length(self) -> int:
-        """The steps of the present pass, from its very start."""
+        """How many batches the whole of the present pass has, even if it was entered part way."""
         assert self._epochs is not None
-        first = min(self._step_of_epoch(0, self._last_epoch - self._epochs), self._end)
-        skipped = (min(stop, self._end) - max(start, first) for start, stop in self.run.skips)
-        return self._end - first - sum(max(0, count) for count in skipped)
+        first = min(self._first_step_of(self._end_epoch - self._epochs, earliest=0), self.end)
+        return self.end - first - self.run.skips.count_within(first, self.end)
 
-    def ran_out(self) -> bool:
-        """Whether the pass has given its last batch, but has not been closed."""
-        return self._first < self.step and self.run.skips.unskipped(self.step) >= self._end
+    def has_given_last_batch(self) -> bool:
+        """Whether the pass is still open, though its last batch has been taken."""
+        return self._entry_step < self.step and self.run.skips.unskipped(self.step) >= self.end
 
-    def enter_loop(self) -> bool:
-        """Whether that closed a pass: some trainers take len(loader) batches and ask no more."""
-        ran_out = self.ran_out()
-        if ran_out:
-            self.next_stop()
-        if self._told_of_end:
+    def move_to_next_batch(self) -> bool:
+        """Moves past skipped steps. If the pass has no batch left, ends it and returns False."""
+        self.step = max(self.step, min(self.run.skips.unskipped(self.step), self.end))
+        if self.step < self.end:
+            return True
+        self._is_run_over = self.step >= self._run_end
+        if not self._is_run_over:
+            self._enter_pass(self.run.timeline.start_of(self.step))
+        return False
+
+    def refuse_if_run_is_over(self) -> None:
+        if self._is_run_over:
             raise DataError("every source of the Mix has reached its max_epochs: no rows are left.")
-        return ran_out
 
-    def next_stop(self) -> int | None:
-        """Moves past skipped steps. Then up to which step is nothing going to change?
-
-        None at the end of a pass, after which the next one has begun.
-        """
-        self.step = max(self.step, min(self.run.skips.unskipped(self.step), self._end))
-        if self.step >= self._end:
-            self._told_of_end = self.step >= self._run_end
-            if not self._told_of_end:
-                self._start_pass(self.run.timeline.start_of(self.step))
-            return None
-        next_skip = self.run.skips.next_after(self.step)
-        return min(self._end, next_skip, self.run.timeline.next_leg(self.step))
-
-    def _start_pass(self, cursor: Cursor) -> None:
-        self._first, self._first_cursor, self._end = self.step, cursor, self._run_end
+    def _enter_pass(self, cursor: Cursor) -> None:
+        """Enters the pass that holds `cursor`. After a seek or a resume, that may be part way."""
+        self._entry_step, self._entry_cursor = self.step, cursor
+        self.end = self._run_end  # the first step after the pass
         if self._epochs is not None:
-            self._last_epoch = (cursor.epoch // self._epochs + 1) * self._epochs
-            self._end = min(self._end, self._step_of_epoch(self.step, self._last_epoch))
+            self._end_epoch = (cursor.epoch // self._epochs + 1) * self._epochs
+            self.end = min(self.end, self._first_step_of(self._end_epoch, earliest=self.step))
 
-    def _step_of_epoch(self, low: int, epoch: int) -> int:
-        return first_step(low, lambda step: self.run.timeline.start_of(step).epoch >= epoch)
+    def _first_step_of(self, epoch: int, earliest: int) -> int:
+        return find_step(earliest, lambda step: self.run.timeline.start_of(step).epoch >= epoch)

@@ -19,7 +19,9 @@ _MOST_LISTED = 12
 
 @dataclass(frozen=True)
 class Recipe:
-    stages: list[tuple[int, Weights]]  # from which position on, ascending from 0
+    """The weights and limits of one Mix."""
+
+    stages: list[tuple[int, Weights]]  # the first position and the weights of each, from 0 up
     caps: dict[str, int]  # the most rows that a source may give in the whole run
 
     @classmethod
@@ -54,10 +56,14 @@ def make_recipe(
     later = arguments.by_tokens("stages", stages or {}, length)
     if sum(given is not None for given in (weights, temperature, later.get(0))) > 1:
         raise ValueError("give only one of weights, temperature and a stage at 0 tokens")
-    first = _by_size(sources, temperature) if weights is None else weights
+    first = _weights_by_size(sources, temperature) if weights is None else weights
     listed = [
         (start, _as_integers(sources, given)) for start, given in ({0: first} | later).items()
     ]
+    return Recipe(listed, _caps(sources, max_epochs))
+
+
+def _caps(sources: Mapping[str, RowSource], max_epochs: Any) -> dict[str, int]:
     if max_epochs is not None and not isinstance(max_epochs, Mapping):
         max_epochs = dict.fromkeys(sources, max_epochs)
     _check_names(sources, max_epochs or {}, "max_epochs")
@@ -71,7 +77,7 @@ def make_recipe(
             raise ValueError(
                 f"max_epochs of {name!r} allows no row. Give it a weight of 0 instead."
             )
-    return Recipe(listed, caps)
+    return caps
 
 
 def _check_sources(sources: Mapping[str, RowSource]) -> None:
@@ -93,7 +99,7 @@ def _check_sources(sources: Mapping[str, RowSource]) -> None:
 
 
 def first_few(texts: Collection[str], separator: str = ", ") -> str:
-    """For messages, since a Mix can have thousands of sources."""
+    """Lists only the first few in a message, since a Mix can have thousands of sources."""
     shown = list(islice(texts, _MOST_LISTED))
     more = len(texts) - len(shown)
     return separator.join(shown) + (f"{separator}and {more:,} more" if more else "")
@@ -105,7 +111,7 @@ def _check_names(sources: Mapping[str, RowSource], given: Mapping[str, Any], wha
 
 
 def _number(what: str, value: Any) -> Fraction:
-    """As it is written: 0.7 and 0.3 are exactly 7 to 3."""
+    """The number as it is written in decimal, so that 0.7 and 0.3 are exactly 7 to 3."""
     value = value.item() if hasattr(value, "item") and not hasattr(value, "is_integer") else value
     try:
         if isinstance(value, bool | str):
@@ -118,13 +124,13 @@ def _number(what: str, value: Any) -> Fraction:
     return number
 
 
-def _by_size(sources: Mapping[str, RowSource], temperature: float | None) -> dict[str, Any]:
+def _weights_by_size(sources: Mapping[str, RowSource], temperature: float | None) -> dict[str, Any]:
     if temperature is None or temperature == 1:
         return {name: len(source) for name, source in sources.items()}
     if not isinstance(temperature, Real) or not temperature > 0:
         raise ValueError(f"temperature must be a number above 0, not {temperature!r}")
     largest = max(map(len, sources.values()))
-    # Rounded, so that machines whose pow() differs in the last bit agree.
+    # The weights are rounded, so that machines whose pow() differs in the last bit agree.
     return {
         name: float(f"{max((len(source) / largest) ** (1 / temperature), 1e-30):.9g}")
         for name, source in sources.items()

@@ -2,7 +2,9 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+from torchshards.common import arguments
 from torchshards.order.timeline import NEVER
 
 
@@ -14,6 +16,13 @@ class Skips:
         self._stops: list[int] = []
         for start, stop in sorted(ranges):
             self.add(start, stop)
+
+    @classmethod
+    def from_json(cls, saved: list[Any]) -> "Skips":
+        return cls(
+            (arguments.integer("a skip", start), arguments.integer("a skip", stop, start))
+            for start, stop in saved
+        )
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return zip(self._starts, self._stops, strict=True)
@@ -31,7 +40,11 @@ class Skips:
         begun = bisect_right(self._starts, step)
         return max(step, self._stops[begun - 1]) if begun else step
 
-    def next_after(self, step: int) -> int:
-        """Where the first range that starts after `step` does so."""
+    def count_within(self, first: int, end: int) -> int:
+        """How many of the steps [first, end) are skipped."""
+        return sum(max(0, min(stop, end) - max(start, first)) for start, stop in self)
+
+    def next_start(self, step: int) -> int:
+        """The start of the first range that begins after `step`."""
         begun = bisect_right(self._starts, step)
         return self._starts[begun] if begun < len(self._starts) else NEVER

@@ -10,23 +10,27 @@ from typing import Any, NamedTuple
 from torchshards import _C
 from torchshards.common import arguments
 
-NEVER = 2**63 - 1
+NEVER = 2**63 - 1  # a step or a position that no run reaches
 
 
 class Cursor(NamedTuple):
+    """A place in the order. It counts rows, so it means the same at any batch size."""
+
     epoch: int = 0
     offset: int = 0  # rows into that epoch
     position: int = 0  # rows since the run began
 
 
-class Pace(NamedTuple):
+class Batching(NamedTuple):
+    """How epochs are divided into steps. States call it a "pace"."""
+
     epoch_rows: int
     step_rows: int  # on all ranks together
     across_epochs: bool  # whether a step can hold rows of two epochs
     drop_last: bool  # whether rows that do not make a whole step are dropped, or filled up
 
     @classmethod
-    def from_json(cls, saved: Sequence[Any]) -> "Pace":
+    def from_json(cls, saved: Sequence[Any]) -> "Batching":
         epoch_rows, step_rows, across_epochs, drop_last = saved
         if not isinstance(across_epochs, bool) or not isinstance(drop_last, bool):
             raise TypeError("a pace must end with two booleans")
@@ -41,134 +45,155 @@ class Pace(NamedTuple):
         return [self.epoch_rows, self.step_rows, self.across_epochs, self.drop_last]
 
     @property
-    def tail(self) -> _C.Remainder:
-        return (
-            _C.Remainder.carry_over
-            if self.across_epochs
-            else _C.Remainder.drop
-            if self.drop_last
-            else _C.Remainder.fill
-        )
+    def remainder(self) -> _C.Remainder:
+        """What becomes of an epoch's last rows, if they do not make a whole step."""
+        if self.across_epochs:
+            return _C.Remainder.carry_over
+        return _C.Remainder.drop if self.drop_last else _C.Remainder.fill
+
+
+# Each batching by the position from which it is wanted, in ascending order from 0.
+Ramp = dict[int, Batching]
 
 
 @dataclass(frozen=True)
-class Leg:
-    """Steps at one pace, from `step` on."""
+class Phase:
+    """Consecutive steps with one batching. States call it a "leg"."""
 
-    step: int
-    origin: Cursor
-    pace: Pace
+    first_step: int
+    origin: Cursor  # where the run was before that step
+    batching: Batching
+
+    @classmethod
+    def from_json(cls, saved: Sequence[Any]) -> "Phase":
+        step, epoch, offset, position = (arguments.integer("a leg", n) for n in saved[:4])
+        origin = Cursor(epoch=epoch, offset=offset, position=position)
+        phase = cls(step, origin, Batching.from_json(saved[4:]))
+        phase.from_step(step)  # The native side checks that these numbers fit together.
+        return phase
+
+    def to_json(self) -> list[Any]:
+        place = [self.origin.epoch, self.origin.offset, self.origin.position]
+        return [self.first_step, *place, *self.batching.to_json()]
 
     @cached_property
     def steps(self) -> _C.Steps:
-        return _C.Steps(self.pace.epoch_rows, self.pace.step_rows, self.pace.tail, self.origin)
+        """The phase's steps, numbered from 0."""
+        batching = self.batching
+        return _C.Steps(batching.epoch_rows, batching.step_rows, batching.remainder, self.origin)
 
-    def since(self, step: int) -> "Leg":
-        return replace(self, step=step, origin=Cursor(*self.steps.after(step - self.step)))
+    def from_step(self, step: int) -> "Phase":
+        """The part of this phase that begins at `step`."""
+        origin = Cursor(*self.steps.after(step - self.first_step))
+        return replace(self, first_step=step, origin=origin)
 
 
 @dataclass(frozen=True)
 class Timeline:
-    legs: list[Leg]
+    """A run's phases, in order. Each lasts until the next begins, and the last has no end."""
+
+    phases: list[Phase]
+
+    @classmethod
+    def of(cls, ramp: Ramp) -> "Timeline":
+        """The timeline of a new run."""
+        return cls([]).continued(0, Cursor(), ramp)
 
     @classmethod
     def from_json(cls, saved: list[Any]) -> "Timeline":
-        legs = []
-        for entry in saved:
-            step, epoch, offset, position = (arguments.integer("a leg", n) for n in entry[:4])
-            origin = Cursor(epoch=epoch, offset=offset, position=position)
-            legs.append(Leg(step, origin, Pace.from_json(entry[4:])))
-            legs[-1].since(step)  # the native side checks the rest
-        if (legs[0].step, legs[0].origin) != (0, Cursor()):
+        phases = [Phase.from_json(entry) for entry in saved]
+        if (phases[0].first_step, phases[0].origin) != (0, Cursor()):
             raise ValueError("the first leg must start the run")
-        if any(a.step >= b.step for a, b in pairwise(legs)):
+        if any(a.first_step >= b.first_step for a, b in pairwise(phases)):
             raise ValueError("the legs must ascend")
-        return cls(legs)
+        return cls(phases)
 
     def to_json(self) -> list[Any]:
-        return [
-            [
-                leg.step,
-                leg.origin.epoch,
-                leg.origin.offset,
-                leg.origin.position,
-                *leg.pace.to_json(),
-            ]
-            for leg in self.legs
-        ]
+        return [phase.to_json() for phase in self.phases]
 
-    def continued(self, step: int, cursor: Cursor, paces: dict[int, Pace]) -> "Timeline":
-        """The same before `step`, and then at `paces`, each from the position that is its key."""
-        legs = [leg for leg in self.legs if leg.step < step]
-        reached = self.after(step).position if self.legs else 0
-        pace = paces[max(start for start in paces if start <= reached)]
-        kept = Timeline(legs)
-        if (
-            not legs
-            or legs[-1].pace != pace
-            or cursor not in (kept.after(step), kept.start_of(step))
-        ):
-            # An epoch of a mixture gets shorter when a source is taken out.
-            legs.append(
-                Leg(step, cursor._replace(offset=min(cursor.offset, pace.epoch_rows)), pace)
-            )
-        timeline = Timeline(legs)
-        for start, later_pace in paces.items():
-            if start > reached:
-                step = first_step(step, lambda s: timeline.after(s).position >= start)  # noqa: B023
-                if step == NEVER:
-                    break
-                origin = timeline.after(step)
-                if legs[-1].step == step:
-                    legs.pop()
-                legs.append(Leg(step, origin, later_pace))
-        return timeline
+    def phase_of(self, step: int) -> Phase:
+        return self.phases[self._phases_begun_by(step) - 1]
 
-    def same_rows_as(self, other: "Timeline", start: int, stop: int, low: int) -> tuple[int, int]:
-        """The steps from `low` on that hold any row of steps [start, stop) of the other."""
+    def end_of_phase(self, step: int) -> int:
+        """The first step after `step` that is in another phase."""
+        begun = self._phases_begun_by(step)
+        return self.phases[begun].first_step if begun < len(self.phases) else NEVER
+
+    def start_of(self, step: int) -> Cursor:
+        """The place of the step's first row."""
+        phase = self.phase_of(step)
+        return Cursor(*phase.steps.start_of(step - phase.first_step))
+
+    def after(self, steps: int) -> Cursor:
+        """The place once that many steps have been taken.
+
+        It differs from `start_of(steps)` only between epochs, where it stays in the earlier one.
+        """
+        phase = self.phase_of(steps)
+        return Cursor(*phase.steps.after(steps - phase.first_step))
+
+    def first_step_past(self, position: int, earliest: int) -> int:
+        """The first step from `earliest` on that has a row at `position` or later."""
+        return find_step(earliest, lambda step: self.after(step + 1).position > position)
+
+    def steps_with_rows_of(
+        self, other: "Timeline", start: int, stop: int, earliest: int
+    ) -> tuple[int, int]:
+        """The range of steps, from `earliest` on, that hold any row of the other's [start, stop)."""
         try:
             first = other.start_of(start).position
-        except OverflowError:  # past 2**63 rows, so never reached
+        except OverflowError:  # The step lies past 2**63 rows, so it is never reached.
             return NEVER, NEVER
         try:
             end = other.after(stop).position
         except OverflowError:
             end = NEVER
         return (
-            self.first_step_past(first, low),
-            first_step(low, lambda step: self.start_of(step).position >= end),
+            self.first_step_past(first, earliest),
+            find_step(earliest, lambda step: self.start_of(step).position >= end),
         )
 
-    def first_step_past(self, position: int, low: int) -> int:
-        """The first step from `low` on that has a row at `position` or later."""
-        return first_step(low, lambda step: self.after(step + 1).position > position)
+    def continued(self, step: int, cursor: Cursor, ramp: Ramp) -> "Timeline":
+        """A timeline that is the same before `step`, and follows `ramp` from `cursor` on."""
+        timeline = Timeline([phase for phase in self.phases if phase.first_step < step])
+        reached = self.after(step).position if self.phases else 0
+        batching = ramp[max(start for start in ramp if start <= reached)]
+        if not timeline._goes_on_unchanged(step, cursor, batching):
+            # An epoch of a mixture gets shorter when a source is taken out.
+            origin = cursor._replace(offset=min(cursor.offset, batching.epoch_rows))
+            timeline.phases.append(Phase(step, origin, batching))
+        for start, later in ramp.items():
+            if start > reached:
+                timeline._change_at(start, later, earliest=step)
+        return timeline
 
-    def leg_of(self, step: int) -> Leg:
-        return self.legs[self._legs_until(step) - 1]
+    def _goes_on_unchanged(self, step: int, cursor: Cursor, batching: Batching) -> bool:
+        if not self.phases or self.phases[-1].batching != batching:
+            return False
+        return cursor in (self.after(step), self.start_of(step))
 
-    def next_leg(self, step: int) -> int:
-        number = self._legs_until(step)
-        return self.legs[number].step if number < len(self.legs) else NEVER
+    def _change_at(self, position: int, batching: Batching, earliest: int) -> None:
+        """Appends a phase that begins once the run has reached `position`."""
+        earliest = max(earliest, self.phases[-1].first_step)
+        step = find_step(earliest, lambda step: self.after(step).position >= position)
+        if step == NEVER:
+            return
+        origin = self.after(step)
+        if self.phases[-1].first_step == step:
+            self.phases.pop()  # One step passed both positions, so that phase has no steps.
+        self.phases.append(Phase(step, origin, batching))
 
-    def _legs_until(self, step: int) -> int:
-        return bisect_right(self.legs, step, key=lambda leg: leg.step)
-
-    def start_of(self, step: int) -> Cursor:
-        leg = self.leg_of(step)
-        return Cursor(*leg.steps.start_of(step - leg.step))
-
-    def after(self, steps: int) -> Cursor:
-        """Once that many steps are taken. Unlike `start_of`, it stays in the last one's epoch."""
-        leg = self.leg_of(steps)
-        return Cursor(*leg.steps.after(steps - leg.step))
+    def _phases_begun_by(self, step: int) -> int:
+        return bisect_right(self.phases, step, key=lambda phase: phase.first_step)
 
 
-def first_step(low: int, reached: Callable[[int], bool]) -> int:
-    """The first step from `low` on that has `reached` something, which all later ones have too."""
+def find_step(earliest: int, condition: Callable[[int], bool]) -> int:
+    """The first step from `earliest` on that meets `condition`, which all later steps must meet."""
+    low = high = earliest
+    stride = 1
     try:
-        high, stride = low, 1
-        while not reached(high):
+        while not condition(high):
             low, high, stride = high + 1, high + stride, 2 * stride
-    except OverflowError:  # past 2**63 rows
+    except OverflowError:  # The step lies past 2**63 rows.
         return NEVER
-    return low + bisect_right(range(low, high), False, key=reached)
+    return low + bisect_right(range(low, high), False, key=condition)

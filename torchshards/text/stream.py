@@ -16,9 +16,9 @@ from torchshards import _C
 from torchshards.common import arguments, fingerprint
 from torchshards.common.errors import DataError, warn
 from torchshards.common.ranks import resolve_rank, warn_if_no_longer_alone
+from torchshards.loading.accelerate_check import accelerate_sharing
 from torchshards.order.state_checksum import StateFormat
 from torchshards.storage.remote.path import AnyPath
-from torchshards.text.accelerate_check import accelerate_sharing
 from torchshards.text.background import in_background, until_stopped
 from torchshards.text.encoder import Encoder, bundles
 from torchshards.text.read import filters

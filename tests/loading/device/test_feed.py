@@ -12,8 +12,7 @@ import torch
 
 import torchshards as ts
 from torchshards.loading import device_feed as feed
-from torchshards.loading import kernel
-from torchshards.loading import loader as loader_module
+from torchshards.loading import driver, kernel
 
 from support import plain, reference
 from support.doubles import LateLink, host_kernels, loader_through
@@ -53,7 +52,7 @@ def test_one_copy_a_step_and_no_wait_while_the_device_keeps_up(counting):
 def test_waiting_for_the_device_does_not_count_as_waiting_for_batches(counting, monkeypatch):
     """The clock moves a second at each wait for the device, and a little at each other look."""
     link, looks = LateLink(lateness=1000), count()
-    for module in (loader_module, feed):
+    for module in (driver, feed):
         monkeypatch.setattr(module, "perf_counter", lambda: 1 + link.waits + next(looks) * 1e-6)
     with loader_through(link, None, counting(600), 4) as loader:
         list(loader)

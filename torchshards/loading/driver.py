@@ -1,0 +1,165 @@
+"""The inside of a Loader, which takes a batch from the feed for each step of the run.
+
+Three objects each keep one kind of fact. `Passes` knows the next step and where the pass ends.
+`Loops` knows which iterator may take batches. The Driver knows how long its feed stays right.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from torchshards.common.ranks import warn_if_copied_to_workers, warn_if_no_longer_alone
+from torchshards.loading.feeds import Feeds
+from torchshards.loading.loops import Loop, Loops, this_thread
+from torchshards.loading.settings import Settings
+from torchshards.order import state
+from torchshards.order.passes import Passes
+from torchshards.order.resuming import resume
+from torchshards.order.run import Run
+from torchshards.order.shuffles import Method, warn_if_cache_is_too_small
+from torchshards.order.skips import Skips
+from torchshards.order.timeline import Cursor
+from torchshards.source import Batch
+
+
+class Driver:
+    def __init__(self, settings: Settings, assumed_alone: bool) -> None:
+        self.settings = settings
+        self.assumed_alone = assumed_alone  # The world size is 1 only because none was found.
+        self.maker_pid = os.getpid()
+        self.is_closed = False
+        # What was asked of this Loader, including its own skips. A loaded state never changes it.
+        self.wanted = settings.new_run()
+        self.passes = Passes(replace(self.wanted, skips=Skips()), 0, Cursor(), settings.epochs)
+        self.loops = Loops()
+        self.feeds = Feeds(settings.collation(), settings.device, settings.threads, settings.out)
+        # While a feed runs, `_next_batch()` gives the batch of `passes.step`, as long as that step
+        # is below `_feed_end`. The feed ends before any skip, so it never has to jump.
+        self._next_batch: Callable[[], Batch] | None = None
+        self._feed_end = 0
+        self._first_batch_at = self._seconds_waited = 0.0
+        self._check_ahead()
+
+    def _check_ahead(self) -> None:
+        """Reports now what would otherwise go wrong only once batches are read."""
+        settings, run = self.settings, self.wanted
+        self.feeds.check(each.step_rows // settings.world_size for each in run.ramp.values())
+        if run.shuffle.method is Method.BLOCK:
+            next(iter(settings.sources.values())).check_block_shuffle()
+        warn_if_cache_is_too_small(settings.name, settings.sources.values(), run.shuffle)
+
+    def begin_loop(self) -> Iterator[Batch]:
+        self._check_open()
+        loop = self.loops.begin(self.passes)
+        self.feeds.note_current_device()
+        return self._batches(loop)
+
+    def _batches(self, loop: Loop) -> Iterator[Batch]:
+        loops = self.loops
+        try:
+            # The first test is enough for most steps, and makes no call. It fails for a new loop,
+            # after a seek, and at a skip, a change of batch size or the end of the pass.
+            while (
+                loops.current is loop and self._feed_end > self.passes.step < self.passes.end
+            ) or loops.advance(loop, self.passes):
+                yield self._take_batch()
+                loop.thread = this_thread.thread
+        finally:
+            loop.thread = None
+
+    def _take_batch(self) -> Batch:
+        began, passes = perf_counter(), self.passes
+        try:
+            next_batch = self._next_batch
+            if next_batch is None or passes.step >= self._feed_end or self.feeds.pid != os.getpid():
+                next_batch = self._start_feed()
+            batch = next_batch()
+            passes.step += 1
+        except BaseException:
+            self._stop_feed()  # The next attempt reads this step again, so no step is ever lost.
+            raise
+        if self._first_batch_at:
+            self._seconds_waited += perf_counter() - began
+        else:
+            self._first_batch_at = perf_counter()
+        return batch
+
+    def _start_feed(self) -> Callable[[], Batch]:
+        self._check_open()
+        self._stop_feed()
+        if self.assumed_alone:
+            warn_if_no_longer_alone("Loader")
+        if self.maker_pid != os.getpid():
+            warn_if_copied_to_workers()
+        settings, run, step = self.settings, self.passes.run, self.passes.step
+        step_rows = run.timeline.phase_of(step).batching.step_rows
+        batch_size, left_over = divmod(step_rows, settings.world_size)
+        if left_over:
+            raise ValueError(
+                f"step {step} had {step_rows} rows, which {settings.world_size} ranks "
+                "cannot share equally. Replay it on other ranks, or with `torchshards show`."
+            )
+        schedule, end = run.schedule(settings.sources, step, settings.rank, settings.world_size)
+        self._feed_end = min(end, run.skips.next_start(step))
+        self._next_batch = next_batch = self.feeds.start(schedule, batch_size)
+        return next_batch
+
+    def _stop_feed(self) -> None:
+        self._next_batch, self._feed_end = None, 0
+        self.feeds.stop()
+
+    def next_batch_size(self) -> int:
+        run = self.passes.run
+        phase = run.timeline.phase_of(run.skips.unskipped(self.passes.step))
+        return phase.batching.step_rows // self.settings.world_size
+
+    def seek(self, step: int) -> None:
+        run = self.passes.run
+        self.move_to(run, step, run.timeline.start_of(step))
+
+    def skip(self, start: int, stop: int) -> None:
+        self.passes.run.skips.add(start, stop)
+        self.wanted.skips.add(start, stop)
+        if max(start, self.passes.step) < stop:
+            self._feed_end = min(self._feed_end, start)
+
+    def state_dict(self) -> dict[str, Any]:
+        passes = self.passes
+        return state.save(passes.run, passes.step, passes.cursor())
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self.move_to(*resume(state_dict, self.wanted, self.settings.name))
+
+    def move_to(self, run: Run, step: int, cursor: Cursor) -> None:
+        self._stop_feed()
+        self.passes = Passes(run, step, cursor, self.settings.epochs)
+        self.loops.let_go()
+
+    def progress(self) -> dict[str, Any]:
+        drawn, sources = self.passes.run.drawn_at(self.passes.cursor().position), {}
+        for name, source in self.settings.sources.items():
+            rows = drawn.get(name, 0)
+            sources[name] = {
+                "rows": rows,
+                "tokens": source.tokens_in(rows),
+                "epochs": rows // len(source),
+                "percent": 100 * (rows % len(source)) / len(source),
+            }
+        # Time that was spent waiting for the device to catch up is not the loader's.
+        waited = max(0.0, self._seconds_waited - self.feeds.waits.seconds)
+        return {
+            "step": self.passes.step,
+            **{key: sum(each[key] for each in sources.values()) for key in ("rows", "tokens")},
+            "wait_share": waited / (perf_counter() - self._first_batch_at),
+            "sources": sources,
+        }
+
+    def close(self) -> None:
+        self.is_closed, self._next_batch = True, None
+        self.feeds.close()
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise ValueError("this Loader is closed")

@@ -1,0 +1,95 @@
+"""The arguments of a Loader, once they have been checked, and what follows from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torchshards.common import arguments
+from torchshards.common.errors import DataError
+from torchshards.dataset import ArrayRows
+from torchshards.loading.mix import Mix, plan_of, sources_of
+from torchshards.order.run import ONLY_SOURCE, Run
+from torchshards.order.shuffles import Shuffle, ShuffleArgument
+from torchshards.order.timeline import Batching, Ramp
+from torchshards.records.cache import RecordCache
+from torchshards.source import Batch, BatchOptions, Collation, RowSource
+from torchshards.tokens.rows import Rows
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is the Loader's argument of that name, with its default filled in."""
+
+    rows: Rows | ArrayRows | Mix
+    batch_size: dict[float, int]
+    seed: int
+    shuffle: ShuffleArgument
+    shuffle_window: float | None
+    epochs: int | None
+    drop_last: bool
+    fields: tuple[str, ...] | None
+    mask_boundaries: bool
+    device: torch.device
+    rank: int
+    world_size: int
+    threads: int
+    resident: bool
+    out: Batch
+    max_segments: int | None
+    check_ids: bool
+
+    def as_arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def sources(self) -> Mapping[str, RowSource]:
+        return sources_of(self.rows)
+
+    @property
+    def name(self) -> str:
+        """What messages call the rows."""
+        return "the Mix" if isinstance(self.rows, Mix) else self.sources[ONLY_SOURCE].name
+
+    def new_run(self) -> Run:
+        shuffle = Shuffle.from_arguments(self.shuffle, self.shuffle_window)
+        return Run.new(self.sources, plan_of(self.rows), shuffle, self.seed, self._ramp())
+
+    def collation(self) -> Collation:
+        sources = list(self.sources.values())
+        options = BatchOptions(
+            self.fields, self.mask_boundaries, self.resident, self.max_segments, self.check_ids
+        )
+        return sources[0].collation(sources, options)
+
+    def _ramp(self) -> Ramp:
+        sizes = arguments.by_tokens("batch_size", self.batch_size, self.rows.length)
+        if 0 not in sizes:
+            raise ValueError("a batch_size ramp must start at 0 tokens")
+        epoch_rows, plan = sum(map(len, self.sources.values())), plan_of(self.rows)
+        usable_rows = min(epoch_rows, plan.end) if plan else epoch_rows
+        ramp = {}
+        for start, size in sizes.items():
+            step_rows = arguments.integer("batch_size", size, 1) * self.world_size
+            if self.epochs and self.drop_last and usable_rows < step_rows:
+                raise DataError(
+                    f"{self.name}: one step needs {step_rows:,} rows (batch_size {size} x "
+                    f"world_size {self.world_size}), but there are {usable_rows:,}. "
+                    "Use a smaller batch or shorter rows, drop_last=False or epochs=None."
+                )
+            ramp[start] = Batching(epoch_rows, step_rows, self.epochs is None, self.drop_last)
+        return ramp
+
+
+def check_rows(rows: object) -> Rows | ArrayRows | Mix:
+    if isinstance(rows, RecordCache):
+        return rows.rows()
+    if not isinstance(rows, Rows | ArrayRows | Mix):
+        raise TypeError(
+            f"a Loader takes rows, not {type(rows).__name__}: "
+            "pass corpus.windows(T), corpus.padded(T), corpus.packed(T), series.padded(T), "
+            "a RecordCache or a Mix"
+        )
+    return rows

@@ -1,0 +1,94 @@
+"""Resuming a saved run with a loader's own settings, and refusing a run that is not the same."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchshards.common import fingerprint
+from torchshards.common.errors import DataError, warn
+from torchshards.order import state
+from torchshards.order.recipe import first_few
+from torchshards.order.run import Run
+from torchshards.order.timeline import Cursor
+from torchshards.tokens.source import LATER_KEYS
+
+
+def resume(state_dict: Any, wanted: Run, name: str) -> tuple[Run, int, Cursor]:
+    """Like `state.load`, but the run goes on with the settings of `wanted`.
+
+    `name` is what messages call the wanted rows.
+    """
+    saved, step, cursor = state.load(state_dict)
+    _check_same_run(saved, wanted, name)
+    for old, new in _renamed_sources(saved, wanted):
+        warn(
+            f"{new!r} has the rows of the saved source {old!r}, but a new name starts afresh. "
+            f"To carry on where it was, call it {old!r}."
+        )
+    run = saved.continued_as(wanted, step, cursor)
+    if cursor != run.timeline.start_of(step):
+        cursor = run.timeline.after(step)  # The saved offset may not fit a shorter epoch.
+    return run, step, cursor
+
+
+def _check_same_run(saved: Run, wanted: Run, name: str) -> None:
+    keep_one = "keep at least one saved source in the Mix, if only with a weight of 0"
+    if differences := _differences(saved, wanted):
+        of_sources = any(text.startswith("in ") for text in differences)
+        raise DataError(
+            f"{name}: the state was saved by a different run: {first_few(differences, '; ')}. "
+            "Resuming would repeat some rows and lose others. Use the data and settings of the "
+            "saved run, or start a new one without the state."
+            + f" To go on with new data, give it a new name, and {keep_one}."
+            * of_sources
+        )
+    if saved.identities.keys().isdisjoint(wanted.identities):
+        renames = [f"{new!r} was {old!r}" for old, new in _renamed_sources(saved, wanted)]
+        raise DataError(
+            f"{name}: shares no source with the state: its sources were {first_few(saved.identities)}."
+            " Sources are matched by name, so give the same data its saved name"
+            + f" ({first_few(renames)})" * bool(renames)
+            + f". To go on with new data alone, {keep_one}, or start a new run without the state."
+        )
+
+
+def _differences(saved: Run, wanted: Run) -> list[str]:
+    """What has changed that must stay the same throughout a run."""
+    if (saved.plan is None) != (wanted.plan is None):
+        return ["it was of plain rows, not a Mix" if wanted.plan else "it was of a Mix"]
+    found = differences_between(
+        {"shuffle": saved.shuffle.to_json(), "seed": saved.seed},
+        {"shuffle": wanted.shuffle.to_json(), "seed": wanted.seed},
+    )
+    for name, identity in wanted.identities.items():
+        differing = differences_between(saved.identities.get(name, identity), identity)
+        found += [f"in {name!r}, {text}" if saved.plan else text for text in differing]
+    return found
+
+
+def differences_between(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    names = {
+        "fingerprint": "the content's fingerprint",
+        "document_lengths": "the hash of the documents' lengths",
+    }
+    return [
+        f"{names.get(key, key)} was {saved.get(key)} and is now {wanted.get(key)}"
+        for key in dict.fromkeys([*wanted, *saved])
+        if saved.get(key) != wanted.get(key) and (key in saved or key not in LATER_KEYS)
+    ]
+
+
+def _renamed_sources(saved: Run, wanted: Run) -> list[tuple[str, str]]:
+    """The old and the new name of each source whose rows have come back under another name."""
+    gone = {
+        _hash_of(identity): name
+        for name, identity in saved.identities.items()
+        if name not in wanted.identities
+    }
+    added = (name for name in wanted.identities if name not in saved.identities)
+    found = ((gone.get(_hash_of(wanted.identities[new])), new) for new in added)
+    return [(old, new) for old, new in found if old is not None]
+
+
+def _hash_of(identity: Mapping[str, Any]) -> str:
+    """It is the same for the same rows, whichever release saved their identity."""
+    return fingerprint.of_json({key: identity[key] for key in identity if key not in LATER_KEYS})
