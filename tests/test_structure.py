@@ -94,7 +94,12 @@ def test_an_upward_import_or_a_cycle_is_noticed(graph):
 
 
 def underscore_names_defined_in(tree):
+    # A bare annotation, as in a Protocol, only describes what another module defines.
+    annotations = [node for node in ast.walk(tree) if isinstance(node, ast.AnnAssign)]
+    described = [node.target for node in annotations if node.value is None]
     for node in ast.walk(tree):
+        if node in described:
+            continue
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):

@@ -119,7 +119,7 @@ class Interleave {
   std::vector<uint64_t> sums_;
 };
 
-// A stretch of positions with fixed weights. Member i is source `sources[i]`, which had given
+// Consecutive positions with fixed weights. Member i is source `sources[i]`, which had given
 // `drawn[i]` rows before `start`: carrying that over is why a change of weights repeats nothing.
 struct MixtureInterval {
   uint64_t start, stop;
@@ -131,19 +131,19 @@ struct MixtureInterval {
 
 class Mixture {
  public:
-  // Positions outside the stretches have no row.
-  Mixture(std::vector<Order> orders, std::vector<MixtureInterval> stretches)
-      : orders_(std::move(orders)), stretches_(std::move(stretches)) {
+  // Positions outside the intervals have no row.
+  Mixture(std::vector<Order> orders, std::vector<MixtureInterval> intervals)
+      : orders_(std::move(orders)), intervals_(std::move(intervals)) {
     for (const Order& order : orders_) require(order.size > 0, "a source is empty");
-    for (const MixtureInterval& stretch : stretches_) {
-      require(starts_.empty() || starts_.back() < stretch.start, "stretches must ascend");
-      require(stretch.sources.size() == stretch.interleave.size() &&
-                  stretch.drawn.size() == stretch.interleave.size(),
+    for (const MixtureInterval& interval : intervals_) {
+      require(starts_.empty() || starts_.back() < interval.start, "intervals must ascend");
+      require(interval.sources.size() == interval.interleave.size() &&
+                  interval.drawn.size() == interval.interleave.size(),
               "each weight needs a source and a count");
-      for (const uint32_t source : stretch.sources) {
+      for (const uint32_t source : interval.sources) {
         require(source < orders_.size(), "no such source");
       }
-      starts_.push_back(stretch.start);
+      starts_.push_back(interval.start);
     }
   }
 
@@ -151,19 +151,19 @@ class Mixture {
     draws.resize(count);
     for (size_t i = 0; i < count;) {
       const MixtureInterval* found =
-          starts_.empty() ? nullptr : &stretches_[interval_of(starts_, first + i)];
+          starts_.empty() ? nullptr : &intervals_[interval_of(starts_, first + i)];
       if (!found || first + i < found->start || first + i >= found->stop) {
         draws.resize(i);
         break;
       }
-      const MixtureInterval& stretch = *found;
-      if (!stretch.refusal.empty()) throw DataError(stretch.refusal);
-      const size_t end = std::min(count, stretch.stop - first);
-      stretch.interleave.locate(first + i - stretch.start, end - i, &draws.sources[i],
+      const MixtureInterval& interval = *found;
+      if (!interval.refusal.empty()) throw DataError(interval.refusal);
+      const size_t end = std::min(count, interval.stop - first);
+      interval.interleave.locate(first + i - interval.start, end - i, &draws.sources[i],
                                 &draws.rows[i]);
       for (; i < end; ++i) {
-        draws.rows[i] += stretch.drawn[draws.sources[i]];
-        draws.sources[i] = stretch.sources[draws.sources[i]];
+        draws.rows[i] += interval.drawn[draws.sources[i]];
+        draws.sources[i] = interval.sources[draws.sources[i]];
       }
     }
     for (size_t i = 0; i < draws.rows.size(); ++i) {
@@ -176,7 +176,7 @@ class Mixture {
 
  private:
   std::vector<Order> orders_;
-  std::vector<MixtureInterval> stretches_;
+  std::vector<MixtureInterval> intervals_;
   std::vector<uint64_t> starts_;
 };
 

@@ -21,20 +21,20 @@ enum class Remainder { kDrop, kFill, kCarryOver };
 // Steps of a fixed size, counted from `origin`.
 class Steps {
  public:
-  Steps(uint64_t epoch_rows, uint64_t step_rows, Remainder tail, Cursor origin)
-      : epoch_rows_(epoch_rows), step_rows_(step_rows), tail_(tail), origin_(origin) {
+  Steps(uint64_t epoch_rows, uint64_t step_rows, Remainder remainder, Cursor origin)
+      : epoch_rows_(epoch_rows), step_rows_(step_rows), remainder_(remainder), origin_(origin) {
     require(step_rows > 0 && step_rows <= INT64_MAX, "step size out of range");
     require(epoch_rows > 0 && epoch_rows <= INT64_MAX, "number of rows out of range");
     require(origin.offset <= epoch_rows, "offset past the epoch's end");
-    require(steps_in(epoch_rows) > 0 || tail == Remainder::kCarryOver, "fewer rows than one step");
+    require(steps_in(epoch_rows) > 0 || remainder == Remainder::kCarryOver, "fewer rows than one step");
   }
 
   uint64_t epoch_rows() const { return epoch_rows_; }
   uint64_t step_rows() const { return step_rows_; }
-  Remainder tail() const { return tail_; }
+  Remainder remainder() const { return remainder_; }
 
   Cursor start_of(uint64_t step) const {
-    if (tail_ == Remainder::kCarryOver) {
+    if (remainder_ == Remainder::kCarryOver) {
       const uint128 rows = uint128{step} * step_rows_ + origin_.offset;
       return at(rows / epoch_rows_, static_cast<uint64_t>(rows % epoch_rows_));
     }
@@ -47,14 +47,14 @@ class Steps {
   // The cursor once `steps` steps have been handed out. It stays in the epoch of the last one.
   Cursor after(uint64_t steps) const {
     if (steps == 0) return origin_;
-    if (tail_ == Remainder::kCarryOver) return start_of(steps);
+    if (remainder_ == Remainder::kCarryOver) return start_of(steps);
     const Cursor last = start_of(steps - 1);
     return at(last.epoch - origin_.epoch, std::min(last.offset + step_rows_, epoch_rows_));
   }
 
  private:
   uint64_t steps_in(uint64_t rows) const {
-    return rows / step_rows_ + (tail_ == Remainder::kFill && rows % step_rows_ != 0);
+    return rows / step_rows_ + (remainder_ == Remainder::kFill && rows % step_rows_ != 0);
   }
 
   Cursor at(uint128 epochs_later, uint64_t offset) const {
@@ -66,7 +66,7 @@ class Steps {
   }
 
   uint64_t epoch_rows_, step_rows_;
-  Remainder tail_;
+  Remainder remainder_;
   Cursor origin_;
 };
 
@@ -87,7 +87,7 @@ class Schedule {
 
   // Whether a loop over the loader may end between these steps.
   bool may_end_between(uint64_t step, uint64_t later) const {
-    return steps_.tail() != Remainder::kCarryOver &&
+    return steps_.remainder() != Remainder::kCarryOver &&
            steps_.start_of(step).epoch != steps_.start_of(later).epoch;
   }
 
@@ -95,7 +95,7 @@ class Schedule {
     const Cursor start = steps_.start_of(step);
     const uint64_t size = steps_.epoch_rows(), skipped = rank_ * batch_size_;
     uint64_t offset = start.offset + skipped, count = batch_size_;
-    if (steps_.tail() != Remainder::kCarryOver)
+    if (steps_.remainder() != Remainder::kCarryOver)
       count = std::min(count, size - std::min(offset, size));
 
     const Order* order = std::get_if<Order>(&sequence_);

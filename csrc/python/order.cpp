@@ -63,9 +63,9 @@ std::array<uint64_t, 3> as_numbers(Cursor cursor) {
 
 void bind_schedule(py::module_& module) {
   py::class_<Steps>(module, "Steps")
-      .def(py::init([](uint64_t epoch_rows, uint64_t step_rows, Remainder tail,
+      .def(py::init([](uint64_t epoch_rows, uint64_t step_rows, Remainder remainder,
                        std::array<uint64_t, 3> origin) {
-        return Steps(epoch_rows, step_rows, tail, {origin[0], origin[1], origin[2]});
+        return Steps(epoch_rows, step_rows, remainder, {origin[0], origin[1], origin[2]});
       }))
       .def("start_of",
            [](const Steps& steps, uint64_t step) { return as_numbers(steps.start_of(step)); })

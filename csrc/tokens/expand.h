@@ -50,14 +50,14 @@ struct Outputs {
 };
 
 // One token field over one span: `fill` below `first`, then tokens[source + i] below `last`,
-// then tokens[tail], or `fill` again if there is no tail.
+// then tokens[beyond], the token after the span, or `fill` again if there is none.
 struct TokenRule {
-  int64_t source, tail, fill;
+  int64_t source, beyond, fill;
   int32_t first, last;
 
   template <class Token>
   TORCHSHARDS_HOST_DEVICE int64_t at(const Token* tokens, int32_t i) const {
-    const int64_t index = i < first ? kNoToken : i < last ? source + i : tail;
+    const int64_t index = i < first ? kNoToken : i < last ? source + i : beyond;
     return index == kNoToken ? fill : static_cast<int64_t>(tokens[index]);
   }
 };

@@ -219,7 +219,7 @@ def test_a_running_holder_keeps_showing_that_it_runs(tmp_path):
     assert piece.read_bytes() == b"piece"
 
 
-def test_the_limit_is_kept_while_a_stopped_process_has_the_ledger(tmp_path, hurry):
+def test_the_limit_is_kept_while_a_stopped_process_holds_the_usage_file(tmp_path, hurry):
     cache = Cache.of(tmp_path, 10 * 4096)
     pieces = (Path(f"{cache.prefix('key')}{number}") for number in itertools.count())
     hurry()

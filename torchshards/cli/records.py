@@ -21,11 +21,11 @@ def is_cache(options: argparse.Namespace) -> bool:
 
 
 def describe(path: str) -> dict[str, Any]:
-    from torchshards.records.cache import RecordCache
+    from torchshards.records.cache import RecordCache, entries_of, layout_of
     from torchshards.records.codec import Kind, field_of
 
     cache = RecordCache(path, readonly=True)
-    entries, layout = cache._list(), cache._layout
+    entries, layout = entries_of(cache), layout_of(cache)
     fields = (
         {name: field_of(name, value) for name, value in cache[0].items()} if len(entries) else {}
     )
@@ -50,10 +50,10 @@ def describe(path: str) -> dict[str, Any]:
 
 def find_faults(path: str) -> tuple[int, list[str]]:
     """How many records were read, and what was wrong."""
-    from torchshards.records.cache import RecordCache
+    from torchshards.records.cache import RecordCache, layout_of
     from torchshards.records.layout import Entry
 
-    layout, count = RecordCache(path, readonly=True)._layout, 0
+    layout, count = layout_of(RecordCache(path, readonly=True)), 0
     faults: dict[str, None] = {}
     for shard in range(layout.num_shards):
         try:

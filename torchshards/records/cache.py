@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Literal
 
@@ -165,7 +166,7 @@ class RecordCache(Dataset[Record]):
             or target._layout.name != append_log.AppendLogLayout.name
         ):
             raise ValueError(f"{target.path}: convert into a new folder")
-        for entry in map(Entry._make, self._list().tolist()):
+        for entry in starmap(Entry, self._list().tolist()):
             record, there = self._layout.read(entry), target.get(entry.key)
             if there is None or encode(0, there) != encode(0, record):
                 target.put(entry.key, record)
@@ -218,6 +219,15 @@ class RecordCache(Dataset[Record]):
     def _check_writable(self) -> None:
         if self._options["readonly"]:
             raise ValueError(f"{self.path}: was opened with readonly=True")
+
+
+def layout_of(cache: RecordCache) -> Layout:
+    return cache._layout
+
+
+def entries_of(cache: RecordCache) -> Entries:
+    """Where each record lies, in the order of the keys."""
+    return cache._list()
 
 
 def _in_order(shards: list[Entries]) -> Entries:

@@ -5,18 +5,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from torchshards.common import arguments
-from torchshards.common.errors import DataError
 from torchshards.dataset import ArrayRows
-from torchshards.series.columns import Column
-from torchshards.series.files import SeriesFiles
 from torchshards.series.listing import list_files
-from torchshards.series.other_columns import OtherColumns
 from torchshards.series.source import KEEPS, SeriesSource
+from torchshards.series.table import SeriesTable
 from torchshards.storage import paths
 from torchshards.tokens.row_kinds import MAX_LENGTH
 
@@ -29,18 +25,12 @@ class Series(Dataset[dict[str, Any]]):
     """
 
     def __init__(self, name: str, files: list[Path], column: str, memory: int) -> None:
-        self._name, self._arguments = name, (name, files, column, memory)
-        self._files = SeriesFiles(files, column, memory)
-        self._other_columns = OtherColumns(column, memory)
-        if not len(self):
-            raise DataError(
-                f"{name}: its files hold no series. Check that they were written in full."
-            )
+        self._table = SeriesTable(name, files, column, memory)
 
     @property
     def fingerprint(self) -> str:
         """Identifies the content. Moving or copying the files does not change it."""
-        return self._files.fingerprint
+        return self._table.files.fingerprint
 
     def padded(
         self,
@@ -59,7 +49,7 @@ class Series(Dataset[dict[str, Any]]):
         """
         name = arguments.choice("dtype", str(dtype).removeprefix("torch."), ("float32", "bfloat16"))
         source = SeriesSource(
-            self,
+            self._table,
             arguments.integer("length", length, 1, MAX_LENGTH),
             arguments.choice("keep", keep, KEEPS),
             0 if channels is None else arguments.integer("channels", channels, 1, MAX_LENGTH),
@@ -68,26 +58,19 @@ class Series(Dataset[dict[str, Any]]):
         return ArrayRows(source)
 
     def __len__(self) -> int:
-        return self._files.first_rows[-1]
+        return len(self._table)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = arguments.index("series", index, len(self))
-        array, items = self._files.native.read(row)
-        values, (batch, place) = torch.from_numpy(array), self._files.place_of(row)
-        if batch.headers:
-            others = self._other_columns.row(batch, place)
-        else:
-            others = {c.name: _item(c, i) for c, i in zip(self._files.columns, items, strict=True)}
-        return {"values": values} | others | {"values": values}
+        return self._table.row(arguments.index("series", index, len(self)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._arguments, self.fingerprint)
+        return _restore, (self._table.arguments, self.fingerprint)
 
     def __repr__(self) -> str:
-        return f"<Series {self._name}: {len(self):,} series>"
+        return f"<Series {self._table.name}: {len(self):,} series>"
 
 
 def open_series(
@@ -108,15 +91,7 @@ def open_series(
     return Series(given[0], files, column, arguments.byte_count("memory", memory))
 
 
-def _item(column: Column, item: bytes | str | None) -> Any:
-    if not isinstance(item, bytes):
-        return item
-    number = np.frombuffer(item, column.dtype, 1)
-    return number.astype(column.time_type)[0] if column.time_type else number.item()
-
-
 def _restore(given: tuple[str, list[Path], str, int], fingerprint: str) -> Series:
     series = Series(*given)
-    if series.fingerprint != fingerprint:
-        raise DataError(f"{given[0]}: changed after it was first opened. Open it again.")
+    series._table.check_unchanged(fingerprint)
     return series

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from torchshards import _C
 from torchshards.common.errors import warn
-from torchshards.series.files import SeriesFiles
+from torchshards.series.table import SeriesTable
 from torchshards.source import (
     ORIGIN_FIELDS,
     ArraySource,
@@ -29,46 +29,39 @@ _OWN_FIELDS = [name for name in _C.series_fields() if name not in ORIGIN_FIELDS]
 _WINDOW_KEY = "the window that memory= allows"
 
 
-class _Series(Protocol):
-    _name: str
-    _files: SeriesFiles
-
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
-
-
 @dataclass(frozen=True, eq=False)
 class SeriesSource(ArraySource):
-    series: _Series
+    table: SeriesTable
     length: int
     keep: str
     channels: int
     dtype: str
 
     def __len__(self) -> int:
-        return self.series._files.first_rows[-1]
+        return len(self.table)
 
     @property
     def name(self) -> str:
-        return self.series._name
+        return self.table.name
 
     @property
     def window(self) -> int | None:
-        return self.series._files.window
+        return self.table.files.window
 
     @property
     def blocks(self) -> _C.Blocks:
-        return self.series._files.native.blocks()
+        return self.table.files.native.blocks()
 
     def identity(self) -> dict[str, Any]:
         return {
             "kind": "series",
             "num_rows": len(self),
-            "fingerprint": self.series._files.fingerprint,
+            "fingerprint": self.table.files.fingerprint,
             **({_WINDOW_KEY: self.window} if self.window else {}),
         }
 
     def item(self, row: int) -> dict[str, Any]:
-        return self.series[row]
+        return self.table.row(row)
 
     def collation(self, sources: Sequence[Any], options: BatchOptions) -> Collation:
         options.refuse_token_options()
@@ -80,18 +73,17 @@ class _SeriesCollation(Collation):
         self._sources, self._first = sources, sources[0]
         if len({(source.channels, source.dtype) for source in sources}) > 1:
             raise ValueError("the series of a Mix need the same channels= and dtype=")
-        column_sets = [set(source.series._files.columns) for source in sources]
+        column_sets = [set(source.table.files.columns) for source in sources]
         shared = [
             column.name
-            for column in self._first.series._files.columns
+            for column in self._first.table.files.columns
             if column.name not in (*_OWN_FIELDS, *ORIGIN_FIELDS)
             and all(column in columns for columns in column_sets)
         ]
         self.fields = choose_fields(wanted, [*_OWN_FIELDS, *shared])
-        stored = [
-            [*f.left_out, *(c.name for c in f.columns)] for f in (c.series._files for c in sources)
-        ]
-        if wanted is None and (lost := {n for names in stored for n in names} - set(shared)):
+        stored = {column.name for columns in column_sets for column in columns}
+        stored.update(name for source in sources for name in source.table.files.left_out)
+        if wanted is None and (lost := stored - set(shared)):
             warn(
                 f"{self._first.name}: batches leave out {', '.join(sorted(lost))}. They take plain "
                 "numbers, times and strings that have one type in all files, and not the name of "
@@ -117,12 +109,12 @@ class _SeriesCollation(Collation):
         return CompactBatches(self._request(list(sent), batch_size, compact=True), expand)
 
     def _request(self, fields: Sequence[str], batch_size: int, *, compact: bool) -> _C.Request:
-        first, files = self._first, [source.series._files for source in self._sources]
+        first, files = self._first, [source.table.files for source in self._sources]
         packed = [found for found in files if found.ahead_bytes]
         # Far enough to see a few more record batches come into the window.
         rows = max((8 * batch.rows for found in packed for batch in found.batches), default=0)
         return _C.series_request(
-            [(source.series._files.native, source.keep) for source in self._sources],
+            [(source.table.files.native, source.keep) for source in self._sources],
             fields,
             batch_size,
             length=first.length,

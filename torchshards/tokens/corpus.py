@@ -17,7 +17,7 @@ from torchshards.common.errors import DataError
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.reading import AnyPath
 from torchshards.tokens.boundaries import FromSeparator
-from torchshards.tokens.formats.base import Description, TokenFile, dtype_for
+from torchshards.tokens.formats.base import Description, Details, TokenFile, dtype_for, with_details
 from torchshards.tokens.row_kinds import Packed, Padded, RowKind, Windows
 from torchshards.tokens.source import token_source
 from torchshards.tokens.subsets import Head, Subset, Train, Validation
@@ -213,11 +213,17 @@ def from_tokens(documents: Iterable[Sequence[int] | Any], *, eos_id: int | None 
     return in_memory(narrow, ends, eos_id=arguments.token_id("eos_id", eos_id))
 
 
-def in_memory(tokens: NDArray[Any], ends: NDArray[np.uint64], **known: Any) -> Corpus:
+def in_memory(
+    tokens: NDArray[Any],
+    ends: NDArray[np.uint64],
+    summary: dict[str, int] | None = None,
+    **known: Any,
+) -> Corpus:
     """`known` holds fields of Description."""
     file = TokenFile(tokens, tokens.dtype.name, [len(tokens)], ends=ends)
-    reopen = partial(in_memory, tokens, ends, **known)
-    return Corpus("tokens in memory", [Description("memory", [file], **known)], None, False, reopen)
+    description = with_details(Description("memory", [file], **known), Details(summary or {}))
+    reopen = partial(in_memory, tokens, ends, summary, **known)
+    return Corpus("tokens in memory", [description], None, False, reopen)
 
 
 def as_ids(values: Any, what: str) -> NDArray[np.uint32]:

@@ -148,11 +148,11 @@ class Cache:
                 time.sleep(0.002)
             with partial.open("r+b", buffering=0) as file:
                 _write_all(file.fileno(), parts)
-            with self._ledger():  # or a process that is counting could miss the renamed file
+            with self._lock_usage_file():  # or a process that is counting could miss the renamed file
                 commit_file(partial, piece, durable=False)
 
-    def _ledger(self) -> AbstractContextManager[Turn]:
-        """Locks the ledger, a file that holds the number of bytes in use.
+    def _lock_usage_file(self) -> AbstractContextManager[Turn]:
+        """Locks the file that holds the number of bytes in use.
 
         A killed process can leave that number too high, until the pieces are next counted.
         """
@@ -162,18 +162,18 @@ class Cache:
         """Makes room, and gives a file to write the piece to. None if there is no room yet."""
         room = self.limit - _charged(size)
         out_of_date = self.folder / "locks" / "count-again"
-        with self._ledger() as (ledger, _):
-            if ledger is None:
-                # A stopped process holds the ledger. Count the pieces, and mark it as out of date.
+        with self._lock_usage_file() as (usage_file, _):
+            if usage_file is None:
+                # A stopped process holds the lock. Count the pieces, and mark the total as out of date.
                 out_of_date.touch()
                 return self._new_partial(size, writing) if self._evict(room) <= room else None
-            stated = os.pread(ledger, 8, 0)
+            stated = os.pread(usage_file, 8, 0)
             used = int.from_bytes(stated, "little")
             if len(stated) < 8 or used > room or out_of_date.exists():
                 out_of_date.unlink(missing_ok=True)
                 used = self._evict(room)
             fits = used <= room
-            os.pwrite(ledger, (used + fits * _charged(size)).to_bytes(8, "little"), 0)
+            os.pwrite(usage_file, (used + fits * _charged(size)).to_bytes(8, "little"), 0)
             return self._new_partial(size, writing) if fits else None
 
     def _new_partial(self, size: int, writing: ExitStack) -> Path | None:

@@ -28,7 +28,7 @@ from torchshards.text.read.options import TextOptions
 from torchshards.text.tokenizers.load import load_tokenizer
 from torchshards.text.tokenizers.tokenizer import warn_of_choices
 from torchshards.tokens import corpus, opening
-from torchshards.tokens.formats.base import WRITTEN_TYPES, Details
+from torchshards.tokens.formats.base import WRITTEN_TYPES
 
 DEFAULT_SHARD_SIZE = 2**29
 _NO_PERMISSION = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -208,5 +208,5 @@ def from_texts(
         pad_id=loaded.pad_id,
         vocab_size=loaded.vocab_size,
         tokenizer=loaded.name,
-        _details=Details({key: sum(counts[key] for _, counts in results) for key in COUNTS}),
+        summary={key: sum(counts[key] for _, counts in results) for key in COUNTS},
     )
