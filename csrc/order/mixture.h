@@ -160,7 +160,7 @@ class Mixture {
       if (!interval.refusal.empty()) throw DataError(interval.refusal);
       const size_t end = std::min(count, interval.stop - first);
       interval.interleave.locate(first + i - interval.start, end - i, &draws.sources[i],
-                                &draws.rows[i]);
+                                 &draws.rows[i]);
       for (; i < end; ++i) {
         draws.rows[i] += interval.drawn[draws.sources[i]];
         draws.sources[i] = interval.sources[draws.sources[i]];

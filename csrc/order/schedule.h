@@ -26,7 +26,8 @@ class Steps {
     require(step_rows > 0 && step_rows <= INT64_MAX, "step size out of range");
     require(epoch_rows > 0 && epoch_rows <= INT64_MAX, "number of rows out of range");
     require(origin.offset <= epoch_rows, "offset past the epoch's end");
-    require(steps_in(epoch_rows) > 0 || remainder == Remainder::kCarryOver, "fewer rows than one step");
+    require(steps_in(epoch_rows) > 0 || remainder == Remainder::kCarryOver,
+            "fewer rows than one step");
   }
 
   uint64_t epoch_rows() const { return epoch_rows_; }

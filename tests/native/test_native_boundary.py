@@ -73,7 +73,10 @@ def good_calls(s):
         (_C.MixtureInterval, 0, 99, s.interleave, [0, 1], [0, 5], ""),
         (_C.Mixture, [s.order, s.order], [s.stretch]),
         (s.mixture.draw, 2, 3),
-        *[(_C.Steps, 10, 4, remainder, [0, 2, 2]) for remainder in _C.Remainder.__members__.values()],
+        *[
+            (_C.Steps, 10, 4, remainder, [0, 2, 2])
+            for remainder in _C.Remainder.__members__.values()
+        ],
         (s.steps.start_of, 3),
         (s.steps.after, 3),
         (_C.Schedule, s.order, s.steps, 1, 2),

@@ -313,7 +313,10 @@ def test_a_piece_that_is_supplied_twice_is_still_not_taken_from_its_readers(tmp_
         tmp_path, (np.full(2000, n) for n in range(48)), rows_per_file=4, compression="lz4"
     )
     series = ts.open_series(tmp_path, memory=140_000)
-    pieces, rows = series._table.files._pieces, np.random.default_rng(0).integers(0, 48, 3000).tolist()
+    pieces, rows = (
+        series._table.files._pieces,
+        np.random.default_rng(0).integers(0, 48, 3000).tolist(),
+    )
 
     def read(row):
         pieces.fetch(row // 4)  # as a second request for it would

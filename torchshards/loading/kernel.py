@@ -15,7 +15,7 @@ from torchshards.dataset import source_of
 from torchshards.loading.device_feed import DeviceFeed, DeviceWaits
 from torchshards.loading.host_feed import HostFeed
 from torchshards.loading.link import Link
-from torchshards.order.shuffles import make_order
+from torchshards.order.shuffles import Shuffle
 from torchshards.source import Batch, BatchOptions, Target
 from torchshards.tokens.corpus import from_tokens
 from torchshards.tokens.fields import FIELDS
@@ -115,6 +115,6 @@ def _check_gather(tokens: NDArray[Any], kernels: ModuleType, target: Target) -> 
 def _first_batch(feed: HostFeed | DeviceFeed, num_rows: int, batch_size: int) -> Batch:
     steps = _C.Steps(num_rows, batch_size, _C.Remainder.fill, (0, 0, 0))
     try:
-        return feed.start(_C.Schedule(make_order(num_rows, "feistel", 0), steps, 0, 1))()
+        return feed.start(_C.Schedule(Shuffle().order_of_range(num_rows, 0), steps, 0, 1))()
     finally:
         feed.stop()

@@ -65,7 +65,7 @@ class Samples(Iterator[dict[str, Any]]):
         return rows
 
     def progress(self) -> dict[str, Any]:
-        """The same as `Loader.progress`. Each source's `epochs` is its number of finished cycles."""
+        """The same as `Loader.progress`. A source's `epochs` counts its finished cycles."""
         return self._loader.progress()
 
     def state_dict(self) -> dict[str, Any]:

@@ -33,21 +33,21 @@ def resume(state_dict: Any, wanted: Run, name: str) -> tuple[Run, int, Cursor]:
 def _check_same_run(saved: Run, wanted: Run, name: str) -> None:
     keep_one = "keep at least one saved source in the Mix, if only with a weight of 0"
     if differences := _differences(saved, wanted):
-        of_sources = any(text.startswith("in ") for text in differences)
+        has_new_data = any(text.startswith("in ") for text in differences)
+        new_data = f" To go on with new data, give it a new name, and {keep_one}."
         raise DataError(
             f"{name}: the state was saved by a different run: {first_few(differences, '; ')}. "
             "Resuming would repeat some rows and lose others. Use the data and settings of the "
-            "saved run, or start a new one without the state."
-            + f" To go on with new data, give it a new name, and {keep_one}."
-            * of_sources
+            f"saved run, or start a new one without the state.{new_data if has_new_data else ''}"
         )
     if saved.identities.keys().isdisjoint(wanted.identities):
         renames = [f"{new!r} was {old!r}" for old, new in _renamed_sources(saved, wanted)]
+        example = f" ({first_few(renames)})" if renames else ""
         raise DataError(
-            f"{name}: shares no source with the state: its sources were {first_few(saved.identities)}."
-            " Sources are matched by name, so give the same data its saved name"
-            + f" ({first_few(renames)})" * bool(renames)
-            + f". To go on with new data alone, {keep_one}, or start a new run without the state."
+            f"{name}: shares no source with the state: its sources were "
+            f"{first_few(saved.identities)}. Sources are matched by name, so give the same data "
+            f"its saved name{example}. To go on with new data alone, {keep_one}, or start a new "
+            "run without the state."
         )
 
 

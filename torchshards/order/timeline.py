@@ -139,7 +139,7 @@ class Timeline:
     def steps_with_rows_of(
         self, other: "Timeline", start: int, stop: int, earliest: int
     ) -> tuple[int, int]:
-        """The range of steps, from `earliest` on, that hold any row of the other's [start, stop)."""
+        """The range of steps, from `earliest` on, with any row of the other's [start, stop)."""
         try:
             first = other.start_of(start).position
         except OverflowError:  # The step lies past 2**63 rows, so it is never reached.

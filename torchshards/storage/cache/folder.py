@@ -148,7 +148,8 @@ class Cache:
                 time.sleep(0.002)
             with partial.open("r+b", buffering=0) as file:
                 _write_all(file.fileno(), parts)
-            with self._lock_usage_file():  # or a process that is counting could miss the renamed file
+            # Without the lock, a process that is counting could miss the renamed file.
+            with self._lock_usage_file():
                 commit_file(partial, piece, durable=False)
 
     def _lock_usage_file(self) -> AbstractContextManager[Turn]:
@@ -164,7 +165,7 @@ class Cache:
         out_of_date = self.folder / "locks" / "count-again"
         with self._lock_usage_file() as (usage_file, _):
             if usage_file is None:
-                # A stopped process holds the lock. Count the pieces, and mark the total as out of date.
+                # A stopped process holds the lock. Count the pieces, and mark the total as stale.
                 out_of_date.touch()
                 return self._new_partial(size, writing) if self._evict(room) <= room else None
             stated = os.pread(usage_file, 8, 0)
