@@ -6,7 +6,7 @@
 #   --quick        run the benchmark at a toy size, only to see that it works
 set -euo pipefail
 needed=(torch numpy lazy_loader setuptools pybind11 pytest pytest-timeout hypothesis)
-wanted=(orjson msgspec webencodings backports.zstd) # for the test that prepares text, and for zstd data
+wanted=(orjson msgspec webencodings backports.zstd) # for text, record caches and zstd data
 
 wheels='' sanitize='' benchmark_options=()
 while (($#)); do
@@ -43,6 +43,10 @@ files=(tests/loading/{device,test_ops.py,test_block_mask.py,test_out.py} tests/t
 if ! { has orjson && has msgspec && has webencodings; }; then
   echo "The test that prepares text is left out, since it needs orjson, msgspec and webencodings."
   files+=(--ignore tests/loading/device/test_text_to_gpu.py)
+fi
+if ! has msgspec; then
+  echo "The tests of record caches are left out, since they need msgspec."
+  files+=(-k 'not records')
 fi
 if [[ $sanitize ]]; then
   # Without torch's pool, each tensor is an allocation with bounds of its own. Graphs and the

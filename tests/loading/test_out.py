@@ -41,7 +41,7 @@ def test_records_overwrite_out(place, cache):
     assert sorted(keys) == list("01234567")
 
 
-def test_a_batch_of_another_shape_is_refused_and_not_broadcast(place, cache):
+def test_records_of_another_shape_are_refused_and_not_broadcast(place, cache):
     device, make_loader = place
     out = {"logits": torch.zeros(1, 2, dtype=torch.bfloat16, device=device)}
     loader = make_loader(cache, 1, shuffle=False, out=out)
