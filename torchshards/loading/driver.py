@@ -12,7 +12,7 @@ from typing import Any
 
 from torchshards.common.ranks import warn_if_copied_to_workers, warn_if_no_longer_alone
 from torchshards.loading.feeds import Feeds
-from torchshards.loading.loops import Loop, Loops, this_thread
+from torchshards.loading.loops import Loop, Loops, this_process, this_thread
 from torchshards.loading.settings import Settings
 from torchshards.order import state
 from torchshards.order.passes import Passes
@@ -73,7 +73,8 @@ class Driver:
         began, passes = perf_counter(), self.passes
         try:
             next_batch = self._next_batch
-            if next_batch is None or passes.step >= self._feed_end or self.feeds.pid != os.getpid():
+            has_forked = self.feeds.pid != this_process.pid
+            if next_batch is None or passes.step >= self._feed_end or has_forked:
                 next_batch = self._start_feed()
             batch = next_batch()
             passes.step += 1

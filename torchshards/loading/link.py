@@ -43,6 +43,7 @@ class Link:
         return out.copy_(pinned, non_blocking=True)
 
     def event(self) -> Event:
+        """torch.Event would save a call at each use, but it makes a context on another device."""
         event: Event = self._backend.Event()
         return event
 
