@@ -92,6 +92,21 @@ inline py::object text_of(std::string_view text) {
       decoded ? decoded : PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
 }
 
+// A writable, contiguous array over memory that `owner` keeps alive. py::array's constructor does
+// the same, but first copies the shape and works out strides, in two allocations for each array.
+inline py::object array_over(const py::dtype& dtype, const std::vector<uint64_t>& shape,
+                             const void* data, const py::object& owner) {
+  const auto& numpy = py::detail::npy_api::get();
+  auto array = py::reinterpret_steal<py::object>(numpy.PyArray_NewFromDescr_(
+      numpy.PyArray_Type_, dtype.inc_ref().ptr(), static_cast<int>(shape.size()),
+      reinterpret_cast<const Py_intptr_t*>(shape.data()), nullptr, const_cast<void*>(data),
+      py::detail::npy_api::NPY_ARRAY_WRITEABLE_, nullptr));
+  if (!array || numpy.PyArray_SetBaseObject_(array.ptr(), owner.inc_ref().ptr()) != 0) {
+    throw py::error_already_set();
+  }
+  return array;
+}
+
 inline py::tuple tuple_of(const std::vector<uint64_t>& shape) {
   py::tuple tuple(shape.size());
   for (size_t axis = 0; axis < shape.size(); ++axis) tuple[axis] = shape[axis];

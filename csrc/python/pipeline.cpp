@@ -81,7 +81,7 @@ class PythonPipeline {
               "an array must lie outside the slot, and have items of the right size");
       const void* data = value.buffer.get();
       batch[names_[number]] =
-          to_tensor(py::array(dtype, value.shape, data, owner_of(std::move(value.buffer))));
+          to_tensor(array_over(dtype, value.shape, data, owner_of(std::move(value.buffer))));
     }
     release();
     return batch;

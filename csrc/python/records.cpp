@@ -20,8 +20,8 @@ py::list list_fields(const RecordPlace& place, const py::array& record, const py
     const py::dtype dtype =
         known ? py::dtype(py::reinterpret_borrow<py::object>(known)) : py::dtype::of<uint8_t>();
     if (known && dtype.itemsize() != item_bytes) place.throw_damaged("has a field of a wrong size");
-    const py::array values(dtype, known ? shape : std::vector<uint64_t>{bytes}, data + offset,
-                           record);
+    const py::object values = known ? array_over(dtype, shape, data + offset, record)
+                                    : array_over(dtype, {bytes}, data + offset, record);
     list.append(py::make_tuple(text_of(name), static_cast<int>(kind), type,
                                known ? py::object(py::none()) : tuple_of(shape), values));
   }
@@ -36,8 +36,9 @@ py::bytes encode_record(int64_t key, const py::list& given) {
   fields.reserve(given.size());
   values.reserve(given.size());
   for (const py::handle item : given) {
-    const auto parts = py::reinterpret_borrow<py::object>(item).cast<py::tuple>();
-    require(PyTuple_Check(item.ptr()) && parts.size() >= 6, "a field is a tuple");
+    require(PyTuple_Check(item.ptr()) && PyTuple_GET_SIZE(item.ptr()) >= 6, "a field is a tuple");
+    py::handle parts[6];
+    std::copy_n(&PyTuple_GET_ITEM(item.ptr(), 0), 6, parts);
     RecordField& field = fields.emplace_back();
     field.name = parts[0].cast<std::string_view>();
     field.kind = static_cast<Kind>(parts[1].cast<uint8_t>());
@@ -95,7 +96,7 @@ void bind_records(py::module_& module) {
     }
     return count;
   });
-  // Its bytes, and its fields unless it is compressed.
+  // Its bytes, its checksum, and its fields unless it is compressed.
   module.def("read_record", [](const std::string& path, int64_t key, uint64_t offset, uint64_t size,
                                const py::dict& types) {
     const RecordPlace place{path, key, offset, size};
@@ -111,7 +112,7 @@ void bind_records(py::module_& module) {
                             [](void* held) { delete[] static_cast<uint8_t*>(held); });
     const py::array_t<uint8_t> record(static_cast<py::ssize_t>(size), start, owner);
     return py::make_tuple(
-        record, header.codec ? py::object(py::none()) : list_fields(place, record, types));
+        record, header.checksum, header.codec ? py::object(py::none()) : list_fields(place, record, types));
   });
   module.def("record_fields",
              [](const std::string& path, int64_t key, uint64_t offset,

@@ -102,8 +102,9 @@ class Corpus {
 
 // Calls visit(slice, part) for each slice's non-empty part of `range`. The range is in tokens if
 // `starts` is `token_starts_`, and in documents if it is `document_starts_`.
+// It is inlined by force, because it runs for every row.
 template <class Visit>
-void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const {
+[[gnu::always_inline]] inline void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const {
   if (range.start > starts.back() || range.count > starts.back() - range.start) {
     throw std::out_of_range("past the end of the corpus");
   }

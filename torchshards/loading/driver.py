@@ -10,9 +10,10 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from torchshards.common.process import this_process
 from torchshards.common.ranks import warn_if_copied_to_workers, warn_if_no_longer_alone
 from torchshards.loading.feeds import Feeds
-from torchshards.loading.loops import Loop, Loops, this_process, this_thread
+from torchshards.loading.loops import Loop, Loops, this_thread
 from torchshards.loading.settings import Settings
 from torchshards.order import state
 from torchshards.order.passes import Passes

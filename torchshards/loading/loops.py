@@ -13,24 +13,16 @@ class _ThisThread(threading.local):
         self.thread = threading.current_thread()
 
 
-class _ThisProcess:
-    """Keeps the process id, so that checking for a fork at every batch costs no system call."""
-
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-
-
-this_thread, this_process = _ThisThread(), _ThisProcess()
+this_thread = _ThisThread()
 _lock = threading.RLock()
 
 
-def _after_fork() -> None:
+def _renew_lock() -> None:
     global _lock
     _lock = threading.RLock()  # The thread that held it may not exist in the child.
-    this_process.pid = os.getpid()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Loop:

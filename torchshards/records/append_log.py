@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 import json
 import os
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 
 from torchshards import _C
 from torchshards.common.errors import DataError
+from torchshards.common.process import this_process
 from torchshards.records import codec
 from torchshards.records.layout import Entry, KeyIndex, Layout, check_num_shards, refuse_pointer
 from torchshards.storage import json_files
@@ -30,7 +30,6 @@ from torchshards.storage.reading import unreadable
 META, FORMAT, VERSION = "records.json", "torchshards-records", 1
 MOST_SHARDS = 2**16
 _ENTRY_BYTES = 32
-_CHECKSUM = struct.Struct("<4xI")  # in a record's header
 _MOST_KEPT = 128  # files that stay open, in all caches together
 
 
@@ -80,7 +79,7 @@ class AppendLogLayout(Layout):
 
     def _file(self, shard: int, ending: str, writable: bool, reopen: bool) -> KeptFile:
         file = self._kept.get((shard, ending, writable))
-        if reopen or file is None or file.pid != os.getpid():
+        if reopen or file is None or file.pid != this_process.pid:
             self._kept.pop((shard, ending, writable), None)
             file = KeptFile(self._stems[shard] + ending, writable)
             if KeptFile.count <= _MOST_KEPT:
@@ -89,17 +88,16 @@ class AppendLogLayout(Layout):
 
     def find(self, key: int) -> Entry | None:
         shard = key % self.num_shards
-        return self._index(shard, reopen=False).find(key) or self.index(shard).find(key)
+        if shard in self._known and (entry := self._read_new_entries(shard, False).find(key)):
+            return entry
+        return self.index(shard).find(key)
 
     def index(self, shard: int) -> KeyIndex:
         # Only reopening shows that a file was deleted or, on NFS, written by another machine.
-        return self._index(shard, reopen=True)
-
-    def _index(self, shard: int, reopen: bool) -> KeyIndex:
         if shard in self._known:
-            return self._read_new_entries(shard, reopen)
+            return self._read_new_entries(shard, reopen=True)
         data_size = self.data_size(shard)
-        index = self._read_new_entries(shard, reopen)
+        index = self._read_new_entries(shard, reopen=True)
         self._known.setdefault(shard, (index, 0, b""))
         self.warn_of_unlisted_records(shard, index.entries(), data_size)
         return index
@@ -157,9 +155,9 @@ class AppendLogLayout(Layout):
         key, offset, size, checksum = entry
         path = self._data_paths[key % self.num_shards]
         try:
-            data, fields = _C.read_record(path, key, offset, size, codec.SHARED_TYPES)
+            data, found, fields = _C.read_record(path, key, offset, size, codec.SHARED_TYPES)
             # Another cache's data file can have a whole record of this key in the same place.
-            if _CHECKSUM.unpack_from(data.data)[0] != checksum:
+            if found != checksum:
                 raise ValueError("it is not the one that the index lists")
             if fields is None:
                 data = codec.unpack(data, self.max_unpacked_bytes)

@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 
 from torchshards.common import arguments
 from torchshards.common.errors import DataError
+from torchshards.common.process import this_process
 from torchshards.dataset import ArrayRows
 from torchshards.records import append_log, npz
 from torchshards.records.codec import Record, encode
@@ -205,7 +206,8 @@ class RecordCache(Dataset[Record]):
         return f"<RecordCache {self.path}>"
 
     def _lock(self) -> threading.Lock:
-        return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.Lock())
+        pid = this_process.pid
+        return self._locks.get(pid) or self._locks.setdefault(pid, threading.Lock())
 
     def _find(self, key: int) -> Entry | None:
         with self._lock():

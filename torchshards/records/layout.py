@@ -3,6 +3,7 @@
 import mmap
 import os
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -38,6 +39,7 @@ class KeyIndex:
 
     def __init__(self) -> None:
         self._sorted: Entries = np.zeros((4, 0), np.int64)
+        self._sorted_values = self._sorted.reshape(-1).data  # the keys come first
         self._recent: dict[int, Entry] = {}
 
     def add(self, entries: Entries) -> None:
@@ -49,13 +51,10 @@ class KeyIndex:
     def find(self, key: int) -> Entry | None:
         if found := self._recent.get(key):
             return found
-        keys = self._sorted[0]
-        place = keys.searchsorted(key)
-        return (
-            Entry(*self._sorted[:, place].tolist())
-            if place < len(keys) and keys[place] == key
-            else None
-        )
+        # For a single key, bisecting plain integers is faster than a call into NumPy.
+        values, count = self._sorted_values, self._sorted.shape[1]
+        place = bisect_left(values, key, hi=count)
+        return Entry(*values[place::count]) if place < count and values[place] == key else None
 
     def entries(self) -> Entries:
         """Returns all entries, sorted by key."""
@@ -70,7 +69,7 @@ class KeyIndex:
         self._sorted = np.ascontiguousarray(
             every[:, np.append(every[0, 1:] != every[0, :-1], True)]
         )
-        self._recent = {}
+        self._sorted_values, self._recent = self._sorted.reshape(-1).data, {}
 
 
 class Layout(ABC):

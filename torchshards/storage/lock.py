@@ -27,6 +27,7 @@ _FCNTL_TYPES = {
     fcntl.LOCK_SH: fcntl.F_RDLCK,
     fcntl.LOCK_UN: fcntl.F_UNLCK,
 }
+_FCNTL_REQUEST = struct.Struct("hhqqi4x")  # struct flock
 _held: set[int] = set()
 _no_fork = threading.RLock()  # held while a descriptor is open but not yet in `_held`
 
@@ -90,7 +91,7 @@ class KeptFile:
     def __enter__(self) -> None:
         self._threads.acquire()
         try:
-            _lock(self._path, self.descriptor, None)
+            _take_both(self._path, self.descriptor, fcntl.LOCK_EX, wait=True)
         except BaseException:
             self.__exit__()
             raise
@@ -146,7 +147,7 @@ def _take_both(path: Path | str, descriptor: int, mode: int, wait: bool) -> bool
 
 def _fcntl_lock(descriptor: int, mode: int, wait: bool, start: int = 0, length: int = 0) -> None:
     """A length of 0 covers the whole file, however it grows."""
-    request = struct.pack("hhqqi4x", _FCNTL_TYPES[mode], os.SEEK_SET, start, length, 0)
+    request = _FCNTL_REQUEST.pack(_FCNTL_TYPES[mode], os.SEEK_SET, start, length, 0)
     fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, request)
 
 
