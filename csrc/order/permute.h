@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <numeric>
 
+#include "base/simd.h"
+
 namespace torchshards {
 
 using uint128 = unsigned __int128;
@@ -46,7 +48,11 @@ class Feistel {
         values[i] = first + done + i;
       }
       while (pending) {
-        encrypt(values, pending);
+        if (pending < kFewestForSimd) {
+          encrypt(values, pending);
+        } else {
+          with_simd([&] { encrypt(values, pending); });
+        }
         size_t outside = 0;
         for (size_t i = 0; i < pending; ++i) {
           const uint64_t value = values[i];
@@ -64,7 +70,7 @@ class Feistel {
   // Fewer bits or rounds, or XOR in place of addition, is measurably biased at small sizes.
   static constexpr int kMinBits = 6;
   static constexpr int kRounds = 8;
-  static constexpr size_t kLanes = 64;
+  static constexpr size_t kLanes = 64, kFewestForSimd = 8;
 
   void encrypt(uint64_t* values, size_t count) const {
     uint64_t high[kLanes], low[kLanes];

@@ -102,7 +102,7 @@ class Corpus {
 
 // Calls visit(slice, part) for each slice's non-empty part of `range`. The range is in tokens if
 // `starts` is `token_starts_`, and in documents if it is `document_starts_`.
-// It is inlined by force, because it runs for every row.
+// This and for_each_extent() are inlined by force, because they run for every row.
 template <class Visit>
 [[gnu::always_inline]] inline void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const {
   if (range.start > starts.back() || range.count > starts.back() - range.start) {
@@ -116,7 +116,7 @@ template <class Visit>
 }
 
 template <class Visit>
-void Corpus::for_each_extent(Range tokens, Visit&& visit) const {
+[[gnu::always_inline]] inline void Corpus::for_each_extent(Range tokens, Visit&& visit) const {
   for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
     const Shard& shard = (*shards_)[slices_[slice].shard];
     shard.for_each_extent(part.start - token_starts_[slice] + slices_[slice].first_token,
