@@ -28,7 +28,7 @@ import harness
 import records
 import series
 
-TOKENS, ROUNDS, SECONDS = 2**28, 61, 0.2
+TOKENS, ROUNDS, SECONDS = 2**28, 41, 0.2
 MEAN_DOCUMENT_TOKENS = 600
 CORPUS = harness.DATA / "prepared-random"
 DOCUMENT_FIELDS = ("input_ids", "targets", "position_ids", "cu_seqlens")

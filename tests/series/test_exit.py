@@ -25,18 +25,18 @@ def test_no_thread_decodes_once_python_exits(tmp_path):
                 print(error)
 
         import torchshards as ts
-        from torchshards.series import files
+        from torchshards.series.decoding import Decoder
 
-        def decode_until_exit(batches, most, number, decode=files._decode):
+        def decode_until_exit(decoder, number, decode=Decoder.decode):
             if number:
                 inside.append(number)
                 started.set()
                 is_exiting.wait()
                 time.sleep(0.2)
                 inside.remove(number)
-            return decode(batches, most, number)
+            return decode(decoder, number)
 
-        files._decode = decode_until_exit
+        Decoder.decode = decode_until_exit
         series = ts.open_series(sys.argv[1])
         series[0]
         loaders = [ts.Loader(series.padded(4), 1, shuffle=False) for _ in range(2)]

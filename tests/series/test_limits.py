@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import torchshards as ts
-from torchshards.series import files
+from torchshards.series import decoding
 from torchshards.tokens.formats import arrow_ipc
 
 from support.arrays import error_within_a_gigabyte, write_arrow
@@ -50,7 +50,7 @@ def test_other_columns_that_would_decode_to_far_more_are_refused(tmp_path, other
 
 
 def test_more_memory_lets_a_record_batch_of_zeros_through(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "USUAL_DECODED_BYTES", 1000)
+    monkeypatch.setattr(decoding, "USUAL_DECODED_BYTES", 1000)
     file = write_arrow(tmp_path / "a.arrow", {"values": [np.zeros(10**5)]}, "zstd")
     with pytest.raises(ts.DataError, match="pass memory=3200032"):
         ts.open_series(file, memory=10**6)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import torchshards as ts
-from torchshards.series import files
+from torchshards.series.decoding import Decoder
 
 from support import DATA, row_ids, snapshot
 from support.damage import damage
@@ -193,14 +193,14 @@ def test_each_compressed_file_is_decoded_about_once_an_epoch_within_the_budget(
     ts.write_series(
         tmp_path, (np.full(500, n) for n in range(1600)), rows_per_file=20, compression="lz4"
     )
-    decode, decoded, held, budget = files._decode, [], [], 1_600_000  # a quarter of it all
+    decode, decoded, held, budget = Decoder.decode, [], [], 1_600_000  # a quarter of it all
 
-    def counted(blocks, most, number):
+    def counted(decoder, number):
         decoded.append(number)
         held.append(series._table.files._pieces._bytes)
-        return decode(blocks, most, number)
+        return decode(decoder, number)
 
-    monkeypatch.setattr(files, "_decode", counted)
+    monkeypatch.setattr(Decoder, "decode", counted)
     series = ts.open_series(tmp_path, memory=budget)
     with ts.Loader(series.padded(4), 16, epochs=2, fields=["values", "row_ids"]) as loader:
         batches = list(loader)

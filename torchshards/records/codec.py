@@ -30,6 +30,12 @@ _TORCH_TYPES = {
     if isinstance(dtype, torch.dtype)
 }
 _TORCH_NAMES = {dtype: name for name, dtype in _TORCH_TYPES.items()}
+# Complex tensors may be lazily conjugated, and quantized ones have scales apart from their bytes.
+_PLAIN_TYPES = {
+    dtype: (name, dtype.itemsize)
+    for dtype, name in _TORCH_NAMES.items()
+    if not dtype.is_complex and not name.startswith(("qint", "quint"))
+}
 # The types that NumPy and torch share. Values of any other type are read as bytes.
 SHARED_TYPES = {
     name: np.dtype(name)
@@ -145,19 +151,8 @@ def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> byt
     for name, value in record.items():
         label, kind = name.encode("utf-8", "surrogatepass"), type(value)
         # The usual cases skip `field_of`, since each call into torch or NumPy costs microseconds.
-        if kind is torch.Tensor and _is_plain_memory(value):
-            dtype = value.dtype
-            fields.append(
-                (
-                    label,
-                    _TENSOR,
-                    _TORCH_NAMES[dtype],
-                    dtype.itemsize,
-                    value.shape,
-                    value.data_ptr(),
-                    value,
-                )
-            )
+        if kind is torch.Tensor and (plain := _in_plain_memory(value)):
+            fields.append((label, _TENSOR, *plain))
         elif number := _NUMBER_STRUCTS.get(kind):
             fields.append((label, _SCALAR, number[0], number[1].size, (), number[1].pack(value)))
         else:
@@ -172,17 +167,20 @@ def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> byt
     return data
 
 
-def _is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values can be copied straight from its `data_ptr()`."""
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and tensor.is_contiguous()
-        and tensor.dim() <= MOST_DIMENSIONS
-        and tensor.untyped_storage().nbytes()
-        >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
-    )
+def _in_plain_memory(tensor: torch.Tensor) -> tuple[str, int, torch.Size, int, torch.Tensor] | None:
+    """The type's name, item size, shape and address, if the values can be copied straight from it.
+
+    The tensor comes last, so that its memory lives as long as the address does.
+    """
+    known = _PLAIN_TYPES.get(tensor.dtype)
+    if not known or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    (name, item_bytes), shape = known, tensor.shape
+    if tensor.is_neg() or not tensor.is_contiguous() or len(shape) > MOST_DIMENSIONS:
+        return None
+    if tensor.untyped_storage().nbytes() < tensor.nbytes + tensor.storage_offset() * item_bytes:
+        return None
+    return name, item_bytes, shape, tensor.data_ptr(), tensor
 
 
 def unpack(packed: NDArray[np.uint8], allowed: int) -> NDArray[np.uint8]:

@@ -11,7 +11,7 @@ from torchshards import _C
 from torchshards.common import extras
 from torchshards.common.errors import DataError
 from torchshards.series.columns import SHAPE_ENDING
-from torchshards.series.files import RecordBatch, check_decoded_size, decoded_size
+from torchshards.series.decoding import RecordBatch, check_decoded_size, decoded_size
 from torchshards.storage.reading import read_bytes
 from torchshards.tokens.formats.arrow_ipc import FILE_MAGIC, Array, Batch
 
