@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchshards as ts
-from torchshards.loading import feeds as device
+from torchshards.loading import feeds
 
 import harness
 
@@ -52,9 +52,9 @@ def on_the_device(rows: ts.Rows, size: int, fallback: bool = False, **options: A
     """An endless loader whose first batch has been checked against the CPU's."""
     loader = partial(ts.Loader, rows, size, epochs=None, **options)
     batches = iter(loader(device="cuda"))
-    kernels = None if fallback else device.checked_kernels(torch.device("cuda", 0))
+    kernels = None if fallback else feeds.checked_kernels(torch.device("cuda", 0))
     assert fallback or kernels, "the kernel is not usable: see `torchshards doctor`"
-    with mock.patch.object(device, "checked_kernels", return_value=kernels):
+    with mock.patch.object(feeds, "checked_kernels", return_value=kernels):
         found = next(batches)
     assert all(torch.equal(found[k].cpu(), v) for k, v in next(iter(loader())).items())
     return batches.__next__

@@ -191,5 +191,6 @@ def copy_to_out(batch: Batch, out: Batch) -> Batch:
 def out_shape_error(field: str, given: Sequence[int], needed: Sequence[int]) -> ValueError:
     return ValueError(
         f"out[{field!r}] has the shape {tuple(given)}, but the next batch needs {tuple(needed)}. "
-        "To give every batch one shape, pass pad_lengths= for records, or channels= for series."
+        "Correct it, or leave this field out of out=. If batches differ in shape, channels= fixes "
+        "that of series, and pad_lengths= the first dimension of records."
     )

@@ -165,7 +165,6 @@ void bind_tokens(py::module_& module) {
       .def_property_readonly("num_documents", &Corpus::num_documents)
       .def_property_readonly("has_index", &Corpus::has_index)
       .def_property_readonly("width", &Corpus::width)
-      .def("file_starts", &Corpus::file_starts)
       .def("place_of", &Corpus::place_of)
       .def("document_at",
            [](const Corpus& corpus, uint64_t position) {

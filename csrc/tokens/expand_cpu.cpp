@@ -54,7 +54,11 @@ void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t e
 }
 
 void expand_rows(const Batch& batch, const Outputs& out) {
-  if (out.get(kLengths) || out.get(kRowIds) || out.get(kSourceIds) || out.get(kPromptLengths)) {
+  bool has_row_fields = false;
+  for (Field field = 0; field < kFieldCount; ++field) {
+    has_row_fields |= kFields[field].per == Per::kRow && out.fields[field];
+  }
+  if (has_row_fields) {
     for (int32_t row = 0; row < batch.num_rows; ++row) write_row_fields(batch, out, row);
   }
   if (int32_t* cu_seqlens = out.get<int32_t>(kCuSeqlens)) {

@@ -81,3 +81,13 @@ def test_series_overwrite_out(place, tmp_path):
     assert step == 1
     with pytest.raises(ValueError, match="channels="):
         next(iter(make_loader(ts.open_series(tmp_path).padded(6), 3, out=out)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_tensor_is_refused_and_shared_memory_is_warned_of():
+    rows, memory = ts.from_tokens([range(64)]).windows(4), torch.empty(5, 4, dtype=torch.int64)
+    with pytest.raises(TypeError, match="by field"):
+        ts.Loader(rows, 2, out=memory[:2])
+    with pytest.warns(UserWarning, match=r"out\['targets'\] and out\['input_ids'\] share memory"):
+        ts.Loader(rows, 2, out={"input_ids": memory[1:3], "targets": memory[:2]})
+    ts.Loader(rows, 2, out={"input_ids": memory[2:4], "targets": memory[:2]})

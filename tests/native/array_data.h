@@ -145,7 +145,7 @@ class SuppliedPiece {
   std::vector<std::unique_ptr<uint8_t[]>> memory_;
 };
 
-// Does what torchshards/storage/decoded.py does, and frees pieces as early as it may.
+// Does what torchshards/storage/pieces/decoded.py does, and frees pieces as early as it may.
 class Decoders {
  public:
   explicit Decoders(std::function<Buffers(uint64_t)> decode) : decode_(std::move(decode)) {

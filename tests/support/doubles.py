@@ -11,7 +11,6 @@ import torch
 
 import torchshards as ts
 from torchshards.loading.device_feed import DeviceFeed
-from torchshards.loading.loader import driver_of
 from torchshards.source import Target
 
 from support import build_native
@@ -92,7 +91,7 @@ def loader_through(link, kernels, rows, batch_size, resident=False, **options):
     """A Loader that takes the device path, with `link` for its GPU."""
     loader = ts.Loader(rows, batch_size, resident=resident, **options)
     target = Target(link.device, link.stream, lambda: kernels, options.get("out") or {})
-    feeds = driver_of(loader).feeds
+    feeds = loader._driver.feeds
     feeds.make_feed = partial(
         DeviceFeed, threads=loader.threads, link=link, target=target, waits=feeds.waits
     )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import torchshards as ts
 from torchshards import _C
-from torchshards.loading import feeds as device
+from torchshards.loading import feeds
 from torchshards.tokens.formats.base import Description, TokenFile
 
 import cuda_simulator
@@ -37,7 +37,7 @@ def make_loader(request, monkeypatch):
         _C.set_simd_level(_C.simd_levels()[0])
     elif path.startswith("cuda"):
         if "fallback" in path:
-            monkeypatch.setattr(device, "checked_kernels", lambda device: None)
+            monkeypatch.setattr(feeds, "checked_kernels", lambda device: None)
         yield lambda *args, **options: ts.Loader(*args, device="cuda", resident=resident, **options)
     else:
         kernels = host_kernels() if path.startswith("kernel") else None

@@ -11,7 +11,8 @@ MAX_TOKEN_ID = 2**32 - 1
 def integer(name: str, value: Any, low: int | None = 0, high: int | None = 2**63 - 1) -> int:
     """`value` as a plain int. NumPy and torch integers pass; bools and floats do not."""
     try:
-        if isinstance(value, bool):
+        # Before NumPy 2.3, its bools passed for 0 and 1 too.
+        if isinstance(value, bool) or str(getattr(value, "dtype", "")) == "bool":
             raise TypeError
         number = operator.index(value)
     except TypeError:

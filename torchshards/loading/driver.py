@@ -47,6 +47,7 @@ class Driver:
         """Reports now what would otherwise go wrong only once batches are read."""
         settings, run = self.settings, self.wanted
         self.feeds.check(each.step_rows // settings.world_size for each in run.ramp.values())
+        self.feeds.warn_if_out_overlaps()
         if run.shuffle.method is Method.BLOCK:
             next(iter(settings.sources.values())).check_block_shuffle()
         warn_if_cache_is_too_small(settings.name, settings.sources.values(), run.shuffle)

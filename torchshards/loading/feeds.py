@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 import torch
 
 from torchshards import _C
+from torchshards.common.errors import warn
 from torchshards.loading.device_feed import DeviceFeed, DeviceWaits
 from torchshards.loading.host_feed import HostFeed
 from torchshards.loading.kernel import checked_kernels
@@ -57,6 +59,16 @@ class Feeds:
         for batch_size in sorted(batch_sizes, reverse=True):
             self._collation.check_batch_size(batch_size)
             _check_out(self._out, self._collation, batch_size, self._device)
+
+    def warn_if_out_overlaps(self) -> None:
+        """It is no error, since two fields can be equal, as input_ids and labels often are."""
+        by_address = sorted(self._out.items(), key=lambda item: item[1].data_ptr())
+        for (first, lower), (second, upper) in pairwise(by_address):
+            if lower.data_ptr() + lower.nbytes > upper.data_ptr():
+                warn(
+                    f"out[{first!r}] and out[{second!r}] share memory, so one field overwrites "
+                    "the other. Give each its own tensor."
+                )
 
     def note_current_device(self) -> None:
         """Call it from each thread that handles the loader before its first batch."""

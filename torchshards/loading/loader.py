@@ -52,7 +52,7 @@ class Loader:
         mask_boundaries: put -100 wherever a token would be predicted from another document.
         rank, world_size: default to torch.distributed, then RANK and WORLD_SIZE, then 0 and 1.
         threads: background reader threads. With 0, the caller's thread does all the reading.
-        resident: keep the whole corpus on the GPU, narrow, and send no tokens after that.
+        resident: keep the corpus on the GPU as uint16 or uint32. Each step then sends only offsets.
         out: tensors, by field, to write every batch to, as CUDA graphs need. Each batch then
             overwrites the one before.
         max_segments: give cu_seqlens max_segments + 1 entries in every batch, with its last value
@@ -86,6 +86,8 @@ class Loader:
         rank, found_world_size = resolve_rank(rank, world_size)
         if threads is None:
             threads = machine.reader_threads()
+        if isinstance(out, torch.Tensor):
+            raise TypeError('out= takes tensors by field, as in out={"input_ids": tensor}')
         if max_segments is not None:
             max_segments = arguments.integer("max_segments", max_segments, 1, 2**31 - 2)
         settings = Settings(
@@ -213,10 +215,6 @@ class Loader:
         driver.move_to(*state.load(pickled.state_dict))
         if pickled.is_closed:
             driver.close()
-
-
-def driver_of(loader: Loader) -> Driver:
-    return loader._driver
 
 
 def _warn_if_lightning_is_asking(unused_iterators: int) -> None:

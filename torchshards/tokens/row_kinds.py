@@ -1,7 +1,8 @@
 """The kinds of rows that a corpus can give: windows, padded documents and packed documents.
 
 A new kind is a subclass of `RowKind`, listed in `KINDS`. The arguments of its constructor are its
-options, under the names that users give them in Python and in mixture files.
+options, under the names that users give them in Python and in mixture files. Their types in those
+files are listed in loading/mixture_schema.py.
 """
 
 from abc import ABC, abstractmethod

@@ -11,8 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import torchshards as ts
 from torchshards.cli import doctor
-from torchshards.loading import feeds as device
-from torchshards.loading import kernel
+from torchshards.loading import feeds, kernel
 from torchshards.loading.link import Link
 
 from support import plain, reference, run_python
@@ -25,7 +24,7 @@ LAST_DEVICE = torch.cuda.device_count() - 1  # with only one, the tests of other
 @pytest.fixture(params=[pytest.param("kernel", marks=pytest.mark.kernel), "fallback"])
 def expander(request, monkeypatch):
     if request.param == "fallback":
-        monkeypatch.setattr(device, "checked_kernels", lambda device: None)
+        monkeypatch.setattr(feeds, "checked_kernels", lambda device: None)
 
 
 @pytest.fixture

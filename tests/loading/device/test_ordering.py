@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torchshards as ts
-from torchshards.loading import feeds as device
+from torchshards.loading import feeds
 from torchshards.loading.device_feed import DeviceFeed
 from torchshards.loading.kernel import checked_kernels
 from torchshards.loading.link import Link
@@ -118,7 +118,7 @@ def test_batches_are_right_only_with_the_protection(
     monkeypatch.setenv("SIMULATOR_SCHEDULE", "late")
     assert checked_kernels(torch.device("cuda", 0))
     if expander == "fallback":
-        monkeypatch.setattr(device, "checked_kernels", lambda device: None)
+        monkeypatch.setattr(feeds, "checked_kernels", lambda device: None)
     assert scenario() == 0 and not cuda_simulator.take_faults()
     torch._C._host_emptyCache()  # so that the scenario's allocations get its own freed memory
     torch.cuda.empty_cache()
