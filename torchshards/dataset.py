@@ -1,6 +1,6 @@
 """Row sources as torch Datasets, which is the form in which users hold them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
@@ -17,18 +17,9 @@ class SourceDataset(Dataset[Row]):
     def __init__(self, source: RowSource) -> None:
         self.length = source.length
         self._source, self._size = source, len(source)
-        self._read_rows = source.row_reader([source])
 
     def __len__(self) -> int:
         return self._size
-
-    def __getitem__(self, index: int) -> Row:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
-        """A DataLoader calls this once for a whole batch."""
-        rows = [arguments.index("row", index, self._size) for index in indices]
-        return self._read_rows([0] * len(rows), rows)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(self._size))
@@ -44,11 +35,13 @@ class ArrayRows(SourceDataset[dict[str, Any]]):
     As a Dataset, it gives each row's dict as it is stored, with no padding.
     """
 
+    _source: ArraySource
+
     def __init__(self, cut: ArraySource) -> None:
         super().__init__(cut)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayRows, (self._source,)
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._source.item(arguments.index("row", index, self._size))
 
     def __repr__(self) -> str:
         return f"<ArrayRows: {len(self):,} of {self._source.name}>"

@@ -323,3 +323,22 @@ def test_whatever_came_before_a_checkpoint_resumes_to_the_unbroken_run(phases):
         with suppress(ts.DataError):
             ended = len(rest := list(map(plain, islice(batches, 20)))) == 0
             assert ended or list(map(plain, islice(resumed, 20))) == rest
+
+
+def test_a_refused_loop_leaves_the_open_iterator_usable():
+    mix = ts.Mix({"a": ts.from_tokens([range(16)]).windows(4)}, max_epochs=1)
+    loader = ts.Loader(mix, 2, epochs=None)
+    batches = iter(loader)
+    first, _ = next(batches), next(batches)
+    with pytest.raises(ts.DataError, match="max_epochs"):
+        iter(loader)
+    loader.seek(0)
+    assert next(batches)["input_ids"].equal(first["input_ids"])
+
+
+def test_a_loop_over_samples_ends_when_the_mix_is_used_up(tmp_path):
+    ts.write_series(tmp_path, [[number] for number in range(5)])
+    samples = ts.Samples(ts.Mix({"a": ts.open_series(tmp_path).padded(1)}, max_epochs=1))
+    assert sorted(row["series_id"] for row in samples) == list(range(5))
+    with pytest.raises(ts.DataError, match="max_epochs"):
+        samples.take(1)

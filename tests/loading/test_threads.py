@@ -8,7 +8,6 @@ from contextlib import suppress
 import pytest
 
 import torchshards as ts
-from torchshards.series.table import SeriesTable
 
 from support import row_ids
 
@@ -93,7 +92,7 @@ def test_a_take_that_fails_part_way_loses_no_samples(tmp_path, monkeypatch, else
     samples = ts.Samples(ts.open_series(tmp_path), shuffle=False)
     samples.take(2)
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError) as kept_traceback:
-        patched.setattr(SeriesTable, "row", lambda table, row: 1 / (row - 4))
+        patched.setattr(ts.Series, "__getitem__", lambda series, row: 1 / (row - 4))
         samples.take(5)
     assert kept_traceback and [row["series_id"] for row in elsewhere(samples.take, 3)] == [2, 3, 4]
 

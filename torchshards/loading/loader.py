@@ -31,7 +31,6 @@ class _Pickled(NamedTuple):
     assumed_alone: bool
     maker_pid: int
     is_closed: bool
-    other_attributes: dict[str, Any]  # such as those of a subclass
 
 
 class Loader:
@@ -178,7 +177,7 @@ class Loader:
         Dropped and skipped rows count as passed. `percent` is of a source's present epoch.
         Within an epoch, the `tokens` of padded and packed rows are estimated from their mean.
         """
-        return self._driver.progress()
+        return self._driver.progress() | {"step": self.step}
 
     def close(self) -> None:
         """Ends the threads and frees the buffers. Batches and `state_dict` stay usable."""
@@ -190,24 +189,26 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> _Pickled:
+    def __getstate__(self) -> dict[str, Any]:
+        """It is a dict of all attributes, so that a subclass can take its own out."""
         driver = self._driver
-        return _Pickled(
+        pickled = _Pickled(
             driver.settings.as_arguments(),
             driver.state_dict(),
             list(driver.wanted.skips),
             driver.assumed_alone,
             driver.maker_pid,
             driver.is_closed,
-            {name: value for name, value in vars(self).items() if value is not driver},
         )
+        return vars(self) | {"_driver": pickled}
 
-    def __setstate__(self, pickled: _Pickled) -> None:
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
         """Calls the constructor here, and not in `__reduce__`, as a subclass may have its own."""
+        pickled: _Pickled = attributes["_driver"]
+        vars(self).update(attributes)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The original has already given any warnings.
             Loader.__init__(self, **pickled.arguments)
-        vars(self).update(pickled.other_attributes)
         driver = self._driver
         driver.assumed_alone, driver.maker_pid = pickled.assumed_alone, pickled.maker_pid
         for start, stop in pickled.own_skips:

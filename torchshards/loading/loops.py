@@ -49,10 +49,12 @@ class Loops:
         with _lock:
             if passes.has_given_last_batch():
                 # Some trainers take len(loader) batches and never ask for the one that ends a pass.
-                self._move_to_next_batch(passes)
+                passes.move_to_next_batch()
+                passes.refuse_if_run_is_over()  # A refusal leaves the earlier iterators open.
+                self._end_pass()
             else:
                 self._refuse_if_in_use(self.current)
-            passes.refuse_if_run_is_over()
+                passes.refuse_if_run_is_over()
             self.unused_iterators += 1
             return Loop(self._passes_ended)
 
@@ -71,7 +73,9 @@ class Loops:
             except RuntimeError:
                 self.current = previous
                 raise
-            return self._move_to_next_batch(passes)
+            if not (has_batch := passes.move_to_next_batch()):
+                self._end_pass()
+            return has_batch
 
     def let_go(self) -> None:
         """If this thread has the current loop, any thread may now start another."""
@@ -79,12 +83,9 @@ class Loops:
             if self.current and self.current.thread is this_thread.thread:
                 self.current = None
 
-    def _move_to_next_batch(self, passes: Passes) -> bool:
-        if passes.move_to_next_batch():
-            return True
+    def _end_pass(self) -> None:
         self._passes_ended += 1
         self.current = None
-        return False
 
     @staticmethod
     def _refuse_if_in_use(loop: Loop | None) -> None:

@@ -67,7 +67,10 @@ class Mix(Dataset[Any]):
     def from_toml(cls, path: PathLike) -> "Mix":
         """The mixture in a file that `torchshards plan` also reads."""
         sources, recipe = read_mixture(path)
-        return cls({name: Rows(source) for name, source in sources.items()}, recipe)
+        # A subclass's constructor is passed over, since it may take other arguments or weights.
+        mix = cls.__new__(cls)
+        Mix.__init__(mix, {name: Rows(source) for name, source in sources.items()}, recipe)
+        return mix
 
     @property
     def sources(self) -> dict[str, Any]:

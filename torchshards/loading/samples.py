@@ -1,6 +1,7 @@
 """Series or records one by one, as dicts."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -8,6 +9,7 @@ from torchshards.common import arguments
 from torchshards.dataset import ArrayRows
 from torchshards.loading.loader import Loader
 from torchshards.loading.mix import Mix, sources_of
+from torchshards.order.passes import UsedUpError
 from torchshards.order.shuffles import ShuffleArgument
 from torchshards.series.dataset import Series
 from torchshards.source import ORIGIN_FIELDS, ArraySource
@@ -44,8 +46,9 @@ class Samples(Iterator[dict[str, Any]]):
             raise TypeError("Samples takes series or records. For tokens, use a Loader.")
 
     def __next__(self) -> dict[str, Any]:
-        for row in self.take(1):
-            return row
+        with suppress(UsedUpError):
+            for row in self.take(1):
+                return row
         raise StopIteration  # Every source has reached its max_epochs.
 
     def take(self, count: int) -> list[dict[str, Any]]:

@@ -5,6 +5,10 @@ from torchshards.order.run import Run
 from torchshards.order.timeline import Cursor, find_step
 
 
+class UsedUpError(DataError):
+    """A capped mixture has no rows left."""
+
+
 class Passes:
     """A pass ends at the next multiple of `epochs`, or when a capped mixture is used up.
 
@@ -47,7 +51,9 @@ class Passes:
 
     def refuse_if_run_is_over(self) -> None:
         if self._is_run_over:
-            raise DataError("every source of the Mix has reached its max_epochs: no rows are left.")
+            raise UsedUpError(
+                "every source of the Mix has reached its max_epochs: no rows are left."
+            )
 
     def _enter_pass(self, cursor: Cursor) -> None:
         """Enters the pass that holds `cursor`. After a seek or a resume, that may be part way."""

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import Dataset
 
 from torchshards.common import arguments
+from torchshards.common.errors import DataError
 from torchshards.dataset import ArrayRows
 from torchshards.series.listing import list_files
 from torchshards.series.source import KEEPS, SeriesSource
-from torchshards.series.table import SeriesTable
+from torchshards.series.table import SeriesFront, SeriesTable
 from torchshards.storage import paths
 from torchshards.tokens.row_kinds import MAX_LENGTH
 
 
-class Series(Dataset[dict[str, Any]]):
+class Series(SeriesFront):
     """Time series, from `open_series`.
 
     `series[i]` is a dict of `values`, a [channels, length] tensor with NaN for nulls, and the row's
@@ -25,7 +25,7 @@ class Series(Dataset[dict[str, Any]]):
     """
 
     def __init__(self, name: str, files: list[Path], column: str, memory: int) -> None:
-        self._table = SeriesTable(name, files, column, memory)
+        super().__init__(SeriesTable(name, files, column, memory))
 
     @property
     def fingerprint(self) -> str:
@@ -49,7 +49,7 @@ class Series(Dataset[dict[str, Any]]):
         """
         name = arguments.choice("dtype", str(dtype).removeprefix("torch."), ("float32", "bfloat16"))
         source = SeriesSource(
-            self._table,
+            self,
             arguments.integer("length", length, 1, MAX_LENGTH),
             arguments.choice("keep", keep, KEEPS),
             0 if channels is None else arguments.integer("channels", channels, 1, MAX_LENGTH),
@@ -93,5 +93,6 @@ def open_series(
 
 def _restore(given: tuple[str, list[Path], str, int], fingerprint: str) -> Series:
     series = Series(*given)
-    series._table.check_unchanged(fingerprint)
+    if series.fingerprint != fingerprint:
+        raise DataError(f"{given[0]}: changed after it was first opened. Open it again.")
     return series

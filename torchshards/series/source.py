@@ -10,7 +10,7 @@ import torch
 
 from torchshards import _C
 from torchshards.common.errors import warn
-from torchshards.series.table import SeriesTable
+from torchshards.series.table import SeriesFront, SeriesTable, table_of
 from torchshards.source import (
     ORIGIN_FIELDS,
     ArraySource,
@@ -31,11 +31,15 @@ _WINDOW_KEY = "the window that memory= allows"
 
 @dataclass(frozen=True, eq=False)
 class SeriesSource(ArraySource):
-    table: SeriesTable
+    series: SeriesFront
     length: int
     keep: str
     channels: int
     dtype: str
+
+    @property
+    def table(self) -> SeriesTable:
+        return table_of(self.series)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -61,7 +65,7 @@ class SeriesSource(ArraySource):
         }
 
     def item(self, row: int) -> dict[str, Any]:
-        return self.table.row(row)
+        return self.series[row]  # A subclass may have a `__getitem__` of its own.
 
     def collation(self, sources: Sequence[Any], options: BatchOptions) -> Collation:
         options.refuse_token_options()

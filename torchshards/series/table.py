@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from torchshards.common.errors import DataError
 from torchshards.series.columns import Column
@@ -13,10 +14,7 @@ from torchshards.series.other_columns import OtherColumns
 
 
 class SeriesTable:
-    def __init__(
-        self, name: str, paths: list[Path], column: str, memory: int, expected: str | None = None
-    ) -> None:
-        """A copy in another process passes the fingerprint of the original as `expected`."""
+    def __init__(self, name: str, paths: list[Path], column: str, memory: int) -> None:
         self.name, self.arguments = name, (name, paths, column, memory)
         self.files = SeriesFiles(paths, column, memory)
         self._other_columns = OtherColumns(column, memory)
@@ -24,12 +22,6 @@ class SeriesTable:
             raise DataError(
                 f"{name}: its files hold no series. Check that they were written in full."
             )
-        if expected is not None:
-            self.check_unchanged(expected)
-
-    def check_unchanged(self, fingerprint: str) -> None:
-        if self.files.fingerprint != fingerprint:
-            raise DataError(f"{self.name}: changed after it was first opened. Open it again.")
 
     def __len__(self) -> int:
         return self.files.first_rows[-1]
@@ -44,8 +36,16 @@ class SeriesTable:
         # `values` comes first, and wins over another column of that name.
         return {"values": values} | others | {"values": values}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SeriesTable, (*self.arguments, self.files.fingerprint)
+
+class SeriesFront(Dataset[dict[str, Any]]):
+    """The part of `Series` that holds its table. Rows import only this, and not `Series`."""
+
+    def __init__(self, table: SeriesTable) -> None:
+        self._table = table
+
+
+def table_of(series: SeriesFront) -> SeriesTable:
+    return series._table
 
 
 def _item(column: Column, item: bytes | str | None) -> Any:

@@ -195,7 +195,9 @@ class Corpus(CorpusFront):
 def subset_of(corpus: Corpus, subset: Subset) -> Corpus:
     view = view_of(corpus).select(subset)
     reopen = partial(subset_of, corpus, subset)
-    return Corpus(view.name, view.descriptions, view.eos_id, view.eos_first, reopen, _view=view)
+    chosen = Corpus(view.name, view.descriptions, view.eos_id, view.eos_first, reopen, _view=view)
+    vars(chosen).update(vars(corpus) | vars(chosen))  # It keeps attributes that the user has added.
+    return chosen
 
 
 def reopened_with(corpus: Corpus, separator: FromSeparator) -> Corpus:

@@ -1,7 +1,9 @@
 """Rows of tokens as a torch Dataset."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from torchshards.common import arguments
 from torchshards.dataset import SourceDataset
 from torchshards.tokens.source import TokenSource
 
@@ -16,6 +18,7 @@ class Rows(SourceDataset[Any]):
 
     def __init__(self, cut: TokenSource) -> None:
         super().__init__(cut)
+        self._read_rows = cut.row_reader([cut])
 
     @property
     def corpus(self) -> Any:
@@ -35,6 +38,14 @@ class Rows(SourceDataset[Any]):
     def fill(self) -> float:
         """The share of all rows that is tokens and not padding."""
         return self.num_tokens / (len(self) * self.length)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """A DataLoader calls this once for a whole batch."""
+        rows = [arguments.index("row", index, self._size) for index in indices]
+        return self._read_rows([0] * len(rows), rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self._source,)
