@@ -112,7 +112,8 @@ void bind_records(py::module_& module) {
                             [](void* held) { delete[] static_cast<uint8_t*>(held); });
     const py::array_t<uint8_t> record(static_cast<py::ssize_t>(size), start, owner);
     return py::make_tuple(
-        record, header.checksum, header.codec ? py::object(py::none()) : list_fields(place, record, types));
+        record, header.checksum,
+        header.codec ? py::object(py::none()) : list_fields(place, record, types));
   });
   module.def("record_fields",
              [](const std::string& path, int64_t key, uint64_t offset,

@@ -104,7 +104,8 @@ class Corpus {
 // `starts` is `token_starts_`, and in documents if it is `document_starts_`.
 // This and for_each_extent() are inlined by force, because they run for every row.
 template <class Visit>
-[[gnu::always_inline]] inline void Corpus::for_each_slice(const std::vector<uint64_t>& starts, Range range, Visit&& visit) const {
+[[gnu::always_inline]] inline void Corpus::for_each_slice(const std::vector<uint64_t>& starts,
+                                                          Range range, Visit&& visit) const {
   if (range.start > starts.back() || range.count > starts.back() - range.start) {
     throw std::out_of_range("past the end of the corpus");
   }
