@@ -141,3 +141,8 @@ def test_input_past_the_limits_is_refused_within_a_gigabyte(tmp_path):
     ]
     for message, part in zip(messages, expected, strict=True):
         assert part in message
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_file_and_the_methods_of_a_corpus_have_the_same_defaults(name):
+    assert KINDS[name].__init__.__kwdefaults__ == getattr(ts.Corpus, name).__kwdefaults__

@@ -197,7 +197,7 @@ def test_each_compressed_file_is_decoded_about_once_an_epoch_within_the_budget(
 
     def counted(decoder, number):
         decoded.append(number)
-        held.append(series._table.files._pieces._bytes)
+        held.append(series._reader.files._pieces._bytes)
         return decode(decoder, number)
 
     monkeypatch.setattr(Decoder, "decode", counted)
@@ -314,7 +314,7 @@ def test_a_piece_that_is_supplied_twice_is_still_not_taken_from_its_readers(tmp_
     )
     series = ts.open_series(tmp_path, memory=140_000)
     pieces, rows = (
-        series._table.files._pieces,
+        series._reader.files._pieces,
         np.random.default_rng(0).integers(0, 48, 3000).tolist(),
     )
 
@@ -354,4 +354,4 @@ def test_the_writer_neither_wraps_a_date_nor_stores_what_is_masked(tmp_path):
 def test_wide_metadata_counts_towards_the_budget(tmp_path):
     rows = [{"values": [1], "note": "x" * 2000}] * 400
     ts.write_series(tmp_path, rows, rows_per_file=20, compression="lz4")
-    assert ts.open_series(tmp_path, memory=400_000)._table.files.window == 4
+    assert ts.open_series(tmp_path, memory=400_000)._reader.files.window == 4

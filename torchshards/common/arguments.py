@@ -12,7 +12,7 @@ def integer(name: str, value: Any, low: int | None = 0, high: int | None = 2**63
     """`value` as a plain int. NumPy and torch integers pass; bools and floats do not."""
     try:
         # Before NumPy 2.3, its bools passed for 0 and 1 too.
-        if isinstance(value, bool) or str(getattr(value, "dtype", "")) == "bool":
+        if isinstance(value, bool) or getattr(value, "dtype", None) == "bool":
             raise TypeError
         number = operator.index(value)
     except TypeError:

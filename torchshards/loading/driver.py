@@ -4,7 +4,6 @@ Three objects each keep one kind of fact. `Passes` knows the next step and where
 `Loops` knows which iterator may take batches. The Driver knows how long its feed stays right.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from time import perf_counter
@@ -29,7 +28,7 @@ class Driver:
     def __init__(self, settings: Settings, assumed_alone: bool) -> None:
         self.settings = settings
         self.assumed_alone = assumed_alone  # The world size is 1 only because none was found.
-        self.maker_pid = os.getpid()
+        self.maker_pid = this_process.pid
         self.is_closed = False
         # What was asked of this Loader, including its own skips. A loaded state never changes it.
         self.wanted = settings.new_run()
@@ -94,7 +93,7 @@ class Driver:
         self._stop_feed()
         if self.assumed_alone:
             warn_if_no_longer_alone("Loader")
-        if self.maker_pid != os.getpid():
+        if self.maker_pid != this_process.pid:
             warn_if_copied_to_workers()
         settings, run, step = self.settings, self.passes.run, self.passes.step
         step_rows = run.timeline.phase_of(step).batching.step_rows

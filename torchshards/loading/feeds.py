@@ -1,6 +1,5 @@
 """A loader's feeds: one at a time, for its present batch size, on the host or on a device."""
 
-import os
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 
@@ -8,6 +7,7 @@ import torch
 
 from torchshards import _C
 from torchshards.common.errors import warn
+from torchshards.common.process import this_process
 from torchshards.loading.device_feed import DeviceFeed, DeviceWaits
 from torchshards.loading.host_feed import HostFeed
 from torchshards.loading.kernel import checked_kernels
@@ -51,7 +51,7 @@ class Feeds:
         is_unchosen = device.type != "cpu" and device.index is None
         self._current = CurrentDevice(device.type) if is_unchosen else None
         self.waits = DeviceWaits()
-        self.pid = os.getpid()  # of the process whose threads the feed has
+        self.pid = this_process.pid  # of the process whose threads the feed has
 
     def check(self, batch_sizes: Iterable[int]) -> None:
         """Refuses now what would otherwise fail only when a ramp reaches that size."""
@@ -97,9 +97,9 @@ class Feeds:
 
     def stop(self) -> None:
         """Ends the threads, and keeps the buffers."""
-        if self.pid != os.getpid():
+        if self.pid != this_process.pid:
             _inherited.append((self._feed, self._collation))
-            self._feed, self.pid = None, os.getpid()
+            self._feed, self.pid = None, this_process.pid
         elif self._feed is not None:
             self._feed.stop()
 

@@ -11,8 +11,8 @@ from torchshards.common import arguments
 from torchshards.common.errors import DataError
 from torchshards.dataset import ArrayRows
 from torchshards.series.listing import list_files
+from torchshards.series.reader import SeriesFront, SeriesReader
 from torchshards.series.source import KEEPS, SeriesSource
-from torchshards.series.table import SeriesFront, SeriesTable
 from torchshards.storage import paths
 from torchshards.tokens.row_kinds import MAX_LENGTH
 
@@ -25,12 +25,12 @@ class Series(SeriesFront):
     """
 
     def __init__(self, name: str, files: list[Path], column: str, memory: int) -> None:
-        super().__init__(SeriesTable(name, files, column, memory))
+        super().__init__(SeriesReader(name, files, column, memory))
 
     @property
     def fingerprint(self) -> str:
         """Identifies the content. Moving or copying the files does not change it."""
-        return self._table.files.fingerprint
+        return self._reader.files.fingerprint
 
     def padded(
         self,
@@ -58,19 +58,19 @@ class Series(SeriesFront):
         return ArrayRows(source)
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._reader)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._table.row(arguments.index("series", index, len(self)))
+        return self._reader.row(arguments.index("series", index, len(self)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._table.arguments, self.fingerprint)
+        return _restore, (self._reader.arguments, self.fingerprint)
 
     def __repr__(self) -> str:
-        return f"<Series {self._table.name}: {len(self):,} series>"
+        return f"<Series {self._reader.name}: {len(self):,} series>"
 
 
 def open_series(

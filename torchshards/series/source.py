@@ -10,7 +10,7 @@ import torch
 
 from torchshards import _C
 from torchshards.common.errors import warn
-from torchshards.series.table import SeriesFront, SeriesTable, table_of
+from torchshards.series.reader import SeriesFront, SeriesReader, reader_of
 from torchshards.source import (
     ORIGIN_FIELDS,
     ArraySource,
@@ -38,29 +38,29 @@ class SeriesSource(ArraySource):
     dtype: str
 
     @property
-    def table(self) -> SeriesTable:
-        return table_of(self.series)
+    def reader(self) -> SeriesReader:
+        return reader_of(self.series)
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.reader)
 
     @property
     def name(self) -> str:
-        return self.table.name
+        return self.reader.name
 
     @property
     def window(self) -> int | None:
-        return self.table.files.window
+        return self.reader.files.window
 
     @property
     def blocks(self) -> _C.Blocks:
-        return self.table.files.native.blocks()
+        return self.reader.files.native.blocks()
 
     def identity(self) -> dict[str, Any]:
         return {
             "kind": "series",
             "num_rows": len(self),
-            "fingerprint": self.table.files.fingerprint,
+            "fingerprint": self.reader.files.fingerprint,
             **({_WINDOW_KEY: self.window} if self.window else {}),
         }
 
@@ -77,16 +77,16 @@ class _SeriesCollation(Collation):
         self._sources, self._first = sources, sources[0]
         if len({(source.channels, source.dtype) for source in sources}) > 1:
             raise ValueError("the series of a Mix need the same channels= and dtype=")
-        column_sets = [set(source.table.files.columns) for source in sources]
+        column_sets = [set(source.reader.files.columns) for source in sources]
         shared = [
             column.name
-            for column in self._first.table.files.columns
+            for column in self._first.reader.files.columns
             if column.name not in (*_OWN_FIELDS, *ORIGIN_FIELDS)
             and all(column in columns for columns in column_sets)
         ]
         self.fields = choose_fields(wanted, [*_OWN_FIELDS, *shared])
         stored = {column.name for columns in column_sets for column in columns}
-        stored.update(name for source in sources for name in source.table.files.left_out)
+        stored.update(name for source in sources for name in source.reader.files.left_out)
         if wanted is None and (lost := stored - set(shared)):
             warn(
                 f"{self._first.name}: batches leave out {', '.join(sorted(lost))}. They take plain "
@@ -113,12 +113,12 @@ class _SeriesCollation(Collation):
         return CompactBatches(self._request(list(sent), batch_size, compact=True), expand)
 
     def _request(self, fields: Sequence[str], batch_size: int, *, compact: bool) -> _C.Request:
-        first, files = self._first, [source.table.files for source in self._sources]
+        first, files = self._first, [source.reader.files for source in self._sources]
         packed = [found for found in files if found.ahead_bytes]
         # Far enough to see a few more record batches come into the window.
         rows = max((8 * batch.rows for found in packed for batch in found.batches), default=0)
         return _C.series_request(
-            [(source.table.files.native, source.keep) for source in self._sources],
+            [(source.reader.files.native, source.keep) for source in self._sources],
             fields,
             batch_size,
             length=first.length,

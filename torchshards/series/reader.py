@@ -13,7 +13,7 @@ from torchshards.series.files import SeriesFiles
 from torchshards.series.other_columns import OtherColumns
 
 
-class SeriesTable:
+class SeriesReader:
     def __init__(self, name: str, paths: list[Path], column: str, memory: int) -> None:
         self.name, self.arguments = name, (name, paths, column, memory)
         self.files = SeriesFiles(paths, column, memory)
@@ -38,14 +38,14 @@ class SeriesTable:
 
 
 class SeriesFront(Dataset[dict[str, Any]]):
-    """The part of `Series` that holds its table. Rows import only this, and not `Series`."""
+    """The part of `Series` that holds its reader. Rows import only this, and not `Series`."""
 
-    def __init__(self, table: SeriesTable) -> None:
-        self._table = table
+    def __init__(self, reader: SeriesReader) -> None:
+        self._reader = reader
 
 
-def table_of(series: SeriesFront) -> SeriesTable:
-    return series._table
+def reader_of(series: SeriesFront) -> SeriesReader:
+    return series._reader
 
 
 def _item(column: Column, item: bytes | str | None) -> Any:
