@@ -7,7 +7,7 @@ become batches. This module imports no torch, so that planning a run stays quick
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     import torch
 
 Batch = dict[str, Any]
-# Takes each row's source number and row number, and gives the rows as a Dataset does.
-RowReader = Callable[[list[int], list[int]], list[Any]]
+# Takes each row's source number, row number and the key of its epoch, and gives the rows as a
+# Dataset does.
+RowReader = Callable[[list[int], list[int], list[int]], list[Any]]
 # Every kind of rows offers these fields.
 ORIGIN_FIELDS = ("row_ids", "source_ids")
 
@@ -44,6 +45,20 @@ class RowSource(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """What a saved position depends on. A state resumes only where this is unchanged."""
+
+    @property
+    def shuffles_documents(self) -> bool:
+        """Whether each epoch cuts `stored_tokens` into new rows. Only then can `length` change."""
+        return False
+
+    @property
+    def lengths(self) -> Mapping[int, int]:
+        """The lengths that are asked for, by the run's tokens so far. The first is `length`."""
+        return {0: self.length}
+
+    def at_length(self, length: int) -> RowSource:
+        """The same source with rows of another length, or unchanged if it has only one."""
+        return self
 
     @property
     @abstractmethod
@@ -83,6 +98,10 @@ class RowSource(ABC):
     def row_reader(self, sources: Sequence[Any]) -> RowReader: ...
 
 
+def sources_at_length(sources: Mapping[str, RowSource], length: int) -> dict[str, RowSource]:
+    return {name: source.at_length(length) for name, source in sources.items()}
+
+
 class ArraySource(RowSource):
     """Records or series: each row is a dict of arrays."""
 
@@ -91,7 +110,7 @@ class ArraySource(RowSource):
         """One row, as it is stored."""
 
     def row_reader(self, sources: Sequence[ArraySource]) -> RowReader:
-        return lambda numbers, rows: [
+        return lambda numbers, rows, _keys: [
             sources[number].item(row) for number, row in zip(numbers, rows, strict=True)
         ]
 
@@ -101,6 +120,7 @@ class CacheUse:
     files: Hashable  # equal for sources that read the same files, which are cached only once
     fetched_bytes: int
     cache_limit: int
+    piece_bytes: int
     remark: str = ""  # added to the advice on how to need less of the cache
 
 
@@ -127,6 +147,10 @@ class Collation(ABC):
     @abstractmethod
     def request(self, batch_size: int) -> _C.Request:
         """Asks the native pipeline for finished batches. Its outputs are `fields`."""
+
+    def at_length(self, length: int) -> Collation:
+        """The collation for the steps of a run that have this length."""
+        return self
 
     def compact(self, batch_size: int, target: Target) -> CompactBatches | None:
         """A smaller form of the batches that `target` can expand, if there is one."""

@@ -9,6 +9,11 @@
 
 namespace torchshards {
 
+struct Range {
+  uint64_t start, count;
+  uint64_t end() const { return start + count; }
+};
+
 // The index of the interval that holds `value`, given each interval's start in ascending order.
 inline size_t interval_of(const uint64_t* starts, size_t count, uint64_t value) {
   // This avoids branches, which under a shuffle would be mispredicted half the time.

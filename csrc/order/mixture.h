@@ -9,16 +9,20 @@
 
 namespace torchshards {
 
-// The rows of one step.
+// The rows of one step, with a list for each member of Draw.
 struct Draws {
-  std::vector<uint64_t> rows;     // shorter than the batch when filler rows follow
-  std::vector<uint64_t> keys;     // the key of each row's epoch, for seeded choices within the row
-  std::vector<uint32_t> sources;  // which source each row is from
+  std::vector<uint64_t> rows;  // shorter than the batch when filler rows follow
+  std::vector<uint64_t> keys;
+  std::vector<uint32_t> sources;
+  std::vector<const Tracks*> tracks;
+
+  Draw operator[](size_t i) const { return {rows[i], keys[i], sources[i], tracks[i]}; }
 
   void resize(size_t count) {
     rows.resize(count);
     keys.resize(count);
     sources.resize(count);
+    tracks.resize(count);
   }
 };
 
@@ -134,7 +138,6 @@ class Mixture {
   // Positions outside the intervals have no row.
   Mixture(std::vector<Order> orders, std::vector<MixtureInterval> intervals)
       : orders_(std::move(orders)), intervals_(std::move(intervals)) {
-    for (const Order& order : orders_) require(order.size > 0, "a source is empty");
     for (const MixtureInterval& interval : intervals_) {
       require(starts_.empty() || starts_.back() < interval.start, "intervals must ascend");
       require(interval.sources.size() == interval.interleave.size() &&
@@ -142,6 +145,7 @@ class Mixture {
               "each weight needs a source and a count");
       for (const uint32_t source : interval.sources) {
         require(source < orders_.size(), "no such source");
+        require(orders_[source].size > 0 || !interval.refusal.empty(), "a source is empty");
       }
       starts_.push_back(interval.start);
     }
@@ -168,9 +172,10 @@ class Mixture {
     }
     for (size_t i = 0; i < draws.rows.size(); ++i) {
       const Order& order = orders_[draws.sources[i]];
-      const uint64_t epoch = draws.rows[i] / order.size;
+      const auto [epoch, position] = order.place_after(draws.rows[i]);
       draws.keys[i] = order.key(epoch);
-      order.fill(epoch, draws.rows[i] % order.size, 1, &draws.rows[i]);
+      draws.tracks[i] = order.tracks(epoch);
+      order.fill(epoch, position, 1, &draws.rows[i]);
     }
   }
 

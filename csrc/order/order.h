@@ -3,10 +3,27 @@
 #pragma once
 
 #include "order/blocks.h"
+#include "order/tracks.h"
 
 namespace torchshards {
 
 enum class Shuffle { kNone, kFeistel, kAffine, kBlock };
+
+// One row that the order has chosen.
+struct Draw {
+  uint64_t row;
+  uint64_t key = 0;  // of the row's epoch, for seeded choices within the row
+  uint32_t source = 0;
+  const Tracks* tracks = nullptr;  // for shuffled documents; null stands for the usual ones
+};
+
+// The epochs of a source of shuffled documents, from when the run took its present length.
+// Its rows come in the order of their numbers, and the epoch's key decides what they hold.
+struct TrackedEpochs {
+  uint64_t drawn, epoch;  // how many rows the source had given by then, and which epoch it was in
+  Tracks begun, later;    // for that epoch, and for those after it
+  bool repeats_first;     // whether every epoch has the key of the first
+};
 
 struct Order {
   uint64_t size;
@@ -14,8 +31,23 @@ struct Order {
   uint64_t seed;
   uint64_t source = 0;
   std::shared_ptr<const BlockOrder> blocks = nullptr;  // for kBlock
+  std::shared_ptr<const TrackedEpochs> tracked = nullptr;
 
-  uint64_t key(uint64_t epoch) const { return derive_key(derive_key(seed, source), epoch); }
+  uint64_t key(uint64_t epoch) const {
+    return derive_key(derive_key(seed, source), tracked && tracked->repeats_first ? 0 : epoch);
+  }
+
+  const Tracks* tracks(uint64_t epoch) const {
+    if (!tracked) return nullptr;
+    return epoch == tracked->epoch ? &tracked->begun : &tracked->later;
+  }
+
+  // The epoch, and the position within it, of the row that follows `drawn` others.
+  std::pair<uint64_t, uint64_t> place_after(uint64_t drawn) const {
+    if (!tracked) return {drawn / size, drawn % size};
+    const uint64_t rows = drawn - tracked->drawn + tracked->begun.first_row();
+    return {tracked->epoch + rows / size, rows % size};
+  }
 
   // The rows at positions [first, first + count) of an epoch, which must lie below `size`.
   void fill(uint64_t epoch, uint64_t first, size_t count, uint64_t* out) const {

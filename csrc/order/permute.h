@@ -25,6 +25,11 @@ constexpr uint64_t derive_key(uint64_t key, uint64_t value) {
   return splitmix64(splitmix64(key) ^ value);
 }
 
+// Scales 64 random bits to a number in [0, limit).
+constexpr uint64_t below(uint64_t limit, uint64_t random) {
+  return static_cast<uint64_t>(uint128{random} * limit >> 64);
+}
+
 // A Feistel network over the next power of two, walked until it lands inside [0, size).
 class Feistel {
  public:

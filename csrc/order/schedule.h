@@ -108,6 +108,7 @@ class Schedule {
       const uint64_t in_epoch = std::min(count - done, size - offset);
       order->fill(epoch, offset, in_epoch, &draws.rows[done]);
       std::fill_n(&draws.keys[done], in_epoch, order->key(epoch));
+      std::fill_n(&draws.tracks[done], in_epoch, order->tracks(epoch));
       done += in_epoch;
     }
   }

@@ -5,6 +5,18 @@
 namespace torchshards {
 namespace {
 
+// `served` has the length and the number of the rows that the epoch has given so far.
+Order order_of_documents(uint64_t tokens, uint32_t length, uint32_t track_bits, uint64_t drawn,
+                         uint64_t epoch, const std::vector<std::pair<uint32_t, uint64_t>>& served,
+                         bool repeats_first, uint64_t seed, uint64_t source) {
+  std::vector<ServedRows> earlier;
+  for (const auto& [its_length, rows] : served) earlier.push_back({its_length, rows});
+  const auto tracked = std::make_shared<TrackedEpochs>(
+      TrackedEpochs{drawn, epoch, Tracks(tokens, track_bits, length, earlier),
+                    Tracks(tokens, track_bits, length), repeats_first});
+  return {tokens / length, Shuffle::kNone, seed, source, nullptr, tracked};
+}
+
 void bind_shuffles(py::module_& module) {
   py::enum_<Shuffle>(module, "Shuffle")
       .value("none", Shuffle::kNone)
@@ -25,6 +37,10 @@ void bind_shuffles(py::module_& module) {
       }))
       .def(py::init<uint64_t, Shuffle, uint64_t, uint64_t>(), py::arg("size"), py::arg("shuffle"),
            py::arg("seed"), py::arg("source") = 0)
+      .def_static("of_documents", order_of_documents, py::arg("tokens"), py::arg("length"),
+                  py::arg("track_bits"), py::arg("drawn"), py::arg("epoch"), py::arg("served"),
+                  py::arg("repeats_first"), py::arg("seed"), py::arg("source"))
+      .def("key", &Order::key)
       .def("rows", [](const Order& order, uint64_t epoch, uint64_t first, uint64_t count) {
         require(first < order.size && count <= order.size - first, "positions out of range");
         py::array_t<uint64_t> rows(static_cast<py::ssize_t>(count));
@@ -53,7 +69,7 @@ void bind_mixtures(py::module_& module) {
       .def("draw", [](const Mixture& mixture, uint64_t first, uint64_t count) {
         Draws draws;
         mixture.draw(first, count, draws);
-        return std::pair(draws.sources, draws.rows);
+        return std::tuple(draws.sources, draws.rows, draws.keys);
       });
 }
 
@@ -73,12 +89,7 @@ void bind_schedule(py::module_& module) {
            [](const Steps& steps, uint64_t count) { return as_numbers(steps.after(count)); });
   py::class_<Schedule>(module, "Schedule")
       .def(py::init<Order, Steps, uint64_t, uint64_t>())
-      .def(py::init<std::shared_ptr<Mixture>, Steps, uint64_t, uint64_t>())
-      .def("draw", [](const Schedule& schedule, uint64_t step) {
-        Draws draws;
-        schedule.draw(step, draws);
-        return std::pair(draws.sources, draws.rows);
-      });
+      .def(py::init<std::shared_ptr<Mixture>, Steps, uint64_t, uint64_t>());
 }
 
 }  // namespace

@@ -56,22 +56,14 @@ void bind_rows(py::module_& module) {
       .def_property_readonly("size", &Rows::size)
       .def_property_readonly("num_tokens", &Rows::num_tokens)
       .def_property_readonly("lengths_hash", &Rows::lengths_hash)
-      .def("blocks",
-           [](const Rows& rows) {
-             return make_without_gil(
-                 [&] { return BlockList{std::make_shared<Blocks>(rows.blocks(poll_signals))}; });
-           })
-      .def("parts", [](const Rows& rows, uint64_t row) {
-        require(row < rows.size(), "row number out of range");
-        std::vector<RowPart> parts;
-        without_gil([&] {
-          Reader reader;
-          rows.locate(reader, row, parts);
-        });
-        std::vector<std::pair<uint64_t, uint64_t>> ranges;
-        for (const RowPart& part : parts) ranges.emplace_back(part.tokens.start, part.tokens.count);
-        return ranges;
+      .def("blocks", [](const Rows& rows) {
+        return make_without_gil(
+            [&] { return BlockList{std::make_shared<Blocks>(rows.blocks(poll_signals))}; });
       });
+  module.def("shuffled_windows", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
+                                    uint32_t strip_tokens) {
+    return make_shuffled_windows(corpus, {length, pad_id}, strip_tokens);
+  });
   module.def("windows", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
                            bool across) { return make_windows(corpus, {length, pad_id}, across); });
   module.def("padded", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
@@ -93,11 +85,36 @@ py::array_t<uint8_t> narrow_bytes(const Sources& sources, size_t source, uint64_
   return bytes;
 }
 
-py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& sources, const Numbers& ids) {
-  require(sources.size() == ids.size(), "each row needs a source");
+// Each row of the step: its source, its number, and the start and count of each of its parts.
+auto rows_of_step(const Sources& sources, const Schedule& schedule, uint64_t step) {
+  using Parts = std::vector<std::pair<uint64_t, uint64_t>>;
+  std::vector<std::tuple<uint32_t, uint64_t, Parts>> found;
+  without_gil([&] {
+    Draws draws;
+    schedule.draw(step, draws);
+    RowFinder finder;
+    for (size_t number = 0; number < draws.rows.size(); ++number) {
+      const Draw draw = draws[number];
+      const Rows& rows = *sources.rows.at(draw.source);
+      require(draw.row < rows.size(), "row number out of range");
+      std::vector<RowPart> parts;
+      rows.locate(finder, draw, parts);
+      Parts ranges;
+      for (const RowPart& part : parts) ranges.emplace_back(part.tokens.start, part.tokens.count);
+      found.emplace_back(draw.source, draw.row, std::move(ranges));
+    }
+  });
+  return found;
+}
+
+py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& sources, const Numbers& ids,
+                           const Numbers& keys) {
+  require(sources.size() == ids.size() && keys.size() == ids.size(),
+          "each row needs a source and a key");
   const Draws draws{to_vector(ids),
-                    std::vector<uint64_t>(ids.size()),
-                    {sources.data(), sources.data() + sources.size()}};
+                    to_vector(keys),
+                    {sources.data(), sources.data() + sources.size()},
+                    std::vector<const Tracks*>(ids.size())};
   py::array_t<int64_t> rows({ids.size(), py::ssize_t{fetcher.length()}});
   int64_t* out = rows.mutable_data();
   without_gil([&] { fetcher.fetch(draws, out); });
@@ -133,12 +150,13 @@ void bind_batches(py::module_& module) {
   module.def("token_fields", list_token_fields);
   py::class_<Sources, std::shared_ptr<Sources>>(module, "Sources")
       .def(py::init([](const std::vector<std::shared_ptr<Rows>>& rows,
-                       std::vector<uint32_t> largest_ids) {
+                       std::vector<uint32_t> largest_ids, uint32_t length) {
              return std::make_shared<Sources>(
                  std::vector<std::shared_ptr<const Rows>>(rows.begin(), rows.end()),
-                 std::move(largest_ids));
+                 std::move(largest_ids), length);
            }),
-           py::arg("rows"), py::arg("largest_ids") = std::vector<uint32_t>())
+           py::arg("rows"), py::arg("largest_ids") = std::vector<uint32_t>(), py::arg("length") = 0)
+      .def("rows_of_step", rows_of_step)
       .def("narrow_bytes", narrow_bytes);
   module.def("token_request", make_token_request, py::arg("sources"), py::arg("fields"),
              py::arg("batch_size"), py::arg("mask_boundaries"), py::arg("max_segments"),

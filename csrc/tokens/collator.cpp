@@ -151,6 +151,8 @@ void Fetcher::fetch(const Draws& draws, int64_t* out) {
   spec.trim = false;
   spec.validate();
   Stager stager(spec, kFetcherMappingBits);
+  const std::unique_ptr<KeptLanes> kept(lanes_.exchange(nullptr));
+  if (kept) std::swap(stager.lanes(), *kept);
 
   const uint64_t number = fetches_++;
   disk_read_ahead_.before(number, [&](uint64_t) { stager.advise(draws); });
@@ -159,6 +161,7 @@ void Fetcher::fetch(const Draws& draws, int64_t* out) {
   outputs.fields[kInputIds] = out;
   stager.stage(draws, scratch.get(), &outputs);
   disk_read_ahead_.after(number);
+  delete lanes_.exchange(new KeptLanes(std::move(stager.lanes())));
 }
 
 }  // namespace torchshards

@@ -19,6 +19,7 @@ Request narrow_token_request(TokenSpec spec, const std::vector<std::string>& fie
 class Fetcher {
  public:
   explicit Fetcher(std::shared_ptr<const Sources> sources) : sources_(std::move(sources)) {}
+  ~Fetcher() { delete lanes_.load(); }
 
   uint32_t length() const { return sources_->length; }
   // `out` is [rows, length], whether or not a Loader would trim these rows.
@@ -28,6 +29,9 @@ class Fetcher {
   std::shared_ptr<const Sources> sources_;
   DiskReadAhead disk_read_ahead_{0};
   std::atomic<uint64_t> fetches_{0};
+  // A call takes these away while it runs, so neither another thread nor a forked child can wait
+  // for their locks.
+  std::atomic<KeptLanes*> lanes_{nullptr};
 };
 
 }  // namespace torchshards

@@ -219,6 +219,20 @@ void Corpus::find_document_starts(Reader& reader, Range tokens, const void* copi
   });
 }
 
+void Corpus::read_document_starts(Reader& reader, Range tokens,
+                                  std::vector<uint64_t>& found) const {
+  if (has_index_) return find_document_starts(reader, tokens, nullptr, width_, found);
+  constexpr uint64_t kTokensAtOnce = 4096;  // few enough to stay in the nearest cache
+  uint32_t copied[kTokensAtOnce + 1];
+  advise(reader, tokens);
+  for (uint64_t start = tokens.start; start < tokens.end(); start += kTokensAtOnce) {
+    // One more token, to notice a document that starts exactly where the next round does.
+    const Range scanned{start, std::min(kTokensAtOnce + 1, tokens.end() - start)};
+    copy(reader, scanned, copied, width_);
+    find_document_starts(reader, scanned, copied, width_, found);
+  }
+}
+
 void Corpus::find_indexed_starts(Reader& reader, size_t slice, Range tokens,
                                  std::vector<uint64_t>& found) const {
   constexpr uint64_t kDocumentsAtOnce = 16;
@@ -242,7 +256,6 @@ void Corpus::find_indexed_starts(Reader& reader, size_t slice, Range tokens,
 Corpus Corpus::indexed(const Poll& poll) const {
   if (has_index_) return *this;
   std::vector<std::shared_ptr<Index>> indexes(shards_->size());
-  std::vector<uint32_t> copied(kScanTokens + 1);
   for (size_t number = 0; number < indexes.size(); ++number) {
     if ((*shards_)[number].has_index()) continue;
     // Only an indexed corpus has subsets, so here each slice is a whole shard.
@@ -253,9 +266,7 @@ Corpus Corpus::indexed(const Poll& poll) const {
       Reader reader;
       advise(reader, {start, std::min(2 * kScanTokens, end - start)});
       // One more token, to notice a document that starts exactly where the next scan does.
-      const Range scanned{start, std::min(kScanTokens + 1, end - start)};
-      copy(reader, scanned, copied.data(), width_);
-      find_document_starts(reader, scanned, copied.data(), width_, ends);
+      read_document_starts(reader, {start, std::min(kScanTokens + 1, end - start)}, ends);
     }
     if (end > first) ends.push_back(end);
     for (uint64_t& position : ends) position -= first;

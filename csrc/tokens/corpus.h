@@ -10,11 +10,6 @@
 
 namespace torchshards {
 
-struct Range {
-  uint64_t start, count;
-  uint64_t end() const { return start + count; }
-};
-
 // The id that separates documents in a shard that has no index.
 struct Separator {
   uint32_t id;
@@ -72,6 +67,8 @@ class Corpus {
   // A file's first token always starts a document.
   void find_document_starts(Reader& reader, Range tokens, const void* copied, uint32_t copied_width,
                             std::vector<uint64_t>& found) const;
+  // The same, but it reads the tokens of shards with no index itself.
+  void read_document_starts(Reader& reader, Range tokens, std::vector<uint64_t>& found) const;
 
   // This corpus with an index for every shard, found by reading the ones that have none.
   Corpus indexed(const Poll& poll) const;

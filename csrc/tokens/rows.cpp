@@ -114,14 +114,15 @@ class Windows final : public Rows {
     num_tokens_ = size_ * shape.length;
   }
 
-  bool locate(Reader&, uint64_t row, std::vector<RowPart>& parts) const override {
+  NextToken locate(RowFinder&, const Draw& draw, std::vector<RowPart>& parts) const override {
+    const uint64_t row = draw.row;
     const size_t file = interval_of(first_rows_, row);
     const Range tokens{file_starts_[file] + (row - first_rows_[file]) * shape_.length,
                        shape_.length};
     RowPart& part = parts.emplace_back();
     part.tokens.start = tokens.start, part.tokens.count = tokens.count;
     part.starts_document = true;
-    return tokens.end() < file_starts_[file + 1];
+    return {tokens.end() < file_starts_[file + 1] ? tokens.end() : NextToken::kNone};
   }
 
   Blocks blocks(const Poll& poll) const override {
@@ -155,21 +156,24 @@ class Padded final : public Rows {
     max_parts_ = 2;
   }
 
-  bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const override {
-    const Range rest = find(reader, row);
+  NextToken locate(RowFinder& finder, const Draw& draw,
+                   std::vector<RowPart>& parts) const override {
+    Reader& reader = finder.reader;
+    const Range rest = find(reader, draw.row);
     const uint64_t last = rest.end() - 1;
     const bool keeps_eos = may_keep_eos(rest) && corpus_->token_at(reader, last) == eos_id();
     const uint64_t head = std::min<uint64_t>(rest.count, shape_.length) - keeps_eos;
     if (head) parts.push_back({{rest.start, head}, true});
     if (keeps_eos) parts.push_back({{last, 1}, head == 0});
-    return false;
+    return {};
   }
 
-  bool outline(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const override {
-    const Range rest = find(reader, row);
+  NextToken outline(RowFinder& finder, const Draw& draw,
+                    std::vector<RowPart>& parts) const override {
+    const Range rest = find(finder.reader, draw.row);
     parts.push_back({{rest.start, std::min<uint64_t>(rest.count, shape_.length)}, true});
     if (may_keep_eos(rest)) parts.push_back({{rest.end() - 1, 1}, false});
-    return false;
+    return {};
   }
 
   Blocks blocks(const Poll& poll) const override {
@@ -231,12 +235,15 @@ class Packed final : public Rows {
     num_tokens_ = corpus_->num_tokens();
   }
 
-  bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const override {
+  NextToken locate(RowFinder& finder, const Draw& draw,
+                   std::vector<RowPart>& parts) const override {
+    Reader& reader = finder.reader;
+    const uint64_t row = draw.row;
     if (row < full_rows_.size()) {
       const Range rest = full_rows_.find(reader, *corpus_, row, shape_.length,
                                          [this](uint64_t size) { return count_full_rows(size); });
       parts.push_back({{rest.start, shape_.length}, true});
-      return false;
+      return {};
     }
     const size_t number = interval_of(first_bins_, row - full_rows_.size());
     const Group& group = groups_[number];
@@ -249,7 +256,7 @@ class Packed final : public Rows {
       const uint64_t remainder = document.count % shape_.length;
       if (remainder) parts.push_back({{document.end() - remainder, remainder}, true});
     }
-    return false;
+    return {};
   }
 
   // A block is a whole group. A bin takes documents from all over its group, so a smaller block
@@ -287,7 +294,7 @@ uint32_t Prompt::length(uint64_t epoch_key, uint64_t row, uint32_t row_length) c
   if (longest > shortest) {
     constexpr uint64_t kStream = 0x70726F6D7074;  // "prompt", to differ from the shuffle's keys
     const uint64_t random = derive_key(derive_key(epoch_key, kStream), row);
-    drawn += static_cast<uint32_t>(uint128{random} * (uint64_t{longest} - shortest + 1) >> 64);
+    drawn += static_cast<uint32_t>(below(uint64_t{longest} - shortest + 1, random));
   }
   return std::min(drawn, row_length - std::min(row_length, min_completion));
 }

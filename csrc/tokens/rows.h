@@ -1,8 +1,8 @@
-// The three ways to cut a corpus into rows: row number -> ranges of tokens.
+// The ways to cut a corpus into rows: row number -> ranges of tokens.
 #pragma once
 
-#include "order/blocks.h"
-#include "tokens/corpus.h"
+#include "order/order.h"
+#include "tokens/lanes.h"
 
 namespace torchshards {
 
@@ -12,6 +12,22 @@ constexpr uint32_t kMaxRowLength = 1 << 24;
 struct RowPart {
   Range tokens;
   bool starts_document;
+};
+
+// The token that is a row's last target, if it has one.
+struct NextToken {
+  static constexpr uint64_t kNone = UINT64_MAX;
+
+  uint64_t position = kNone;
+  bool starts_document = false;  // Rows whose parts span documents leave this to their caller.
+
+  explicit operator bool() const { return position != kNone; }
+};
+
+// What one thread keeps from row to row while it finds their parts.
+struct RowFinder {
+  Reader reader;
+  KeptLanes lanes{std::make_shared<SharedLanes>()};
 };
 
 // How many of a row's first tokens are its prompt.
@@ -41,11 +57,13 @@ class Rows {
   // A hash of all document lengths, if the rows depend on them. It is part of saved states.
   uint64_t lengths_hash() const { return lengths_hash_; }
 
-  // Appends the row's non-empty parts. True if the token after the last one is its last target.
-  virtual bool locate(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const = 0;
+  // Appends the row's non-empty parts.
+  virtual NextToken locate(RowFinder& finder, const Draw& draw,
+                           std::vector<RowPart>& parts) const = 0;
   // Like locate(), for read-ahead: it may name more than the row, and reads no token.
-  virtual bool outline(Reader& reader, uint64_t row, std::vector<RowPart>& parts) const {
-    return locate(reader, row, parts);
+  virtual NextToken outline(RowFinder& finder, const Draw& draw,
+                            std::vector<RowPart>& parts) const {
+    return locate(finder, draw, parts);
   }
   // The blocks of the block shuffle: every row once, in groups that lie close together in the
   // files.
@@ -65,6 +83,10 @@ class Rows {
 
 std::shared_ptr<Rows> make_windows(std::shared_ptr<const Corpus> corpus, RowShape shape,
                                    bool across_files);
+
+// Windows over documents that are shuffled anew each epoch. See Strips for `strip_tokens`.
+std::shared_ptr<Rows> make_shuffled_windows(std::shared_ptr<const Corpus> corpus, RowShape shape,
+                                            uint32_t strip_tokens);
 
 // Documents under `min_length` give no row. Those longer than a row are split or truncated.
 std::shared_ptr<Rows> make_padded(std::shared_ptr<const Corpus> corpus, RowShape shape, bool split,

@@ -26,26 +26,28 @@ TableOffsets lay_out(size_t token_bytes, size_t rows, size_t spans, size_t segme
 
 }  // namespace
 
-Sources::Sources(std::vector<std::shared_ptr<const Rows>> all, std::vector<uint32_t> largest)
-    : rows(std::move(all)), largest_ids(std::move(largest)) {
+Sources::Sources(std::vector<std::shared_ptr<const Rows>> all, std::vector<uint32_t> largest,
+                 uint32_t row_length)
+    : rows(std::move(all)), largest_ids(std::move(largest)), length(row_length) {
   require(!rows.empty(), "there must be a source");
   if (largest_ids.empty()) largest_ids.assign(rows.size(), UINT32_MAX);
   require(largest_ids.size() == rows.size(), "each source needs its largest id");
   uint64_t tokens = 0;
   for (const auto& source : rows) {
-    require(source && source->shape().length == rows[0]->shape().length,
-            "rows must be of one length");
+    require(source != nullptr, "a source is missing");
     const RowShape& shape = source->shape();
-    length = shape.length;
+    if (length == 0) length = shape.length;
     token_bytes = std::max(token_bytes, source->corpus().width());
+    token_starts.push_back(tokens);
+    tokens += source->corpus().num_tokens();
+    if (shape.length != length) continue;
     trim_to_multiple =
         std::max(trim_to_multiple, shape.trim_to_multiple ? shape.trim_to_multiple : length);
     has_windows = has_windows || source->parts_span_documents();
     has_listed_runs = has_listed_runs || source->corpus().has_listed_runs();
     max_parts = std::max(max_parts, source->max_parts());
-    token_starts.push_back(tokens);
-    tokens += source->corpus().num_tokens();
   }
+  require(length <= kMaxRowLength, "row length out of range");
 }
 
 void Sources::copy_narrow(size_t source, Range tokens, void* out) const {
@@ -65,6 +67,7 @@ void TokenSpec::validate() const {
   require(max_segments < INT32_MAX, "a batch holds fewer than 2^31 segments");
   if (!needs_boundaries()) return;
   for (const auto& rows : sources->rows) {
+    if (!rows->parts_span_documents()) continue;
     require(rows->corpus().has_index() || (rows->corpus().separator() && !resident),
             "document boundaries are not known");
   }
@@ -109,7 +112,7 @@ Stager::Stager(const TokenSpec& spec, int mapping_bits)
       needs_boundaries_(spec.needs_boundaries()),
       only_input_ids_(!needs_boundaries_ && spec.fields[kInputIds] &&
                       std::count(spec.fields.begin(), spec.fields.end(), true) == 1),
-      reader_(mapping_bits) {}
+      finder_{Reader(mapping_bits), KeptLanes(spec.lanes)} {}
 
 Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   const Sources& sources = *spec_.sources;
@@ -119,7 +122,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   staged_tokens_ = 0;
   filled_ = documents_ = 0;
 
-  reader_.refresh();
+  reader().refresh();
   const int32_t width = locate(draws);
   find_extents(draws);
   Batch batch{tokens,
@@ -145,7 +148,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     if (out) staged_tokens_ = 0;
     CachePrefetcher prefetcher =
         gatherer_.prefetcher(first_extent_of(end), first_extent_of(end + group));
-    gatherer_.copy(reader_, first_extent_of(first), first_extent_of(end),
+    gatherer_.copy(reader(), first_extent_of(first), first_extent_of(end),
                    {needs_narrow ? bytes + staged_tokens_ * sources.token_bytes : nullptr,
                     sources.token_bytes, out ? out->get(kInputIds) : nullptr, size_t(width)},
                    prefetcher);
@@ -158,7 +161,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     if (out) expand_spans(batch, *out, first_span, spans_.size() - 1);
     if (end < spec_.batch_size) spans_.pop_back();
   }
-  reader_.end_borrows();
+  reader().end_borrows();
   if (!needs_tables) return batch;
   rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size() - 1)});
   segment_starts_.push_back(filled_);
@@ -203,10 +206,9 @@ int32_t Stager::locate(const Draws& draws) {
   for (size_t number = 0; number < draws.rows.size(); ++number) {
     const Rows& rows = *sources.rows.at(draws.sources[number]);
     if (draws.rows[number] >= rows.size()) throw std::out_of_range("row number out of range");
+    require(rows.shape().length == sources.length, "rows must be of one length");
     const size_t first = parts_.size();
-    // Without targets the extra token would only cost another page from the disk.
-    const bool has_next =
-        rows.locate(reader_, draws.rows[number], parts_) && spec_.fields[kTargets];
+    const NextToken next = rows.locate(finder_, draws[number], parts_);
     uint64_t length = 0;
     for (size_t i = first; i < parts_.size(); ++i) {
       rows.corpus().prefetch_runs(parts_[i].tokens.start, /*first_round=*/true);
@@ -220,7 +222,8 @@ int32_t Stager::locate(const Draws& draws) {
     Located& row = located_.emplace_back();
     row.rows = &rows, row.first_part = first, row.end_part = parts_.size();
     row.length = static_cast<uint32_t>(length);
-    row.has_next = has_next;
+    // Without targets the extra token would only cost another page from the disk.
+    row.next = spec_.fields[kTargets] ? next : NextToken{};
   }
   const size_t multiple = spec_.trim ? sources.trim_to_multiple : sources.length;
   return static_cast<int32_t>(std::min<size_t>(round_up(longest, multiple), sources.length));
@@ -237,12 +240,17 @@ void Stager::find_extents(const Draws& draws) {
   for (uint32_t number = 0; number < located_.size(); ++number) {
     Located& row = located_[number];
     const uint32_t largest_id = spec_.sources->largest_ids[draws.sources[number]];
+    const Corpus& corpus = row.rows->corpus();
     uint32_t column = 0;
     for (size_t i = row.first_part; i < row.end_part && !spec_.resident; ++i) {
       const Range tokens{parts_[i].tokens.start, parts_[i].tokens.count};
-      gatherer_.add(reader_, row.rows->corpus(), largest_id, tokens,
-                    row.has_next && i + 1 == row.end_part, number, column);
+      const bool with_next = row.next && i + 1 == row.end_part;
+      const bool next_follows = with_next && row.next.position == tokens.end();
+      gatherer_.add(reader(), corpus, largest_id, tokens, next_follows, number, column);
       column += static_cast<uint32_t>(tokens.count);
+      if (with_next && !next_follows) {
+        gatherer_.add(reader(), corpus, largest_id, {row.next.position, 0}, true, number, column);
+      }
     }
     row.end_extent = gatherer_.size();
   }
@@ -257,7 +265,7 @@ inline void Stager::add_parts(const Located& row, uint64_t resident_start, const
 
   for (size_t number = row.first_part; number < row.end_part; ++number) {
     const RowPart& part = parts_[number];
-    const bool with_next = row.has_next && number + 1 == row.end_part;
+    const bool with_next = row.next && number + 1 == row.end_part;
     const Range read{part.tokens.start, part.tokens.count + with_next};
     const uint64_t source = spec_.resident ? resident_start + read.start : staged_tokens_;
     const uint8_t* copied = spec_.resident ? nullptr : tokens + source * token_bytes;
@@ -272,13 +280,14 @@ inline void Stager::add_parts(const Located& row, uint64_t resident_start, const
     };
     if (finds_documents) {
       document_starts_.clear();
-      corpus.find_document_starts(reader_, read, copied, token_bytes, document_starts_);
+      corpus.find_document_starts(reader(), read, copied, token_bytes, document_starts_);
       for (const uint64_t position : document_starts_) end_span_at(position);
       next_is_foreign = start == part.tokens.end();
     }
     if (!next_is_foreign) end_span_at(part.tokens.end());
-    if (with_next && !(next_is_foreign && spec_.mask_boundaries)) {
-      row_next = static_cast<int64_t>(source + part.tokens.count);
+    if (with_next && !((next_is_foreign || row.next.starts_document) && spec_.mask_boundaries)) {
+      row_next = static_cast<int64_t>(spec_.resident ? resident_start + row.next.position
+                                                     : source + part.tokens.count);
     }
   }
 
@@ -351,7 +360,7 @@ int32_t Stager::max_seqlen() const {
 
 void Stager::advise(const Draws& draws) {
   if (spec_.resident) return;
-  reader_.refresh();
+  reader().refresh();
   // Unshuffled rows follow one another, and become one large read.
   const Corpus* corpus = nullptr;
   Range joined{0, 0};
@@ -359,11 +368,11 @@ void Stager::advise(const Draws& draws) {
     const Rows& rows = *spec_.sources->rows.at(draws.sources[number]);
     if (draws.rows[number] >= rows.size()) continue;
     parts_.clear();
-    if (rows.outline(reader_, draws.rows[number], parts_) && spec_.fields[kTargets]) {
+    if (rows.outline(finder_, draws[number], parts_) && spec_.fields[kTargets]) {
       ++parts_.back().tokens.count;
     }
     if (needs_boundaries_ && rows.parts_span_documents()) {
-      rows.corpus().advise_index_at(reader_, parts_[0].tokens.start);
+      rows.corpus().advise_index_at(reader(), parts_[0].tokens.start);
     }
     for (const auto& [tokens, starts_document] : parts_) {
       if (corpus == &rows.corpus() && tokens.start >= joined.start &&
@@ -371,12 +380,12 @@ void Stager::advise(const Draws& draws) {
         joined.count = std::max(joined.end(), tokens.end()) - joined.start;
         continue;
       }
-      if (corpus) corpus->advise(reader_, joined);
+      if (corpus) corpus->advise(reader(), joined);
       corpus = &rows.corpus();
       joined = tokens;
     }
   }
-  if (corpus) corpus->advise(reader_, joined);
+  if (corpus) corpus->advise(reader(), joined);
 }
 
 }  // namespace torchshards

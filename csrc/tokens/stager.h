@@ -12,9 +12,9 @@ namespace torchshards {
 // The rows that batches are drawn from: one source, or those of a mixture.
 struct Sources {
   // Reading an id above a source's largest is an error. If `largest` is empty, every id is
-  // accepted.
-  explicit Sources(std::vector<std::shared_ptr<const Rows>> all,
-                   std::vector<uint32_t> largest = {});
+  // accepted. Only sources with rows of `row_length` can be drawn. 0 stands for the first one's.
+  explicit Sources(std::vector<std::shared_ptr<const Rows>> all, std::vector<uint32_t> largest = {},
+                   uint32_t row_length = 0);
 
   // Copies part of one source's corpus, making each token `token_bytes` wide.
   void copy_narrow(size_t source, Range tokens, void* out) const;
@@ -39,6 +39,7 @@ struct TokenSpec {
   uint64_t fetch_ahead_bytes = 0;  // of remote files' pieces; 0 if there are none
   // If it is not 0, cu_seqlens is padded to this many segments, and max_seqlen is the row length.
   uint32_t max_segments = 0;
+  std::shared_ptr<SharedLanes> lanes = std::make_shared<SharedLanes>();
 
   void validate() const;
   bool needs_boundaries() const;
@@ -71,14 +72,15 @@ class Stager {
 
   // Starts reading these rows from disk.
   void advise(const Draws& draws);
-  Reader& reader() { return reader_; }
+  Reader& reader() { return finder_.reader; }
+  KeptLanes& lanes() { return finder_.lanes; }
 
  private:
   struct Located {
     const Rows* rows;
     size_t first_part, end_part, end_extent;
     uint32_t length;
-    bool has_next;
+    NextToken next;
   };
 
   int32_t locate(const Draws& draws);
@@ -91,7 +93,7 @@ class Stager {
 
   const TokenSpec& spec_;
   const bool needs_boundaries_, only_input_ids_;
-  Reader reader_;
+  RowFinder finder_;
   std::vector<RowPart> parts_;
   Gatherer gatherer_;
   std::vector<Located> located_;

@@ -8,9 +8,13 @@ import numpy as np
 
 from torchshards import _C
 from torchshards.common.errors import DataError
-from torchshards.order.mixture_plan import Plan
+from torchshards.order.changing import new_run
+from torchshards.order.curriculum import Curriculum
+from torchshards.order.recipe import Recipe
 from torchshards.order.resuming import differences_between
 from torchshards.order.run import Run
+from torchshards.order.shuffles import Shuffle
+from torchshards.order.timeline import find_step
 from torchshards.tokens.boundaries import FromSeparator, boundaries_from_stored
 from torchshards.tokens.corpus import Corpus, reopened_with, subset_of
 from torchshards.tokens.row_kinds import Packed, Padded, Windows, kind_from_stored
@@ -40,13 +44,15 @@ def origin_of(view: CorpusView, native: _C.Corpus, start: int, count: int) -> di
     }
 
 
-def describe_row(source: TokenSource, opened: CorpusView, row: int) -> dict[str, Any]:
-    """The row's ids, and where they are in the opened corpus."""
+def describe_row(
+    source: TokenSource, opened: CorpusView, parts: list[tuple[int, int]]
+) -> dict[str, Any]:
+    """The ids of a row with these parts, and where they are in the opened corpus."""
     view, has_documents = source.view, source.kind.needs_documents
-    native = view.indexed if has_documents else view.native
+    native = view.indexed if has_documents else source.kind.corpus_of(view)
     whole = opened.indexed if has_documents or view is not opened else native
     origins, ids = [], []
-    for start, count in source.native.parts(row):
+    for start, count in parts:
         ids += native.tokens(start, count).tolist()
         while count:
             length = _adjacent_tokens(native, start, count)
@@ -54,7 +60,7 @@ def describe_row(source: TokenSource, opened: CorpusView, row: int) -> dict[str,
             start_in_whole = bisect_left(range(whole.num_tokens), place, key=whole.place_of)
             origins.append(origin_of(opened, whole, start_in_whole, length))
             start, count = start + length, count - length
-    return {"row": row, "pieces": origins, "ids": ids}
+    return {"pieces": origins, "ids": ids}
 
 
 def _adjacent_tokens(native: _C.Corpus, start: int, most: int) -> int:
@@ -71,8 +77,10 @@ def rows_of_step(
     """The step's rows on all ranks together, without fillers."""
     names = list(sources)
     schedule, _ = run.schedule({name: sources[name].source for name in names}, step, 0, 1)
-    for number, row in zip(*schedule.draw(0), strict=True):
-        yield {"source": names[number], **describe_row(*sources[names[number]], row)}
+    length = run.length_of(step)
+    native = _C.Sources([sources[name].source.at_length(length).native for name in names])
+    for number, row, parts in native.rows_of_step(schedule, 0):
+        yield {"source": names[number], "row": row, **describe_row(*sources[names[number]], parts)}
 
 
 def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, OpenedSource]:
@@ -112,30 +120,38 @@ def _remake(opened: Corpus, identity: Mapping[str, Any]) -> OpenedSource:
     corpus = opened
     for stored in identity.get("subsets", []):
         corpus = subset_of(corpus, subset_from_stored(stored))
-    source = token_source(corpus, identity["length"], kind_from_stored(identity))
+    # Shuffled documents have no length of their own: they are given each step's.
+    source = token_source(corpus, identity.get("length", 1), kind_from_stored(identity))
     return OpenedSource(source, view_of(opened))
 
 
-def forecast(sources: Mapping[str, TokenSource], plan: Plan, tokens: int) -> dict[str, Any]:
+def endless_run(
+    sources: Mapping[str, TokenSource], recipe: Recipe, step_rows: int, seed: int
+) -> Run:
+    curriculum = Curriculum(sources, recipe, {0: step_rows}, across_epochs=True, drop_last=False)
+    return new_run(curriculum, Shuffle(), seed)
+
+
+def forecast(sources: Mapping[str, TokenSource], recipe: Recipe, tokens: int) -> dict[str, Any]:
     """What each source gives towards a budget, which counts padding as the model's work does."""
-    length = next(iter(sources.values())).length
-    rows = min(-(-tokens // length), plan.end)
-    drawn = plan.drawn_at(rows)
-    given = {name: source.tokens_in(drawn.get(name, 0)) for name, source in sources.items()}
+    run = endless_run(sources, recipe, step_rows=1, seed=0)
+    rows = min(find_step(0, lambda rows: run.lengths.tokens_at(rows) >= tokens), run.end())
+    progress, with_padding = run.progress(sources, rows), run.lengths.tokens_at(rows)
+    given = sum(each["tokens"] for each in progress.values())
     return {
         "rows": rows,
-        "tokens": sum(given.values()),
-        "padding": rows * length - sum(given.values()),
-        "ends_early": rows * length < tokens,
+        "tokens": given,
+        "padding": with_padding - given,
+        "ends_early": with_padding < tokens,
         "sources": {
             name: {
-                "available_tokens": source.native.num_tokens,
-                "rows": drawn.get(name, 0),
-                "tokens": given[name],
-                "share": given[name] / max(1, sum(given.values())),
-                "epochs": drawn.get(name, 0) / len(source),
+                "available_tokens": sources[name].native.num_tokens,
+                "rows": each["rows"],
+                "tokens": each["tokens"],
+                "share": each["tokens"] / max(1, given),
+                "epochs": each["epochs"] + each["percent"] / 100,
             }
-            for name, source in sources.items()
+            for name, each in progress.items()
         },
     }
 

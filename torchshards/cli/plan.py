@@ -18,10 +18,9 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     from torchshards.cli.inspection import forecast
     from torchshards.loading.mixture_file import read_mixture
-    from torchshards.order.mixture_plan import Plan
 
     sources, recipe = read_mixture(options.mixture)
-    facts = forecast(sources, Plan.of(recipe), options.tokens)
+    facts = forecast(sources, recipe, options.tokens)
     if options.json:
         report(facts, as_json=True)
         return

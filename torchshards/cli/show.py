@@ -182,21 +182,13 @@ def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "
 
 
 def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "OpenedSource"], int]:
-    from torchshards.cli.inspection import OpenedSource
+    from torchshards.cli.inspection import OpenedSource, endless_run
     from torchshards.common import arguments
     from torchshards.loading.mixture_file import read_mixture
-    from torchshards.order.mixture_plan import Plan
-    from torchshards.order.run import Run
-    from torchshards.order.shuffles import Shuffle
-    from torchshards.order.timeline import Batching
 
     if len(options.paths) > 1 or not options.paths[0].endswith(".toml") or not options.batch_size:
         raise ValueError("a step needs --state, or else one mixture file and --batch-size")
     sources, recipe = read_mixture(options.paths[0])
     step_rows = arguments.integer("--batch-size", options.batch_size, 1)
-    batching = Batching(
-        sum(map(len, sources.values())), step_rows, across_epochs=True, drop_last=False
-    )
-    seed = arguments.seed(options.seed or 0)
-    planned = Run.new(sources, Plan.of(recipe), Shuffle(), seed, {0: batching})
+    planned = endless_run(sources, recipe, step_rows, arguments.seed(options.seed or 0))
     return planned, {name: OpenedSource(s, s.view) for name, s in sources.items()}, 0

@@ -61,16 +61,17 @@ def choice(name: str, value: str, choices: Collection[str]) -> str:
     return value
 
 
-def by_tokens(name: str, schedule: Mapping[Any, Any], row_length: int) -> dict[int, Any]:
-    """Converts a schedule's keys from counts of tokens to counts of rows, and sorts it."""
+def by_tokens(name: str, schedule: Mapping[Any, Any]) -> dict[int, Any]:
+    """Checks a schedule whose keys are counts of tokens, and sorts it."""
     if not isinstance(schedule, Mapping):
         raise TypeError(f"{name} must map a number of tokens to what holds from there on")
-    by_rows = {}
-    for key, value in schedule.items():
-        by_rows[-(-amount(f"a key of {name}", key) // row_length)] = value
-    if len(by_rows) < len(schedule):
+    checked = {amount(f"a key of {name}", key): value for key, value in schedule.items()}
+    return dict(sorted(checked.items()))
+
+
+def check_rows_apart(name: str, schedule: Mapping[int, Any], row_length: int) -> None:
+    if len({-(-tokens // row_length) for tokens in schedule}) < len(schedule):
         raise ValueError(f"two keys of {name} fall in one row. They count tokens, not steps.")
-    return dict(sorted(by_rows.items()))
 
 
 def byte_count(name: str, value: Any) -> int:

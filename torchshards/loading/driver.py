@@ -45,7 +45,8 @@ class Driver:
     def _check_ahead(self) -> None:
         """Reports now what would otherwise go wrong only once batches are read."""
         settings, run = self.settings, self.wanted
-        self.feeds.check(each.step_rows // settings.world_size for each in run.ramp.values())
+        shapes = settings.curriculum.shapes()
+        self.feeds.check((rows // settings.world_size, length) for rows, length in shapes)
         self.feeds.warn_if_out_overlaps()
         if run.shuffle.method is Method.BLOCK:
             next(iter(settings.sources.values())).check_block_shuffle()
@@ -61,7 +62,7 @@ class Driver:
         loops = self.loops
         try:
             # The first test is enough for most steps, and makes no call. It fails for a new loop,
-            # after a seek, and at a skip, a change of batch size or the end of the pass.
+            # after a seek, and at a skip, a change of shape or the end of the pass.
             while (
                 loops.current is loop and self._feed_end > self.passes.step < self.passes.end
             ) or loops.advance(loop, self.passes):
@@ -105,7 +106,7 @@ class Driver:
             )
         schedule, end = run.schedule(settings.sources, step, settings.rank, settings.world_size)
         self._feed_end = min(end, run.skips.next_start(step))
-        self._next_batch = next_batch = self.feeds.start(schedule, batch_size)
+        self._next_batch = next_batch = self.feeds.start(schedule, batch_size, run.length_of(step))
         return next_batch
 
     def _stop_feed(self) -> None:
@@ -132,7 +133,7 @@ class Driver:
         return state.save(passes.run, passes.step, passes.cursor())
 
     def load_state_dict(self, state_dict: Any) -> None:
-        self.move_to(*resume(state_dict, self.wanted, self.settings.name))
+        self.move_to(*resume(state_dict, self.wanted, self.settings.curriculum, self.settings.name))
 
     def move_to(self, run: Run, step: int, cursor: Cursor) -> None:
         self._stop_feed()
@@ -140,15 +141,7 @@ class Driver:
         self.loops.let_go()
 
     def progress(self) -> dict[str, Any]:
-        drawn, sources = self.passes.run.drawn_at(self.passes.cursor().position), {}
-        for name, source in self.settings.sources.items():
-            rows = drawn.get(name, 0)
-            sources[name] = {
-                "rows": rows,
-                "tokens": source.tokens_in(rows),
-                "epochs": rows // len(source),
-                "percent": 100 * (rows % len(source)) / len(source),
-            }
+        sources = self.passes.run.progress(self.settings.sources, self.passes.cursor().position)
         # Time that was spent waiting for the device to catch up is not the loader's.
         waited = max(0.0, self._seconds_waited - self.feeds.waits.seconds)
         return {

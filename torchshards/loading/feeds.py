@@ -1,4 +1,4 @@
-"""A loader's feeds: one at a time, for its present batch size, on the host or on a device."""
+"""A loader's feeds: one at a time, for its present shape of batch, on the host or on a device."""
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -39,7 +39,7 @@ def check_device(device: str | int | torch.device) -> torch.device:
 
 
 class Feeds:
-    """Makes a feed when it is first needed, and keeps it until the batch size changes."""
+    """Makes a feed when it is first needed, and keeps it until the shape changes."""
 
     def __init__(
         self, collation: Collation, device: torch.device, threads: int, out: Batch
@@ -47,18 +47,19 @@ class Feeds:
         self._collation: Collation | None = collation  # None once closed
         self._device, self._threads, self._out = device, threads, out
         self._feed: HostFeed | DeviceFeed | None = None
-        self._batch_size = 0  # of that feed
+        self._shape = 0, 0  # the batch size and the length of that feed
         is_unchosen = device.type != "cpu" and device.index is None
         self._current = CurrentDevice(device.type) if is_unchosen else None
         self.waits = DeviceWaits()
         self.pid = this_process.pid  # of the process whose threads the feed has
 
-    def check(self, batch_sizes: Iterable[int]) -> None:
-        """Refuses now what would otherwise fail only when a ramp reaches that size."""
+    def check(self, shapes: Iterable[tuple[int, int]]) -> None:
+        """Refuses now what would otherwise fail only when a schedule reaches that shape."""
         assert self._collation is not None
-        for batch_size in sorted(batch_sizes, reverse=True):
-            self._collation.check_batch_size(batch_size)
-            _check_out(self._out, self._collation, batch_size, self._device)
+        for batch_size, length in sorted(shapes, reverse=True):
+            collation = self._collation.at_length(length)
+            collation.check_batch_size(batch_size)
+            _check_out(self._out, collation, batch_size, self._device)
 
     def warn_if_out_overlaps(self) -> None:
         """It is no error, since two fields can be equal, as input_ids and labels often are."""
@@ -75,15 +76,16 @@ class Feeds:
         if self._current:
             self._current.note()
 
-    def start(self, schedule: _C.Schedule, batch_size: int) -> Callable[[], Batch]:
+    def start(self, schedule: _C.Schedule, batch_size: int, length: int) -> Callable[[], Batch]:
         """Starts reading ahead. Each call of the result gives the schedule's next step."""
         assert self._collation is not None
-        if self._feed is None or self._batch_size != batch_size:
+        if self._feed is None or self._shape != (batch_size, length):
             self._feed = None  # frees its buffers before the next feed takes its own
             if self._current:
                 self._device, self._current = self._current.choose(), None
-            self.check([batch_size])
-            self._feed, self._batch_size = self.make_feed(self._collation, batch_size), batch_size
+            self.check([(batch_size, length)])
+            self._feed = self.make_feed(self._collation.at_length(length), batch_size)
+            self._shape = batch_size, length
         return self._feed.start(schedule)
 
     def make_feed(self, collation: Collation, batch_size: int) -> HostFeed | DeviceFeed:

@@ -167,6 +167,7 @@ class Loader:
         """Continues a saved run, at any batch size and on any number of ranks.
 
         A Mix may have other weights and sources: each source carries on from where it was.
+        Shuffled documents may have another length.
         """
         self._driver.load_state_dict(state_dict)
 

@@ -60,8 +60,8 @@ class Mix(Dataset[Any]):
             self._recipe = weights
         else:
             self._recipe = make_recipe(inner, weights, temperature, stages, max_epochs)
-        self._rows, self._reader = dict(sources), MixReader(inner, Plan.of(self._recipe))
-        self.length = next(iter(inner.values())).length
+        self._rows, self._reader = dict(sources), MixReader(inner, self._recipe)
+        self.length = self._reader.length
 
     @classmethod
     def from_toml(cls, path: PathLike) -> "Mix":
@@ -124,6 +124,10 @@ class Mix(Dataset[Any]):
 
 def sources_of(rows: Rows | ArrayRows | Mix) -> Mapping[str, RowSource]:
     return rows._reader.sources if isinstance(rows, Mix) else {ONLY_SOURCE: source_of(rows)}
+
+
+def recipe_of(rows: Rows | ArrayRows | Mix) -> Recipe | None:
+    return rows._recipe if isinstance(rows, Mix) else None
 
 
 def plan_of(rows: Rows | ArrayRows | Mix) -> Plan | None:

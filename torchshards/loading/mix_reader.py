@@ -7,22 +7,27 @@ from torchshards import _C
 from torchshards.common import arguments
 from torchshards.common.errors import DataError, warn
 from torchshards.loading.dataset_epoch import DatasetEpoch
+from torchshards.order.lengths import Period
 from torchshards.order.mixture_plan import Plan
+from torchshards.order.recipe import Recipe, lengths_of
 from torchshards.order.shuffles import Shuffle
 from torchshards.order.timeline import NEVER
-from torchshards.source import RowSource
+from torchshards.source import RowSource, sources_at_length
 
 # More than one epoch, so that a look at a few batches before the loop is not taken for a second.
 _EPOCHS_TO_WARN_AFTER = 1.5
 
 
 class MixReader:
-    def __init__(self, sources: Mapping[str, RowSource], plan: Plan) -> None:
-        self.sources, self.plan = sources, plan
+    def __init__(self, sources: Mapping[str, RowSource], recipe: Recipe) -> None:
+        self.length = lengths_of(sources, recipe)[0]  # A Dataset keeps to the first.
+        self.sources = sources_at_length(sources, self.length)
+        self.plan = Plan.of(recipe.in_rows(self.sources, Period(0, self.length, 0)))
         self.epoch = DatasetEpoch()
-        listed = list(sources.values())
-        self._read_rows = listed[0].row_reader(listed)
-        self._epoch_rows = sum(map(len, listed))
+        listed = list(self.sources.values())
+        drawn = [source for source in listed if source.length == self.length]
+        self._read_rows = drawn[0].row_reader(listed)
+        self._epoch_rows = sum(map(len, drawn))
         self._may_warn = True
         self._mixture: tuple[int, _C.Mixture] | None = None  # with its epoch's first position
 
@@ -47,10 +52,12 @@ class MixReader:
         first, size = self._present_epoch(rows_to_read=len(indices))
         positions = [first + arguments.index("row", index, size) for index in indices]
         if self._mixture is None or self._mixture[0] != first:
-            mixture, _ = self.plan.mixture(self.sources, Shuffle(), 0, first, first + size)
+            orders = Shuffle().orders_of(self.sources, seed=0, standings={})
+            mixture, _ = self.plan.mixture(orders, first, first + size)
             self._mixture = first, mixture
         drawn = [self._mixture[1].draw(position, 1) for position in positions]
-        return self._read_rows([numbers[0] for numbers, _ in drawn], [rows[0] for _, rows in drawn])
+        numbers, rows, keys = ([draw[part][0] for draw in drawn] for part in range(3))
+        return self._read_rows(numbers, rows, keys)
 
     def warn_of_second_reading(self) -> None:
         """Warns once if the first epoch is repeated by default, and leaves some rows out."""

@@ -15,7 +15,7 @@ from torchshards.storage import paths
 from torchshards.storage.reading import read_bytes
 from torchshards.storage.remote.path import is_remote
 from torchshards.tokens import opening
-from torchshards.tokens.row_kinds import KINDS
+from torchshards.tokens.row_kinds import BY_METHOD
 from torchshards.tokens.source import TokenSource, token_source
 
 if sys.version_info >= (3, 11):
@@ -44,16 +44,14 @@ def read_mixture(path: paths.PathLike) -> tuple[dict[str, TokenSource], Recipe]:
             place = f"{file}, source {name!r}"
             _check_source(table)
         stages: dict[float, Any] = {}
+        lengths: dict[float, int] = {0: settings["length"]}
         for number, stage in enumerate(settings.get("stages", []), 1):
             place = f"{file}, stage {number}"
-            schema.check(stage, schema.Stage, required=("from_tokens", "weights"))
-            if stage["from_tokens"] in stages:
-                raise ValueError(f"two stages start at {stage['from_tokens']} tokens")
-            stages[stage["from_tokens"]] = stage["weights"]
+            _add_stage(stage, stages, lengths)
         sources = {}
         for name, table in tables.items():
             place = f"{file}, source {name!r}"
-            sources[name] = _open_source(file.parent, settings["length"], table)
+            sources[name] = _open_source(file.parent, lengths, table)
         place = str(file)
         weights, max_epochs = (
             {name: table[key] for name, table in tables.items() if key in table}
@@ -95,6 +93,21 @@ def _depth(value: Any) -> int:
     return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
+def _add_stage(stage: Any, weights: dict[float, Any], lengths: dict[float, int]) -> None:
+    """A stage has new weights, a new length, or both."""
+    schema.check(stage, schema.Stage, required=("from_tokens",))
+    start = stage["from_tokens"]
+    if "length" not in stage:
+        schema.check(stage, schema.Stage, required=("weights",))
+    elif start == 0:
+        raise ValueError("the first length is the file's own key 'length'. Give it there.")
+    for key, schedule in (("weights", weights), ("length", lengths)):
+        if key in stage and start in schedule:
+            raise ValueError(f"two stages start at {start} tokens")
+        if key in stage:
+            schedule[start] = stage[key]
+
+
 def _check_source(table: Any) -> None:
     schema.check_types(table, schema.Source)
     kind = arguments.choice("rows", table.get("rows", "windows"), schema.ROW_OPTIONS)
@@ -111,14 +124,14 @@ def _paths_in(table: dict[str, Any]) -> list[str]:
     return [table["path"]] if isinstance(table["path"], str) else list(table["path"])
 
 
-def _open_source(folder: Path, length: int, table: dict[str, Any]) -> TokenSource:
+def _open_source(folder: Path, lengths: dict[float, int], table: dict[str, Any]) -> TokenSource:
     kind = table.get("rows", "windows")
     hints, options = (
         {key: table[key] for key in keys.__annotations__ if key in table}
         for keys in (schema.OpenOptions, schema.ROW_OPTIONS[kind])
     )
     corpus = opening.open([_from_folder(folder, path) for path in _paths_in(table)], **hints)
-    return token_source(corpus, length, KINDS[kind](**options))
+    return token_source(corpus, lengths, BY_METHOD[kind](**options))
 
 
 def _from_folder(folder: Path, path: str) -> str | Path:

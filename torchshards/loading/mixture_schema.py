@@ -35,6 +35,7 @@ class OpenOptions(TypedDict, total=False):
 
 class WindowsOptions(TypedDict, total=False):
     across_files: Flag
+    shuffle_documents: Flag
 
 
 class PackedOptions(TypedDict, total=False):
@@ -52,6 +53,7 @@ class PaddedOptions(PackedOptions, total=False):
 
 class Stage(TypedDict, total=False):
     from_tokens: float
+    length: int
     weights: dict[str, Any] | list[Any]
 
 

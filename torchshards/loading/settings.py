@@ -10,10 +10,11 @@ import torch
 from torchshards.common import arguments
 from torchshards.common.errors import DataError
 from torchshards.dataset import ArrayRows
-from torchshards.loading.mix import Mix, plan_of, sources_of
+from torchshards.loading.mix import Mix, plan_of, recipe_of, sources_of
+from torchshards.order.changing import new_run
+from torchshards.order.curriculum import Curriculum
 from torchshards.order.run import ONLY_SOURCE, Run
 from torchshards.order.shuffles import Shuffle, ShuffleArgument
-from torchshards.order.timeline import Batching, Ramp
 from torchshards.records.cache import RecordCache
 from torchshards.source import Batch, BatchOptions, Collation, RowSource
 from torchshards.tokens.rows import Rows
@@ -55,7 +56,7 @@ class Settings:
 
     def new_run(self) -> Run:
         shuffle = Shuffle.from_arguments(self.shuffle, self.shuffle_window)
-        return Run.new(self.sources, plan_of(self.rows), shuffle, self.seed, self._ramp())
+        return new_run(self.curriculum, shuffle, self.seed, plan_of(self.rows))
 
     def collation(self) -> Collation:
         sources = list(self.sources.values())
@@ -64,23 +65,37 @@ class Settings:
         )
         return sources[0].collation(sources, options)
 
-    def _ramp(self) -> Ramp:
-        sizes = arguments.by_tokens("batch_size", self.batch_size, self.rows.length)
+    @cached_property
+    def curriculum(self) -> Curriculum:
+        sizes = arguments.by_tokens("batch_size", self.batch_size)
+        arguments.check_rows_apart("batch_size", sizes, self.rows.length)
         if 0 not in sizes:
             raise ValueError("a batch_size ramp must start at 0 tokens")
-        epoch_rows, plan = sum(map(len, self.sources.values())), plan_of(self.rows)
-        usable_rows = min(epoch_rows, plan.end) if plan else epoch_rows
-        ramp = {}
-        for start, size in sizes.items():
-            step_rows = arguments.integer("batch_size", size, 1) * self.world_size
-            if self.epochs and self.drop_last and usable_rows < step_rows:
+        step_rows = {
+            start: arguments.integer("batch_size", size, 1) * self.world_size
+            for start, size in sizes.items()
+        }
+        recipe = recipe_of(self.rows)
+        curriculum = Curriculum(
+            self.sources, recipe, step_rows, self.epochs is None, self.drop_last
+        )
+        if self.epochs and self.drop_last:
+            self._check_that_steps_fit(curriculum)
+        return curriculum
+
+    def _check_that_steps_fit(self, curriculum: Curriculum) -> None:
+        plan = plan_of(self.rows)
+        for step_rows, length in curriculum.shapes():
+            usable_rows = curriculum.epoch_rows(length)
+            if plan and length == self.rows.length:
+                usable_rows = min(usable_rows, plan.end)
+            if usable_rows < step_rows:
                 raise DataError(
-                    f"{self.name}: one step needs {step_rows:,} rows (batch_size {size} x "
-                    f"world_size {self.world_size}), but there are {usable_rows:,}. "
+                    f"{self.name}: one step needs {step_rows:,} rows (batch_size "
+                    f"{step_rows // self.world_size} x world_size {self.world_size}), but there "
+                    f"are {usable_rows:,}. "
                     "Use a smaller batch or shorter rows, drop_last=False or epochs=None."
                 )
-            ramp[start] = Batching(epoch_rows, step_rows, self.epochs is None, self.drop_last)
-        return ramp
 
 
 def check_rows(rows: object) -> Rows | ArrayRows | Mix:

@@ -5,7 +5,6 @@ each change of weights that the Mix asks for starts a *stage*. Within a stage, e
 reaches its cap and drops out starts an *interval*, so the weights are fixed within an interval.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,10 +16,8 @@ from numpy.typing import NDArray
 
 from torchshards import _C
 from torchshards.common import arguments
-from torchshards.order.recipe import Recipe
-from torchshards.order.shuffles import Shuffle
+from torchshards.order.recipe import RowRecipe
 from torchshards.order.timeline import NEVER
-from torchshards.source import RowSource
 
 # Each interval lists all of its sources, so all intervals together could take quadratic time and
 # memory. They are therefore worked out as the run comes to them, this many ahead.
@@ -31,7 +28,7 @@ class Revision(NamedTuple):
     """A recipe, and the position from which the run followed it."""
 
     start: int
-    recipe: Recipe
+    recipe: RowRecipe
 
 
 class _Stage(NamedTuple):
@@ -67,14 +64,15 @@ class Plan:
     _recent: list[_Interval] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Plan":
+    def of(cls, recipe: RowRecipe) -> "Plan":
         return cls([Revision(0, recipe)])
 
     @classmethod
     def from_json(cls, saved: list[Any]) -> "Plan":
         revisions = [
             Revision(
-                arguments.integer("a plan's start", revision["start"]), Recipe.from_json(revision)
+                arguments.integer("a plan's start", revision["start"]),
+                RowRecipe.from_json(revision),
             )
             for revision in saved
         ]
@@ -87,7 +85,7 @@ class Plan:
             {"start": revision.start, **revision.recipe.to_json()} for revision in self.revisions
         ]
 
-    def continued(self, position: int, recipe: Recipe) -> "Plan":
+    def continued(self, position: int, recipe: RowRecipe) -> "Plan":
         """A plan that is the same before `position`, and follows `recipe` from there."""
         earlier = [revision for revision in self.revisions if revision.start < position]
         if earlier and earlier[-1].recipe == recipe:
@@ -118,26 +116,23 @@ class Plan:
         return dict(zip(self.names, drawn.tolist(), strict=True))
 
     def mixture(
-        self, sources: Mapping[str, RowSource], shuffle: Shuffle, seed: int, first: int, stop: int
+        self, orders: Mapping[str, _C.Order], first: int, stop: int, limit: int = NEVER
     ) -> tuple[_C.Mixture, int]:
         """A mixture that covers at least positions [first, stop), and the position where it ends.
 
-        The mixture numbers its sources in the order of `sources`.
+        It ends by `limit`, and numbers its sources in the order of `orders`.
         """
-        number_of = {name: number for number, name in enumerate(sources)}
+        number_of = {name: number for number, name in enumerate(orders)}
         numbers = np.array([number_of.get(name, -1) for name in self.names])
         intervals: list[_C.MixtureInterval] = []
-        end, ahead, current = NEVER, 0, self._interval_at(first)
+        end, ahead, current = limit, 0, self._interval_at(first)
         for interval in chain([current], self._intervals_after(current)):
             ahead += interval.start >= stop
-            if ahead > _INTERVALS_AHEAD:
-                end = interval.start
+            if ahead > _INTERVALS_AHEAD or interval.start >= limit:
+                end = min(limit, interval.start)
                 break
             intervals.append(self._native_interval(interval, numbers[interval.members]))
-        orders = [
-            shuffle.order_of(source, seed, _shuffle_key(name)) for name, source in sources.items()
-        ]
-        return _C.Mixture(orders, intervals), end
+        return _C.Mixture(list(orders.values()), intervals), end
 
     def _native_interval(
         self, interval: _Interval, numbers: NDArray[np.int64]
@@ -210,8 +205,3 @@ class Plan:
                     )
                 )
         return stages
-
-
-def _shuffle_key(name: str) -> int:
-    """It depends only on the name, so adding or reordering sources changes no source's shuffle."""
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")

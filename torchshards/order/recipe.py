@@ -10,7 +10,9 @@ from typing import Any
 
 from torchshards.common import arguments
 from torchshards.common.errors import warn
-from torchshards.source import RowSource
+from torchshards.order.lengths import Period, Standing
+from torchshards.order.timeline import NEVER
+from torchshards.source import ArraySource, RowSource
 
 Weights = dict[str, int]  # only those above 0, in name order
 _LARGEST_TOTAL = 2**62
@@ -21,11 +23,35 @@ _MOST_LISTED = 12
 class Recipe:
     """The weights and limits of one Mix."""
 
+    stages: list[tuple[int, Weights]]  # the tokens before each, from 0 up, and its weights
+    max_epochs: dict[str, Fraction]
+
+    def in_rows(
+        self,
+        sources: Mapping[str, RowSource],
+        period: Period,
+        standings: Mapping[str, Standing] | None = None,
+    ) -> "RowRecipe":
+        """The recipe for one period of a run. The sources must have its length."""
+        stages = {period.position_of(tokens): weights for tokens, weights in self.stages}
+        caps = {}
+        for name, epochs in self.max_epochs.items():
+            source, standing = sources[name], standings[name] if standings else Standing()
+            passed = standing.rows_passed(source, standing.drawn)
+            rows_left = max(0, math.floor(epochs * len(source)) - passed)
+            caps[name] = max(1, min(standing.drawn + rows_left, NEVER))
+        return RowRecipe(list(stages.items()), caps)
+
+
+@dataclass(frozen=True)
+class RowRecipe:
+    """A recipe as a run follows it, counted in rows."""
+
     stages: list[tuple[int, Weights]]  # the first position and the weights of each, from 0 up
     caps: dict[str, int]  # the most rows that a source may give in the whole run
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Recipe":
+    def from_json(cls, saved: Mapping[str, Any]) -> "RowRecipe":
         stages = [
             (arguments.integer("a stage's start", start), _positive("a weight", weights))
             for start, weights in saved["stages"]
@@ -52,32 +78,36 @@ def make_recipe(
     max_epochs: Any = None,
 ) -> Recipe:
     _check_sources(sources)
-    length = next(iter(sources.values())).length
-    later = arguments.by_tokens("stages", stages or {}, length)
+    later = arguments.by_tokens("stages", stages or {})
     if sum(given is not None for given in (weights, temperature, later.get(0))) > 1:
         raise ValueError("give only one of weights, temperature and a stage at 0 tokens")
     first = _weights_by_size(sources, temperature) if weights is None else weights
     listed = [
         (start, _as_integers(sources, given)) for start, given in ({0: first} | later).items()
     ]
-    return Recipe(listed, _caps(sources, max_epochs))
+    recipe = Recipe(listed, _max_epochs(sources, max_epochs))
+    _check_lengths(sources, recipe)
+    arguments.check_rows_apart("stages", later, lengths_of(sources, recipe)[0])
+    return recipe
 
 
-def _caps(sources: Mapping[str, RowSource], max_epochs: Any) -> dict[str, int]:
+def lengths_of(sources: Mapping[str, RowSource], recipe: Recipe | None) -> Mapping[int, int]:
+    """The run's lengths by its tokens so far. Sources that never have a weight do not count."""
+    return sources[next(iter(recipe.stages[0][1] if recipe else sources))].lengths
+
+
+def _max_epochs(sources: Mapping[str, RowSource], max_epochs: Any) -> dict[str, Fraction]:
     if max_epochs is not None and not isinstance(max_epochs, Mapping):
         max_epochs = dict.fromkeys(sources, max_epochs)
     _check_names(sources, max_epochs or {}, "max_epochs")
-    caps = {}
+    limits = {}
     for name in sorted(max_epochs or {}):
-        caps[name] = min(
-            math.floor(_number(f"max_epochs of {name!r}", max_epochs[name]) * len(sources[name])),
-            2**63 - 1,
-        )
-        if caps[name] < 1:
+        limits[name], source = _number(f"max_epochs of {name!r}", max_epochs[name]), sources[name]
+        if limits[name] * len(source.at_length(max(source.lengths.values()))) < 1:
             raise ValueError(
                 f"max_epochs of {name!r} allows no row. Give it a weight of 0 instead."
             )
-    return caps
+    return limits
 
 
 def _check_sources(sources: Mapping[str, RowSource]) -> None:
@@ -89,13 +119,31 @@ def _check_sources(sources: Mapping[str, RowSource]) -> None:
             raise TypeError(f"a source's name must be a non-empty string, not {name!r}")
         if type(source) is not type(first):
             raise TypeError(f"{first_name!r} and {name!r} are not both tokens, records or series")
-        if source.length != first.length:
-            raise ValueError(
-                f"the rows of a Mix must have one length, but {first_name!r} has "
-                f"{first.length:,} and {name!r} has {source.length:,}"
-            )
     if doubt := first.doubt_about_mixing(list(sources.values())):
         warn(doubt)
+
+
+def _check_lengths(sources: Mapping[str, RowSource], recipe: Recipe) -> None:
+    """Rows of tokens that have no weight may be of any length. They are there for replays."""
+    weighted = {name for _, weights in recipe.stages for name in weights}
+    (first_name, first), *others = (
+        (name, source)
+        for name, source in sources.items()
+        if name in weighted or isinstance(source, ArraySource)
+    )
+    for name, source in others:
+        if source.lengths != first.lengths:
+            is_scheduled = len(source.lengths) > 1 or len(first.lengths) > 1
+            way_out = ". Give every source the same schedule, with shuffle_documents=True."
+            raise ValueError(
+                f"the rows of a Mix must have one length, but {first_name!r} has "
+                f"{_lengths_in_words(first)} and {name!r} has {_lengths_in_words(source)}"
+                f"{way_out if is_scheduled else ''}"
+            )
+
+
+def _lengths_in_words(source: RowSource) -> str:
+    return f"{source.length:,}" if len(source.lengths) == 1 else str(dict(source.lengths))
 
 
 def first_few(texts: Collection[str], separator: str = ", ") -> str:

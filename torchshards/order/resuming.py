@@ -6,14 +6,18 @@ from typing import Any
 from torchshards.common import fingerprint
 from torchshards.common.errors import DataError, warn
 from torchshards.order import state
+from torchshards.order.changing import continued
+from torchshards.order.curriculum import Curriculum
 from torchshards.order.recipe import first_few
 from torchshards.order.run import Run
 from torchshards.order.timeline import Cursor
 from torchshards.tokens.source import LATER_KEYS
 
 
-def resume(state_dict: Any, wanted: Run, name: str) -> tuple[Run, int, Cursor]:
-    """Like `state.load`, but the run goes on with the settings of `wanted`.
+def resume(
+    state_dict: Any, wanted: Run, curriculum: Curriculum, name: str
+) -> tuple[Run, int, Cursor]:
+    """Like `state.load`, but the run goes on with `curriculum`, of which `wanted` is the new run.
 
     `name` is what messages call the wanted rows.
     """
@@ -24,7 +28,7 @@ def resume(state_dict: Any, wanted: Run, name: str) -> tuple[Run, int, Cursor]:
             f"{new!r} has the rows of the saved source {old!r}, but a new name starts afresh. "
             f"To carry on where it was, call it {old!r}."
         )
-    run = saved.continued_as(wanted, step, cursor)
+    run = continued(saved, step, cursor, wanted, curriculum)
     if cursor != run.timeline.start_of(step):
         cursor = run.timeline.after(step)  # The saved offset may not fit a shorter epoch.
     return run, step, cursor
@@ -33,6 +37,7 @@ def resume(state_dict: Any, wanted: Run, name: str) -> tuple[Run, int, Cursor]:
 def _check_same_run(saved: Run, wanted: Run, name: str) -> None:
     keep_one = "keep at least one saved source in the Mix, if only with a weight of 0"
     if differences := _differences(saved, wanted):
+        _refuse_if_only_lengths_differ(saved, wanted, name)
         has_new_data = any(text.startswith("in ") for text in differences)
         new_data = f" To go on with new data, give it a new name, and {keep_one}."
         raise DataError(
@@ -49,6 +54,34 @@ def _check_same_run(saved: Run, wanted: Run, name: str) -> None:
             f"its saved name{example}. To go on with new data alone, {keep_one}, or start a new "
             "run without the state."
         )
+
+
+def _refuse_if_only_lengths_differ(saved: Run, wanted: Run, name: str) -> None:
+    """Says what to do if fixed rows come back at another length, or as shuffled documents."""
+    fixed = [
+        (source, old)
+        for source, new in wanted.identities.items()
+        if "length" in (old := saved.identities.get(source, {}))
+        and old["fingerprint"] == new["fingerprint"]
+        and old["length"] != new.get("length")
+    ]
+    if not fixed or (saved.plan is None) != (wanted.plan is None):
+        return
+    source, old = fixed[0]
+    if saved.plan:
+        way_out = (
+            f"Keep {first_few([repr(source) for source, _ in fixed])} in the Mix as before, with a "
+            "weight of 0, and add the new rows under new names, which start a new epoch."
+        )
+    else:
+        way_out = "Start a new run for the new rows, without the state and with another seed."
+    raise DataError(
+        f"{name}: the state was saved by a different run: "
+        f"{first_few(_differences(saved, wanted), '; ')}. "
+        f"{f'The source {source!r}' if saved.plan else 'It'} has {old['kind']} rows of "
+        f"{old['length']:,} tokens. Only a source that began as windows(T, shuffle_documents=True) "
+        f"can change its length. {way_out}"
+    )
 
 
 def _differences(saved: Run, wanted: Run) -> list[str]:

@@ -1,19 +1,21 @@
 """A run: everything that decides which rows each step has, from the first step on."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from torchshards import _C
 from torchshards.common import arguments
+from torchshards.order.lengths import Lengths, Standing
 from torchshards.order.mixture_plan import Plan
-from torchshards.order.recipe import Recipe
+from torchshards.order.recipe import RowRecipe
 from torchshards.order.shuffles import ORDER_VERSION, Shuffle
 from torchshards.order.skips import Skips
 from torchshards.order.state_checksum import as_plain
-from torchshards.order.timeline import NEVER, Batching, Cursor, Ramp, Timeline, find_step
-from torchshards.source import RowSource
+from torchshards.order.timeline import NEVER, Batching, Ramp, Timeline, find_step
+from torchshards.source import RowSource, sources_at_length
 
 ONLY_SOURCE = "rows"  # the name of plain rows, which are not in a Mix
 
@@ -26,32 +28,26 @@ class Run:
     plan: Plan | None  # None for plain rows
     ramp: Ramp  # the batch sizes that were last asked for
     timeline: Timeline
+    lengths: Lengths
+    curriculum_hash: str  # of what was last asked for, if the length ever changes
     skips: Skips  # `Loader.skip` adds to them in place.
-
-    @classmethod
-    def new(
-        cls,
-        sources: Mapping[str, RowSource],
-        plan: Plan | None,
-        shuffle: Shuffle,
-        seed: int,
-        ramp: Ramp,
-    ) -> "Run":
-        return cls(shuffle, seed, _LazyIdentities(sources), plan, ramp, Timeline.of(ramp), Skips())
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Run":
         """Checks every value, because a state of version 1 has no checksum."""
+        identities = {name: _identity_from_json(each) for name, each in saved["sources"].items()}
         run = cls(
             Shuffle.from_json(saved["shuffle"]),
             arguments.integer("seed", saved["seed"], 0, 2**64 - 1),
-            {name: _identity_from_json(identity) for name, identity in saved["sources"].items()},
+            identities,
             None if saved["plan"] is None else Plan.from_json(saved["plan"]),
             {
                 arguments.integer("a pace", start): Batching.from_json(batching)
                 for start, batching in saved["paces"]
             },
             Timeline.from_json(saved["legs"]),
+            Lengths.from_json(saved.get("lengths") or [[0, _only_length(identities)]]),
+            str(saved.get("curriculum", "")),
             Skips.from_json(saved["skips"]),
         )
         phases = run.timeline.phases
@@ -61,9 +57,12 @@ class Run:
             if unknown := [name for name in run.plan.names if name not in run.identities]:
                 raise ValueError(f"its plan names the unknown source {unknown[0]!r}")
         else:
-            rows = run.identities[ONLY_SOURCE]["num_rows"]
-            if {phase.batching.epoch_rows for phase in phases} != {rows}:
-                raise ValueError("its epochs do not hold its rows")
+            identity = run.identities[ONLY_SOURCE]
+            for phase in phases:
+                length = run.lengths.at(phase.origin.position).length
+                rows = identity.get("num_rows") or identity["num_tokens"] // length
+                if phase.batching.epoch_rows != rows:
+                    raise ValueError("its epochs do not hold its rows")
         return run
 
     def to_json(self) -> dict[str, Any]:
@@ -71,15 +70,26 @@ class Run:
 
     @cached_property
     def _json_without_skips(self) -> dict[str, Any]:
-        return {
+        identities = dict(self.identities)
+        saved = {
             "order_version": ORDER_VERSION,
             "shuffle": self.shuffle.to_json(),
             "seed": self.seed,
-            "sources": dict(self.identities),
+            "sources": identities,
             "plan": self.plan and self.plan.to_json(),
             "paces": [[start, batching.to_json()] for start, batching in self.ramp.items()],
             "legs": self.timeline.to_json(),
         }
+        if self.is_of_tokens and (self.lengths.changes or _only_length(identities) is None):
+            saved |= {"lengths": self.lengths.to_json(), "curriculum": self.curriculum_hash}
+        return saved
+
+    @property
+    def is_of_tokens(self) -> bool:
+        return all("num_tokens" in identity for identity in self.identities.values())
+
+    def length_of(self, step: int) -> int:
+        return self.lengths.at(self.timeline.start_of(step).position).length
 
     def schedule(
         self, sources: Mapping[str, RowSource], step: int, rank: int, world_size: int
@@ -88,18 +98,55 @@ class Run:
 
         The schedule numbers its steps from 0, and knows nothing of skips.
         """
-        phase, end = self.timeline.phase_of(step).from_step(step), self.timeline.end_of_phase(step)
+        phase, first = self.timeline.phase_of(step), self.timeline.start_of(step).position
+        later_periods = self.lengths.periods[self.lengths.number_at(first) + 1 :]
+        stop = later_periods[0].start if later_periods else NEVER
+        sources = sources_at_length(sources, self.lengths.at(first).length)
+        standings = self.standings(sources, first)
         sequence: _C.Order | _C.Mixture
         if self.plan is None:
-            sequence = self.shuffle.order_of(sources[ONLY_SOURCE], self.seed)
+            source, standing = sources[ONLY_SOURCE], standings[ONLY_SOURCE]
+            sequence = self.shuffle.order_of(source, self.seed, standing=standing)
         else:
-            first = self.timeline.start_of(step).position
-            sequence, end_position = self.plan.mixture(
-                sources, self.shuffle, self.seed, first, first + phase.batching.step_rows
+            orders = self.shuffle.orders_of(sources, self.seed, standings)
+            sequence, stop = self.plan.mixture(
+                orders, first, first + phase.batching.step_rows, stop
             )
-            if end_position < NEVER:
-                end = min(end, self.timeline.first_step_past(end_position, earliest=step + 1))
-        return _C.Schedule(sequence, phase.steps, rank, world_size), end
+        end = self.timeline.end_of_phase(step)
+        if stop < NEVER:
+            end = min(end, self.timeline.first_step_past(stop, earliest=step + 1))
+        return _C.Schedule(sequence, phase.from_step(step).steps, rank, world_size), end
+
+    def standings(self, sources: Mapping[str, RowSource], position: int) -> dict[str, Standing]:
+        """How far each source had got when the run took the length that it has at `position`."""
+        standings = dict.fromkeys(sources, Standing())
+        periods = self.lengths.periods[: self.lengths.number_at(position) + 1]
+        drawn = [self.drawn_at(period.start) for period in periods] if periods[1:] else []
+        for name, source in sources.items():
+            if drawn and source.shuffles_documents:
+                rows = (b.get(name, 0) - a.get(name, 0) for a, b in pairwise(drawn))
+                given = zip((period.length for period in periods), rows, strict=False)
+                standings[name] = Standing.after(given, source.stored_tokens)
+        return standings
+
+    def progress(
+        self, sources: Mapping[str, RowSource], position: int
+    ) -> dict[str, dict[str, Any]]:
+        """The rows and tokens that each source has given before `position`, and its epochs."""
+        sources = sources_at_length(sources, self.lengths.at(position).length)
+        drawn, standings, found = self.drawn_at(position), self.standings(sources, position), {}
+        for name, source in sources.items():
+            rows, standing = drawn.get(name, 0), standings[name]
+            # A source that was added later may be too small for one row of an earlier length.
+            size = max(1, len(source))
+            epochs, offset = divmod(standing.rows_passed(source, rows), size)
+            found[name] = {
+                "rows": rows,
+                "tokens": standing.tokens + source.tokens_in(rows - standing.drawn),
+                "epochs": epochs,
+                "percent": 100 * offset / size,
+            }
+        return found
 
     def drawn_at(self, position: int) -> dict[str, int]:
         """How many rows each source has given before `position`. Those with none may be absent."""
@@ -117,55 +164,18 @@ class Run:
         return NEVER if end == NEVER else find_step(0, is_past_end)
 
     @property
-    def recipe(self) -> Recipe | None:
+    def recipe(self) -> RowRecipe | None:
         """The mixture that was last asked for."""
         return self.plan.revisions[-1].recipe if self.plan else None
 
-    def continued_as(self, wanted: "Run", step: int, cursor: Cursor) -> "Run":
-        """This run before `step`, and then the sources, weights and batch sizes of `wanted`.
 
-        If `wanted` asks for what this run last asked for, the later steps stay as they are too.
-        So a state that was saved after a seek back goes on replaying.
-        """
-        run = self
-        if (self.ramp, self.recipe) != (wanted.ramp, wanted.recipe):
-            run = self._changed_from(step, cursor, wanted.ramp, wanted.recipe)
-        return replace(
-            run,
-            identities={**self.identities, **wanted.identities},
-            # Of two equal plans, the wanted one has its caches filled already.
-            plan=wanted.plan if run.plan == wanted.plan else run.plan,
-            skips=Skips([*run.skips, *wanted.skips]),
-        )
+def _only_length(identities: Mapping[str, dict[str, Any]]) -> int | None:
+    """The length that all the sources state, if they do. A state then stores no other.
 
-    def _changed_from(self, step: int, cursor: Cursor, ramp: Ramp, recipe: Recipe | None) -> "Run":
-        plan = self.plan.continued(cursor.position, recipe) if self.plan and recipe else None
-        timeline = self.timeline.continued(step, cursor, ramp)
-        past_skips = [(start, min(stop, step)) for start, stop in self.skips]
-        # A skip is there to avoid certain rows, which may now fall in other steps.
-        coming_skips = [
-            timeline.steps_with_rows_of(self.timeline, max(start, step), stop, earliest=step)
-            for start, stop in self.skips
-            if stop > step
-        ]
-        skips = Skips(past_skips + coming_skips)
-        return replace(self, plan=plan, ramp=ramp, timeline=timeline, skips=skips)
-
-
-class _LazyIdentities(Mapping[str, dict[str, Any]]):
-    """Asks the sources only when a state is saved or loaded, as remote ones need many requests."""
-
-    def __init__(self, sources: Mapping[str, RowSource]) -> None:
-        self._sources = sources
-
-    def __getitem__(self, name: str) -> dict[str, Any]:
-        return self._sources[name].identity()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._sources)
-
-    def __len__(self) -> int:
-        return len(self._sources)
+    Records and series state none, and count as 1 until a Loader gives them its own.
+    """
+    stated = {each.get("length") if "num_tokens" in each else 1 for each in identities.values()}
+    return stated.pop() if len(stated) == 1 else None
 
 
 def _identity_from_json(saved: dict[str, Any]) -> dict[str, Any]:

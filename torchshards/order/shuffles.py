@@ -1,7 +1,8 @@
 """The order of one source's rows: a pure function of the seed, the epoch and the position."""
 
+import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
@@ -11,6 +12,7 @@ import numpy as np
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.common.errors import warn
+from torchshards.order.lengths import Standing
 from torchshards.source import RowSource
 
 ShuffleArgument = bool | Literal["affine", "block"]
@@ -20,6 +22,9 @@ ORDER_VERSION = 1
 # Limits on the block shuffle's window. Saved runs depend on them.
 _DEFAULT_WINDOW_TOKENS = 2**30
 _FEWEST_DEFAULT_BLOCKS, _MOST_DEFAULT_BLOCKS, _MOST_BLOCKS = 8, 1024, 4096
+# Shuffled documents have 2**bits tracks, each of which draws on one lane at a time.
+_FEWEST_DEFAULT_TRACK_BITS, _MOST_TRACK_BITS, _LANE_TOKENS = 3, 10, 2**21
+_AT_THE_START = Standing()
 
 
 class Method(Enum):
@@ -66,8 +71,31 @@ class Shuffle:
     def to_json(self) -> str:
         return self.method.value + (f":{self.window_tokens}" if self.window_tokens else "")
 
-    def order_of(self, source: RowSource, seed: int, source_key: int = 0) -> _C.Order:
+    def orders_of(
+        self, sources: Mapping[str, RowSource], seed: int, standings: Mapping[str, Standing]
+    ) -> dict[str, _C.Order]:
+        """The orders of a mixture's sources. One with no standing is at its start."""
+        return {
+            name: self.order_of(source, seed, _key_of(name), standings.get(name, _AT_THE_START))
+            for name, source in sources.items()
+        }
+
+    def order_of(
+        self, source: RowSource, seed: int, source_key: int = 0, standing: Standing = _AT_THE_START
+    ) -> _C.Order:
         """Sources with different keys are shuffled independently under the same seed."""
+        if source.shuffles_documents:
+            return _C.Order.of_documents(
+                tokens=source.stored_tokens,
+                length=source.length,
+                track_bits=self._track_bits(source),
+                drawn=standing.drawn,
+                epoch=standing.epoch,
+                served=standing.served,
+                repeats_first=self.method is Method.NONE,
+                seed=seed,
+                source=source_key,
+            )
         must_keep_to_window = bool(source.window) and self.method is not Method.NONE
         if self.method is Method.BLOCK or must_keep_to_window:
             return _C.Order(source.blocks, self._window_blocks(source), seed, source_key)
@@ -79,9 +107,21 @@ class Shuffle:
 
     def share_in_use(self, source: RowSource) -> float:
         """How much of the source this shuffle draws on at any one time, from 0 to 1."""
+        if source.shuffles_documents:
+            # A lane has two strips, and may need the piece after either of them too.
+            use, lanes = source.cache_use, 1 << self._track_bits(source)
+            in_pieces = 3 * lanes * use.piece_bytes / use.fetched_bytes if use else 0
+            return min(1, max(in_pieces, lanes * _LANE_TOKENS / source.stored_tokens))
         if self.method is Method.BLOCK:
             return min(1, self._window_blocks(source) / len(source.blocks))
         return 0.0 if self.method is Method.NONE else 1.0
+
+    def _track_bits(self, source: RowSource) -> int:
+        if self.method is not Method.BLOCK:
+            return _MOST_TRACK_BITS
+        window = self.window_tokens or min(source.stored_tokens // 10, _DEFAULT_WINDOW_TOKENS)
+        fewest = 0 if self.window_tokens else _FEWEST_DEFAULT_TRACK_BITS
+        return max(fewest, min(_MOST_TRACK_BITS, (window // _LANE_TOKENS).bit_length() - 1))
 
     def _window_blocks(self, source: RowSource) -> int:
         if source.window:
@@ -91,6 +131,11 @@ class Shuffle:
             return max(1, min(_MOST_BLOCKS, self.window_tokens * blocks // tokens))
         wanted = min(blocks // 10, _DEFAULT_WINDOW_TOKENS * blocks // tokens)
         return max(_FEWEST_DEFAULT_BLOCKS, min(_MOST_DEFAULT_BLOCKS, wanted))
+
+
+def _key_of(name: str) -> int:
+    """It depends only on the name, so adding or reordering sources changes no source's shuffle."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
 
 
 def warn_if_cache_is_too_small(name: str, sources: Iterable[RowSource], shuffle: Shuffle) -> None:

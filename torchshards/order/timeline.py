@@ -136,22 +136,9 @@ class Timeline:
         """The first step from `earliest` on that has a row at `position` or later."""
         return find_step(earliest, lambda step: self.after(step + 1).position > position)
 
-    def steps_with_rows_of(
-        self, other: "Timeline", start: int, stop: int, earliest: int
-    ) -> tuple[int, int]:
-        """The range of steps, from `earliest` on, with any row of the other's [start, stop)."""
-        try:
-            first = other.start_of(start).position
-        except OverflowError:  # The step lies past 2**63 rows, so it is never reached.
-            return NEVER, NEVER
-        try:
-            end = other.after(stop).position
-        except OverflowError:
-            end = NEVER
-        return (
-            self.first_step_past(first, earliest),
-            find_step(earliest, lambda step: self.start_of(step).position >= end),
-        )
+    def first_step_from(self, position: int, earliest: int) -> int:
+        """The first step from `earliest` on before which the run has reached `position`."""
+        return find_step(earliest, lambda step: self.after(step).position >= position)
 
     def continued(self, step: int, cursor: Cursor, ramp: Ramp) -> "Timeline":
         """A timeline that is the same before `step`, and follows `ramp` from `cursor` on."""
@@ -174,8 +161,7 @@ class Timeline:
 
     def _change_at(self, position: int, batching: Batching, earliest: int) -> None:
         """Appends a phase that begins once the run has reached `position`."""
-        earliest = max(earliest, self.phases[-1].first_step)
-        step = find_step(earliest, lambda step: self.after(step).position >= position)
+        step = self.first_step_from(position, max(earliest, self.phases[-1].first_step))
         if step == NEVER:
             return
         origin = self.after(step)

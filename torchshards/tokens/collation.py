@@ -1,5 +1,6 @@
 """How rows of tokens become batches."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -34,6 +35,7 @@ class TokenRows(Protocol):
     def fetch_ahead_bytes(self) -> int: ...
     @property
     def is_trimmed(self) -> bool: ...
+    def at_length(self, length: int) -> "TokenRows": ...
     def check_boundaries(self) -> None: ...
     def with_boundaries(self, *, from_index: bool) -> _C.Rows: ...
 
@@ -48,7 +50,14 @@ class TokenCollation(Collation):
         if self._needs_boundaries:
             for source in sources:
                 source.check_boundaries()
-        self._resident_corpora: Any = None  # uploaded once, and kept when the batch size changes
+        # The corpora are uploaded once. This list holds them for every batch size and length.
+        self._uploaded: list[Any] = []
+
+    def at_length(self, length: int) -> "TokenCollation":
+        other = copy.copy(self)
+        other._sources = [source.at_length(length) for source in self._sources]
+        other._length = length
+        return other
 
     def check_batch_size(self, batch_size: int) -> None:
         if batch_size * self._length >= 2**31 - 1:
@@ -70,7 +79,8 @@ class TokenCollation(Collation):
         changes = f"out= cannot take {field!r}: its size changes from step to step."
         if per == _C.Per.segment and not max_segments:
             raise ValueError(f"{changes} Pass max_segments=.")
-        if per == _C.Per.token and all(source.is_trimmed for source in self._sources):
+        drawn = (source for source in self._sources if source.length == self._length)
+        if per == _C.Per.token and all(source.is_trimmed for source in drawn):
             raise ValueError(f"{changes} Drop trim_to_multiple=.")
         return shapes(batch_size, self._length, max_segments or 0)[int(per)]
 
@@ -85,12 +95,11 @@ class TokenCollation(Collation):
 
         sources = self._native_sources(self._options.resident)
         token_bytes = max(source.token_bytes for source in self._sources)
-        if self._options.resident and self._resident_corpora is None:
+        if self._options.resident and not self._uploaded:
             counts = [source.stored_tokens for source in self._sources]
-            self._resident_corpora = ResidentCorpora(sources, counts, token_bytes, target)
-        expansion = KernelExpansion(
-            kernels, self.fields, batch_size, token_bytes, target, self._resident_corpora
-        )
+            self._uploaded.append(ResidentCorpora(sources, counts, token_bytes, target))
+        resident = self._uploaded[0] if self._uploaded else None
+        expansion = KernelExpansion(kernels, self.fields, batch_size, token_bytes, target, resident)
         return CompactBatches(
             self._request(sources, batch_size, narrow=True),
             expansion.expand,
@@ -105,7 +114,7 @@ class TokenCollation(Collation):
             for source in self._sources
         ]
         largest_ids = [source.largest_id for source in self._sources if self._options.check_ids]
-        return _C.Sources(rows, largest_ids)
+        return _C.Sources(rows, largest_ids, self._length)
 
     def _request(self, sources: _C.Sources, batch_size: int, *, narrow: bool) -> _C.Request:
         fetched = filter(None, (source.fetch_ahead_bytes for source in self._sources))
@@ -121,11 +130,10 @@ class TokenCollation(Collation):
         )
 
 
-def token_row_reader(sources: Sequence[TokenRows]) -> RowReader:
+def token_row_reader(sources: Sequence[TokenRows], length: int) -> RowReader:
     """Each row is an int64 [length] tensor. All the rows of a call are read in one native call."""
     import torch
 
-    fetcher = _C.Fetcher(
-        _C.Sources([source.native for source in sources], [source.largest_id for source in sources])
-    )
-    return lambda numbers, rows: list(torch.from_numpy(fetcher.fetch(numbers, rows)).unbind())
+    largest_ids = [source.largest_id for source in sources]
+    fetcher = _C.Fetcher(_C.Sources([source.native for source in sources], largest_ids, length))
+    return lambda *draws: list(torch.from_numpy(fetcher.fetch(*draws)).unbind())

@@ -5,7 +5,7 @@ It checks arguments and makes tensors. The work is done by its `CorpusView`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -18,7 +18,7 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.reading import AnyPath
 from torchshards.tokens.boundaries import FromSeparator
 from torchshards.tokens.formats.base import Description, Details, TokenFile, dtype_for, with_details
-from torchshards.tokens.row_kinds import Packed, Padded, RowKind, Windows
+from torchshards.tokens.row_kinds import Packed, Padded, RowKind, windows
 from torchshards.tokens.source import token_source
 from torchshards.tokens.subsets import Head, Subset, Train, Validation
 from torchshards.tokens.view import CorpusFront, CorpusView, view_of
@@ -107,12 +107,24 @@ class Corpus(CorpusFront):
         """Every document's length in tokens."""
         return self._view.document_lengths()
 
-    def windows(self, length: int, *, across_files: bool = False) -> Rows:
-        """Consecutive rows of `length` tokens, which run across documents.
+    def windows(
+        self,
+        length: int | Mapping[float, int],
+        *,
+        across_files: bool = False,
+        shuffle_documents: bool = False,
+    ) -> Rows:
+        """Rows of `length` tokens, which run across documents. N tokens give N // length rows.
 
-        A file of N tokens gives N // length rows. With `across_files`, the files count as one.
+        Args:
+            length: with `shuffle_documents`, it may map the run's tokens so far to a length, as in
+                {0: 2048, 9e9: 8192}.
+            across_files: count the files as one, where each would leave its last tokens over.
+            shuffle_documents: have a Loader put the documents of all files in a new order each
+                epoch, and cut new rows from that. A saved run then resumes at any length.
         """
-        return self._rows(length, Windows(across_files=across_files))
+        kind = windows(across_files=across_files, shuffle_documents=shuffle_documents)
+        return self._rows(length, kind)
 
     def padded(
         self,
@@ -177,7 +189,7 @@ class Corpus(CorpusFront):
         seed = arguments.seed(seed)
         return subset_of(self, Train(count, seed)), subset_of(self, Validation(count, seed))
 
-    def _rows(self, length: int, kind: RowKind) -> Rows:
+    def _rows(self, length: int | Mapping[float, int], kind: RowKind) -> Rows:
         source = token_source(self, length, kind)
         from torchshards.tokens.rows import Rows  # It imports torch, which opening does not need.
 

@@ -1,4 +1,4 @@
-"""The kinds of rows that a corpus can give: windows, padded documents and packed documents.
+"""The kinds of rows that a corpus can give: windows, and shuffled, padded and packed documents.
 
 A new kind is a subclass of `RowKind`, listed in `KINDS`. The arguments of its constructor are its
 options, under the names that users give them in Python and in mixture files. Their types in those
@@ -6,7 +6,7 @@ files are listed in loading/mixture_schema.py.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torchshards import _C
@@ -25,10 +25,15 @@ class RowKind(ABC):
     # The options are attributes of the same names. None of these names may change.
     name: ClassVar[str]
     identifying_options: ClassVar[tuple[str, ...]] = ()
-    needs_documents: ClassVar[bool] = True
+    needs_documents: ClassVar[bool] = True  # whether it reads every document's length at the start
+    shuffles_documents: ClassVar[bool] = False  # see RowSource.shuffles_documents
     cache_remark: ClassVar[str] = ""  # see CacheUse.remark
     pad_id: int | None = None  # None leaves the choice to the corpus
     trim_to_multiple: int | None = None
+
+    def corpus_of(self, view: CorpusView) -> _C.Corpus:
+        """What `native_rows` is given."""
+        return view.indexed_and_checked() if self.needs_documents else view.native
 
     @abstractmethod
     def native_rows(self, corpus: _C.Corpus, length: int, pad_id: int) -> _C.Rows: ...
@@ -66,6 +71,39 @@ class Windows(RowKind):
                 f"{view.name}: windows of {length:,} leave {unused:,} tokens "
                 f"({unused / view.num_tokens:.1%}) unused at the ends of files. {way_out}"
             )
+
+
+class ShuffledWindows(RowKind):
+    name = "shuffled_windows"
+    needs_documents = False
+    shuffles_documents = True
+    strip_tokens = 2**20  # Saved runs depend on it. See csrc/order/strips.h.
+
+    def corpus_of(self, view: CorpusView) -> _C.Corpus:
+        view.check_boundaries()
+        return view.with_side_indexes
+
+    def native_rows(self, corpus: _C.Corpus, length: int, pad_id: int) -> _C.Rows:
+        return _C.shuffled_windows(corpus, length, pad_id, self.strip_tokens)
+
+    def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
+        if not rows.size:
+            raise DataError(
+                f"{view.name}: its {view.num_tokens:,} tokens do not fill a window of {length:,}. "
+                "Use a shorter length."
+            )
+        unused = view.num_tokens - rows.num_tokens
+        if unused > _UNUSED_SHARE_TO_WARN_OF * view.num_tokens:
+            warn(
+                f"{view.name}: windows of {length:,} leave {unused:,} tokens "
+                f"({unused / view.num_tokens:.1%}) out of each epoch, though other ones each "
+                "time. Use a shorter length."
+            )
+
+
+def windows(*, across_files: bool = False, shuffle_documents: bool = False) -> RowKind:
+    plain = Windows(across_files=across_files)
+    return ShuffledWindows() if arguments.flag("shuffle_documents", shuffle_documents) else plain
 
 
 class Padded(RowKind):
@@ -124,7 +162,15 @@ class Packed(RowKind):
             raise DataError(f"{view.name}: holds no tokens to pack. Check the data.")
 
 
-KINDS: dict[str, type[RowKind]] = {kind.name: kind for kind in (Windows, Padded, Packed)}
+KINDS: dict[str, type[RowKind]] = {
+    kind.name: kind for kind in (Windows, ShuffledWindows, Padded, Packed)
+}
+# By the name of their method of Corpus, which is also their name in mixture files.
+BY_METHOD: dict[str, Callable[..., RowKind]] = {
+    "windows": windows,
+    "padded": Padded,
+    "packed": Packed,
+}
 
 
 def kind_from_stored(identity: Mapping[str, Any]) -> RowKind:

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torchshards import _C
 from torchshards.common import arguments
 from torchshards.dataset import SourceDataset
 from torchshards.tokens.source import TokenSource
+
+# Shuffled documents need an epoch to have rows at all. A Dataset has a Loader's first, at seed 0.
+_FIRST_EPOCH_KEY = _C.Order(1, _C.Shuffle.none, seed=0).key(0)
 
 
 class Rows(SourceDataset[Any]):
@@ -45,7 +49,7 @@ class Rows(SourceDataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A DataLoader calls this once for a whole batch."""
         rows = [arguments.index("row", index, self._size) for index in indices]
-        return self._read_rows([0] * len(rows), rows)
+        return self._read_rows([0] * len(rows), rows, [_FIRST_EPOCH_KEY] * len(rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self._source,)

@@ -55,6 +55,7 @@ class Shards:
         self._block_bytes = max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, block))
 
         self._fetched: list[FetchedFile] = []
+        self.piece_bytes = 0  # of the largest piece that is fetched
         self._ingredients: list[_Ingredient] = []
         self._side_indexes: list[AnyPath] = []
         self._loads: dict[int, tuple[AnyPath, LoadEnds]] = {}
@@ -162,6 +163,7 @@ class Shards:
     def _file(self, source: Readable, stride: int, scattered: bool) -> _C.File:
         if isinstance(source, Path):
             return _C.File(os.fsencode(source), self._identities[source], scattered)
+        self.piece_bytes = max(self.piece_bytes, min(stride, size_of(source)))
         overlap = max(stride // 32, 4096) if scattered else 0  # so most rows end in one piece
         self._fetched.append(FetchedFile(source, size_of(source), stride, overlap, self.cache))
         return self._fetched[-1].native

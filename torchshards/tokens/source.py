@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,7 @@ class TokenSource(RowSource):
     kind: RowKind
     length: int
     pad_id: int
+    later_lengths: tuple[tuple[int, int], ...] = ()  # each with the run's tokens before it
 
     def __len__(self) -> int:
         return self.native.size
@@ -45,12 +46,24 @@ class TokenSource(RowSource):
 
     @cached_property
     def native(self) -> _C.Rows:
-        corpus = self.view.indexed_and_checked() if self.kind.needs_documents else self.view.native
-        return self.kind.native_rows(corpus, self.length, self.pad_id)
+        return self.kind.native_rows(self.kind.corpus_of(self.view), self.length, self.pad_id)
+
+    @property
+    def shuffles_documents(self) -> bool:
+        return self.kind.shuffles_documents
+
+    @property
+    def lengths(self) -> Mapping[int, int]:
+        return {0: self.length, **dict(self.later_lengths)}
+
+    def at_length(self, length: int) -> TokenSource:
+        if length == self.length or not self.shuffles_documents:
+            return self
+        return replace(self, length=length, later_lengths=())
 
     def tokens_in(self, rows: int) -> int:
         """Padding does not count. This is exact for windows and whole epochs, and else a mean."""
-        return rows * self.native.num_tokens // len(self)
+        return rows * self.native.num_tokens // max(1, len(self))
 
     @property
     def token_bytes(self) -> int:
@@ -78,7 +91,13 @@ class TokenSource(RowSource):
         shards = self.view.shards
         if not shards.fetched_bytes:
             return None
-        return CacheUse(shards, shards.fetched_bytes, shards.cache.limit, self.kind.cache_remark)
+        return CacheUse(
+            shards,
+            shards.fetched_bytes,
+            shards.cache.limit,
+            shards.piece_bytes,
+            self.kind.cache_remark,
+        )
 
     def check_boundaries(self) -> None:
         self.view.check_boundaries()
@@ -88,7 +107,8 @@ class TokenSource(RowSource):
 
         Windows do that by looking for separators, unless there is an index or one is asked for.
         """
-        if not self.kind.needs_documents and (from_index or self.view.shards.has_unread_indexes):
+        knows_documents = self.kind.needs_documents or self.shuffles_documents
+        if not knows_documents and (from_index or self.view.shards.has_unread_indexes):
             return self.kind.native_rows(self.view.indexed, self.length, self.pad_id)
         return self.native
 
@@ -106,7 +126,7 @@ class TokenSource(RowSource):
         return TokenCollation(sources, options)
 
     def row_reader(self, sources: Sequence[TokenSource]) -> RowReader:
-        return token_row_reader(sources)
+        return token_row_reader(sources, self.length)
 
     @cached_property
     def blocks(self) -> _C.Blocks:
@@ -119,10 +139,12 @@ class TokenSource(RowSource):
             "num_tokens": view.num_tokens,
             "fingerprint": view.shards.fingerprint,
         }
-        if kind.needs_documents or view.subsets:
+        if kind.needs_documents or kind.shuffles_documents or view.subsets:
             identity["boundaries"] = view.boundaries.to_stored()
         if view.subsets:
             identity["subsets"] = [subset.to_stored() for subset in view.subsets]
+        if kind.shuffles_documents:
+            return identity | {"kind": kind.name}  # The length is the run's, and may change.
         identity |= {"kind": kind.name, "length": self.length, **kind.stored_options()}
         identity["num_rows"] = len(self)
         # Fingerprints only sample a side index, or the tokens that separators are found in. Any
@@ -132,18 +154,32 @@ class TokenSource(RowSource):
         return identity
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenSource, (self.corpus, self.kind, self.length, self.pad_id)
+        return TokenSource, (self.corpus, self.kind, self.length, self.pad_id, self.later_lengths)
 
 
-def token_source(corpus: CorpusFront, length: int, kind: RowKind) -> TokenSource:
+def token_source(
+    corpus: CorpusFront, length: int | Mapping[float, int], kind: RowKind
+) -> TokenSource:
     """The rows of one kind and length that a corpus gives. Raises if it gives none."""
     view = view_of(corpus)
     pad_id = next(id_ for id_ in (kind.pad_id, view.pad_id, view.eos_id, 0) if id_ is not None)
-    source = TokenSource(
-        corpus,
-        kind,
-        arguments.integer("length", length, 1, MAX_LENGTH),
-        arguments.integer("pad_id", pad_id, -(2**63)),
-    )
-    kind.check(view, source.length, source.native)
+    (_, first), *later = _lengths(length, kind).items()
+    pad_id = arguments.integer("pad_id", pad_id, -(2**63))
+    source = TokenSource(corpus, kind, first, pad_id, tuple(later))
+    longest = source.at_length(max(source.lengths.values()))
+    kind.check(view, longest.length, longest.native)
     return source
+
+
+def _lengths(length: int | Mapping[float, int], kind: RowKind) -> dict[int, int]:
+    given = arguments.by_tokens("length", length) if isinstance(length, Mapping) else {0: length}
+    if 0 not in given:
+        raise ValueError("a schedule of lengths must start at 0 tokens")
+    if len(given) > 1 and not kind.shuffles_documents:
+        raise ValueError(
+            f"{kind.name} rows cannot change their length. For a schedule of lengths, take "
+            "windows with shuffle_documents."
+        )
+    lengths = {at: arguments.integer("length", each, 1, MAX_LENGTH) for at, each in given.items()}
+    arguments.check_rows_apart("length", lengths, lengths[0])
+    return lengths

@@ -132,9 +132,14 @@ class CorpusView:
         if self.subsets:
             return self.native  # It was selected from an indexed corpus.
         self.check_boundaries()
-        if self.shards.has_unread_indexes:
-            return self.native.with_indexes(self.shards.read_indexes()).indexed()
-        return self.native.indexed()
+        return self.with_side_indexes.indexed()
+
+    @cached_property
+    def with_side_indexes(self) -> _C.Corpus:
+        """`native`, with the indexes that opening left unread because they have to be parsed."""
+        if self.subsets or not self.shards.has_unread_indexes:
+            return self.native
+        return self.native.with_indexes(self.shards.read_indexes())
 
     def indexed_and_checked(self) -> _C.Corpus:
         """`indexed`, for callers that read all of the index, and so can afford to check it all."""
