@@ -240,6 +240,7 @@ std::shared_ptr<Rows> random_rows(const Known& known, uint32_t length) {
   if (one_in(2)) shape.trim_to_multiple = wild32(below(9));
   if (one_in(2)) shape.prompt = {wild32(below(9)), wild32(below(20)), wild32(below(3)), one_in(2)};
   const bool flag = one_in(2);
+  if (one_in(4)) return make_shuffled_windows(known.corpus, shape, wild32(1 << below(9)));
   if (one_in(known.corpus->has_index() ? 3 : 1) && !one_in(wild_one_in)) {
     return make_windows(known.corpus, shape, flag);
   }
@@ -262,7 +263,23 @@ Numbers sample(const Order& order) {
   return rows;
 }
 
+// Any kind of rows may be given it, though only shuffled documents look at its tracks.
+Order tracked_order(const Rows& rows) {
+  const uint64_t tokens = wild(rows.corpus().num_tokens());
+  const uint32_t bits = wild32(below(11)), length = wild32(rows.shape().length);
+  std::vector<ServedRows> earlier(below(4));
+  for (ServedRows& served : earlier) {
+    const uint64_t its_length = 1 + below(30);
+    served = {wild32(its_length), wild(below(tokens / its_length / 3))};
+  }
+  const auto epochs = std::make_shared<TrackedEpochs>(
+      TrackedEpochs{wild(0), wild(0), Tracks(tokens, bits, length, earlier),
+                    Tracks(tokens, bits, length), one_in(2)});
+  return {wild(rows.size()), Shuffle::kNone, wild(0), wild(0), nullptr, epochs};
+}
+
 Order random_order(const Rows& rows) {
+  if (one_in(4)) return tracked_order(rows);
   const Order order =
       one_in(3) ? block_order(rows.blocks(kNoPoll))
                 : Order{wild(rows.size()), static_cast<Shuffle>(below(3)), wild(0), wild(0)};
@@ -328,8 +345,8 @@ struct Run {
     const Rows& rows = *spec.sources->rows[draws.sources[number]];
     const Numbers& tokens = corpora[draws.sources[number]].tokens;
     std::vector<RowPart> parts;
-    Reader reader;
-    rows.locate(reader, draws.rows[number], parts);
+    RowFinder finder;
+    rows.locate(finder, draws[number], parts);
     size_t length = 0;
     for (const RowPart& part : parts) {
       for (uint64_t at = part.tokens.start; at < part.tokens.end(); ++at, ++length) {

@@ -46,6 +46,7 @@ std::shared_ptr<Rows> random_rows(uint32_t length, bool indexed) {
   }
   const auto corpus = std::make_shared<Corpus>(shards, Separator{7, between(0, 1) == 1});
   RowShape shape{length, between(0, 9)};
+  if (between(0, 3) == 0) return make_shuffled_windows(corpus, shape, 1 << between(0, 9));
   const uint32_t kind = indexed ? between(0, 2) : 0;
   if (kind == 0) return make_windows(corpus, shape, between(0, 1));
   if (kind == 1) return make_packed(corpus, shape, [] {});
@@ -165,6 +166,7 @@ bool compare_one_batch() {
     draws.sources.push_back(generator() % all.size());
     draws.rows.push_back(generator() % all[draws.sources.back()]->size());
     draws.keys.push_back(generator());
+    draws.tracks.push_back(nullptr);
   }
 
   // The poisons differ, so an element that neither side wrote fails too.

@@ -77,7 +77,7 @@ std::string path_of(const std::string& folder, uint32_t file) {
 }
 
 // Tokens that count upwards through all files. Every tenth file is read with pread().
-std::shared_ptr<Rows> counting_rows(const std::string& folder) {
+std::vector<Shard> counting_shards(const std::string& folder) {
   std::vector<Shard> shards;
   for (uint32_t file = 0; file < kFiles; ++file) {
     std::vector<uint32_t> tokens(kFileTokens);
@@ -89,7 +89,12 @@ std::shared_ptr<Rows> counting_rows(const std::string& folder) {
                                   : make_pread_file(path, identity);
     shards.push_back({opened, {4}, {0}, {kFileTokens}, nullptr});
   }
-  return make_windows(std::make_shared<Corpus>(shards, std::nullopt), {kLength}, false);
+  return shards;
+}
+
+std::shared_ptr<Rows> counting_rows(const std::string& folder) {
+  const auto corpus = std::make_shared<Corpus>(counting_shards(folder), std::nullopt);
+  return make_windows(corpus, {kLength}, false);
 }
 
 void read_and_check(const std::shared_ptr<Rows>& rows, uint64_t seed, int steps) {
@@ -120,6 +125,27 @@ void pipelines_share_a_small_mapping_budget(const std::string& folder) {
   other.join();
 }
 
+// With `most_bytes` too few for all lanes, some are made again for each row.
+void threads_share_the_lanes_of_shuffled_documents(const std::string& folder, size_t most_bytes) {
+  set_mapping_budget(1000);
+  const auto corpus = std::make_shared<Corpus>(counting_shards(folder), Separator{7, false});
+  const auto rows = make_shuffled_windows(corpus, {kLength}, /*strip_tokens=*/100);
+  TokenSpec spec{std::make_shared<Sources>(Sources({rows})), kBatch};
+  spec.lanes = std::make_shared<SharedLanes>(most_bytes);
+  const Order order{rows->size(), Shuffle::kNone, 1};
+  Pipeline pipeline(token_request(spec, {"input_ids"}),
+                    {order, {rows->size(), kBatch, Remainder::kCarryOver, {}}, 0, 1},
+                    std::vector<Staging>(6), 3);
+  for (int epoch = 0; epoch < 2; ++epoch) {
+    std::vector<int> times_served(corpus->num_tokens());
+    for (uint64_t turn = 0; turn < rows->size() / kBatch; ++turn) {
+      const auto* tokens = static_cast<const int64_t*>(pipeline.step(take(pipeline.ring())).data(0));
+      for (uint32_t i = 0; i < kBatch * kLength; ++i) CHECK(++times_served.at(tokens[i]) == 1);
+      pipeline.ring().release();
+    }
+  }
+}
+
 void a_file_cut_while_in_use_is_an_error(const std::string& folder, uint32_t file) {
   set_mapping_budget(1000);
   const auto rows = counting_rows(folder);
@@ -136,6 +162,8 @@ int main(int, char** arguments) {
   an_error_arrives_at_its_own_step_and_stays();
   stopping_wakes_a_consumer_on_another_thread();
   pipelines_share_a_small_mapping_budget(arguments[1]);
+  threads_share_the_lanes_of_shuffled_documents(arguments[1], 1 << 30);
+  threads_share_the_lanes_of_shuffled_documents(arguments[1], 2000);
   a_file_cut_while_in_use_is_an_error(arguments[1], 17);
   a_file_cut_while_in_use_is_an_error(arguments[1], 20);
   std::puts("all passed");

@@ -49,6 +49,7 @@ def samples():
     s.steps = _C.Steps(10, 4, _C.Remainder.carry_over, [0, 0, 0])
     s.schedule = _C.Schedule(s.order, s.steps, 1, 2)
     s.sources = _C.Sources([s.rows, s.packed])
+    s.shuffled = _C.Sources([_C.shuffled_windows(s.corpus, 10, 0, 4), s.packed])
     s.request = _C.token_request(s.sources, FIELDS, 2, True, 0, 0, False, False)
     s.narrow = _C.token_request(s.sources, FIELDS, 2, True, 0, 0, True, False)
     s.fetcher = _C.Fetcher(s.sources)
@@ -66,7 +67,9 @@ def good_calls(s):
     return [
         (_C.Order, 10, _C.Shuffle.affine, 1, 2),
         (_C.Order, s.blocks, 2, 1, 2),
+        (_C.Order.of_documents, 100, 10, 2, 3, 1, [(7, 3)], False, 1, 2),
         (s.order.rows, 1, 2, 3),
+        (s.order.key, 1),
         (_C.Interleave, [3, 1]),
         (s.interleave.counts, 9),
         (s.interleave.longest_within, [4, 4], 99),
@@ -81,7 +84,6 @@ def good_calls(s):
         (s.steps.after, 3),
         (_C.Schedule, s.order, s.steps, 1, 2),
         (_C.Schedule, s.mixture, s.steps, 1, 2),
-        (s.schedule.draw, 3),
         (_C.set_simd_level, _C.simd_level()),
         (_C.identify, b"tokens.bin", 2),
         (_C.hold_open, descriptor),
@@ -104,17 +106,18 @@ def good_calls(s):
         (s.bare.with_indexes, [s.index]),
         (s.corpus.select, [0, 2], [1, 2]),
         (_C.Prompt, 1, 3, 1, True),
-        (s.packed.parts, 9),
+        (_C.shuffled_windows, s.bare, 10, 0, 4),
         (_C.windows, s.corpus, 10, 0, True),
         (_C.padded, s.corpus, 10, 0, False, 0, 4, s.prompt),
         (_C.packed, s.corpus, 10, 0),
-        (_C.Sources, [s.rows, s.packed], [99, 99]),
+        (_C.Sources, [s.rows, s.packed], [99, 99], 10),
+        (s.sources.rows_of_step, s.schedule, 3),
         (s.sources.narrow_bytes, 1, 5, 5),
         (_C.token_request, s.sources, ["input_ids", "cu_seqlens"], 2, True, 30, 0, False, False),
         (_C.Pipeline, s.request, s.schedule, 1, [None, None], conversions_for(s.request)),
         *[(_C.Pipeline, request, s.schedule, 1, slots, []) for request in (s.request, s.narrow)],
         (_C.Fetcher, s.sources),
-        (s.fetcher.fetch, [0, 1], [9, 9]),
+        (s.fetcher.fetch, [0, 1], [9, 9], [5, 5]),
     ]
 
 
@@ -132,6 +135,7 @@ def uses_of(made, s):
                 lambda: made.tokens(0, made.num_tokens),
                 lambda: made.document_at(made.num_tokens // 2),
                 lambda: _C.windows(made, 10, 0, False),
+                lambda: _C.shuffled_windows(made, 10, 0, 4),
                 lambda: _C.packed(made.indexed().select([1], [1]), 10, 0),
                 lambda: _C.padded(made.indexed(), 10, 0, True, 0, 0, s.prompt),
             ]
@@ -145,13 +149,17 @@ def uses_of(made, s):
                 lambda: _C.token_request(made, FIELDS, 2, 1, 0, 0, 0, 0),
             ]
         case _C.Fetcher():
-            return [lambda: made.fetch([0], [0])]
+            return [lambda: made.fetch([0], [0], [5])]
         case _C.Request():
             steps = _C.Steps(2, 2, _C.Remainder.carry_over, [0, 0, 0])
             schedule = _C.Schedule(_C.Order(2, _C.Shuffle.none, 0), steps, 0, 1)
             return [lambda: _C.Pipeline(made, schedule, 0, [None], conversions_for(made))]
         case _C.Order():
-            return [lambda: made.rows(1, 0, 1), lambda: _C.Mixture([made, made], [s.stretch])]
+            return [
+                lambda: made.rows(1, 0, 1),
+                lambda: _C.Mixture([made, made], [s.stretch]),
+                lambda: _C.Schedule(made, s.steps, 0, 1),
+            ]
         case _C.Interleave():
             return [lambda: _C.MixtureInterval(0, 99, made, [0, 1], [0, 5], "")]
         case _C.MixtureInterval():
@@ -161,7 +169,7 @@ def uses_of(made, s):
         case _C.Steps():
             return [lambda: made.after(3), lambda: _C.Schedule(s.mixture, made, 0, 2)]
         case _C.Schedule():
-            return [lambda: made.draw(0), lambda: made.draw(2**61)]
+            return [partial(s.shuffled.rows_of_step, made, step) for step in (0, 2**61)]
         case _C.Pipeline():
             moves = [partial(made.move_to, np.zeros(size, np.uint8)) for size in (16, 1 << 16)]
             taking = [made.release, made.take, *moves, made.take, made.take, made.release]

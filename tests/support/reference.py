@@ -24,9 +24,12 @@ def derive(key, *values):
 
 
 def shuffled_row(size, seed, epoch, position, source=0):
+    return permuted(size, derive(seed & MASK, source, epoch), position)
+
+
+def permuted(size, key, position):
     bits = max(6, (size - 1).bit_length())
     lows, highs = 2 ** (bits // 2), 2 ** (bits - bits // 2)
-    key = derive(seed & MASK, source, epoch)
     while True:
         high, low = divmod(position, lows)
         for turn in range(0, 8, 2):
@@ -157,6 +160,9 @@ def dealt_to(weights, position):
     return middle + dealt_to(weights[middle:], position - left[0])
 
 
+def source_key(name):
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
+
+
 def source_row(name, size, seed, draw):
-    key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
-    return shuffled_row(size, seed, *divmod(draw, size), source=key)
+    return shuffled_row(size, seed, *divmod(draw, size), source=source_key(name))

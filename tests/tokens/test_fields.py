@@ -1,6 +1,7 @@
 """Every field of every kind of rows, on every path, against plain Python."""
 
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ import torchshards as ts
 from torchshards import _C
 from torchshards.loading import feeds
 from torchshards.tokens.formats.base import Description, TokenFile
+from torchshards.tokens.row_kinds import ShuffledWindows
 
 import cuda_simulator
 from support import no_warnings_shown, plain, reference, write_tokens
 from support.devices import ON_THE_KERNEL
 from support.doubles import LateLink, host_kernels, loader_through
+from support.reference_documents import ShuffledDocuments
 
 EOS = 9
 PATHS = [
@@ -157,6 +160,38 @@ def check_one_case(make_loader, kind, draw, folder):
         assert plain(batch) == {name: expected[name] for name in fields}
     everything = reference.batch(expected_rows, range(len(rows)), length, pad_id)
     assert torch.stack(rows.__getitems__(range(len(rows)))).tolist() == everything["input_ids"]
+
+
+@settings(max_examples=15 if cuda_simulator.FOLDER else 60)
+@given(data=st.data())
+def test_shuffled_documents_match_the_reference(make_loader, monkeypatch, data):
+    with tempfile.TemporaryDirectory() as folder, no_warnings_shown():
+        check_shuffled_documents(make_loader, monkeypatch, data.draw, Path(folder))
+
+
+def check_shuffled_documents(make_loader, monkeypatch, draw, folder):
+    corpus, files, _ = draw_corpus(draw, folder)
+    assume(corpus.num_tokens)
+    strip_tokens, masked = draw(st.sampled_from([1, 3, 20, 2**20])), draw(st.booleans())
+    monkeypatch.setattr(ShuffledWindows, "strip_tokens", strip_tokens)
+    source = ShuffledDocuments([d for file in files for d in file], 1, strip_tokens=strip_tokens)
+    fields = draw(
+        st.just(reference.FIELDS) | st.lists(st.sampled_from(reference.FIELDS), min_size=1)
+    )
+    earlier = None
+    for _ in range(3):
+        length = draw(st.integers(1, min(45, corpus.num_tokens)))
+        rows = corpus.windows(length, shuffle_documents=True)
+        size = max(draw(st.integers(1, 9)), len(rows) // 5)
+        loader = make_loader(rows, size, seed=1, epochs=None, fields=fields, mask_boundaries=masked)
+        if earlier:
+            loader.load_state_dict(earlier.state_dict())
+        source.set_length(length)
+        for batch in islice(earlier := loader, draw(st.integers(1, 4))):
+            numbers, drawn = zip(*(source.draw() for _ in range(size)), strict=True)
+            expected = reference.batch(drawn, range(size), length, None, masked)
+            expected["row_ids"] = list(numbers)
+            assert plain(batch) == {name: expected[name] for name in fields}
 
 
 def test_types_and_a_worked_example(make_loader):
