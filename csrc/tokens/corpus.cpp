@@ -3,38 +3,12 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "tokens/scan.h"
 
 namespace torchshards {
 namespace {
 
 constexpr uint64_t kScanTokens = 1 << 20;
-
-// Calls found(index) for each token that equals `id`. It compares 16 bytes at a time, with portable
-// vectors that compile to SSE2 or NEON.
-template <class Token, class Found>
-void for_each_match(const Token* tokens, uint64_t count, uint32_t id, Found&& found) {
-  typedef Token Vector __attribute__((vector_size(16)));
-  constexpr uint64_t kLanes = 16 / sizeof(Token), kBits = 8 * sizeof(Token);
-  const Token wanted = static_cast<Token>(id);
-  if (wanted != id) return;
-  uint64_t start = 0;
-  for (; start + kLanes <= count; start += kLanes) {
-    Vector lanes;
-    std::memcpy(&lanes, tokens + start, sizeof lanes);
-    const auto equal = (lanes == wanted) & 1;
-    uint64_t halves[2];
-    std::memcpy(halves, &equal, sizeof halves);
-    if (__builtin_expect((halves[0] | halves[1]) == 0, true)) continue;
-    for (int half = 0; half < 2; ++half) {
-      for (uint64_t hits = halves[half]; hits; hits &= hits - 1) {
-        found(start + (64 * half + __builtin_ctzll(hits)) / kBits);
-      }
-    }
-  }
-  for (; start < count; ++start) {
-    if (tokens[start] == wanted) found(start);
-  }
-}
 
 }  // namespace
 
@@ -208,29 +182,19 @@ void Corpus::find_document_starts(Reader& reader, Range tokens, const void* copi
       const uint64_t start = part.start + index + !separator_->comes_first;
       if (start > part.start && start < part.end()) found.push_back(start);
     };
-    const uint64_t skipped = part.start - tokens.start;
-    if (copied_width == 2) {
-      for_each_match(static_cast<const uint16_t*>(copied) + skipped, part.count, separator_->id,
-                     on_separator);
-    } else {
-      for_each_match(static_cast<const uint32_t*>(copied) + skipped, part.count, separator_->id,
-                     on_separator);
+    if (!copied) {
+      return for_each_place_of(reader, separator_->id, part, on_separator);
     }
+    const uint64_t skipped = (part.start - tokens.start) * copied_width;
+    for_each_match(static_cast<const uint8_t*>(copied) + skipped, {copied_width}, part.count,
+                   separator_->id, on_separator);
   });
 }
 
 void Corpus::read_document_starts(Reader& reader, Range tokens,
                                   std::vector<uint64_t>& found) const {
-  if (has_index_) return find_document_starts(reader, tokens, nullptr, width_, found);
-  constexpr uint64_t kTokensAtOnce = 4096;  // few enough to stay in the nearest cache
-  uint32_t copied[kTokensAtOnce + 1];
-  advise(reader, tokens);
-  for (uint64_t start = tokens.start; start < tokens.end(); start += kTokensAtOnce) {
-    // One more token, to notice a document that starts exactly where the next round does.
-    const Range scanned{start, std::min(kTokensAtOnce + 1, tokens.end() - start)};
-    copy(reader, scanned, copied, width_);
-    find_document_starts(reader, scanned, copied, width_, found);
-  }
+  if (!has_index_) advise(reader, tokens);
+  find_document_starts(reader, tokens, nullptr, 0, found);
 }
 
 void Corpus::find_indexed_starts(Reader& reader, size_t slice, Range tokens,

@@ -50,6 +50,10 @@ class Corpus {
   template <class Visit>
   void for_each_extent(Range tokens, Visit&& visit) const;
 
+  // Calls found(index within `tokens`), in order, for each token that equals `id`.
+  template <class Found>
+  void for_each_place_of(Reader& reader, uint32_t id, Range tokens, Found&& found) const;
+
   // Says that the index is going to be read near a token, or for some documents.
   void advise_index_at(Reader& reader, uint64_t position) const;
   void advise_index(Reader& reader, Range documents) const;
@@ -63,11 +67,12 @@ class Corpus {
   Corpus select(const std::vector<Range>& kept) const;
 
   // Appends, in order, the positions after the first in `tokens` at which a document starts.
-  // For a shard with no index, it looks for the separator in `copied`, the result of copy().
+  // For a shard with no index, it looks for the separator in `copied`, the result of copy(), or in
+  // the file if that is null.
   // A file's first token always starts a document.
   void find_document_starts(Reader& reader, Range tokens, const void* copied, uint32_t copied_width,
                             std::vector<uint64_t>& found) const;
-  // The same, but it reads the tokens of shards with no index itself.
+  // The same, for tokens that have been neither copied nor advised.
   void read_document_starts(Reader& reader, Range tokens, std::vector<uint64_t>& found) const;
 
   // This corpus with an index for every shard, found by reading the ones that have none.
@@ -120,6 +125,21 @@ template <class Visit>
     shard.for_each_extent(part.start - token_starts_[slice] + slices_[slice].first_token,
                           part.count,
                           [&](uint64_t offset, uint64_t count) { visit(shard, offset, count); });
+  });
+}
+
+template <class Found>
+void Corpus::for_each_place_of(Reader& reader, uint32_t id, Range tokens, Found&& found) const {
+  constexpr uint64_t kTokensAtOnce = 1 << 14;
+  uint16_t places[kTokensAtOnce];
+  uint64_t passed = 0;
+  for_each_extent(tokens, [&](const Shard& shard, uint64_t offset, uint64_t count) {
+    for (uint64_t done = 0; done < count; done += kTokensAtOnce) {
+      const size_t hits = shard.find(reader, offset + done * shard.type().width,
+                                     std::min(kTokensAtOnce, count - done), id, places);
+      for (size_t hit = 0; hit < hits; ++hit) found(passed + done + places[hit]);
+    }
+    passed += count;
   });
 }
 

@@ -20,6 +20,14 @@ class Lane {
 
   size_t bytes() const { return documents_.size() * sizeof(Document) + guide_.size() * 4; }
 
+  // Finding a token takes two look-ups, and the second depends on the first.
+  void prefetch_guide(uint64_t token) const { prefetch(&guide_[token >> kGuideBits]); }
+  void prefetch_documents(uint64_t token) const {
+    const Document* first = &documents_[guide_[token >> kGuideBits]];
+    prefetch(first);
+    prefetch(std::min(first + 7, &documents_.back()));
+  }
+
   // Calls visit(range of the corpus) for each document's part of a range of the lane.
   template <class Visit>
   void for_each_part(Range range, Visit&& visit) const {

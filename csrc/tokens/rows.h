@@ -28,6 +28,13 @@ struct NextToken {
 struct RowFinder {
   Reader reader;
   KeptLanes lanes{std::make_shared<SharedLanes>()};
+  std::vector<std::pair<const Lane*, uint64_t>> row_starts = {};  // see Rows::start_finding()
+
+  void prefetch_row_starts() {
+    for (const auto& [lane, token] : row_starts) lane->prefetch_guide(token);
+    for (const auto& [lane, token] : row_starts) lane->prefetch_documents(token);
+    row_starts.clear();
+  }
 };
 
 // How many of a row's first tokens are its prompt.
@@ -57,6 +64,9 @@ class Rows {
   // A hash of all document lengths, if the rows depend on them. It is part of saved states.
   uint64_t lengths_hash() const { return lengths_hash_; }
 
+  // Call this for all of a step's rows, and then prefetch_row_starts(), to overlap the cache misses
+  // that locate() would have one after another.
+  virtual void start_finding(RowFinder&, const Draw&) const {}
   // Appends the row's non-empty parts.
   virtual NextToken locate(RowFinder& finder, const Draw& draw,
                            std::vector<RowPart>& parts) const = 0;

@@ -1,6 +1,7 @@
 #include "tokens/shard.h"
 
 #include "base/errors.h"
+#include "tokens/scan.h"
 
 namespace torchshards {
 
@@ -61,18 +62,37 @@ void Shard::check_zeros(Reader& reader, uint64_t offset, uint64_t size) const {
   if (has_run) zero_check_->confirm(file(), offset + probed);
 }
 
-void Shard::copy(Reader& reader, uint64_t offset, uint64_t count, void* out,
-                 uint32_t out_width) const {
+template <class Use>
+void Shard::read(Reader& reader, uint64_t offset, uint64_t count, Use&& use) const {
   const uint64_t size = count * type().width;
-  bool are_ids = true, has_zero = false;
+  bool has_zero = false;
   reader.read(file(), offset, size, [&](const uint8_t* from) {
-    CachePrefetcher none;
-    are_ids = with_simd([&] { return copy_tokens(from, type(), count, out, out_width, none); });
+    use(from);
     has_zero = zero_check_ && ZeroCheck::any_probe(size, type_.width, [&](uint64_t probe) {
                  return from[probe] == 0 && from[probe + 1] == 0;
                });
   });
   if (has_zero && !zero_check_->is_trusted()) check_zeros(reader, offset, size);
+}
+
+size_t Shard::find(Reader& reader, uint64_t offset, uint64_t count, uint32_t id,
+                   uint16_t* places) const {
+  size_t hits = 0;
+  read(reader, offset, count, [&](const uint8_t* from) {
+    uint16_t* next = places;
+    for_each_match(from, type(), count, id, [&](uint64_t i) { *next++ = static_cast<uint16_t>(i); });
+    hits = next - places;
+  });
+  return hits;
+}
+
+void Shard::copy(Reader& reader, uint64_t offset, uint64_t count, void* out,
+                 uint32_t out_width) const {
+  bool are_ids = true;
+  read(reader, offset, count, [&](const uint8_t* from) {
+    CachePrefetcher none;
+    are_ids = with_simd([&] { return copy_tokens(from, type(), count, out, out_width, none); });
+  });
   if (!are_ids) {
     throw DataError(name() + ": the " + std::to_string(count) + " values from byte " +
                     std::to_string(offset) +

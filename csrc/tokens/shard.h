@@ -67,6 +67,10 @@ class Shard {
   // Copies an extent of `count` tokens from byte `offset`, making each `out_width` bytes wide.
   void copy(Reader& reader, uint64_t offset, uint64_t count, void* out, uint32_t out_width) const;
 
+  // Writes the index of each token of an extent that equals `id`, and gives how many there are.
+  // The extent has at most 65,536 tokens, and `places` has room for all of them.
+  size_t find(Reader& reader, uint64_t offset, uint64_t count, uint32_t id, uint16_t* places) const;
+
   // The number of the shuffle block that holds a token, and the first token after that block.
   std::pair<uint64_t, uint64_t> block_of(uint64_t position) const;
 
@@ -84,6 +88,9 @@ class Shard {
     SortedNumbers offsets, starts;
   };
 
+  // Calls use(bytes) for an extent, and throws if damage has zeroed any of it.
+  template <class Use>
+  void read(Reader& reader, uint64_t offset, uint64_t count, Use&& use) const;
   void check_zeros(Reader& reader, uint64_t offset, uint64_t size) const;
 
   std::shared_ptr<const File> file_;

@@ -18,6 +18,15 @@ class ShuffledWindows final : public Rows {
     max_parts_ = shape.length;
   }
 
+  void start_finding(RowFinder& finder, const Draw& draw) const override {
+    for_each_lane(draw, [&](const LaneId& id, uint32_t slot, Range range) {
+      if (const Lane* kept = finder.lanes.find(id, slot)) {
+        prefetch(kept);
+        finder.row_starts.emplace_back(kept, range.start);
+      }
+    });
+  }
+
   NextToken locate(RowFinder& finder, const Draw& draw,
                    std::vector<RowPart>& parts) const override {
     for_each_lane(draw, [&](const LaneId& id, uint32_t slot, Range range) {

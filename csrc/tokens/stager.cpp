@@ -203,10 +203,16 @@ int32_t Stager::locate(const Draws& draws) {
   located_.clear();
   uint64_t longest = 1;
   rows_are_full_ = draws.rows.size() == spec_.batch_size;
+  finder_.row_starts.clear();
   for (size_t number = 0; number < draws.rows.size(); ++number) {
     const Rows& rows = *sources.rows.at(draws.sources[number]);
     if (draws.rows[number] >= rows.size()) throw std::out_of_range("row number out of range");
     require(rows.shape().length == sources.length, "rows must be of one length");
+    if (draws[number].tracks) rows.start_finding(finder_, draws[number]);
+  }
+  finder_.prefetch_row_starts();
+  for (size_t number = 0; number < draws.rows.size(); ++number) {
+    const Rows& rows = *sources.rows[draws.sources[number]];
     const size_t first = parts_.size();
     const NextToken next = rows.locate(finder_, draws[number], parts_);
     uint64_t length = 0;
