@@ -1,6 +1,7 @@
 """Long runs that exit with an error if a row is lost or repeated, or if a resource leaks.
 
 python benchmarks/soak.py kills      # SIGKILL and resume, with every row accounted for
+python benchmarks/soak.py lengths    # the same at other lengths, with every token accounted for
 python benchmarks/soak.py steps      # one loader, ten million steps
 python benchmarks/soak.py loaders    # thousands of corpora and loaders, opened and dropped
 """
@@ -17,7 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
@@ -30,8 +31,9 @@ from numpy.typing import NDArray
 import torchshards as ts
 from torchshards import Loader, Mix
 
-LENGTH, PAD, IGNORED = 16, 0, -100
+LENGTH, PAD, EOS, IGNORED = 16, 0, 0, -100
 KINDS = ("windows", "padded", "packed")
+SHUFFLED_KINDS = ("indexed", "bare", "small")
 FIELDS = ("source_ids", "row_ids", "input_ids", "targets")
 # Three sources are two levels of half a row each, and that at both ends of a stretch.
 DRIFT = 2
@@ -85,7 +87,8 @@ class Source:
             for first in range(start, end, LENGTH) if self.kind == "packed" else [start]:
                 self.pieces[first] = min(LENGTH, end - first)
 
-    def account(self, row_id: int, ids: list[int], targets: list[int]) -> None:
+    def account(self, row_id: int, row: NDArray[np.int64], row_targets: NDArray[np.int64]) -> None:
+        ids, targets = row.tolist(), row_targets.tolist()
         name, firsts, true_ids = f"{self.kind} row {row_id}", [], []
         while len(true_ids) < LENGTH and (first := ids[len(true_ids)]) in self.pieces:
             firsts.append(first)
@@ -111,6 +114,50 @@ def write_sources(folder: Path, documents: Sequence[int], seed: int) -> list[Sou
     return [Source(folder, kind, count, seed) for kind, count in zip(KINDS, documents, strict=True)]
 
 
+class ShuffledSource:
+    """Writes ids that all differ, and accounts for each token. Rows may be of any length.
+
+    An epoch ends when it has too few tokens left for a row.
+    """
+
+    def __init__(self, folder: Path, kind: str, tokens: int, seed: int) -> None:
+        self.kind, self.epochs, self.rows, self.tokens, self.left_out = kind, 0, 0, 0, 0
+        ends = np.cumsum(np.random.default_rng([seed, tokens]).integers(2, 600, tokens // 300))
+        self.ids = np.arange(1, ends[-1] + 1, dtype=np.uint32)
+        self.ids[ends - 1] = EOS
+        if kind == "indexed":
+            ts.prepare(iter(np.split(self.ids, ends[:-1])), folder / kind, None, dtype="uint32")
+        else:
+            (folder / kind).mkdir()
+            for number, part in enumerate(np.array_split(self.ids, 3)):
+                part.tofile(folder / kind / f"{number}.bin")
+        self.stored_counts = np.bincount(self.ids)
+        self.counts_left, self.left = self.stored_counts.copy(), len(self.ids)
+
+    def account(self, row_id: int, ids: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
+        name = f"{self.kind} row {row_id}"
+        self._end_epoch_if_short_of(len(ids))
+        np.subtract.at(self.counts_left, ids, 1)
+        require(self.counts_left[ids].min() >= 0, f"{name} came again, with {self.left} to come")
+        require(np.array_equal(targets[:-1], ids[1:]), f"{name} has wrong targets")
+        self.rows, self.tokens, self.left = (
+            self.rows + 1,
+            self.tokens + len(ids),
+            self.left - len(ids),
+        )
+        self._end_epoch_if_short_of(len(ids))
+
+    def _end_epoch_if_short_of(self, length: int) -> None:
+        if self.left < length:
+            self.epochs, self.left_out = self.epochs + 1, max(self.left_out, self.left)
+            self.counts_left, self.left = self.stored_counts.copy(), len(self.ids)
+
+
+def open_shuffled_mix(folder: Path, weights: Sequence[int], length: int) -> Mix:
+    corpora = {kind: ts.open(folder / kind, dtype="uint32", eos_id=EOS) for kind in SHUFFLED_KINDS}
+    return Mix({k: c.windows(length, shuffle_documents=True) for k, c in corpora.items()}, weights)
+
+
 def open_mix(folder: Path, weights: Sequence[int]) -> Mix:
     rows = {
         "windows": ts.open(folder / "windows", dtype="uint32", eos_id=2).windows(LENGTH),
@@ -134,6 +181,11 @@ class Job:
     checkpoint_every: int
     steps: int | None = None
     late: bool = False
+    shuffled_length: int | None = None  # None for the fixed kinds of rows
+
+    @property
+    def length(self) -> int:
+        return self.shuffled_length or LENGTH
 
     def log(self, rank: int) -> Path:
         return self.folder / f"rank-{rank}.log"
@@ -149,7 +201,10 @@ class Job:
     def train(self, rank: int, barrier: Barrier) -> None:
         parent = os.getppid()
         place = {"rank": rank, "world_size": self.world_size, "threads": self.threads}
-        mix = open_mix(self.folder, self.weights)
+        if self.shuffled_length:
+            mix = open_shuffled_mix(self.folder, self.weights, self.shuffled_length)
+        else:
+            mix = open_mix(self.folder, self.weights)
         loader = Loader(mix, self.batch_size, epochs=None, fields=FIELDS, **place, **self.options)
         if checkpoint := self.checkpoint():
             loader.load_state_dict(checkpoint["state"])
@@ -194,7 +249,7 @@ class Job:
 
     def committed_rows(self) -> NDArray[np.int64]:
         """In the order of the run: by step, then by rank."""
-        shape = (self.committed_steps(), self.batch_size, 2 + 2 * LENGTH)
+        shape = (self.committed_steps(), self.batch_size, 2 + 2 * self.length)
         if not shape[0]:
             return np.empty((0, shape[2]), np.int64)
         logs = [np.fromfile(self.log(r), np.int64, np.prod(shape)) for r in range(self.world_size)]
@@ -208,17 +263,27 @@ def wait_until(what: str, condition: Callable[[], object]) -> None:
         time.sleep(0.002)
 
 
-def account(job: Job, sources: Sequence[Source]) -> float:
+def account(job: Job, sources: Sequence[Source | ShuffledSource]) -> float:
     """Gives how far any source got from its share, in rows."""
     rows = job.committed_rows()
     require(np.isin(rows[:, 0], np.flatnonzero(job.weights)).all(), "a source with no weight")
-    for source, row_id, *tokens in rows.tolist():
-        sources[source].account(row_id, tokens[:LENGTH], tokens[LENGTH:])
+    for row in rows:
+        sources[row[0]].account(int(row[1]), *row[2:].reshape(2, job.length))
     counts = np.cumsum(rows[:, :1] == np.arange(len(sources)), axis=0)
     shares = np.outer(np.arange(1, len(rows) + 1), job.weights) / sum(job.weights)
     drift = float(np.abs(counts - shares).max(initial=0))
     require(drift <= DRIFT, f"a source was {drift:.1f} rows off its share of {job.weights}")
     return drift
+
+
+def random_job(
+    folder: Path, number: int, options: dict[str, Any], dice: random.Random, weights: Sequence[int]
+) -> Job:
+    """It keeps the weights of the job before it three times in ten."""
+    if dice.random() < 0.7:
+        weights = dice.sample([dice.randint(1, 9), dice.randint(0, 9), dice.randint(0, 99)], 3)
+    shape = dice.randint(1, 4), dice.randint(1, 24), dice.randint(0, 3)
+    return Job(folder, number, options, *shape, weights, checkpoint_every=dice.randint(1, 12))
 
 
 def kill_and_resume(folder: Path, shuffle: bool | str, arguments: argparse.Namespace) -> None:
@@ -228,12 +293,9 @@ def kill_and_resume(folder: Path, shuffle: bool | str, arguments: argparse.Names
     options = {"shuffle": shuffle, "shuffle_window": window, "seed": arguments.seed}
     drift, killed, steps, fruitless, weights = 0.0, 0, 0, 0, [1, 1, 1]
     for number in range(arguments.kills):
-        if dice.random() < 0.7:
-            weights = dice.sample([dice.randint(1, 9), dice.randint(0, 9), dice.randint(0, 99)], 3)
-        shape = dice.randint(1, 4), dice.randint(1, 24), dice.randint(0, 3)
-        job = Job(folder, number, options, *shape, weights, checkpoint_every=dice.randint(1, 12))
+        job = random_job(folder, number, options, dice, weights)
         job.run(dice)
-        drift = max(drift, account(job, sources))
+        drift, weights = max(drift, account(job, sources)), job.weights
         killed += job.world_size
         steps += job.committed_steps()
         fruitless += not job.committed_steps()
@@ -257,6 +319,36 @@ def kills(folder: Path, arguments: argparse.Namespace) -> None:
     for shuffle in (True, "block"):
         (folder / str(shuffle)).mkdir()
         kill_and_resume(folder / str(shuffle), shuffle, arguments)
+
+
+def lengths(folder: Path, arguments: argparse.Namespace) -> None:
+    dice, options, weights = random.Random(arguments.seed), {"seed": arguments.seed}, [1, 1, 1]
+    sizes = [arguments.tokens, arguments.tokens * 9 // 10, max(100_000, arguments.tokens // 50)]
+    sources = [
+        ShuffledSource(folder, kind, size, arguments.seed)
+        for kind, size in zip(SHUFFLED_KINDS, sizes, strict=True)
+    ]
+    used = set()
+    for number in range(arguments.lengths):
+        job = random_job(folder, number, options, dice, weights)
+        job = replace(job, shuffled_length=dice.randint(1, dice.choice([30, 900])))
+        job.run(dice)
+        account(job, sources)
+        weights = job.weights
+        used |= {job.length} if job.committed_steps() else set()
+
+    # A lost token shows only when its epoch ends, so every source is read past that.
+    epochs, last = [source.epochs for source in sources], sum(sizes) // (16 * 900) + 9
+    job = Job(folder, arguments.lengths, options, 2, 8, 1, sizes, last, last, arguments.late, 900)
+    job.run(dice)
+    account(job, sources)
+    require(all(s.epochs > n for s, n in zip(sources, epochs, strict=True)), "an epoch never ended")
+    print(f"{arguments.lengths} kills, and steps at {len(used)} different lengths")
+    for source in sources:
+        print(
+            f"  {source.kind}: {source.tokens:,} tokens, {source.epochs} whole epochs, which left "
+            f"out at most {source.left_out} of {len(source.ids):,}"
+        )
 
 
 class Usage(NamedTuple):
@@ -358,9 +450,11 @@ def main() -> None:
         command.set_defaults(run=run)
         return command
 
-    command = add(kills, 200)  # for each shuffle
-    command.add_argument("--documents", type=int, default=70_000, help="over one packing group")
-    command.add_argument("--late", action="store_true", help="resume one step late, once, to fail")
+    of_rows, of_tokens = add(kills, 200), add(lengths, 200)  # kills are for each shuffle
+    of_rows.add_argument("--documents", type=int, default=70_000, help="over one packing group")
+    of_tokens.add_argument("--tokens", type=int, default=20_000_000, help="enough for many lanes")
+    for command in (of_rows, of_tokens):
+        command.add_argument("--late", action="store_true", help="resume a step late, to fail")
     add(steps, 10**7)
     add(loaders, 5000)
     arguments = parser.parse_args()

@@ -80,7 +80,8 @@ size_t Shard::find(Reader& reader, uint64_t offset, uint64_t count, uint32_t id,
   size_t hits = 0;
   read(reader, offset, count, [&](const uint8_t* from) {
     uint16_t* next = places;
-    for_each_match(from, type(), count, id, [&](uint64_t i) { *next++ = static_cast<uint16_t>(i); });
+    for_each_match(from, type(), count, id,
+                   [&](uint64_t i) { *next++ = static_cast<uint16_t>(i); });
     hits = next - places;
   });
   return hits;

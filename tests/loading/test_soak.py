@@ -29,8 +29,17 @@ def test_killed_ranks_lose_and_repeat_no_row():
     assert re.findall(r"shuffle=(\w+): 50 kills", result.stdout) == ["True", "block"]
 
 
-def test_resuming_one_step_late_is_caught():
-    result = soak("kills --kills 2 --documents 2000 --late")
+def test_killed_ranks_that_change_length_lose_and_repeat_no_token():
+    result = soak("lengths --lengths 30 --tokens 400000")
+    assert result.returncode == 0, result.stderr
+    assert int(re.match(r"30 kills, and steps at (\d+) different", result.stdout)[1]) > 10
+
+
+@pytest.mark.parametrize(
+    "command", ["kills --kills 2 --documents 2000", "lengths --lengths 2 --tokens 400000"]
+)
+def test_resuming_one_step_late_is_caught(command):
+    result = soak(f"{command} --late")
     assert result.returncode == 1
     assert re.match(r"failed: \w+ row \d+ came again", result.stderr), result.stderr
 

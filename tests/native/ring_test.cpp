@@ -139,7 +139,8 @@ void threads_share_the_lanes_of_shuffled_documents(const std::string& folder, si
   for (int epoch = 0; epoch < 2; ++epoch) {
     std::vector<int> times_served(corpus->num_tokens());
     for (uint64_t turn = 0; turn < rows->size() / kBatch; ++turn) {
-      const auto* tokens = static_cast<const int64_t*>(pipeline.step(take(pipeline.ring())).data(0));
+      const auto* tokens =
+          static_cast<const int64_t*>(pipeline.step(take(pipeline.ring())).data(0));
       for (uint32_t i = 0; i < kBatch * kLength; ++i) CHECK(++times_served.at(tokens[i]) == 1);
       pipeline.ring().release();
     }

@@ -148,10 +148,11 @@ def test_a_length_begins_after_the_step_that_reaches_its_tokens():
 
 
 def test_a_schedule_gives_what_resuming_at_the_same_steps_gives():
-    expected = take(first := loader(mix(4), 3), 5)
-    expected += take(second := loader(mix(9), 3, first), 4)
-    expected += take(loader(mix(2), 3, second), 300)
-    scheduled = loader(mix({0: 4, 60: 9, 168: 2}), 3)
+    weights = [5, 2, 1]
+    expected = take(first := loader(mix(4, weights), 3), 5)
+    expected += take(second := loader(mix(9, weights), 3, first), 4)
+    expected += take(loader(mix(2, weights), 3, second), 300)
+    scheduled = loader(mix({0: 4, 60: 9, 168: 2}, weights), 3)
     found = take(scheduled, 7)
     assert found + take(pickle.loads(pickle.dumps(scheduled)), 302) == expected
 
@@ -289,6 +290,6 @@ def test_show_finds_the_rows_of_a_saved_run_in_their_files(mixture_file, capsys)
         rows = printed(capsys, "show", path, "--state", state, "--step", step)["rows"]
         assert [row["ids"] for row in rows] == history[step]["input_ids"]
         for row in rows:
-            spans = [(piece["offset"], piece["length"]) for piece in row["pieces"]]
+            spans = [(piece["first_token"], piece["num_tokens"]) for piece in row["pieces"]]
             stored = corpus.tokens().tolist()
             assert [t for start, count in spans for t in stored[start:][:count]] == row["ids"]

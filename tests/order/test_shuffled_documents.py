@@ -14,7 +14,7 @@ import torchshards as ts
 from torchshards.tokens.row_kinds import ShuffledWindows
 
 from support import DATA, documents_of, no_warnings_shown, plain, reference, write_tokens
-from support.foreign import FIXTURES, HINTS, READABLE
+from support.foreign import FIXTURES, HINTS, READABLE, expected_of
 from support.reference_documents import ShuffledDocuments, epoch_of
 
 EOS = 0
@@ -56,7 +56,9 @@ def test_each_epoch_has_every_token_once_with_other_neighbours_and_other_cuts(tm
 
 def test_an_index_and_eos_id_give_the_same_rows(tmp_path):
     found = [
-        epochs_of(numbered(tmp_path, 9_000_000, indexed=i)[0].windows(999, shuffle_documents=True), 1)
+        epochs_of(
+            numbered(tmp_path, 9_000_000, indexed=i)[0].windows(999, shuffle_documents=True), 1
+        )
         for i in (False, True)
     ]
     assert np.array_equal(*found)
@@ -74,18 +76,22 @@ def test_regions_of_several_blocks_match_the_reference(monkeypatch, tokens):
 
 def test_the_order_is_frozen(tmp_path):
     frozen = json.loads((DATA / "frozen/shuffled-documents-v1.json").read_text())
-    assert frozen_order(tmp_path) == frozen
+    loader = frozen_run(tmp_path)
+    assert hashes_of(loader, 30) == frozen["steps"]
+    loader.load_state_dict(frozen["state_after_10_steps"])
+    assert hashes_of(loader, 20) == frozen["steps"][10:]
 
 
-def frozen_order(tmp_path):
-    """Hashes of the rows of a run over strips of the real size, and the state that it ends with."""
+def frozen_run(tmp_path):
     ids = np.arange(20_000_000, dtype=np.uint32)
     ids[ids * 7 % 1009 == 0] = EOS
     corpus = ts.open(write_tokens(tmp_path / "a.uint32.bin", ids, "uint32"), eos_id=EOS)
     mix = ts.Mix({"a": corpus.windows({0: 2048, 3e7: 1000}, shuffle_documents=True)})
-    loader = ts.Loader(mix, 1000, seed=7, epochs=None, fields=["input_ids"])
-    hashes = [hashlib.sha256(b["input_ids"].numpy()).hexdigest()[:16] for b in islice(loader, 30)]
-    return {"steps": hashes, "state": loader.state_dict()}
+    return ts.Loader(mix, 1000, seed=7, epochs=None, fields=["input_ids"])
+
+
+def hashes_of(loader, steps):
+    return [hashlib.sha256(b["input_ids"].numpy()).hexdigest()[:16] for b in islice(loader, steps)]
 
 
 def test_a_step_draws_evenly_on_a_corpus_that_is_sorted_by_kind(tmp_path, monkeypatch):
@@ -101,10 +107,9 @@ def test_a_step_draws_evenly_on_a_corpus_that_is_sorted_by_kind(tmp_path, monkey
 def test_every_format_matches_the_reference(name, monkeypatch):
     monkeypatch.setattr(ShuffledWindows, "strip_tokens", 16)
     with no_warnings_shown():
-        corpus = ts.open(FIXTURES / name, **HINTS.get(name, {}))
-        if corpus.num_documents is None and corpus.eos_id is None:
-            separator = int(np.bincount(corpus.tokens()).argmax())
-            corpus = ts.open(FIXTURES / name, **HINTS.get(name, {}), eos_id=separator)
+        expected = expected_of(name)
+        options = {"eos_id": expected["eos_id"], **HINTS.get(name, {})}
+        corpus = ts.open(FIXTURES / name / expected["open"], **options)
         rows = corpus.windows(7, shuffle_documents=True)
     source = ShuffledDocuments(documents_of(corpus), 0, strip_tokens=16)
     source.set_length(7)
@@ -143,7 +148,8 @@ def test_ten_trillion_tokens_need_no_index(tmp_path):
     for number in range(10):
         with (tmp_path / f"{number}.bin").open("wb") as file:
             file.truncate(2 * 10**12)
-    rows = ts.open(tmp_path, eos_id=1).windows(2048, shuffle_documents=True)
+    with no_warnings_shown():
+        rows = ts.open(tmp_path, eos_id=1).windows(2048, shuffle_documents=True)
     loader = ts.Loader(rows, 2, threads=0, fields=["lengths", "row_ids"])
     loader.seek(10**9)
     assert len(rows) == 10**13 // 2048

@@ -94,6 +94,29 @@ def test_formats_read_from_s3(name, s3):
     assert corpus.fingerprint == ts.open(FIXTURES / name / opened, **hints).fingerprint
 
 
+@pytest.mark.parametrize("use_index", [True, False])
+@pytest.mark.parametrize("shuffle", [True, "block"])
+def test_shuffled_documents_are_the_same_as_on_disk(http, shuffle, use_index):
+    lengths = np.random.default_rng(0).integers(1, 3000, 7000)
+    ids = np.arange(1, lengths.sum() + 1, dtype=np.int32)
+    ids[np.cumsum(lengths) - 1] = 0
+    write_megatron(http.root / "a", ids, lengths)
+    loaders = [
+        ts.Loader(
+            ts.open(path, eos_id=0, use_index=use_index).windows(
+                {0: 512, 1e6: 4096}, shuffle_documents=True
+            ),
+            64,
+            shuffle=shuffle,
+            fields=["input_ids", "targets", "position_ids"],
+        )
+        for path in (http.root / "a.bin", f"{http.url}/a.bin")
+    ]
+    for local, remote in zip(*loaders, strict=True):
+        assert all(torch.equal(local[field], remote[field]) for field in local)
+    assert loaders[1].progress()["tokens"] > 0.97 * len(ids)
+
+
 def test_any_other_fsspec_protocol_will_do(tmp_path):
     import fsspec
 
