@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-STEP_ROWS, SHARE = 1024, 0.1
+STEP_ROWS, SHARE, PIECE_TOKENS = 1024, 0.1, 2**22
 Numbers = NDArray[np.int64]
 
 
@@ -18,23 +18,26 @@ Numbers = NDArray[np.int64]
 class Design:
     strip_bits: int
     strips_in_lane: int
-    cursors: int
+    tracks: int
     alternating: bool = False  # whether a lane's documents come from its strips by turns
-    groups: int | None = None  # None permutes the strips of the whole corpus at once
+    groups: int | None = None  # of regions that share lanes; None permutes all strips at once
+    block: int = 1  # how many consecutive strips of a region stay together
 
     def lanes(self, tokens: int, random: np.random.Generator) -> Numbers:
         """The numbers of each lane's strips."""
         count = (tokens >> self.strip_bits) // self.strips_in_lane
         if self.groups is None:
             return random.permutation(count * self.strips_in_lane).reshape(count, -1)
-        in_region = -(-count // self.groups)
-        regions = np.arange(count // in_region * self.strips_in_lane * in_region)
-        regions = random.permutation(random.permuted(regions.reshape(-1, in_region), axis=1))
-        grouped = regions.reshape(-1, self.strips_in_lane, in_region)
+        blocks = -(-count // (self.groups * self.block))
+        in_block = -(-count // (self.groups * blocks))
+        regions = count // (blocks * in_block) * self.strips_in_lane
+        strips = np.arange(regions * blocks * in_block).reshape(regions, blocks, in_block)
+        shuffled = np.array([random.permutation(region) for region in random.permutation(strips)])
+        grouped = shuffled.reshape(-1, self.strips_in_lane, blocks * in_block)
         return grouped.transpose(0, 2, 1).reshape(-1, self.strips_in_lane)
 
 
-IN_USE = Design(20, 2, 1024, alternating=True, groups=255)
+IN_USE = Design(20, 2, 1024, alternating=True, groups=63, block=31)
 DESIGNS = [
     Design(18, 4, 1024),
     Design(19, 2, 1024),
@@ -44,6 +47,7 @@ DESIGNS = [
     Design(20, 2, 1024),
     Design(20, 4, 1024),
     Design(20, 2, 1024, alternating=True),
+    Design(20, 2, 1024, alternating=True, groups=63),
     IN_USE,
 ]
 
@@ -95,7 +99,7 @@ def cuts_over_windows(design: Design, length: int) -> float:
 def share_errors(design: Design) -> tuple[float, float]:
     """Over a true shuffle's error in one step: that of a step, and that which lasts for a lane.
 
-    The corpus has 10^11 tokens, sorted by kind. Documents are longer than a cursor reads in one
+    The corpus has 10^11 tokens, sorted by kind. Documents are longer than a track reads in one
     step, which is the worst case.
     """
     random, in_step, lasting = np.random.default_rng(0), [], []
@@ -103,7 +107,7 @@ def share_errors(design: Design) -> tuple[float, float]:
         lanes = design.lanes(10**11, random)
         is_of_kind = (lanes / lanes.size + random.random()) % 1 < SHARE
         for start in random.random(50):
-            places = (np.arange(design.cursors) / design.cursors + start) % 1
+            places = (np.arange(design.tracks) / design.tracks + start) % 1
             live = is_of_kind[(places * len(lanes)).astype(int)]
             lasting.append(live.mean() - SHARE)
             in_step.append(random.permuted(live, axis=1)[:, 0].mean() - SHARE)
@@ -111,15 +115,27 @@ def share_errors(design: Design) -> tuple[float, float]:
     return tuple(float(np.sqrt(np.mean(np.square(e))) / true) for e in (in_step, lasting))
 
 
+def fetched_over_used(design: Design) -> float:
+    """If 8 MiB pieces of uint16 are fetched whole, and kept only while a strip is in them."""
+    random = np.random.default_rng(0)
+    lanes = design.lanes(10**11, random)
+    starts = (lanes << design.strip_bits) + random.integers(PIECE_TOKENS)
+    first, last = starts // PIECE_TOKENS, (starts + (1 << design.strip_bits) - 1) // PIECE_TOKENS
+    is_kept = (first[1:] >= first[:-1]) & (first[1:] <= last[:-1])
+    pieces = (last - first + 1).sum() - is_kept.sum()
+    return float(pieces * PIECE_TOKENS / (lanes.size << design.strip_bits))
+
+
 def main() -> None:
     means = (700, 20_000, 200_000)
-    columns = ["strip", "in lane", "cursors", "by turns", "groups", "live G", "cuts 4k", "128k"]
-    columns += ["step", "lasting", *(f"kept {mean}" for mean in means)]
+    columns = ["strip", "in lane", "tracks", "by turns", "groups", "block", "live G", "fetched"]
+    columns += ["cuts 4k", "128k", "step", "lasting", *(f"kept {mean}" for mean in means)]
     print("".join(f"{column:>12}" for column in columns))
     for design in DESIGNS:
-        live = design.cursors * design.strips_in_lane << design.strip_bits
-        cells = [f"2^{design.strip_bits}", design.strips_in_lane, design.cursors]
-        cells += [str(design.alternating), str(design.groups), f"{live / 1e9:.1f}"]
+        live = design.tracks * design.strips_in_lane << design.strip_bits
+        cells = [f"2^{design.strip_bits}", design.strips_in_lane, design.tracks]
+        cells += [str(design.alternating), str(design.groups), design.block, f"{live / 1e9:.1f}"]
+        cells += [f"{fetched_over_used(design):.2f}"]
         cells += [f"{cuts_over_windows(design, length):.3f}" for length in (4096, 131072)]
         cells += [f"{error:.2f}" for error in share_errors(design)]
         cells += [f"{neighbours_kept(design, mean):.2%}" for mean in means]

@@ -1,6 +1,8 @@
 // The ways to cut a corpus into rows: row number -> ranges of tokens.
 #pragma once
 
+#include <set>
+
 #include "order/order.h"
 #include "tokens/lanes.h"
 
@@ -29,6 +31,7 @@ struct RowFinder {
   Reader reader;
   KeptLanes lanes{std::make_shared<SharedLanes>()};
   std::vector<std::pair<const Lane*, uint64_t>> row_starts = {};  // see Rows::start_finding()
+  std::set<LaneId> outlined_lanes = {};  // whose strips a step's read-ahead has named already
 
   void prefetch_row_starts() {
     for (const auto& [lane, token] : row_starts) lane->prefetch_guide(token);

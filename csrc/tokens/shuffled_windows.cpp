@@ -47,6 +47,7 @@ class ShuffledWindows final : public Rows {
       if (const Lane* found = lane(finder, id, slot, /*may_make=*/corpus_->has_index())) {
         return add_parts(*found, range, parts);
       }
+      if (!finder.outlined_lanes.insert(id).second) return;
       for (const Range strip : strips_.of_lane(id.key, id.number)) {
         for_each_unwrapped(*corpus_, strip, [&](Range whole) { parts.push_back({whole, true}); });
       }

@@ -367,6 +367,7 @@ int32_t Stager::max_seqlen() const {
 void Stager::advise(const Draws& draws) {
   if (spec_.resident) return;
   reader().refresh();
+  finder_.outlined_lanes.clear();
   // Unshuffled rows follow one another, and become one large read.
   const Corpus* corpus = nullptr;
   Range joined{0, 0};

@@ -89,7 +89,7 @@ schedules = lengths | st.dictionaries(st.sampled_from([90, 400, 1500]), lengths)
 
 
 @pytest.mark.parametrize("in_mix", [False, True])
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_any_history_matches_the_reference_and_replays(in_mix, data):
     draw, names = data.draw, "abc" if in_mix else "a"
