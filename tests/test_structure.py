@@ -12,6 +12,7 @@ PACKAGE = ROOT / "torchshards"
 # As in docs/architecture.md. A layer imports only from itself and those before it.
 LAYERS = [
     *("_C", "_cuda", "__version__", "common", "storage", "source", "dataset"),
+    *("tokens.formats", "text.tokenizers"),  # A corpus finds text with its stored tokenizer.
     *("tokens", "records", "series", "order", "loading", "text", "cli", "__main__"),
 ]
 NATIVE_LAYERS = [
@@ -58,7 +59,8 @@ def includes_in(path):
 
 def faults_in(graph, layers):
     def layer_of(name):
-        return layers.index(re.split(r"[./]", name)[0])
+        parts = re.split(r"[./]", name)
+        return layers.index(inner if (inner := ".".join(parts[:2])) in layers else parts[0])
 
     faults = [
         f"{name} imports {used}"

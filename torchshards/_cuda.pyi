@@ -5,6 +5,7 @@ def expand(
     rows: int,
     spans: int,
     segment_starts: int,
+    flags: int,
     token_bytes: int,
     num_rows: int,
     width: int,

@@ -152,6 +152,10 @@ class Collation(ABC):
         """The collation for the steps of a run that have this length."""
         return self
 
+    def excluding(self, documents: Sequence[Any]) -> Collation:
+        """One that serves some documents of each source as padding. Only tokens have documents."""
+        raise TypeError("only rows of tokens have documents to exclude")
+
     def compact(self, batch_size: int, target: Target) -> CompactBatches | None:
         """A smaller form of the batches that `target` can expand, if there is one."""
         return None

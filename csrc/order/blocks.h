@@ -22,6 +22,11 @@ struct Block {
 
   uint64_t size() const { return count + more_count; }
   uint64_t row(uint64_t i) const { return i < count ? first + i : more_first + (i - count); }
+  // The reverse of row(). It gives size() for a row of another block.
+  uint64_t index_of(uint64_t row) const {
+    if (row - first < count) return row - first;
+    return row - more_first < more_count ? count + row - more_first : size();
+  }
 };
 
 using Blocks = std::vector<Block>;
@@ -42,8 +47,7 @@ class BlockOrder {
     while (count > 0) {
       const std::shared_ptr<const Round> round = round_at(key, first);
       const size_t taken = std::min<uint64_t>(count, round->start + round->size() - first);
-      Feistel(round->size(), derive_key(derive_key(key, kRoundStream), round->number))
-          .fill(first - round->start, taken, out);
+      shuffle_of(*round).fill(first - round->start, taken, out);
       for (size_t i = 0; i < taken; ++i) {
         const size_t place = interval_of(round->slice_starts, out[i]);
         const Slice& slice = round->slices[place];
@@ -54,6 +58,24 @@ class BlockOrder {
       out += taken;
       count -= taken;
     }
+  }
+
+  // The reverse of fill().
+  uint64_t position_of(uint64_t key, uint64_t row) const {
+    const std::shared_ptr<const Epoch> epoch = make_epoch(key);
+    for (uint64_t place = 0; place < blocks_->size(); ++place) {
+      const Block& block = (*blocks_)[epoch->blocks[place]];
+      if (block.index_of(row) == block.size()) continue;
+      const uint64_t turn = shuffle_within(*epoch, place).position_of(block.index_of(row));
+      uint64_t number = place;
+      while (given_before(*epoch, place, number + 1) <= turn) ++number;
+      const Round round = make_round(epoch, number);
+      size_t slice = 0;
+      while (round.slices[slice].block != &block) ++slice;
+      const uint64_t in_round = round.slice_starts[slice] + turn - round.slices[slice].first;
+      return round.start + shuffle_of(round).position_of(in_round);
+    }
+    throw std::invalid_argument("no block has this row");
   }
 
  private:
@@ -109,20 +131,32 @@ class BlockOrder {
     return std::make_shared<Epoch>(std::move(epoch));
   }
 
-  Round make_round(std::shared_ptr<const Epoch> shared, uint64_t position) const {
-    const Epoch& epoch = *shared;
+  static Feistel shuffle_of(const Round& round) {
+    return {round.size(), derive_key(derive_key(round.epoch->key, kRoundStream), round.number)};
+  }
+
+  Feistel shuffle_within(const Epoch& epoch, uint64_t place) const {
+    return {(*blocks_)[epoch.blocks[place]].size(),
+            derive_key(derive_key(epoch.key, kBlockStream), place)};
+  }
+
+  uint64_t round_of(const Epoch& epoch, uint64_t position) const {
     uint64_t number = interval_of(epoch.starts, position);
     for (uint64_t left = window_; left > 1; left -= left / 2) {
       if (start_of(epoch, number + left / 2) <= position) number += left / 2;
     }
+    return number;
+  }
+
+  Round make_round(std::shared_ptr<const Epoch> shared, uint64_t number) const {
+    const Epoch& epoch = *shared;
     Round round{std::move(shared), number, start_of(epoch, number)};
     for (uint64_t place = oldest_in(number); place <= number && place < blocks_->size(); ++place) {
       const Block& block = (*blocks_)[epoch.blocks[place]];
       const uint64_t first = given_before(epoch, place, number);
       const uint64_t count = given_before(epoch, place, number + 1) - first;
       if (count == 0) continue;
-      const uint64_t key = derive_key(derive_key(epoch.key, kBlockStream), place);
-      round.slices.push_back({&block, first, Feistel(block.size(), key)});
+      round.slices.push_back({&block, first, shuffle_within(epoch, place)});
       round.slice_starts.push_back(round.size() + count);
     }
     return round;
@@ -141,8 +175,8 @@ class BlockOrder {
       return rounds_.front();
     }
     if (rounds_.size() == kRoundsKept) rounds_.pop_back();
-    const auto round =
-        std::make_shared<Round>(make_round(epoch ? epoch : make_epoch(key), position));
+    if (!epoch) epoch = make_epoch(key);
+    const auto round = std::make_shared<Round>(make_round(epoch, round_of(*epoch, position)));
     rounds_.insert(rounds_.begin(), round);
     return round;
   }

@@ -63,6 +63,14 @@ struct Order {
         return blocks->fill(key(epoch), first, count, out);
     }
   }
+
+  // The reverse of fill().
+  uint64_t position_of(uint64_t epoch, uint64_t row) const {
+    require(row < size, "row number out of range");
+    if (shuffle == Shuffle::kFeistel) return Feistel(size, key(epoch)).position_of(row);
+    if (shuffle == Shuffle::kAffine) return Affine(size, seed, epoch).position_of(row);
+    return shuffle == Shuffle::kBlock ? blocks->position_of(key(epoch), row) : row;
+  }
 };
 
 }  // namespace torchshards

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 
 #include "base/simd.h"
 
@@ -71,6 +72,19 @@ class Feistel {
     }
   }
 
+  // The reverse of fill().
+  uint64_t position_of(uint64_t value) const {
+    do {
+      uint64_t high = value >> low_bits_, low = value & low_mask_;
+      for (int round = kRounds - 2; round >= 0; round -= 2) {
+        low = (low - splitmix64(high ^ keys_[round + 1])) & low_mask_;
+        high = (high - splitmix64(low ^ keys_[round])) & high_mask_;
+      }
+      value = high << low_bits_ | low;
+    } while (value >= size_);
+    return value;
+  }
+
  private:
   // Fewer bits or rounds, or XOR in place of addition, is measurably biased at small sizes.
   static constexpr int kMinBits = 6;
@@ -111,6 +125,15 @@ class Affine {
     for (size_t i = 0; i < count; ++i) {
       out[i] = static_cast<uint64_t>((uint128{multiplier_} * (first + i) + offset_) % size_);
     }
+  }
+
+  uint64_t position_of(uint64_t value) const {
+    __int128 inverse = 1, other = 0;  // the extended Euclidean algorithm
+    for (uint64_t a = multiplier_, b = size_; b; a = std::exchange(b, a % b)) {
+      inverse = std::exchange(other, inverse - a / b * other);
+    }
+    const uint128 positive = (inverse % size_ + size_) % size_;
+    return static_cast<uint64_t>(positive * ((uint128{value} + size_ - offset_) % size_) % size_);
   }
 
  private:

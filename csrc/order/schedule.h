@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <variant>
 
 #include "order/mixture.h"
@@ -51,6 +52,20 @@ class Steps {
     if (remainder_ == Remainder::kCarryOver) return start_of(steps);
     const Cursor last = start_of(steps - 1);
     return at(last.epoch - origin_.epoch, std::min(last.offset + step_rows_, epoch_rows_));
+  }
+
+  // The step that has the row at `position`, or nothing if that row is dropped.
+  std::optional<uint64_t> step_of(uint64_t position) const {
+    require(position >= origin_.position && position <= INT64_MAX, "position out of range");
+    const uint64_t passed = position - origin_.position, left = epoch_rows_ - origin_.offset;
+    if (remainder_ == Remainder::kCarryOver) return passed / step_rows_;
+    if (passed < left) {
+      if (passed / step_rows_ >= steps_in(left)) return std::nullopt;
+      return passed / step_rows_;
+    }
+    const uint64_t in_epoch = (passed - left) % epoch_rows_ / step_rows_;
+    if (in_epoch >= steps_in(epoch_rows_)) return std::nullopt;
+    return steps_in(left) + (passed - left) / epoch_rows_ * steps_in(epoch_rows_) + in_epoch;
   }
 
  private:

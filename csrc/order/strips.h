@@ -39,7 +39,7 @@ class Strips {
 
   // A lane's strips. One that reaches the corpus's end goes on at its start.
   std::array<Range, 2> of_lane(uint64_t key, uint64_t lane) const {
-    const uint64_t offset = paired_lanes_ ? below(tokens_, derive_key(key, kOffset)) : 0;
+    const uint64_t offset = offset_of(key);
     if (lane >= paired_lanes_) {  // It has the tokens that equal strips leave over.
       const uint64_t start = lane * lane_tokens_;
       return {{{(offset + start) % tokens_, std::min(lane_tokens_, tokens_ - start)}, {0, 0}}};
@@ -47,16 +47,25 @@ class Strips {
     const uint64_t in_region = blocks_in_region_ * strips_in_block_, place = lane % in_region;
     std::array<Range, 2> strips;
     for (uint64_t side = 0; side < 2; ++side) {
-      const uint64_t region =
-          permuted(2 * region_pairs_, derive_key(key, kRegions), lane / in_region * 2 + side);
-      const uint64_t block =
-          permuted(blocks_in_region_, derive_key(derive_key(key, kBlocks), region),
-                   place / strips_in_block_);
+      const uint64_t region = permuted(region_order(key), lane / in_region * 2 + side);
+      const uint64_t block = permuted(block_order(key, region), place / strips_in_block_);
       const uint64_t strip =
           region * in_region + block * strips_in_block_ + place % strips_in_block_;
       strips[side] = {(offset + strip * (lane_tokens_ / 2)) % tokens_, lane_tokens_ / 2};
     }
     return strips;
+  }
+
+  // The reverse: the lane that has a token of the corpus.
+  uint64_t lane_of(uint64_t key, uint64_t position) const {
+    const uint64_t rotated = (position + tokens_ - offset_of(key)) % tokens_;
+    if (rotated / lane_tokens_ >= paired_lanes_) return rotated / lane_tokens_;
+    const uint64_t strip = rotated / (lane_tokens_ / 2);
+    const uint64_t in_region = blocks_in_region_ * strips_in_block_, region = strip / in_region;
+    const uint64_t pair = region_order(key).position_of(region) / 2;
+    const uint64_t block =
+        block_order(key, region).position_of(strip % in_region / strips_in_block_);
+    return pair * in_region + block * strips_in_block_ + strip % strips_in_block_;
   }
 
  private:
@@ -71,8 +80,18 @@ class Strips {
   static uint64_t odd_at_least(uint64_t a, uint64_t b) { return (a + b - 1) / b | 1; }
   static uint64_t odd_at_most(uint64_t a, uint64_t b) { return (a / b - 1) | 1; }
 
-  static uint64_t permuted(uint64_t size, uint64_t key, uint64_t position) {
-    Feistel(size, key).fill(position, 1, &position);
+  uint64_t offset_of(uint64_t key) const {
+    return paired_lanes_ ? below(tokens_, derive_key(key, kOffset)) : 0;
+  }
+  Feistel region_order(uint64_t key) const {
+    return {2 * region_pairs_, derive_key(key, kRegions)};
+  }
+  Feistel block_order(uint64_t key, uint64_t region) const {
+    return {blocks_in_region_, derive_key(derive_key(key, kBlocks), region)};
+  }
+
+  static uint64_t permuted(const Feistel& order, uint64_t position) {
+    order.fill(position, 1, &position);
     return position;
   }
 

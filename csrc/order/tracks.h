@@ -64,6 +64,14 @@ class Tracks {
     visit(joined, true);
   }
 
+  // The reverse: appends the rows that have any of a range of the epoch's tokens.
+  void find_rows_holding(Range range, std::vector<uint64_t>& rows) const {
+    const uint64_t first = tokens_left_before(range.start), end = tokens_left_before(range.end());
+    for (uint64_t place = first / length_; first < end && place * length_ < end; ++place) {
+      rows.push_back(first_row_ + turn_of_place(place));
+    }
+  }
+
  private:
   struct Earlier {
     uint64_t length, rows, served;
@@ -79,6 +87,27 @@ class Tracks {
       rows = (rows + 1 - is_odd) / 2;
     }
     return first + turn;
+  }
+
+  uint64_t turn_of_place(uint64_t place) const {
+    uint64_t turn = 0, rows = rows_;
+    for (uint32_t level = 0; level < bits_; ++level) {
+      const uint64_t is_odd = place >= (rows + 1) / 2;
+      place -= is_odd * ((rows + 1) / 2);
+      rows = (rows + 1 - is_odd) / 2;
+      turn |= is_odd << level;
+    }
+    return turn + (place << bits_);
+  }
+
+  // How many of the tokens in this length's rows lie before a position of the whole epoch.
+  uint64_t tokens_left_before(uint64_t position) const {
+    uint64_t low = 0, high = rows_ * length_;
+    while (low < high) {
+      const uint64_t middle = low + (high - low) / 2;
+      in_whole_epoch({middle, 1}).start < position ? low = middle + 1 : high = middle;
+    }
+    return low;
   }
 
   // Takes a range of the tokens that are left. Gives where it starts in the whole epoch, and how

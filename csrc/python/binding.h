@@ -21,6 +21,7 @@ void bind_order(py::module_& module);
 void bind_files(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_tokens(py::module_& module);
+void bind_documents(py::module_& module);
 void bind_records(py::module_& module);
 void bind_series(py::module_& module);
 

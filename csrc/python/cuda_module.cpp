@@ -19,12 +19,13 @@ Target* at(uintptr_t address) {
 std::atomic<uint64_t> launches{0};
 
 void expand(uintptr_t tokens, uintptr_t rows, uintptr_t spans, uintptr_t segment_starts,
-            int32_t token_bytes, int32_t num_rows, int32_t width, int32_t num_segments,
-            const std::array<uintptr_t, kFieldCount>& outputs, int device, uintptr_t stream) {
+            uintptr_t flags, int32_t token_bytes, int32_t num_rows, int32_t width,
+            int32_t num_segments, const std::array<uintptr_t, kFieldCount>& outputs, int device,
+            uintptr_t stream) {
   Outputs out;
   for (int field = 0; field < kFieldCount; ++field) out.fields[field] = at<void>(outputs[field]);
   expand_cuda({at<void>(tokens), at<Row>(rows), at<Span>(spans), at<int32_t>(segment_starts),
-               token_bytes, num_rows, width, num_segments},
+               token_bytes, num_rows, width, num_segments, at<uint64_t>(flags)},
               out, device, at<void>(stream));
   ++launches;
 }

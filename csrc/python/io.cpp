@@ -120,7 +120,13 @@ void bind_files(py::module_& module) {
                        std::shared_ptr<Index> index, uint64_t block_bytes) {
         return Shard(file, {width, is_signed}, to_vector(run_offsets), to_vector(run_tokens), index,
                      block_bytes);
-      }));
+      }))
+      .def("add_loss_mask",
+           [](Shard& shard, std::shared_ptr<File> file, uint32_t item_bits, bool are_labels,
+              const Numbers& run_bits, const Numbers& run_tokens) {
+             shard.add_loss_mask(std::make_shared<LossMask>(
+                 file, item_bits, are_labels, to_vector(run_bits), to_vector(run_tokens)));
+           });
 }
 
 }  // namespace torchshards

@@ -45,6 +45,7 @@ PYBIND11_MODULE(_C, module) {
   bind_files(module);
   bind_pipeline(module);
   bind_tokens(module);
+  bind_documents(module);
   bind_records(module);
   bind_series(module);
 }

@@ -85,6 +85,7 @@ void bind_schedule(py::module_& module) {
       }))
       .def("start_of",
            [](const Steps& steps, uint64_t step) { return as_numbers(steps.start_of(step)); })
+      .def("step_of", &Steps::step_of)
       .def("after",
            [](const Steps& steps, uint64_t count) { return as_numbers(steps.after(count)); });
   py::class_<Schedule>(module, "Schedule")

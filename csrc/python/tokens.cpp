@@ -123,12 +123,14 @@ py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& sources, const Numbe
 
 Request make_token_request(std::shared_ptr<Sources> sources, const std::vector<std::string>& fields,
                            uint32_t batch_size, bool mask_boundaries, uint32_t max_segments,
-                           uint64_t fetch_ahead_bytes, bool narrow, bool resident) {
+                           uint64_t fetch_ahead_bytes, bool narrow, bool resident,
+                           const std::vector<std::shared_ptr<Exclusions>>& exclusions) {
   TokenSpec spec{std::move(sources), batch_size};
   spec.mask_boundaries = mask_boundaries;
   spec.max_segments = max_segments;
   spec.fetch_ahead_bytes = fetch_ahead_bytes;
   spec.resident = resident;
+  spec.exclusions.assign(exclusions.begin(), exclusions.end());
   return narrow ? narrow_token_request(spec, fields) : token_request(spec, fields);
 }
 
@@ -147,6 +149,11 @@ void bind_batches(py::module_& module) {
       .value("row", Per::kRow)
       .value("segment", Per::kSegment)
       .value("batch", Per::kBatch);
+  py::class_<Exclusions, std::shared_ptr<Exclusions>>(module, "Exclusions")
+      .def(py::init([](const Corpus& corpus, const Numbers& documents) {
+        const std::vector<uint64_t> numbers = to_vector(documents);
+        return make_without_gil([&] { return std::make_shared<Exclusions>(corpus, numbers); });
+      }));
   module.def("token_fields", list_token_fields);
   py::class_<Sources, std::shared_ptr<Sources>>(module, "Sources")
       .def(py::init([](const std::vector<std::shared_ptr<Rows>>& rows,
@@ -160,7 +167,8 @@ void bind_batches(py::module_& module) {
       .def("narrow_bytes", narrow_bytes);
   module.def("token_request", make_token_request, py::arg("sources"), py::arg("fields"),
              py::arg("batch_size"), py::arg("mask_boundaries"), py::arg("max_segments"),
-             py::arg("fetch_ahead_bytes"), py::arg("narrow"), py::arg("resident"));
+             py::arg("fetch_ahead_bytes"), py::arg("narrow"), py::arg("resident"),
+             py::arg("exclusions") = py::list());
   py::class_<Fetcher>(module, "Fetcher")
       .def(py::init([](std::shared_ptr<Sources> sources) {
         require(sources != nullptr, "a fetcher needs rows");
@@ -184,6 +192,7 @@ void bind_tokens(py::module_& module) {
       .def_property_readonly("has_index", &Corpus::has_index)
       .def_property_readonly("width", &Corpus::width)
       .def("place_of", &Corpus::place_of)
+      .def("stored_position", &Corpus::stored_position)
       .def("document_at",
            [](const Corpus& corpus, uint64_t position) {
              return make_without_gil([&] {
@@ -199,12 +208,8 @@ void bind_tokens(py::module_& module) {
                  [&] { return std::make_shared<Corpus>(corpus.indexed(poll_signals)); });
            })
       .def("with_indexes", &Corpus::with_indexes)
-      .def("select", [](const Corpus& corpus, const Numbers& firsts, const Numbers& counts) {
-        require(firsts.size() == counts.size(), "each range needs a start and a count");
-        std::vector<Range> kept(firsts.size());
-        for (size_t i = 0; i < kept.size(); ++i) kept[i] = {firsts.data()[i], counts.data()[i]};
-        return make_without_gil([&] { return std::make_shared<Corpus>(corpus.select(kept)); });
-      });
+      .def_property_readonly("has_loss_masks", &Corpus::has_loss_masks)
+      .def_property_readonly("first_documents", &Corpus::first_documents);
   bind_rows(module);
   bind_batches(module);
 }

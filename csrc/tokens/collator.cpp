@@ -61,8 +61,8 @@ class ExpandingCollator final : public TokenCollator {
       } else if (field == kCuSeqlens) {
         auto* cu_seqlens = static_cast<int32_t*>(step.allocate(output, {entries}));
         std::copy_n(batch.segment_starts, entries, cu_seqlens);
-      } else if (field == kMaxSeqlen) {
-        step.value(output).number = stager_.max_seqlen();
+      } else if (kFields[field].per == Per::kBatch) {
+        step.value(output).number = stager_.batch_number(field);
       }
     }
   }
@@ -72,9 +72,19 @@ class ExpandingCollator final : public TokenCollator {
   std::vector<uint32_t> scratch_;
 };
 
+// The fields that the host computes, even where a device writes the others.
+std::vector<Field> batch_numbers_in(const TokenSpec& spec) {
+  std::vector<Field> fields;
+  for (Field field = 0; field < kFieldCount; ++field) {
+    if (spec.fields[field] && kFields[field].per == Per::kBatch) fields.push_back(field);
+  }
+  return fields;
+}
+
+// Its outputs are the staged bytes, and then batch_numbers_in().
 class NarrowCollator final : public TokenCollator {
  public:
-  static constexpr size_t kStagedOutput = 0, kMaxSeqlenOutput = 1;
+  static constexpr size_t kStagedOutput = 0;
 
   using TokenCollator::TokenCollator;
 
@@ -83,10 +93,15 @@ class NarrowCollator final : public TokenCollator {
         stager_.stage(draws, step.allocate(kStagedOutput, {spec_.max_token_bytes()}));
     const TableOffsets tables = stager_.table_offsets();
     stager_.append_tables(step.resize(kStagedOutput, {tables.end}));
-    step.sizes = {uint64_t(batch.width), uint64_t(batch.num_segments), tables.rows, tables.spans,
-                  tables.segment_starts};
-    if (spec_.fields[kMaxSeqlen]) step.value(kMaxSeqlenOutput).number = stager_.max_seqlen();
+    step.sizes = {uint64_t(batch.width), uint64_t(batch.num_segments),  tables.rows, tables.spans,
+                  tables.segment_starts, batch.flags ? tables.flags : 0};
+    for (size_t i = 0; i < numbers_.size(); ++i) {
+      step.value(1 + i).number = stager_.batch_number(numbers_[i]);
+    }
   }
+
+ private:
+  const std::vector<Field> numbers_ = batch_numbers_in(spec_);
 };
 
 // Marks the fields in `spec`, checks it, and gives their numbers.
@@ -137,7 +152,7 @@ Request narrow_token_request(TokenSpec spec, const std::vector<std::string>& nam
   choose_fields(spec, names);
   Request request = request_without_outputs(spec);
   request.outputs.push_back({"staged", Output::Kind::kArray, "uint8", 1});
-  if (spec.fields[kMaxSeqlen]) request.outputs.push_back(output_of(kMaxSeqlen));
+  for (const Field field : batch_numbers_in(spec)) request.outputs.push_back(output_of(field));
   request.usual_step_bytes = spec.usual_narrow_bytes();
   request.make_collator = [=] { return std::make_unique<NarrowCollator>(spec); };
   return request;

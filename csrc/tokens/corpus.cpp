@@ -1,5 +1,6 @@
 #include "tokens/corpus.h"
 
+#include <numeric>
 #include <utility>
 
 #include "base/errors.h"
@@ -10,13 +11,30 @@ namespace {
 
 constexpr uint64_t kScanTokens = 1 << 20;
 
+// Appends the start of each document in a shard's `tokens` but the first, plus `shift`.
+void find_indexed_starts(Reader& reader, const Shard& shard, Range tokens, uint64_t shift,
+                         std::vector<uint64_t>& found) {
+  constexpr uint64_t kDocumentsAtOnce = 16;
+  uint64_t reached = tokens.start;
+  // The index's last entry is checked to be the shard's end, so this stops there at the latest.
+  for (uint64_t document = shard.document_at(reader, reached);; document += kDocumentsAtOnce) {
+    const uint64_t count = std::min(kDocumentsAtOnce, shard.num_documents() - document);
+    uint64_t starts[kDocumentsAtOnce + 1];
+    shard.document_starts(reader, document, count, starts);
+    if (starts[0] > reached) shard.throw_bad_index(document);
+    for (uint64_t i = 1; i <= count; ++i) {
+      if (starts[i] >= tokens.end()) return;
+      if (starts[i] > reached) found.push_back((reached = starts[i]) + shift);
+    }
+  }
+}
+
 }  // namespace
 
 Corpus::Corpus(std::vector<Shard> shards, std::optional<Separator> separator)
     : shards_(std::make_shared<const std::vector<Shard>>(std::move(shards))),
       separator_(separator) {
-  for (size_t number = 0; number < shards_->size(); ++number) {
-    const Shard& shard = (*shards_)[number];
+  for (const Shard& shard : *shards_) {
     if (shard.has_index() && shard.num_documents() == 0 && shard.num_tokens() > 0) {
       shard.throw_bad_index(0);
     }
@@ -24,48 +42,49 @@ Corpus::Corpus(std::vector<Shard> shards, std::optional<Separator> separator)
     width_ = std::max(width_, shard.type().staged_width());
     has_listed_runs_ = has_listed_runs_ || shard.has_listed_runs();
     has_index_ = has_index_ && shard.has_index();
-    append({number, 0, 0}, shard.num_tokens(), shard.num_documents());
+    has_loss_masks_ = has_loss_masks_ || !shard.loss_masks().empty();
+    token_starts_.push_back(num_tokens() + shard.num_tokens());
+    document_starts_.push_back(num_documents() + shard.num_documents());
   }
 }
 
-void Corpus::append(Slice slice, uint64_t tokens, uint64_t documents) {
-  slices_.push_back(slice);
-  token_starts_.push_back(num_tokens() + tokens);
-  document_starts_.push_back(num_documents() + documents);
+// Calls visit(excerpt, its part of `documents`). A corpus with no selection is one excerpt.
+template <class Visit>
+void Corpus::for_each_excerpt(Range documents, Visit&& visit) const {
+  check_range(documents, num_documents());
+  if (selection_) return selection_->for_each_document_part(documents, visit);
+  visit(Selection::Excerpt{{0, num_tokens()}, {0, num_documents()}, 0, 0}, documents);
 }
 
 std::vector<uint64_t> Corpus::block_starts() const {
   std::vector<uint64_t> starts;
-  std::pair<size_t, uint64_t> last{SIZE_MAX, 0};
-  for_each_slice(token_starts_, {0, num_tokens()}, [&](size_t number, Range part) {
-    const Slice& slice = slices_[number];
-    for (uint64_t token = slice.first_token; token < slice.first_token + part.count;) {
-      const auto [block, next] = (*shards_)[slice.shard].block_of(token);
-      const std::pair here(slice.shard, block);
-      if (std::exchange(last, here) != here)
-        starts.push_back(part.start + token - slice.first_token);
+  std::pair<const Shard*, uint64_t> last{nullptr, 0};
+  uint64_t position = 0;
+  for_each_in_shard({0, num_tokens()}, [&](const Shard& shard, Range part) {
+    for (uint64_t token = part.start; token < part.end();) {
+      const auto [block, next] = shard.block_of(token);
+      const std::pair here(&shard, block);
+      if (std::exchange(last, here) != here) starts.push_back(position + token - part.start);
       token = next;
     }
+    position += part.count;
   });
   starts.push_back(num_tokens());
   return starts;
 }
 
 std::vector<uint64_t> Corpus::file_starts() const {
-  std::vector<uint64_t> starts;
-  for (size_t slice = 0; slice < slices_.size(); ++slice) {
-    if (slice == 0 || slices_[slice].shard != slices_[slice - 1].shard) {
-      starts.push_back(token_starts_[slice]);
-    }
-  }
-  starts.push_back(num_tokens());
+  if (is_one_file_) return {0, num_tokens()};
+  std::vector<uint64_t> starts = token_starts_;
+  for (uint64_t& start : starts) start = selection_ ? selection_->tokens_before(start) : start;
   return starts;
 }
 
 std::pair<size_t, uint64_t> Corpus::place_of(uint64_t position) const {
   require(position < num_tokens(), "past the end of the corpus");
-  const size_t slice = interval_of(token_starts_, position);
-  return {slices_[slice].shard, position - token_starts_[slice] + slices_[slice].first_token};
+  const uint64_t stored = stored_position(position);
+  const size_t shard = interval_of(token_starts_, stored);
+  return {shard, stored - token_starts_[shard]};
 }
 
 void Corpus::copy(Reader& reader, Range tokens, void* out, uint32_t out_width) const {
@@ -98,6 +117,13 @@ void Corpus::advise(Reader& reader, Range tokens) const {
   if (file) reader.advise(*file, bytes.start, bytes.count);
 }
 
+void Corpus::advise_loss_masks(Reader& reader, Range tokens) const {
+  if (!has_loss_masks_) return;
+  for_each_in_shard(tokens, [&](const Shard& shard, Range part) {
+    for (const auto& mask : shard.loss_masks()) mask->advise(reader, part);
+  });
+}
+
 void Corpus::advise_index_at(Reader& reader, uint64_t position) const {
   const auto [number, token] = place_of(position);
   const Shard& shard = (*shards_)[number];
@@ -105,11 +131,14 @@ void Corpus::advise_index_at(Reader& reader, uint64_t position) const {
 }
 
 void Corpus::advise_index(Reader& reader, Range documents) const {
-  for_each_slice(document_starts_, documents, [&](size_t number, Range part) {
-    const Slice& slice = slices_[number];
-    const Shard& shard = (*shards_)[slice.shard];
-    const uint64_t first = part.start - document_starts_[number] + slice.first_document;
-    if (!shard.file().is_addressable()) shard.advise_index(reader, first, part.count);
+  const auto is_fetched = [](const Shard& shard) { return !shard.file().is_addressable(); };
+  if (std::none_of(shards_->begin(), shards_->end(), is_fetched)) return;
+  for_each_excerpt(documents, [&](const Selection::Excerpt& excerpt, Range part) {
+    const Range stored{excerpt.stored_document + part.start - excerpt.documents.start, part.count};
+    for_each_shard(document_starts_, stored, [&](size_t number, Range in_shard) {
+      const Shard& shard = (*shards_)[number];
+      if (is_fetched(shard)) shard.advise_index(reader, in_shard.start, in_shard.count);
+    });
   });
 }
 
@@ -121,70 +150,78 @@ Range Corpus::document(Reader& reader, uint64_t number) const {
 
 void Corpus::document_starts(Reader& reader, Range documents, uint64_t* out) const {
   require(has_index_ && documents.count > 0, "needs an index and at least one document");
-  for_each_slice(document_starts_, documents, [&](size_t number, Range part) {
-    const Slice& slice = slices_[number];
-    const Shard& shard = (*shards_)[slice.shard];
-    const uint64_t first = part.start - document_starts_[number] + slice.first_document;
-    uint64_t* starts = out + (part.start - documents.start);
-    shard.document_starts(reader, first, part.count, starts);
-    const uint64_t shift = token_starts_[number] - slice.first_token;
-    if (starts[0] < slice.first_token || starts[part.count] + shift > token_starts_[number + 1]) {
-      shard.throw_bad_index(first);
-    }
-    for (uint64_t i = 0; i <= part.count; ++i) starts[i] += shift;
+  for_each_excerpt(documents, [&](const Selection::Excerpt& excerpt, Range part) {
+    const Range stored{excerpt.stored_document + part.start - excerpt.documents.start, part.count};
+    for_each_shard(document_starts_, stored, [&](size_t number, Range in_shard) {
+      const Shard& shard = (*shards_)[number];
+      shard.document_starts(reader, in_shard.start, in_shard.count, out);
+      const uint64_t skipped = token_starts_[number] - excerpt.stored_token;
+      if (out[0] + skipped > excerpt.tokens.count ||
+          out[in_shard.count] + skipped > excerpt.tokens.count) {
+        shard.throw_bad_index(in_shard.start);
+      }
+      const uint64_t shift = skipped + excerpt.tokens.start;
+      for (uint64_t i = 0; shift && i <= in_shard.count; ++i) out[i] += shift;
+      out += in_shard.count;
+    });
   });
 }
 
 uint64_t Corpus::document_at(Reader& reader, uint64_t position) const {
   require(has_index_, "needs an index");
   const auto [shard, token] = place_of(position);
-  const size_t slice = interval_of(token_starts_, position);
   const uint64_t found = (*shards_)[shard].document_at(reader, token);
-  const uint64_t within = found - slices_[slice].first_document;
-  if (within >= document_starts_[slice + 1] - document_starts_[slice]) {
-    (*shards_)[shard].throw_bad_index(found);
-  }
-  return document_starts_[slice] + within;
+  const uint64_t stored = document_starts_[shard] + found;
+  if (stored >= document_starts_[shard + 1]) (*shards_)[shard].throw_bad_index(found);
+  if (!selection_) return stored;
+  const Selection::Excerpt excerpt = (*selection_)[selection_->excerpt_of_token(position)];
+  const uint64_t within = stored - excerpt.stored_document;
+  if (within >= excerpt.documents.count) (*shards_)[shard].throw_bad_index(found);
+  return excerpt.documents.start + within;
 }
 
-Corpus Corpus::select(const std::vector<Range>& kept) const {
-  Corpus subset;
-  subset.shards_ = shards_;
-  subset.separator_ = separator_;
-  subset.width_ = width_;
-  subset.has_listed_runs_ = has_listed_runs_;
-  Reader reader;
-  uint64_t previous_end = 0;
-  for (const Range& documents : kept) {
-    require(documents.start >= previous_end, "document ranges must ascend");
-    for_each_slice(document_starts_, documents, [&](size_t number, Range part) {
-      const Slice& slice = slices_[number];
-      const uint64_t start = document(reader, part.start).start;
-      const uint64_t end = document(reader, part.end() - 1).end();
-      const uint64_t first = part.start - document_starts_[number] + slice.first_document;
-      if (end < start) (*shards_)[slice.shard].throw_bad_index(first);
-      subset.append({slice.shard, start - token_starts_[number] + slice.first_token, first},
-                    end - start, part.count);
-    });
-    previous_end = documents.end();
-  }
-  return subset;
+void Corpus::stored_numbers(Range documents, uint64_t* out) const {
+  for_each_excerpt(documents, [&](const Selection::Excerpt& excerpt, Range part) {
+    std::iota(out, out + part.count,
+              excerpt.stored_document + part.start - excerpt.documents.start);
+    out += part.count;
+  });
+}
+
+std::vector<uint64_t> Corpus::numbers_of(uint64_t stored_document) const {
+  require(has_index_ && stored_document < document_starts_.back(), "there is no such document");
+  return selection_ ? selection_->numbers_of(stored_document) : std::vector{stored_document};
+}
+
+Corpus Corpus::with_selection(std::shared_ptr<const Selection> selection, bool as_one_file) const {
+  require(selection->num_tokens() <= INT64_MAX, "too many tokens");
+  Corpus view = *this;
+  view.selection_ = std::move(selection);
+  view.is_one_file_ = as_one_file;
+  return view;
+}
+
+void Corpus::throw_bad_index(uint64_t document) const {
+  stored_numbers({document, 1}, &document);
+  const size_t shard = interval_of(document_starts_, document);
+  (*shards_)[shard].throw_bad_index(document - document_starts_[shard]);
 }
 
 void Corpus::find_document_starts(Reader& reader, Range tokens, const void* copied,
                                   uint32_t copied_width, std::vector<uint64_t>& found) const {
   require(has_index_ || separator_, "document boundaries need an index or a separator");
-  for_each_slice(token_starts_, tokens, [&](size_t slice, Range part) {
+  Range part{tokens.start, 0};
+  for_each_in_shard(tokens, [&](const Shard& shard, Range in_shard) {
+    part = {part.end(), in_shard.count};
     if (part.start > tokens.start) found.push_back(part.start);
-    if ((*shards_)[slices_[slice].shard].has_index())
-      return find_indexed_starts(reader, slice, part, found);
+    if (shard.has_index()) {
+      return find_indexed_starts(reader, shard, in_shard, part.start - in_shard.start, found);
+    }
     const auto on_separator = [&](uint64_t index) {
       const uint64_t start = part.start + index + !separator_->comes_first;
       if (start > part.start && start < part.end()) found.push_back(start);
     };
-    if (!copied) {
-      return for_each_place_of(reader, separator_->id, part, on_separator);
-    }
+    if (!copied) return for_each_place_of(reader, separator_->id, part, on_separator);
     const uint64_t skipped = (part.start - tokens.start) * copied_width;
     for_each_match(static_cast<const uint8_t*>(copied) + skipped, {copied_width}, part.count,
                    separator_->id, on_separator);
@@ -197,32 +234,12 @@ void Corpus::read_document_starts(Reader& reader, Range tokens,
   find_document_starts(reader, tokens, nullptr, 0, found);
 }
 
-void Corpus::find_indexed_starts(Reader& reader, size_t slice, Range tokens,
-                                 std::vector<uint64_t>& found) const {
-  constexpr uint64_t kDocumentsAtOnce = 16;
-  const Shard& shard = (*shards_)[slices_[slice].shard];
-  const uint64_t shift = token_starts_[slice] - slices_[slice].first_token;
-  const uint64_t end = tokens.end() - shift;
-  uint64_t reached = tokens.start - shift;
-  // The index's last entry is checked to be the shard's end, so this stops there at the latest.
-  for (uint64_t document = shard.document_at(reader, reached);; document += kDocumentsAtOnce) {
-    const uint64_t count = std::min(kDocumentsAtOnce, shard.num_documents() - document);
-    uint64_t starts[kDocumentsAtOnce + 1];
-    shard.document_starts(reader, document, count, starts);
-    if (starts[0] > reached) shard.throw_bad_index(document);
-    for (uint64_t i = 1; i <= count; ++i) {
-      if (starts[i] >= end) return;
-      if (starts[i] > reached) found.push_back((reached = starts[i]) + shift);
-    }
-  }
-}
-
 Corpus Corpus::indexed(const Poll& poll) const {
   if (has_index_) return *this;
   std::vector<std::shared_ptr<Index>> indexes(shards_->size());
   for (size_t number = 0; number < indexes.size(); ++number) {
     if ((*shards_)[number].has_index()) continue;
-    // Only an indexed corpus has subsets, so here each slice is a whole shard.
+    // Only an indexed corpus has subsets, so here positions are stored ones.
     const uint64_t first = token_starts_[number], end = token_starts_[number + 1];
     std::vector<uint64_t> ends;
     for (uint64_t start = first; start < end; start += kScanTokens) {

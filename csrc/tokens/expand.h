@@ -37,7 +37,18 @@ struct Batch {
   const Span* spans;
   const int32_t* segment_starts;  // num_segments + 1 of them, where cu_seqlens is asked for
   int32_t token_bytes, num_rows, width, num_segments;
+  // Null if no source has loss masks. Otherwise each row has a bit for each of its columns, and one
+  // for the token after those, which is set if predicting that token counts in the loss.
+  const uint64_t* flags = nullptr;
 };
+
+// There is a word to spare, so that 64 flags can be taken from any column.
+TORCHSHARDS_HOST_DEVICE constexpr size_t flag_words_in_row(int32_t width) { return width / 64 + 2; }
+
+TORCHSHARDS_HOST_DEVICE inline bool is_flagged(const Batch& batch, int32_t row, int32_t column) {
+  return !batch.flags ||
+         (batch.flags[row * flag_words_in_row(batch.width) + column / 64] >> column % 64 & 1);
+}
 
 // Where to write each field; null for those not asked for.
 struct Outputs {
@@ -55,6 +66,9 @@ struct TokenRule {
   int64_t source, beyond, fill;
   int32_t first, last;
 
+  // The elements from `first` up to this one have tokens, and the others `fill`.
+  TORCHSHARDS_HOST_DEVICE int32_t end() const { return last + (beyond != kNoToken); }
+
   template <class Token>
   TORCHSHARDS_HOST_DEVICE int64_t at(const Token* tokens, int32_t i) const {
     const int64_t index = i < first ? kNoToken : i < last ? source + i : beyond;
@@ -62,7 +76,7 @@ struct TokenRule {
   }
 };
 
-// `field` is kInputIds, kTargets or kLabels.
+// `field` is kInputIds, kTargets or kLabels. The batch's flags are applied to the result.
 TORCHSHARDS_HOST_DEVICE inline TokenRule token_rule(Field field, const Span& span, int32_t length) {
   if (span.source == kNoToken) {
     return {0, kNoToken, field == kInputIds ? span.next : kIgnoreIndex, length, length};

@@ -41,6 +41,53 @@ void expand(const Batch& batch, const Outputs out, size_t first, size_t end) {
     if (uint8_t* mask = out.get<uint8_t>(kAttentionMask)) {
       std::memset(mask + span.start, span.source != kNoToken, length);
     }
+    if (uint8_t* mask = out.get<uint8_t>(kLossMask)) {
+      const TokenRule targets = token_rule(kTargets, span, length);
+      std::memset(mask + span.start, 0, length);
+      std::memset(mask + span.start + targets.first, 1, targets.end() - targets.first);
+    }
+  }
+}
+
+// Each of these takes up to 64 elements, and overwrites those whose bit is not set.
+void mask_elements(uint64_t bits, int32_t count, int64_t* ids) {
+  typedef int64_t Four __attribute__((vector_size(32)));
+  Four rest = Four{} + static_cast<int64_t>(bits), four;
+  int32_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    std::memcpy(&four, ids + i, sizeof four);
+    four = (rest & Four{1, 2, 4, 8}) == 0 ? Four{} + kIgnoreIndex : four;
+    std::memcpy(ids + i, &four, sizeof four);
+    typedef uint64_t Unsigned __attribute__((vector_size(32)));
+    rest = reinterpret_cast<Four>(reinterpret_cast<Unsigned>(rest) >> 4);
+  }
+  for (; i < count; ++i) ids[i] = bits >> i & 1 ? ids[i] : kIgnoreIndex;
+}
+
+void mask_elements(uint64_t bits, int32_t count, uint8_t* mask) {
+  int32_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    // This leaves bit n of the eight in byte n, and then moves it to that byte's lowest place.
+    const uint64_t spread = (bits >> i & 0xFF) * 0x0101010101010101 & 0x8040201008040201;
+    uint64_t eight;
+    std::memcpy(&eight, mask + i, 8);
+    eight &= (spread + 0x7F7F7F7F7F7F7F7F) >> 7;
+    std::memcpy(mask + i, &eight, 8);
+  }
+  for (; i < count; ++i) mask[i] &= bits >> i;
+}
+
+// Element j goes by the flag of column j + `shift`, which is 0 or 1.
+template <class Element>
+void mask_row(const Batch& batch, size_t row, int shift, Element* field) {
+  if (!field) return;
+  const uint64_t* flags = batch.flags + row * flag_words_in_row(batch.width);
+  for (int32_t done = 0; done < batch.width; done += 64, ++flags) {
+    const uint64_t bits = shift ? flags[0] >> 1 | flags[1] << 63 : flags[0];
+    if (bits == UINT64_MAX) continue;
+    Element* elements = field + row * batch.width + done;
+    batch.width - done >= 64 ? mask_elements(bits, 64, elements)
+                             : mask_elements(bits, batch.width - done, elements);
   }
 }
 
@@ -50,6 +97,16 @@ void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t e
   with_simd([&] {
     batch.token_bytes == 2 ? expand<uint16_t>(batch, out, first, end)
                            : expand<uint32_t>(batch, out, first, end);
+  });
+}
+
+void apply_flags(const Batch& batch, const Outputs& out, size_t first_row, size_t end_row) {
+  with_simd([&] {
+    for (size_t row = first_row; row < end_row; ++row) {
+      mask_row(batch, row, 1, out.get(kTargets));
+      mask_row(batch, row, 0, out.get(kLabels));
+      mask_row(batch, row, 1, out.get<uint8_t>(kLossMask));
+    }
   });
 }
 

@@ -22,7 +22,8 @@ __global__ void expand_kernel(const Batch batch, const Outputs out) {
   const int32_t index = static_cast<int32_t>(thread);
   if (index < batch.num_rows) write_row_fields(batch, out, index);
 
-  const Row* row = batch.rows + index / batch.width;
+  const int32_t row_number = index / batch.width, column = index % batch.width;
+  const Row* row = batch.rows + row_number;
   int32_t number = row[0].first_span;
   for (int32_t left = row[1].first_span - number; left > 1; left -= left / 2) {
     if (batch.spans[number + left / 2].start <= index) number += left / 2;
@@ -32,14 +33,19 @@ __global__ void expand_kernel(const Batch batch, const Outputs out) {
   const int32_t i = index - span.start;
 
   const Token* tokens = static_cast<const Token*>(batch.tokens);
-  const auto write_tokens = [&](Field field) {
+  const auto write_tokens = [&](Field field, bool counts) {
     if (int64_t* ids = out.get(field)) {
-      ids[index] = token_rule(field, span, length).at(tokens, i);
+      ids[index] = counts ? token_rule(field, span, length).at(tokens, i) : kIgnoreIndex;
     }
   };
-  write_tokens(kInputIds);
-  write_tokens(kTargets);
-  write_tokens(kLabels);
+  const bool target_counts = is_flagged(batch, row_number, column + 1);
+  write_tokens(kInputIds, true);
+  write_tokens(kTargets, target_counts);
+  write_tokens(kLabels, is_flagged(batch, row_number, column));
+  if (uint8_t* mask = out.get<uint8_t>(kLossMask)) {
+    const TokenRule targets = token_rule(kTargets, span, length);
+    mask[index] = target_counts && i >= targets.first && i < targets.end();
+  }
   if (int64_t* positions = out.get(kPositionIds)) positions[index] = span.position + i;
   if (int64_t* documents = out.get(kDocumentIds)) documents[index] = span.document;
   if (uint8_t* mask = out.get<uint8_t>(kAttentionMask)) mask[index] = span.source != kNoToken;

@@ -36,6 +36,8 @@ constexpr FieldInfo kFields[] = {
     {"prompt_lengths", "int64", 8, Per::kRow, false},
     {"cu_seqlens", "int32", 4, Per::kSegment, true},
     {"max_seqlen", "int64", 8, Per::kBatch, true},
+    {"loss_mask", "bool", 1, Per::kToken, false},
+    {"num_targets", "int64", 8, Per::kBatch, false},
 };
 
 using Field = int;  // a place in kFields
@@ -54,6 +56,7 @@ constexpr Field kInputIds = find_field("input_ids"), kTargets = find_field("targ
                 kAttentionMask = find_field("attention_mask"), kLengths = find_field("lengths"),
                 kRowIds = find_field("row_ids"), kSourceIds = find_field("source_ids"),
                 kPromptLengths = find_field("prompt_lengths"),
-                kCuSeqlens = find_field("cu_seqlens"), kMaxSeqlen = find_field("max_seqlen");
+                kCuSeqlens = find_field("cu_seqlens"), kMaxSeqlen = find_field("max_seqlen"),
+                kLossMask = find_field("loss_mask"), kNumTargets = find_field("num_targets");
 
 }  // namespace torchshards

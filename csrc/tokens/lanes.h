@@ -43,6 +43,16 @@ class Lane {
     }
   }
 
+  // The reverse: where a token of the corpus is in the lane, with the rest of its document's part.
+  Range place_of(uint64_t position) const {
+    for (size_t i = 0; i + 1 < documents_.size(); ++i) {
+      const uint64_t within = position - in_corpus(documents_[i].in_strips);
+      const uint64_t length = documents_[i + 1].start - documents_[i].start;
+      if (within < length) return {documents_[i].start + within, length - within};
+    }
+    throw std::invalid_argument("the token is in another lane");
+  }
+
  private:
   static constexpr int kGuideBits = 11;
 

@@ -95,6 +95,17 @@ class RowsPerDocument {
     return rows;
   }
 
+  // Appends the rows of one document.
+  template <class CountRows>
+  void find_rows(Reader& reader, const Corpus& corpus, DocumentPlace document,
+                 CountRows&& count_rows, std::vector<uint64_t>& rows) const {
+    const uint64_t bucket = document.number / kBucketSize, before = document.number % kBucketSize;
+    uint64_t starts[kBucketSize + 1], first = bucket_starts_.at(bucket);
+    corpus.document_starts(reader, {bucket * kBucketSize, before + 1}, starts);
+    for (uint64_t i = 0; i < before; ++i) first += count_rows(starts[i + 1] - starts[i]);
+    for (uint64_t i = 0; i < count_rows(document.tokens.count); ++i) rows.push_back(first + i);
+  }
+
  private:
   static constexpr uint64_t kBucketSize = 32;
   std::vector<uint64_t> bucket_starts_;
@@ -123,6 +134,17 @@ class Windows final : public Rows {
     part.tokens.start = tokens.start, part.tokens.count = tokens.count;
     part.starts_document = true;
     return {tokens.end() < file_starts_[file + 1] ? tokens.end() : NextToken::kNone};
+  }
+
+  void find_rows_holding(Reader&, DocumentPlace document, uint64_t, const Tracks*,
+                         std::vector<uint64_t>& rows) const override {
+    const size_t file = interval_of(file_starts_, document.tokens.start);
+    const uint64_t start = file_starts_[file], length = shape_.length;
+    const uint64_t end = std::min((document.tokens.end() - start + length - 1) / length,
+                                  (file_starts_[file + 1] - start) / length);
+    for (uint64_t row = (document.tokens.start - start) / length; row < end; ++row) {
+      rows.push_back(first_rows_[file] + row);
+    }
   }
 
   Blocks blocks(const Poll& poll) const override {
@@ -174,6 +196,12 @@ class Padded final : public Rows {
     parts.push_back({{rest.start, std::min<uint64_t>(rest.count, shape_.length)}, true});
     if (may_keep_eos(rest)) parts.push_back({{rest.end() - 1, 1}, false});
     return {};
+  }
+
+  void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t, const Tracks*,
+                         std::vector<uint64_t>& rows) const override {
+    index_.find_rows(
+        reader, *corpus_, document, [this](uint64_t length) { return count_rows(length); }, rows);
   }
 
   Blocks blocks(const Poll& poll) const override {
@@ -257,6 +285,21 @@ class Packed final : public Rows {
       if (remainder) parts.push_back({{document.end() - remainder, remainder}, true});
     }
     return {};
+  }
+
+  void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t, const Tracks*,
+                         std::vector<uint64_t>& rows) const override {
+    full_rows_.find_rows(
+        reader, *corpus_, document, [this](uint64_t size) { return count_full_rows(size); }, rows);
+    const size_t number = document.number / BestFit::kGroupSize;
+    const Group& group = groups_.at(number);
+    const auto item = std::find(group.documents.begin(), group.documents.end(),
+                                document.number % BestFit::kGroupSize);
+    if (item == group.documents.end()) return;  // Full rows took all of it.
+    const auto next_bin = std::upper_bound(group.bin_starts.begin(), group.bin_starts.end(),
+                                           item - group.documents.begin());
+    rows.push_back(full_rows_.size() + first_bins_[number] + (next_bin - group.bin_starts.begin()) -
+                   1);
   }
 
   // A block is a whole group. A bin takes documents from all over its group, so a smaller block

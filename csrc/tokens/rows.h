@@ -14,6 +14,12 @@ constexpr uint32_t kMaxRowLength = 1 << 24;
 struct RowPart {
   Range tokens;
   bool starts_document;
+  bool is_excluded = false;  // whether padding stands in its place
+};
+
+struct DocumentPlace {
+  uint64_t number;
+  Range tokens;
 };
 
 // The token that is a row's last target, if it has one.
@@ -78,6 +84,10 @@ class Rows {
                             std::vector<RowPart>& parts) const {
     return locate(finder, draw, parts);
   }
+  // The reverse of locate(): appends the rows that hold a token of a non-empty document. `key` and
+  // `tracks` are those of an epoch, as in Draw.
+  virtual void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t key,
+                                 const Tracks* tracks, std::vector<uint64_t>& rows) const = 0;
   // The blocks of the block shuffle: every row once, in groups that lie close together in the
   // files.
   virtual Blocks blocks(const Poll& poll) const = 0;

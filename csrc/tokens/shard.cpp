@@ -46,6 +46,11 @@ void Shard::set_sha256(std::string sha256, ZeroCheck::Tally intact_bytes) {
   zero_check_ = std::make_shared<ZeroCheck>(std::move(sha256), std::move(intact_bytes));
 }
 
+void Shard::add_loss_mask(std::shared_ptr<const LossMask> mask) {
+  require(mask && mask->num_tokens() == num_tokens_, "a mask needs a flag for each token");
+  loss_masks_.push_back(std::move(mask));
+}
+
 void Shard::check_zeros(Reader& reader, uint64_t offset, uint64_t size) const {
   // A run of zeros may begin or end just inside these bytes, so a little more is read.
   const uint64_t before = std::min(offset, ZeroCheck::kRunBytes);

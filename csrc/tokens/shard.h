@@ -5,6 +5,7 @@
 #pragma once
 
 #include "tokens/index.h"
+#include "tokens/loss_mask.h"
 #include "tokens/token_type.h"
 #include "tokens/zero_check.h"
 
@@ -22,6 +23,10 @@ class Shard {
   // From now on, runs of zeros are served only if the file has this checksum. See zero_check.h.
   void set_sha256(std::string sha256, ZeroCheck::Tally intact_bytes);
 
+  // A token counts in the loss if every mask of its shard has it set.
+  void add_loss_mask(std::shared_ptr<const LossMask> mask);
+
+  const std::vector<std::shared_ptr<const LossMask>>& loss_masks() const { return loss_masks_; }
   const File& file() const { return *file_; }
   const std::string& name() const { return file_->name(); }
   TokenType type() const { return type_; }
@@ -99,6 +104,7 @@ class Shard {
   std::shared_ptr<const Runs> runs_;  // null for a single run, which starts at `offset_`
   TokenType type_;
   uint64_t offset_ = 0, num_tokens_ = 0, block_bytes_;
+  std::vector<std::shared_ptr<const LossMask>> loss_masks_;
 };
 
 }  // namespace torchshards

@@ -55,6 +55,22 @@ class ShuffledWindows final : public Rows {
     return {};
   }
 
+  void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t key, const Tracks* tracks,
+                         std::vector<uint64_t>& rows) const override {
+    const uint64_t tokens = corpus_->num_tokens();
+    if (!tracks) tracks = &whole_epoch_;
+    for (uint64_t at = document.tokens.start; at < document.tokens.end();) {
+      const uint64_t number = strips_.lane_of(key, at);
+      const Range in_lane = Lane(reader, *corpus_, strips_, key, number).place_of(at);
+      const uint64_t in_lanes = number * strips_.lane_tokens() + in_lane.start;
+      const Range in_epoch{(in_lanes + tokens - strips_.first_token(key)) % tokens,
+                           std::min(in_lane.count, document.tokens.end() - at)};
+      for_each_unwrapped(*corpus_, in_epoch,
+                         [&](Range part) { tracks->find_rows_holding(part, rows); });
+      at += in_epoch.count;
+    }
+  }
+
   Blocks blocks(const Poll&) const override {
     throw std::invalid_argument("rows of shuffled documents have no fixed place in the files");
   }

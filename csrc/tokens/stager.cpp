@@ -15,12 +15,14 @@ constexpr size_t round_up(size_t value, size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-TableOffsets lay_out(size_t token_bytes, size_t rows, size_t spans, size_t segment_starts) {
+TableOffsets lay_out(size_t token_bytes, size_t rows, size_t spans, size_t segment_starts,
+                     size_t flag_words) {
   TableOffsets offsets;
   offsets.rows = round_up(token_bytes + 1, 16);  // never empty, so that token 0 can be loaded
   offsets.spans = round_up(offsets.rows + rows * sizeof(Row), 16);
   offsets.segment_starts = offsets.spans + spans * sizeof(Span);
-  offsets.end = round_up(offsets.segment_starts + segment_starts * sizeof(int32_t), 16);
+  offsets.flags = round_up(offsets.segment_starts + segment_starts * sizeof(int32_t), 16);
+  offsets.end = round_up(offsets.flags + flag_words * sizeof(uint64_t), 16);
   return offsets;
 }
 
@@ -45,6 +47,7 @@ Sources::Sources(std::vector<std::shared_ptr<const Rows>> all, std::vector<uint3
         std::max(trim_to_multiple, shape.trim_to_multiple ? shape.trim_to_multiple : length);
     has_windows = has_windows || source->parts_span_documents();
     has_listed_runs = has_listed_runs || source->corpus().has_listed_runs();
+    has_loss_masks = has_loss_masks || source->corpus().has_loss_masks();
     max_parts = std::max(max_parts, source->max_parts());
   }
   require(length <= kMaxRowLength, "row length out of range");
@@ -65,6 +68,8 @@ void TokenSpec::validate() const {
   require(sources && batch_size > 0, "a request needs rows and a batch size");
   require(elements() < INT32_MAX, "a batch holds fewer than 2^31 tokens");
   require(max_segments < INT32_MAX, "a batch holds fewer than 2^31 segments");
+  require(exclusions.empty() || exclusions.size() == sources->rows.size(),
+          "each source needs its exclusions");
   if (!needs_boundaries()) return;
   for (const auto& rows : sources->rows) {
     if (!rows->parts_span_documents()) continue;
@@ -85,7 +90,7 @@ size_t TokenSpec::max_token_bytes() const {
 }
 
 size_t TokenSpec::max_spans() const {
-  if (sources->has_windows && needs_boundaries()) return elements();
+  if (sources->has_windows && (needs_boundaries() || !exclusions.empty())) return elements();
   return size_t{batch_size} * std::min(sources->length, sources->max_parts + 1);  // +1: padding
 }
 
@@ -104,12 +109,16 @@ size_t TokenSpec::usual_field_bytes(Field field) const {
 
 size_t TokenSpec::usual_narrow_bytes() const {
   const size_t segments = max_segments ? max_segments : usual_spans();
-  return lay_out(max_token_bytes(), batch_size + 1, usual_spans() + 1, segments + 1).end;
+  const size_t flag_words = needs_flags() ? batch_size * flag_words_in_row(sources->length) : 0;
+  return lay_out(max_token_bytes(), batch_size + 1, usual_spans() + 1, segments + 1, flag_words)
+      .end;
 }
 
 Stager::Stager(const TokenSpec& spec, int mapping_bits)
     : spec_(spec),
       needs_boundaries_(spec.needs_boundaries()),
+      needs_targets_(spec.needs_targets()),
+      needs_flags_(spec.needs_flags()),
       only_input_ids_(!needs_boundaries_ && spec.fields[kInputIds] &&
                       std::count(spec.fields.begin(), spec.fields.end(), true) == 1),
       finder_{Reader(mapping_bits), KeptLanes(spec.lanes)} {}
@@ -123,7 +132,9 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   filled_ = documents_ = 0;
 
   reader().refresh();
-  const int32_t width = locate(draws);
+  const int32_t width = width_ = locate(draws);
+  if (!spec_.exclusions.empty()) mark_excluded(draws);
+  if (needs_flags_) read_flags(width);
   find_extents(draws);
   Batch batch{tokens,
               nullptr,
@@ -132,7 +143,8 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
               static_cast<int32_t>(sources.token_bytes),
               static_cast<int32_t>(spec_.batch_size),
               width,
-              0};
+              0,
+              needs_flags_ ? flags_.words().data() : nullptr};
   const auto first_extent_of = [&](size_t row) {
     row = std::min(row, located_.size());
     return row ? located_[row - 1].end_extent : 0;
@@ -159,6 +171,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});  // a sentinel until the next group
     batch.spans = spans_.data();
     if (out) expand_spans(batch, *out, first_span, spans_.size() - 1);
+    if (out && needs_flags_) apply_flags(batch, *out, first, end);
     if (end < spec_.batch_size) spans_.pop_back();
   }
   reader().end_borrows();
@@ -186,10 +199,12 @@ inline void Stager::add_row(const Draws& draws, size_t number, int32_t width,
   const RowShape& shape = row.rows->shape();
   const uint64_t id = draws.rows[number];
   const uint32_t source = draws.sources[number];
+  const uint32_t length = row.length - row.excluded;
   const uint32_t prompt =
       shape.prompt.longest ? shape.prompt.length(draws.keys[number], id, row.length) : 0;
   rows_.push_back({static_cast<int64_t>(id), static_cast<int32_t>(source),
-                   static_cast<int32_t>(row.length), static_cast<int32_t>(prompt), first_span});
+                   static_cast<int32_t>(length), static_cast<int32_t>(std::min(prompt, length)),
+                   first_span});
   unscored_until_ = filled_ + static_cast<int32_t>(shape.prompt.masked ? prompt : 0);
   add_parts(row, sources.token_starts[source], tokens);
   pad_to(row_end, shape.pad_id);
@@ -227,12 +242,77 @@ int32_t Stager::locate(const Draws& draws) {
     rows_are_full_ = rows_are_full_ && length == sources.length;
     Located& row = located_.emplace_back();
     row.rows = &rows, row.first_part = first, row.end_part = parts_.size();
-    row.length = static_cast<uint32_t>(length);
+    row.length = static_cast<uint32_t>(length), row.excluded = 0;
     // Without targets the extra token would only cost another page from the disk.
-    row.next = spec_.fields[kTargets] ? next : NextToken{};
+    row.next = needs_targets_ ? next : NextToken{};
   }
   const size_t multiple = spec_.trim ? sources.trim_to_multiple : sources.length;
   return static_cast<int32_t>(std::min<size_t>(round_up(longest, multiple), sources.length));
+}
+
+// Divides the rows' parts at the edges of excluded documents.
+void Stager::mark_excluded(const Draws& draws) {
+  std::swap(parts_, unmarked_parts_);
+  parts_.clear();
+  for (const bool first_round : {true, false}) {
+    for (size_t number = 0; number < located_.size(); ++number) {
+      const Located& row = located_[number];
+      const Exclusions* exclusions = spec_.exclusions[draws.sources[number]].get();
+      if (!exclusions || row.rows->corpus().selection()) continue;
+      for (size_t i = row.first_part; i < row.end_part; ++i) {
+        exclusions->prefetch_edges(unmarked_parts_[i].tokens.start, first_round);
+      }
+    }
+  }
+  for (size_t number = 0; number < located_.size(); ++number) {
+    Located& row = located_[number];
+    const Corpus& corpus = row.rows->corpus();
+    const Exclusions* exclusions = spec_.exclusions[draws.sources[number]].get();
+    const size_t first = parts_.size();
+    for (size_t i = row.first_part; i < row.end_part; ++i) {
+      const RowPart& whole = unmarked_parts_[i];
+      if (!exclusions) {
+        parts_.push_back(whole);
+        continue;
+      }
+      uint64_t at = whole.tokens.start;
+      corpus.for_each_stored(whole.tokens, [&](Range stored) {
+        exclusions->for_each_part(stored, [&](uint64_t count, bool is_excluded) {
+          RowPart& part = parts_.emplace_back();
+          part.tokens.start = at, part.tokens.count = count, part.is_excluded = is_excluded;
+          part.starts_document = whole.starts_document || at > whole.tokens.start;
+          row.excluded += is_excluded ? static_cast<uint32_t>(count) : 0;
+          at += count;
+        });
+      });
+    }
+    row.first_part = first, row.end_part = parts_.size();
+    rows_are_full_ = rows_are_full_ && row.excluded == 0;
+    if (exclusions && row.next &&
+        (parts_.back().is_excluded ||
+         exclusions->holds(corpus.stored_position(row.next.position)))) {
+      row.next = {};
+    }
+  }
+}
+
+void Stager::read_flags(int32_t width) {
+  flags_.reset(spec_.batch_size, width);
+  for (size_t number = 0; number < located_.size(); ++number) {
+    const Located& row = located_[number];
+    const Corpus& corpus = row.rows->corpus();
+    if (!corpus.has_loss_masks()) continue;
+    uint64_t column = 0;
+    for (size_t i = row.first_part; i < row.end_part; ++i) {
+      const Range tokens = parts_[i].tokens;
+      const bool with_next = row.next && i + 1 == row.end_part;
+      const bool next_follows = with_next && row.next.position == tokens.end();
+      flags_.add(corpus, {tokens.start, tokens.count + next_follows}, number, column);
+      column += tokens.count;
+      if (with_next && !next_follows) flags_.add(corpus, {row.next.position, 1}, number, column);
+    }
+  }
+  flags_.read(reader());
 }
 
 void Stager::find_extents(const Draws& draws) {
@@ -252,7 +332,9 @@ void Stager::find_extents(const Draws& draws) {
       const Range tokens{parts_[i].tokens.start, parts_[i].tokens.count};
       const bool with_next = row.next && i + 1 == row.end_part;
       const bool next_follows = with_next && row.next.position == tokens.end();
-      gatherer_.add(reader(), corpus, largest_id, tokens, next_follows, number, column);
+      if (!parts_[i].is_excluded) {
+        gatherer_.add(reader(), corpus, largest_id, tokens, next_follows, number, column);
+      }
       column += static_cast<uint32_t>(tokens.count);
       if (with_next && !next_follows) {
         gatherer_.add(reader(), corpus, largest_id, {row.next.position, 0}, true, number, column);
@@ -271,6 +353,11 @@ inline void Stager::add_parts(const Located& row, uint64_t resident_start, const
 
   for (size_t number = row.first_part; number < row.end_part; ++number) {
     const RowPart& part = parts_[number];
+    if (part.is_excluded) {
+      pad_to(filled_ + static_cast<int32_t>(part.tokens.count), row.rows->shape().pad_id);
+      unscored_until_ = std::max(unscored_until_, filled_ + 1);  // Padding predicts nothing.
+      continue;
+    }
     const bool with_next = row.next && number + 1 == row.end_part;
     const Range read{part.tokens.start, part.tokens.count + with_next};
     const uint64_t source = spec_.resident ? resident_start + read.start : staged_tokens_;
@@ -300,7 +387,7 @@ inline void Stager::add_parts(const Located& row, uint64_t resident_start, const
   // A span's last target is the next span's first label.
   for (size_t number = spans_.size(); number-- > first_span;) {
     Span& span = spans_[number];
-    span.next = row_next;
+    if (span.source != kNoToken) span.next = row_next;
     row_next = span.unscored ? kNoToken : span.source;
   }
 }
@@ -341,7 +428,7 @@ void Stager::pad_segments() {
 
 TableOffsets Stager::table_offsets() const {
   return lay_out(staged_tokens_ * spec_.sources->token_bytes, rows_.size(), spans_.size(),
-                 spec_.fields[kCuSeqlens] ? segment_starts_.size() : 0);
+                 spec_.fields[kCuSeqlens] ? segment_starts_.size() : 0, flags_.words().size());
 }
 
 void Stager::append_tables(void* slot) const {
@@ -353,6 +440,28 @@ void Stager::append_tables(void* slot) const {
     std::memcpy(bytes + offsets.segment_starts, segment_starts_.data(),
                 segment_starts_.size() * sizeof(int32_t));
   }
+  std::copy(flags_.words().begin(), flags_.words().end(),
+            reinterpret_cast<uint64_t*>(bytes + offsets.flags));
+}
+
+int64_t Stager::batch_number(Field field) const {
+  return field == kMaxSeqlen ? max_seqlen() : num_targets();
+}
+
+int64_t Stager::num_targets() const {
+  return with_simd([&] {
+    int64_t total = 0;
+    for (size_t row = 0; row + 1 < rows_.size(); ++row) {
+      for (int32_t i = rows_[row].first_span; i < rows_[row + 1].first_span; ++i) {
+        const Span& span = spans_[i];
+        const TokenRule targets = token_rule(kTargets, span, spans_[i + 1].start - span.start);
+        const uint64_t column = span.start - row * width_ + 1;  // of the span's first target
+        total += needs_flags_ ? flags_.count(row, column + targets.first, column + targets.end())
+                              : targets.end() - targets.first;
+      }
+    }
+    return total;
+  });
 }
 
 int32_t Stager::max_seqlen() const {
@@ -365,34 +474,39 @@ int32_t Stager::max_seqlen() const {
 }
 
 void Stager::advise(const Draws& draws) {
-  if (spec_.resident) return;
+  if (spec_.resident && !needs_flags_) return;
   reader().refresh();
   finder_.outlined_lanes.clear();
   // Unshuffled rows follow one another, and become one large read.
   const Corpus* corpus = nullptr;
   Range joined{0, 0};
+  const auto advise_joined = [&] {
+    if (corpus && !spec_.resident) corpus->advise(reader(), joined);
+    if (corpus && needs_flags_) corpus->advise_loss_masks(reader(), joined);
+  };
   for (size_t number = 0; number < draws.rows.size(); ++number) {
     const Rows& rows = *spec_.sources->rows.at(draws.sources[number]);
     if (draws.rows[number] >= rows.size()) continue;
     parts_.clear();
-    if (rows.outline(finder_, draws[number], parts_) && spec_.fields[kTargets]) {
+    if (rows.outline(finder_, draws[number], parts_) && needs_targets_) {
       ++parts_.back().tokens.count;
     }
     if (needs_boundaries_ && rows.parts_span_documents()) {
       rows.corpus().advise_index_at(reader(), parts_[0].tokens.start);
     }
-    for (const auto& [tokens, starts_document] : parts_) {
+    for (const RowPart& part : parts_) {
+      const Range tokens = part.tokens;
       if (corpus == &rows.corpus() && tokens.start >= joined.start &&
           tokens.start <= joined.end()) {
         joined.count = std::max(joined.end(), tokens.end()) - joined.start;
         continue;
       }
-      if (corpus) corpus->advise(reader(), joined);
+      advise_joined();
       corpus = &rows.corpus();
       joined = tokens;
     }
   }
-  if (corpus) corpus->advise(reader(), joined);
+  advise_joined();
 }
 
 }  // namespace torchshards

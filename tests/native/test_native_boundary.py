@@ -136,7 +136,7 @@ def uses_of(made, s):
                 lambda: made.document_at(made.num_tokens // 2),
                 lambda: _C.windows(made, 10, 0, False),
                 lambda: _C.shuffled_windows(made, 10, 0, 4),
-                lambda: _C.packed(made.indexed().select([1], [1]), 10, 0),
+                lambda: _C.packed(_C.select_ranges(made.indexed(), [1], [1], False), 10, 0),
                 lambda: _C.padded(made.indexed(), 10, 0, True, 0, 0, s.prompt),
             ]
         case _C.Prompt():

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from torchshards import __version__
-from torchshards.cli import bench, doctor, info, plan, prepare, show, verify, vocab
+from torchshards.cli import bench, doctor, find, info, plan, prepare, show, verify, vocab
 from torchshards.cli.output import escaping_what_cannot_be_encoded, printable
 
 
@@ -25,7 +25,7 @@ def _run(argv: Sequence[str] | None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"torchshards {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (prepare, vocab, info, show, plan, verify, bench, doctor):
+    for module in (prepare, vocab, info, show, find, plan, verify, bench, doctor):
         module.add_to(commands)
     options = parser.parse_args(argv)
     _decode_text_flags(options)
@@ -47,7 +47,7 @@ def _run(argv: Sequence[str] | None) -> int:
 
 def _decode_text_flags(options: argparse.Namespace) -> None:
     """An ASCII locale leaves other bytes undecoded, and such a marker would match no text."""
-    for name in ("marker", "delimiter", "text_field", "column"):
+    for name in ("marker", "delimiter", "text_field", "column", "text"):
         if isinstance(text := getattr(options, name, None), str):
             typed = text.encode("utf-8", "surrogateescape")
             setattr(options, name, typed.decode("utf-8", "surrogateescape"))

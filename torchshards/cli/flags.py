@@ -3,13 +3,12 @@
 import argparse
 import math
 import os
-from dataclasses import fields
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchshards.common.errors import warn
-from torchshards.text.read.options import FORMATS, SPLITS, TextOptions
+from torchshards.text.read.options import FORMATS, SPLITS, shared_names
 
 if TYPE_CHECKING:
     from torchshards.tokens.corpus import Corpus
@@ -80,6 +79,7 @@ def add_text(parser: argparse.ArgumentParser) -> None:
     add("--delimiter", metavar="CHAR", help="of CSV (default: found from the header)")
     add("--quoting", action=argparse.BooleanOptionalAction, help="whether CSV cells are quoted")
     add("--on-error", choices=("raise", "skip"), help="skip: count bad records and go on")
+    add("--special-tokens", action="store_true", help="text that spells one gives its id")
     add = parser.add_argument_group("cleaning").add_argument
     add("--collapse-whitespace", action="store_true", help="turn each run of it into one space")
     add("--min-characters", type=int, metavar="N", help="skip shorter documents")
@@ -88,5 +88,5 @@ def add_text(parser: argparse.ArgumentParser) -> None:
 
 
 def text_options(options: argparse.Namespace) -> dict[str, Any]:
-    names = [*(field.name for field in fields(TextOptions)), "max_documents"]
+    names = [*shared_names(), "max_documents"]
     return {name: value for name in names if (value := getattr(options, name, None)) is not None}

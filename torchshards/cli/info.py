@@ -19,6 +19,7 @@ def add_to(commands: Any) -> None:
 
 
 def describe(corpus: "Corpus") -> dict[str, Any]:
+    from torchshards.tokens.columns import column_names
     from torchshards.tokens.view import view_of
 
     view = view_of(corpus)
@@ -33,6 +34,8 @@ def describe(corpus: "Corpus") -> dict[str, Any]:
         "vocab_size": corpus.vocab_size,
         "eos_id": corpus.eos_id,
         "fingerprint": corpus.fingerprint,
+        **({"loss_masks": True} if view.native.has_loss_masks else {}),
+        **({"columns": ", ".join(names)} if (names := column_names(view)) else {}),
         "summary": corpus.summary,
     }
 

@@ -1,13 +1,14 @@
 """Looking inside rows and runs, without torch."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchshards import _C
-from torchshards.common.errors import DataError
+from torchshards.common.errors import DataError, warn
 from torchshards.order.changing import new_run
 from torchshards.order.curriculum import Curriculum
 from torchshards.order.recipe import Recipe
@@ -15,6 +16,8 @@ from torchshards.order.resuming import differences_between
 from torchshards.order.run import Run
 from torchshards.order.shuffles import Shuffle
 from torchshards.order.timeline import find_step
+from torchshards.order.tracing import rows_of_step
+from torchshards.tokens import columns
 from torchshards.tokens.boundaries import FromSeparator, boundaries_from_stored
 from torchshards.tokens.corpus import Corpus, reopened_with, subset_of
 from torchshards.tokens.row_kinds import Packed, Padded, Windows, kind_from_stored
@@ -23,13 +26,6 @@ from torchshards.tokens.subsets import subset_from_stored
 from torchshards.tokens.view import CorpusView, view_of
 
 _DOCUMENTS_AT_A_TIME = 1 << 20
-
-
-class OpenedSource(NamedTuple):
-    """A source, and the corpus as it was opened. The rows may be of a `split` or `head` of that."""
-
-    source: TokenSource
-    opened: CorpusView
 
 
 def origin_of(view: CorpusView, native: _C.Corpus, start: int, count: int) -> dict[str, Any]:
@@ -44,21 +40,56 @@ def origin_of(view: CorpusView, native: _C.Corpus, start: int, count: int) -> di
     }
 
 
-def describe_row(
-    source: TokenSource, opened: CorpusView, parts: list[tuple[int, int]]
+def add_metadata(whole: CorpusView, origins: list[dict[str, Any]]) -> None:
+    """Gives each origin the metadata of its documents, if there is any."""
+    ranges = [
+        range(o["documents"][0], o["documents"][1] + 1) if o["documents"] else () for o in origins
+    ]
+    found = iter(metadata_of(whole, [number for numbers in ranges for number in numbers]))
+    for origin, numbers in zip(origins, ranges, strict=True):
+        if listed := [{"document": n, **values} for n in numbers if (values := next(found))]:
+            origin["metadata"] = listed
+
+
+def metadata_of(whole: CorpusView, numbers: list[int]) -> list[dict[str, Any]]:
+    found: list[dict[str, Any]] = [{} for _ in numbers]
+    try:
+        for name in columns.column_names(whole) if numbers else ():
+            values = columns.values_of(whole, name, np.array(numbers)).to_pylist()
+            for metadata, value in zip(found, values, strict=True):
+                metadata[name] = value
+    except ImportError as error:
+        warn(f"metadata is not shown. {error}")
+    return found
+
+
+def _describe_row(
+    source: TokenSource, parts: list[tuple[int, int]], excluded: NDArray[np.int64]
 ) -> dict[str, Any]:
-    """The ids of a row with these parts, and where they are in the opened corpus."""
-    view, has_documents = source.view, source.kind.needs_documents
-    native = view.indexed if has_documents else source.kind.corpus_of(view)
-    whole = opened.indexed if has_documents or view is not opened else native
-    origins, ids = [], []
+    """The ids of a row with these parts, and where they are in the corpus as it was opened."""
+    view, whole = source.view, source.view.whole
+    has_numbers = source.kind.needs_documents or view.subsets or whole.has_index or len(excluded)
+    stored = whole.indexed if has_numbers else whole.native
+    origins = []
+    ids: list[int] = []
     for start, count in parts:
-        ids += native.tokens(start, count).tolist()
         while count:
-            length = _adjacent_tokens(native, start, count)
-            place = native.place_of(start)
-            start_in_whole = bisect_left(range(whole.num_tokens), place, key=whole.place_of)
-            origins.append(origin_of(opened, whole, start_in_whole, length))
+            length, first = (
+                _adjacent_tokens(view.native, start, count),
+                view.native.stored_position(start),
+            )
+            if len(excluded):  # Each document is then a piece of its own.
+                length = min(
+                    length, int(stored.document_starts(stored.document_at(first), 1)[1]) - first
+                )
+            origins.append(origin := origin_of(whole, stored, first, length))
+            if len(excluded) and origin["documents"][0] in excluded:
+                origin["excluded"] = True
+            ids += (
+                [source.pad_id] * length
+                if "excluded" in origin
+                else stored.tokens(first, length).tolist()
+            )
             start, count = start + length, count - length
     return {"pieces": origins, "ids": ids}
 
@@ -66,25 +97,37 @@ def describe_row(
 def _adjacent_tokens(native: _C.Corpus, start: int, most: int) -> int:
     """How many tokens from `start` come before a file's end, or a document that is left out."""
     shard, token = native.place_of(start)
+    # A selection may come back to the same place, so a bisection could pass over the first jump.
+    stop = most
+    if native.has_index:
+        first, last = native.document_at(start), native.document_at(start + most - 1)
+        jumps = np.flatnonzero(np.diff(_C.stored_numbers(native, first, last - first + 1)) != 1)
+        if len(jumps):
+            stop = int(native.document_starts(first + int(jumps[0]), 1)[1]) - start
     return bisect_left(
-        range(most), True, key=lambda n: native.place_of(start + n) != (shard, token + n)
+        range(stop), True, key=lambda n: native.place_of(start + n) != (shard, token + n)
     )
 
 
-def rows_of_step(
-    run: Run, sources: Mapping[str, OpenedSource], step: int
-) -> Iterator[dict[str, Any]]:
-    """The step's rows on all ranks together, without fillers."""
-    names = list(sources)
-    schedule, _ = run.schedule({name: sources[name].source for name in names}, step, 0, 1)
-    length = run.length_of(step)
-    native = _C.Sources([sources[name].source.at_length(length).native for name in names])
-    for number, row, parts in native.rows_of_step(schedule, 0):
-        yield {"source": names[number], "row": row, **describe_row(*sources[names[number]], parts)}
+def describe_step(run: Run, sources: Mapping[str, TokenSource], step: int) -> list[dict[str, Any]]:
+    excluded = {name: run.exclusions.numbers_at(name, step) for name in sources}
+    rows = [
+        {"source": name, "row": number, **_describe_row(sources[name], parts, excluded[name])}
+        for name, number, parts in rows_of_step(run, sources, step)
+    ]
+    for name, source in sources.items():
+        origins = [origin for row in rows if row["source"] == name for origin in row["pieces"]]
+        add_metadata(source.view.whole, origins)
+    return rows
 
 
-def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, OpenedSource]:
-    """The run's sources that these corpora hold. States name no paths, so content decides."""
+def remake_sources(
+    run: Run, corpora: list[Corpus], listed: Mapping[str, TokenSource]
+) -> dict[str, TokenSource]:
+    """The run's sources that these corpora hold. States name no paths, so content decides.
+
+    `listed` has those of a mixture file. Nothing else can say which documents a selection has.
+    """
     by_content = {corpus.fingerprint: corpus for corpus in corpora}
     wanted = {identity["fingerprint"] for identity in run.identities.values()}
     if unused := [view_of(corpus) for corpus in corpora if corpus.fingerprint not in wanted]:
@@ -96,13 +139,25 @@ def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, OpenedSource]:
     for name, identity in run.identities.items():
         if (corpus := by_content.get(identity["fingerprint"])) is None:
             continue
+        if name in listed and not differences_between(identity, listed[name].identity()):
+            sources[name] = listed[name]
+            continue
         try:
-            sources[name] = _remake(corpus, identity)
+            if any(stored[0] == "select" for stored in identity.get("subsets", [])):
+                raise DataError(
+                    f"the state's source {name!r} is a selection of documents, and a state does "
+                    "not say which. Give a mixture file with its where=, or else use "
+                    "loader.steps_of and loader.documents_at in Python."
+                )
+            # Plain windows do not record how documents are found, but their exclusions do.
+            stated = [each.boundaries for each in run.exclusions if each.source == name]
+            numbering = {"boundaries": stated[0]} if stated else {}
+            sources[name] = _remake(corpus, numbering | identity)
         except (LookupError, TypeError, AttributeError) as error:
             raise DataError(
                 f"the state's source {name!r} is damaged ({error!r}). Load an earlier state."
             ) from None
-        if differing := differences_between(identity, sources[name].source.identity()):
+        if differing := differences_between(identity, sources[name].identity()):
             raise DataError(
                 f"{view_of(corpus).name}: does not give the saved run's rows: "
                 f"{'; '.join(differing)}. "
@@ -111,7 +166,7 @@ def remake_sources(run: Run, corpora: list[Corpus]) -> dict[str, OpenedSource]:
     return sources
 
 
-def _remake(opened: Corpus, identity: Mapping[str, Any]) -> OpenedSource:
+def _remake(opened: Corpus, identity: Mapping[str, Any]) -> TokenSource:
     """The reverse of `TokenSource.identity`."""
     if "boundaries" in identity:
         boundaries = boundaries_from_stored(identity["boundaries"])
@@ -121,8 +176,7 @@ def _remake(opened: Corpus, identity: Mapping[str, Any]) -> OpenedSource:
     for stored in identity.get("subsets", []):
         corpus = subset_of(corpus, subset_from_stored(stored))
     # Shuffled documents have no length of their own: they are given each step's.
-    source = token_source(corpus, identity.get("length", 1), kind_from_stored(identity))
-    return OpenedSource(source, view_of(opened))
+    return token_source(corpus, identity.get("length", 1), kind_from_stored(identity))
 
 
 def endless_run(

@@ -29,9 +29,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def in_words(values: Mapping[str, Any]) -> str:
+    """A document's metadata on one line."""
+    texts = {name: str(value) for name, value in values.items() if value is not None}
+    return ", ".join(
+        f"{name}: {text[:200]}{'...' * (len(text) > 200)}" for name, text in texts.items()
+    )
+
+
 def report(facts: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(facts, indent=2))
+        print(json.dumps(facts, indent=2, default=str))
         return
     flat: dict[str, Any] = {}
     for name, value in facts.items():

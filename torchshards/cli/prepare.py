@@ -1,6 +1,7 @@
 """torchshards prepare"""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from torchshards.cli import flags
@@ -26,6 +27,22 @@ def add_to(commands: Any) -> None:
     add("--bos-id", type=int, metavar="ID", help="where the tokenizer does not name one")
     add("--eos-id", type=int, metavar="ID", help="where the tokenizer does not name one")
     add("--dtype", choices=("uint16", "uint32"), help="default: the narrowest that fits")
+    add = parser.add_argument_group("metadata and loss masks").add_argument
+    add(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="FIELD[,FIELD]",
+        help="to store, such as url,meta.score",
+    )
+    add(
+        "--chat",
+        metavar="FIELD[,FIELD]",
+        help="of the messages, or of the prompt and the completion",
+    )
+    add("--chat-template", metavar="FILE", help="Jinja, in place of the tokenizer's own")
+    add("--prompt-field", metavar="NAME", help="text before the text field, left out of the loss")
+    add("--mask-field", metavar="NAME", help="a loss mask or labels, beside ids")
     add = parser.add_argument_group("running").add_argument
     add("--shard-size", type=int, metavar="TOKENS", help="the most in a shard (default: 2**29)")
     add("--append", action="store_true", help="add to the corpus in FOLDER")
@@ -56,6 +73,11 @@ def run(options: argparse.Namespace) -> None:
         workers=options.workers,
         engine=options.engine,
         progress=not options.quiet,
+        keep=[name for names in options.keep for name in names.split(",")],
+        chat=options.chat and options.chat.split(","),
+        chat_template=options.chat_template and Path(options.chat_template).read_text("utf-8-sig"),
+        prompt_field=options.prompt_field,
+        mask_field=options.mask_field,
         **flags.text_options(options),
     )
     report(describe(corpus) | _markers(options), options.json)
@@ -69,7 +91,7 @@ def _markers(options: argparse.Namespace) -> dict[str, Any]:
     from torchshards.tokens.formats import prepared
 
     manifest = prepared.load_manifest(locate(options.output, None, Cache.of()))
-    if manifest is None or options.tokenizer == "none":
+    if manifest is None or options.tokenizer == "none" or options.chat:
         return {}
     tokenizer = stored_tokenizer(manifest)
 

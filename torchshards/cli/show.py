@@ -1,20 +1,14 @@
 """torchshards show"""
 
 import argparse
-import warnings
 from collections.abc import Callable
 from functools import cache
-from itertools import product
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from torchshards.cli import flags
-from torchshards.cli.output import printable, report
-from torchshards.common.errors import DataError
+from torchshards.cli import flags, runs
+from torchshards.cli.output import in_words, printable, report
 
 if TYPE_CHECKING:
-    from torchshards.cli.inspection import OpenedSource
-    from torchshards.order.run import Run
-    from torchshards.tokens.corpus import Corpus
     from torchshards.tokens.view import CorpusView
 
 
@@ -32,10 +26,8 @@ def add_to(commands: Any) -> None:
     add(
         "--count", type=flags.amount, default=3, metavar="N", help="how many documents (default: 3)"
     )
-    add("--state", metavar="FILE.json", help="a saved loader state")
+    runs.add_flags(parser)
     add("--step", type=int, metavar="N", help="from 0 (default: the state's next one)")
-    add("--batch-size", type=int, metavar="N", help="of an endless loader, on all ranks together")
-    add("--seed", type=int, help="of that loader (default: 0)")
     add("--tokenizer", metavar="NAME", help="to decode with (default: the corpus's own)")
     add("--full", action="store_true", help="do not shorten long texts")
     flags.add_json(parser)
@@ -62,7 +54,10 @@ def run(options: argparse.Namespace) -> None:
         )
         text = " ".join(map(str, item["ids"])) if item["text"] is None else item["text"]
         shortened = text if options.full or len(text) <= 400 else f"{text[:300]} [...] {text[-80:]}"
-        lines = [title, *(f"  {_place(origin)}" for origin in item["pieces"])]
+        lines = [title]
+        for origin in item["pieces"]:
+            lines.append(f"  {_place(origin)}{' (excluded)' * origin.get('excluded', False)}")
+            lines += [f"    {in_words(values)}" for values in origin.get("metadata", [])]
         print(*map(printable, [*lines, f"  | {shortened}", ""]), sep="\n")
 
 
@@ -104,7 +99,7 @@ def _decoder(name: str | None) -> Decode:
 
 
 def _documents(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
-    from torchshards.cli.inspection import origin_of
+    from torchshards.cli.inspection import add_metadata, origin_of
     from torchshards.tokens.view import view_of
 
     view = view_of(flags.open_corpus(options))
@@ -120,75 +115,17 @@ def _documents(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
         documents.append(
             {"document": number, "pieces": origins, "ids": ids, "text": decode(view, ids)}
         )
+    add_metadata(view, [origin for document in documents for origin in document["pieces"]])
     return {"documents": documents}
 
 
 def _step(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
-    from torchshards.cli.inspection import rows_of_step
+    from torchshards.cli.inspection import describe_step
     from torchshards.common import arguments
 
-    saved, sources, next_step = _saved_run(options) if options.state else _planned_run(options)
+    saved, sources, next_step = runs.run_of(options)
     step = arguments.integer("--step", next_step if options.step is None else options.step)
-    if step >= saved.end():
-        raise ValueError(f"there is no step {step:,}: max_epochs ends the run at {saved.end():,}")
-    rows = list(rows_of_step(saved, sources, step))
+    rows = describe_step(saved, sources, step)
     for row in rows:
-        row["text"] = decode(sources[row["source"]].opened, row["ids"])
-    return {"step": step, "skipped": saved.skips.unskipped(step) != step, "rows": rows}
-
-
-def _saved_run(options: argparse.Namespace) -> tuple["Run", dict[str, "OpenedSource"], int]:
-    from torchshards.cli.inspection import remake_sources
-    from torchshards.loading.mixture_file import read_mixture
-    from torchshards.order import state
-    from torchshards.tokens.row_kinds import KINDS
-
-    if options.batch_size is not None or options.seed is not None:
-        raise ValueError("a state has its own batch sizes and seed: leave those flags out")
-    saved, step, _ = state.load_file(options.state)
-    if any(identity["kind"] not in KINDS for identity in saved.identities.values()):
-        raise ValueError("this state is of records or series, and show is for tokens")
-    known = {identity["fingerprint"] for identity in saved.identities.values()}
-    corpora = []
-    for path in options.paths:
-        if path.endswith(".toml"):  # it may list sources that were added later
-            listed = (cast("Corpus", source.corpus) for source in read_mixture(path)[0].values())
-            corpora += [corpus for corpus in listed if corpus.fingerprint in known]
-        else:
-            corpora.append(_open_as_saved(options, path, known))
-    if not (sources := remake_sources(saved, corpora)):
-        raise ValueError(f"{options.paths[0]}: lists none of the saved run's data.")
-    return saved, sources, saved.skips.unskipped(step)
-
-
-def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> "Corpus":
-    """The sources of one run may each have been opened with other arguments."""
-    opened: Corpus | None = None
-    errors = []
-    types = (options.dtype, None, "uint16", "uint32", "int32", "int64")
-    for use_index, dtype in dict.fromkeys(product((options.use_index, False), types)):
-        tried = argparse.Namespace(**vars(options) | {"use_index": use_index, "dtype": dtype})
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                opened = flags.open_corpus(tried, path)
-        except DataError as error:
-            errors.append(error)
-        if opened and opened.fingerprint in known:
-            break
-    if opened is None:
-        raise errors[0]
-    return opened
-
-
-def _planned_run(options: argparse.Namespace) -> tuple["Run", dict[str, "OpenedSource"], int]:
-    from torchshards.cli.inspection import OpenedSource, endless_run
-    from torchshards.common import arguments
-    from torchshards.loading.mixture_file import read_mixture
-
-    if len(options.paths) > 1 or not options.paths[0].endswith(".toml") or not options.batch_size:
-        raise ValueError("a step needs --state, or else one mixture file and --batch-size")
-    sources, recipe = read_mixture(options.paths[0])
-    step_rows = arguments.integer("--batch-size", options.batch_size, 1)
-    planned = endless_run(sources, recipe, step_rows, arguments.seed(options.seed or 0))
-    return planned, {name: OpenedSource(s, s.view) for name, s in sources.items()}, 0
+        row["text"] = decode(sources[row["source"]].view, row["ids"])
+    return {"step": step, "skipped": step in saved.skips, "rows": rows}

@@ -8,6 +8,8 @@ EXTRAS = {
     "pyarrow": "arrow",
     "datasets": "datasets",
     "tiktoken": "tiktoken",
+    "transformers": "chat",
+    "jinja2": "chat",
     "ray": "ray",
     "warcio": "warc",
     "s3fs": "s3",

@@ -9,19 +9,25 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from torchshards.common.process import this_process
 from torchshards.common.ranks import warn_if_copied_to_workers, warn_if_no_longer_alone
 from torchshards.loading.feeds import Feeds
 from torchshards.loading.loops import Loop, Loops, this_thread
 from torchshards.loading.settings import Settings
 from torchshards.order import state
+from torchshards.order.exclusions import Exclusion
 from torchshards.order.passes import Passes
 from torchshards.order.resuming import resume
 from torchshards.order.run import Run
 from torchshards.order.shuffles import Method, warn_if_cache_is_too_small
 from torchshards.order.skips import Skips
-from torchshards.order.timeline import Cursor
+from torchshards.order.timeline import NEVER, Cursor
+from torchshards.order.tracing import documents_at, steps_of, with_documents
 from torchshards.source import Batch
+from torchshards.tokens.subsets import checked_numbers
 
 
 class Driver:
@@ -30,11 +36,17 @@ class Driver:
         self.assumed_alone = assumed_alone  # The world size is 1 only because none was found.
         self.maker_pid = this_process.pid
         self.is_closed = False
-        # What was asked of this Loader, including its own skips. A loaded state never changes it.
+        # What was asked of this Loader, with its own skips and exclusions. No state changes it.
         self.wanted = settings.new_run()
         self.passes = Passes(replace(self.wanted, skips=Skips()), 0, Cursor(), settings.epochs)
         self.loops = Loops()
-        self.feeds = Feeds(settings.collation(), settings.device, settings.threads, settings.out)
+        self.feeds = Feeds(
+            settings.collation(),
+            list(settings.sources),
+            settings.device,
+            settings.threads,
+            settings.out,
+        )
         # While a feed runs, `_next_batch()` gives the batch of `passes.step`, as long as that step
         # is below `_feed_end`. The feed ends before any skip, so it never has to jump.
         self._next_batch: Callable[[], Batch] | None = None
@@ -105,8 +117,10 @@ class Driver:
                 "cannot share equally. Replay it on other ranks, or with `torchshards show`."
             )
         schedule, end = run.schedule(settings.sources, step, settings.rank, settings.world_size)
-        self._feed_end = min(end, run.skips.next_start(step))
-        self._next_batch = next_batch = self.feeds.start(schedule, batch_size, run.length_of(step))
+        self._feed_end = min(end, run.skips.next_start(step), run.exclusions.next_start(step))
+        self._next_batch = next_batch = self.feeds.start(
+            schedule, batch_size, run.length_of(step), run.exclusions.begun_by(step)
+        )
         return next_batch
 
     def _stop_feed(self) -> None:
@@ -127,6 +141,29 @@ class Driver:
         self.wanted.skips.add(start, stop)
         if max(start, self.passes.step) < stop:
             self._feed_end = min(self._feed_end, start)
+
+    def exclude(self, numbers: Any, name: str) -> None:
+        whole, passes = with_documents(self.settings.sources, name).view.whole, self.passes
+        if np.isscalar(numbers) or getattr(numbers, "ndim", None) == 0:
+            numbers = [numbers]
+        checked = np.unique(checked_numbers(numbers, whole.indexed.num_documents, "exclude"))
+        new = Exclusion(passes.step, name, whole.boundaries.to_stored(), checked)
+        passes.run = replace(passes.run, exclusions=passes.run.exclusions.including(new))
+        self.wanted = replace(self.wanted, exclusions=self.wanted.exclusions.including(new))
+        self._feed_end = min(self._feed_end, passes.step)  # What was read ahead may hold them.
+
+    def documents_at(self, step: int) -> dict[str, NDArray[np.int64]]:
+        sources = {
+            name: with_documents(self.settings.sources, name) for name in self.settings.sources
+        }
+        return documents_at(self.passes.run, sources, step)
+
+    def steps_of(self, number: int, name: str, before: int | None) -> list[int]:
+        source, passes = with_documents(self.settings.sources, name), self.passes
+        checked_numbers([number], source.view.whole.indexed.num_documents, "steps_of")
+        if before is None:
+            before = passes.step if passes.end == NEVER else passes.end
+        return steps_of(passes.run, name, source, number, before)
 
     def state_dict(self) -> dict[str, Any]:
         passes = self.passes

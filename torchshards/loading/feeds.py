@@ -1,6 +1,6 @@
 """A loader's feeds: one at a time, for its present shape of batch, on the host or on a device."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
 import torch
@@ -12,6 +12,7 @@ from torchshards.loading.device_feed import DeviceFeed, DeviceWaits
 from torchshards.loading.host_feed import HostFeed
 from torchshards.loading.kernel import checked_kernels
 from torchshards.loading.link import CurrentDevice, Link
+from torchshards.order.exclusions import Exclusion, numbers_in
 from torchshards.source import Batch, Collation, Target
 
 # What a child inherited through fork. Freeing it could call into CUDA, which a child must not do.
@@ -39,15 +40,22 @@ def check_device(device: str | int | torch.device) -> torch.device:
 
 
 class Feeds:
-    """Makes a feed when it is first needed, and keeps it until the shape changes."""
+    """Makes a feed when it is first needed, and keeps it until the shape or exclusions change."""
 
     def __init__(
-        self, collation: Collation, device: torch.device, threads: int, out: Batch
+        self,
+        collation: Collation,
+        names: Sequence[str],
+        device: torch.device,
+        threads: int,
+        out: Batch,
     ) -> None:
+        """`names` are those of the collation's sources."""
+        self._names = names
         self._collation: Collation | None = collation  # None once closed
         self._device, self._threads, self._out = device, threads, out
         self._feed: HostFeed | DeviceFeed | None = None
-        self._shape = 0, 0  # the batch size and the length of that feed
+        self._made_for: tuple[int, int, tuple[Exclusion, ...]] = 0, 0, ()  # as `start` takes them
         is_unchosen = device.type != "cpu" and device.index is None
         self._current = CurrentDevice(device.type) if is_unchosen else None
         self.waits = DeviceWaits()
@@ -56,7 +64,10 @@ class Feeds:
     def check(self, shapes: Iterable[tuple[int, int]]) -> None:
         """Refuses now what would otherwise fail only when a schedule reaches that shape."""
         assert self._collation is not None
-        for batch_size, length in sorted(shapes, reverse=True):
+        shapes = sorted(shapes, reverse=True)
+        if self._out and len({length for _, length in shapes}) > 1:
+            raise ValueError("out= has tensors of one shape, so the length cannot have a schedule")
+        for batch_size, length in shapes:
             collation = self._collation.at_length(length)
             collation.check_batch_size(batch_size)
             _check_out(self._out, collation, batch_size, self._device)
@@ -76,16 +87,23 @@ class Feeds:
         if self._current:
             self._current.note()
 
-    def start(self, schedule: _C.Schedule, batch_size: int, length: int) -> Callable[[], Batch]:
+    def start(
+        self, schedule: _C.Schedule, batch_size: int, length: int, excluded: tuple[Exclusion, ...]
+    ) -> Callable[[], Batch]:
         """Starts reading ahead. Each call of the result gives the schedule's next step."""
         assert self._collation is not None
-        if self._feed is None or self._shape != (batch_size, length):
+        if self._feed is None or self._made_for != (batch_size, length, excluded):
             self._feed = None  # frees its buffers before the next feed takes its own
             if self._current:
                 self._device, self._current = self._current.choose(), None
             self.check([(batch_size, length)])
-            self._feed = self.make_feed(self._collation.at_length(length), batch_size)
-            self._shape = batch_size, length
+            collation = self._collation.at_length(length)
+            if excluded:
+                collation = collation.excluding(
+                    [numbers_in(excluded, name) for name in self._names]
+                )
+            self._feed = self.make_feed(collation, batch_size)
+            self._made_for = batch_size, length, excluded
         return self._feed.start(schedule)
 
     def make_feed(self, collation: Collation, batch_size: int) -> HostFeed | DeviceFeed:

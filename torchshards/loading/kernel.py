@@ -80,9 +80,10 @@ def load_kernels(link: Link) -> ModuleType:
 
 
 def _check_expand(documents: list[list[int]], link: Link, target: Target) -> None:
-    corpus = from_tokens(documents)
+    masks = [[i % 5 < 3 for i in range(len(ids))] for ids in documents]
+    corpus = from_tokens(documents, loss_masks=masks)
     for rows in (
-        corpus.windows(64),
+        from_tokens(documents).windows(64),
         corpus.packed(100),
         corpus.padded(50, prompt_lengths=(1, 9), mask_prompt=True),
     ):

@@ -3,9 +3,12 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from torchshards.common import arguments, machine
 from torchshards.common.errors import warn
@@ -16,6 +19,8 @@ from torchshards.loading.feeds import check_device
 from torchshards.loading.mix import Mix
 from torchshards.loading.settings import Settings, check_rows
 from torchshards.order import state
+from torchshards.order.exclusions import Exclusions
+from torchshards.order.run import ONLY_SOURCE
 from torchshards.order.shuffles import ShuffleArgument
 from torchshards.records.cache import RecordCache
 from torchshards.source import Batch, field_names
@@ -28,6 +33,7 @@ class _Pickled(NamedTuple):
     arguments: dict[str, Any]
     state_dict: dict[str, Any]
     own_skips: list[tuple[int, int]]  # Unlike those of the state, they outlast loading another.
+    own_exclusions: Exclusions  # likewise
     assumed_alone: bool
     maker_pid: int
     is_closed: bool
@@ -46,8 +52,9 @@ class Loader:
         epochs: how many one `for` loop runs. None is endless, and batches run across epoch ends.
         drop_last: drop the rows that do not fill an epoch's last step, or fill it with masked rows.
         fields: any of input_ids, targets, labels, attention_mask, lengths, position_ids,
-            document_ids, cu_seqlens, max_seqlen, row_ids, source_ids and prompt_lengths. The
-            default is input_ids and targets, or for records and series, all that they have.
+            document_ids, cu_seqlens, max_seqlen, loss_mask, num_targets, row_ids, source_ids and
+            prompt_lengths. The default is input_ids and targets, or for records and series, all
+            that they have.
         mask_boundaries: put -100 wherever a token would be predicted from another document.
         rank, world_size: default to torch.distributed, then RANK and WORLD_SIZE, then 0 and 1.
         threads: background reader threads. With 0, the caller's thread does all the reading.
@@ -159,6 +166,31 @@ class Loader:
         start = arguments.integer("start", start)
         self._driver.skip(start, arguments.integer("stop", stop, start))
 
+    def exclude(self, numbers: Iterable[int] | Any, source: str = ONLY_SOURCE) -> None:
+        """Serves these documents as padding, from the next step on. Call it on every rank.
+
+        Every other token stays in its place. States remember it, and earlier steps replay as they
+        were. `numbers` count through the corpus as it was opened, as `Corpus.find` gives them.
+        """
+        self._driver.exclude(numbers, source)
+
+    def documents_at(self, step: int) -> dict[str, NDArray[np.int64]]:
+        """By source, the sorted numbers of the documents in a step's input_ids on all ranks."""
+        return self._driver.documents_at(arguments.integer("step", step))
+
+    def steps_of(
+        self, number: int, source: str = ONLY_SOURCE, before: int | None = None
+    ) -> list[int]:
+        """The sorted steps, past and future, whose input_ids hold any of a document on any rank.
+
+        Args:
+            before: the step at which to stop looking. By default, that is where the present loop
+                ends, or for an endless one, the next step.
+        """
+        if before is not None:
+            before = arguments.amount("before", before)
+        return self._driver.steps_of(arguments.integer("number", number, None), source, before)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: small, JSON, and equal on all ranks."""
         return self._driver.state_dict()
@@ -197,6 +229,7 @@ class Loader:
             driver.settings.as_arguments(),
             driver.state_dict(),
             list(driver.wanted.skips),
+            driver.wanted.exclusions,
             driver.assumed_alone,
             driver.maker_pid,
             driver.is_closed,
@@ -214,6 +247,7 @@ class Loader:
         driver.assumed_alone, driver.maker_pid = pickled.assumed_alone, pickled.maker_pid
         for start, stop in pickled.own_skips:
             driver.skip(start, stop)
+        driver.wanted = replace(driver.wanted, exclusions=pickled.own_exclusions)
         driver.move_to(*state.load(pickled.state_dict))
         if pickled.is_closed:
             driver.close()

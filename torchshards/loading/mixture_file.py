@@ -15,8 +15,11 @@ from torchshards.storage import paths
 from torchshards.storage.reading import read_bytes
 from torchshards.storage.remote.path import is_remote
 from torchshards.tokens import opening
+from torchshards.tokens.conditions import Condition
+from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.row_kinds import BY_METHOD
 from torchshards.tokens.source import TokenSource, token_source
+from torchshards.tokens.view import view_of
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -29,6 +32,7 @@ _MAX_BYTES, _MAX_DEPTH, _MAX_MARKS = 8 << 20, 32, 250_000
 _MARKS = "=,.[{\\"
 _KEY_PART = r"""(?:[\w-]+|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\n]*')"""
 _LONG_DOTTED_KEY = re.compile(rf"(?:\.[ \t]*{_KEY_PART}[ \t]*){{{_MAX_DEPTH}}}")
+_SPLITS = ("train", "validation")
 _TOO_DEEP = f"is nested more than {_MAX_DEPTH} deep. Check that it is a mixture file."
 
 
@@ -112,7 +116,21 @@ def _check_source(table: Any) -> None:
     schema.check_types(table, schema.Source)
     kind = arguments.choice("rows", table.get("rows", "windows"), schema.ROW_OPTIONS)
     row_options = schema.ROW_OPTIONS[kind]
-    schema.check(table, schema.Source, schema.OpenOptions, row_options, required=("path",))
+    schema.check(
+        table,
+        schema.Source,
+        schema.OpenOptions,
+        schema.ViewOptions,
+        row_options,
+        required=("path",),
+    )
+    if table.keys() & {"split", "validation", "split_seed"}:
+        if not table.keys() >= {"split", "validation"}:
+            raise ValueError(
+                'a split needs two keys, such as split = "train" and validation = 0.01'
+            )
+        arguments.choice("split", table["split"], _SPLITS)
+    _conditions_in(table)
     if not (listed := _paths_in(table)) or not all(map(str.strip, listed)):
         raise ValueError(
             "the key 'path' is empty, or has an empty entry. Name the data, or write \".\" for "
@@ -124,6 +142,23 @@ def _paths_in(table: dict[str, Any]) -> list[str]:
     return [table["path"]] if isinstance(table["path"], str) else list(table["path"])
 
 
+def _conditions_in(table: dict[str, Any]) -> list[Condition]:
+    texts = table.get("where", [])
+    return [Condition.parse(text) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+def _view_of(corpus: Corpus, table: dict[str, Any]) -> Corpus:
+    """The split comes first, so that sources with other conditions hold the same documents out."""
+    if "split" in table:
+        splits = corpus.split(table["validation"], seed=table.get("split_seed", 0))
+        corpus = splits[_SPLITS.index(table["split"])]
+    for condition in _conditions_in(table):
+        corpus = corpus.select(condition.holds_in(view_of(corpus)))
+        if not corpus.num_documents:
+            raise ValueError(f"no document meets where = {table['where']!r}. Change or drop it.")
+    return corpus
+
+
 def _open_source(folder: Path, lengths: dict[float, int], table: dict[str, Any]) -> TokenSource:
     kind = table.get("rows", "windows")
     hints, options = (
@@ -131,7 +166,9 @@ def _open_source(folder: Path, lengths: dict[float, int], table: dict[str, Any])
         for keys in (schema.OpenOptions, schema.ROW_OPTIONS[kind])
     )
     corpus = opening.open([_from_folder(folder, path) for path in _paths_in(table)], **hints)
-    return token_source(corpus, lengths, BY_METHOD[kind](**options))
+    return token_source(
+        _view_of(corpus, table), table.get("length", lengths), BY_METHOD[kind](**options)
+    )
 
 
 def _from_folder(folder: Path, path: str) -> str | Path:

@@ -31,6 +31,15 @@ class OpenOptions(TypedDict, total=False):
     column: str
     vocab_size: int
     storage_options: dict[str, Any]
+    loss_mask: bool | str
+
+
+class ViewOptions(TypedDict, total=False):
+    length: int  # in place of the file's, for rows that are kept at a weight of 0
+    split: str
+    validation: int | float
+    split_seed: int
+    where: str | list[str]
 
 
 class WindowsOptions(TypedDict, total=False):

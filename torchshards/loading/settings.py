@@ -90,10 +90,11 @@ class Settings:
             if plan and length == self.rows.length:
                 usable_rows = min(usable_rows, plan.end)
             if usable_rows < step_rows:
+                at_length = f" of {length:,} tokens" if len(curriculum.lengths) > 1 else ""
                 raise DataError(
                     f"{self.name}: one step needs {step_rows:,} rows (batch_size "
                     f"{step_rows // self.world_size} x world_size {self.world_size}), but there "
-                    f"are {usable_rows:,}. "
+                    f"are {usable_rows:,}{at_length}. "
                     "Use a smaller batch or shorter rows, drop_last=False or epochs=None."
                 )
 

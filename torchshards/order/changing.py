@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from torchshards.common.errors import warn
 from torchshards.order.curriculum import Curriculum, in_force
 from torchshards.order.lengths import Lengths
 from torchshards.order.mixture_plan import Plan
@@ -38,18 +39,24 @@ def continued(saved: Run, step: int, cursor: Cursor, wanted: Run, curriculum: Cu
         tokens = saved.lengths.tokens_at(saved.timeline.after(step).position)
         run = _at_length(saved, step, cursor, curriculum, tokens)
         run = _with_later_lengths(run, step, curriculum, tokens)
-        run = replace(run, skips=_moved_skips(saved, run, step))
+        run = replace(
+            run,
+            skips=_moved_skips(saved, run, step),
+            exclusions=saved.exclusions.brought_forward_to(step),
+        )
+        _warn_if_skips_lose_their_text(saved, run, step)
     return replace(
         run,
         identities={**saved.identities, **wanted.identities},
         # Of two equal plans, the wanted one has its caches filled already.
         plan=wanted.plan if run.plan == wanted.plan else run.plan,
         skips=Skips([*run.skips, *wanted.skips]),
+        exclusions=run.exclusions.with_those_of(wanted.exclusions, step),
     )
 
 
 def _asks_for_the_same(saved: Run, wanted: Run, curriculum: Curriculum) -> bool:
-    if saved.lengths.changes:
+    if saved.curriculum_hash:
         return saved.curriculum_hash == curriculum.hash
     return (saved.lengths, saved.ramp, saved.recipe) == (wanted.lengths, wanted.ramp, wanted.recipe)
 
@@ -63,7 +70,8 @@ def _with_later_lengths(run: Run, step: int, curriculum: Curriculum, reached: in
         if step >= run.end():
             break
         run = _at_length(run, step, run.timeline.after(step), curriculum, tokens)
-    return replace(run, curriculum_hash=curriculum.hash if run.lengths.changes else "")
+    has_lengths = run.lengths.changes or len(curriculum.lengths) > 1
+    return replace(run, curriculum_hash=curriculum.hash if has_lengths else "")
 
 
 def _at_length(run: Run, step: int, cursor: Cursor, curriculum: Curriculum, tokens: int) -> Run:
@@ -105,6 +113,19 @@ def _moved_skips(saved: Run, run: Run, step: int) -> Skips:
         if stop > step:
             moved.append(_steps_with(run, *_tokens_in(saved, max(start, step), stop), step))
     return Skips(moved)
+
+
+def _warn_if_skips_lose_their_text(saved: Run, run: Run, step: int) -> None:
+    """The rest of an epoch is cut anew where the length changes, so that place must not move."""
+    if (last := max((stop for _, stop in saved.skips), default=0)) <= step:
+        return
+    _, end = _tokens_in(saved, step, last)
+    before, after = ([p for p in r.lengths.periods if p.tokens_before < end] for r in (saved, run))
+    if before != after:
+        warn(
+            "the state has a skip that is still to come, but the length now changes elsewhere, so "
+            "those steps will hold other text. To keep documents out, use loader.exclude."
+        )
 
 
 def _tokens_in(run: Run, start: int, stop: int) -> tuple[int, int]:

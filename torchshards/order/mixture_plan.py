@@ -5,7 +5,8 @@ each change of weights that the Mix asks for starts a *stage*. Within a stage, e
 reaches its cap and drops out starts an *interval*, so the weights are fixed within an interval.
 """
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, pairwise
@@ -114,6 +115,21 @@ class Plan:
         """How many rows each source has given before `position`. Those with none may be absent."""
         drawn = self._interval_at(position).drawn_at(position)
         return dict(zip(self.names, drawn.tolist(), strict=True))
+
+    def positions_of(self, name: str, draws: Sequence[int]) -> list[int]:
+        """The reverse: the position of each of a source's draws, which must ascend."""
+        positions: list[int] = []
+        for interval in self._intervals_after(None) if draws else ():
+            index = self.names.index(name)
+            first, end = int(interval.drawn[index]), int(interval.drawn_at(NEVER)[index])
+            for draw in draws[len(positions) : bisect_left(draws, end)]:
+                # It comes where the interval would have to end, were its source capped there.
+                limits = np.where(interval.members == index, draw - first, NEVER)
+                within = interval.interleave.longest_within(limits, interval.stop - interval.start)
+                positions.append(interval.start + within)
+            if len(positions) == len(draws):
+                break
+        return positions
 
     def mixture(
         self, orders: Mapping[str, _C.Order], first: int, stop: int, limit: int = NEVER

@@ -134,7 +134,10 @@ def _check_lengths(sources: Mapping[str, RowSource], recipe: Recipe) -> None:
     for name, source in others:
         if source.lengths != first.lengths:
             is_scheduled = len(source.lengths) > 1 or len(first.lengths) > 1
-            way_out = ". Give every source the same schedule, with shuffle_documents=True."
+            way_out = (
+                ". Give every source the same schedule, with shuffle_documents=True. With other "
+                "kinds of rows, change the length at a resume, and keep the old at a weight of 0."
+            )
             raise ValueError(
                 f"the rows of a Mix must have one length, but {first_name!r} has "
                 f"{_lengths_in_words(first)} and {name!r} has {_lengths_in_words(source)}"

@@ -11,7 +11,9 @@ from torchshards.order.curriculum import Curriculum
 from torchshards.order.recipe import first_few
 from torchshards.order.run import Run
 from torchshards.order.timeline import Cursor
-from torchshards.tokens.source import LATER_KEYS
+from torchshards.order.tracing import with_documents
+from torchshards.tokens.row_kinds import ShuffledWindows, Windows
+from torchshards.tokens.source import HAS_MASKS, LATER_KEYS
 
 
 def resume(
@@ -23,6 +25,14 @@ def resume(
     """
     saved, step, cursor = state.load(state_dict)
     _check_same_run(saved, wanted, name)
+    _check_same_numbering(saved, curriculum, name)
+    for source, identity in wanted.identities.items():
+        if HAS_MASKS in identity and HAS_MASKS not in saved.identities.get(source, identity):
+            warn(
+                f"{curriculum.sources[source].name}: its loss masks are applied, which they were "
+                "not in the saved run. The rows are the same. To go on training on every token, "
+                "open it with loss_mask=False."
+            )
     for old, new in _renamed_sources(saved, wanted):
         warn(
             f"{new!r} has the rows of the saved source {old!r}, but a new name starts afresh. "
@@ -34,9 +44,23 @@ def resume(
     return run, step, cursor
 
 
+def _check_same_numbering(saved: Run, curriculum: Curriculum, name: str) -> None:
+    """Plain windows are the same rows wherever documents end, but excluded numbers are not."""
+    for each in saved.exclusions:
+        if each.source in curriculum.sources:
+            found = with_documents(curriculum.sources, each.source).view.boundaries.to_stored()
+            if found != each.boundaries:
+                raise DataError(
+                    f"{name}: the state excludes documents of {each.source!r} by number, but their "
+                    f"boundaries were {each.boundaries!r} and are now {found!r}. Open it with the "
+                    "saved run's eos_id=, eos_first= and use_index=."
+                )
+
+
 def _check_same_run(saved: Run, wanted: Run, name: str) -> None:
     keep_one = "keep at least one saved source in the Mix, if only with a weight of 0"
     if differences := _differences(saved, wanted):
+        _refuse_if_no_longer_shuffled(saved, wanted, name)
         _refuse_if_only_lengths_differ(saved, wanted, name)
         has_new_data = any(text.startswith("in ") for text in differences)
         new_data = f" To go on with new data, give it a new name, and {keep_one}."
@@ -56,6 +80,16 @@ def _check_same_run(saved: Run, wanted: Run, name: str) -> None:
         )
 
 
+def _refuse_if_no_longer_shuffled(saved: Run, wanted: Run, name: str) -> None:
+    for source, new in wanted.identities.items():
+        old = saved.identities.get(source, new)
+        if (old["kind"], new["kind"]) == (ShuffledWindows.name, Windows.name):
+            raise DataError(
+                f"{name}: the state was saved by a different run, in which {source!r} had shuffled "
+                "documents. Pass shuffle_documents=True to windows."
+            )
+
+
 def _refuse_if_only_lengths_differ(saved: Run, wanted: Run, name: str) -> None:
     """Says what to do if fixed rows come back at another length, or as shuffled documents."""
     fixed = [
@@ -71,7 +105,8 @@ def _refuse_if_only_lengths_differ(saved: Run, wanted: Run, name: str) -> None:
     if saved.plan:
         way_out = (
             f"Keep {first_few([repr(source) for source, _ in fixed])} in the Mix as before, with a "
-            "weight of 0, and add the new rows under new names, which start a new epoch."
+            "weight of 0, and add the new rows under new names, which start a new epoch. In a "
+            f"mixture file, give it length = {old['length']} of its own."
         )
     else:
         way_out = "Start a new run for the new rows, without the state and with another seed."
@@ -106,7 +141,9 @@ def differences_between(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> 
     return [
         f"{names.get(key, key)} was {saved.get(key)} and is now {wanted.get(key)}"
         for key in dict.fromkeys([*wanted, *saved])
-        if saved.get(key) != wanted.get(key) and (key in saved or key not in LATER_KEYS)
+        if saved.get(key) != wanted.get(key)
+        and (key in saved or key not in LATER_KEYS)
+        and key != HAS_MASKS
     ]
 
 
@@ -124,4 +161,6 @@ def _renamed_sources(saved: Run, wanted: Run) -> list[tuple[str, str]]:
 
 def _hash_of(identity: Mapping[str, Any]) -> str:
     """It is the same for the same rows, whichever release saved their identity."""
-    return fingerprint.of_json({key: identity[key] for key in identity if key not in LATER_KEYS})
+    return fingerprint.of_json(
+        {key: identity[key] for key in identity.keys() - {*LATER_KEYS, HAS_MASKS}}
+    )

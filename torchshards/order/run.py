@@ -1,23 +1,26 @@
 """A run: everything that decides which rows each step has, from the first step on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from torchshards import _C
 from torchshards.common import arguments
+from torchshards.order.exclusions import Exclusion, Exclusions
 from torchshards.order.lengths import Lengths, Standing
 from torchshards.order.mixture_plan import Plan
 from torchshards.order.recipe import RowRecipe
-from torchshards.order.shuffles import ORDER_VERSION, Shuffle
+from torchshards.order.shuffles import Shuffle
 from torchshards.order.skips import Skips
 from torchshards.order.state_checksum import as_plain
 from torchshards.order.timeline import NEVER, Batching, Ramp, Timeline, find_step
 from torchshards.source import RowSource, sources_at_length
 
 ONLY_SOURCE = "rows"  # the name of plain rows, which are not in a Mix
+# States hold one of these, so that a release that knows nothing of exclusions refuses them.
+ORDER_VERSION, ORDER_VERSION_WITH_EXCLUSIONS = 1, 2
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,9 @@ class Run:
     ramp: Ramp  # the batch sizes that were last asked for
     timeline: Timeline
     lengths: Lengths
-    curriculum_hash: str  # of what was last asked for, if the length ever changes
+    curriculum_hash: str  # of what was last asked for, if the length has a schedule or changes
     skips: Skips  # `Loader.skip` adds to them in place.
+    exclusions: Exclusions = field(default_factory=Exclusions)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Run":
@@ -49,7 +53,10 @@ class Run:
             Lengths.from_json(saved.get("lengths") or [[0, _only_length(identities)]]),
             str(saved.get("curriculum", "")),
             Skips.from_json(saved["skips"]),
+            Exclusions(map(Exclusion.from_json, saved.get("exclusions", []))),
         )
+        if any(each.source not in identities for each in run.exclusions):
+            raise ValueError("it excludes documents of an unknown source")
         phases = run.timeline.phases
         if phases[-1].batching not in run.ramp.values():
             raise ValueError("its legs and its paces disagree")
@@ -82,6 +89,9 @@ class Run:
         }
         if self.is_of_tokens and (self.lengths.changes or _only_length(identities) is None):
             saved |= {"lengths": self.lengths.to_json(), "curriculum": self.curriculum_hash}
+        if self.exclusions:
+            saved["order_version"] = ORDER_VERSION_WITH_EXCLUSIONS
+            saved["exclusions"] = [each.to_json() for each in self.exclusions]
         return saved
 
     @property
@@ -102,13 +112,11 @@ class Run:
         later_periods = self.lengths.periods[self.lengths.number_at(first) + 1 :]
         stop = later_periods[0].start if later_periods else NEVER
         sources = sources_at_length(sources, self.lengths.at(first).length)
-        standings = self.standings(sources, first)
+        orders = self.orders(sources, first)
         sequence: _C.Order | _C.Mixture
         if self.plan is None:
-            source, standing = sources[ONLY_SOURCE], standings[ONLY_SOURCE]
-            sequence = self.shuffle.order_of(source, self.seed, standing=standing)
+            sequence = orders[ONLY_SOURCE]
         else:
-            orders = self.shuffle.orders_of(sources, self.seed, standings)
             sequence, stop = self.plan.mixture(
                 orders, first, first + phase.batching.step_rows, stop
             )
@@ -116,6 +124,14 @@ class Run:
         if stop < NEVER:
             end = min(end, self.timeline.first_step_past(stop, earliest=step + 1))
         return _C.Schedule(sequence, phase.from_step(step).steps, rank, world_size), end
+
+    def orders(self, sources: Mapping[str, RowSource], position: int) -> dict[str, _C.Order]:
+        """Each source's order in the period of `position`. The sources must have its length."""
+        standings = self.standings(sources, position)
+        if self.plan:
+            return self.shuffle.orders_of(sources, self.seed, standings)
+        source, standing = sources[ONLY_SOURCE], standings[ONLY_SOURCE]
+        return {ONLY_SOURCE: self.shuffle.order_of(source, self.seed, standing=standing)}
 
     def standings(self, sources: Mapping[str, RowSource], position: int) -> dict[str, Standing]:
         """How far each source had got when the run took the length that it has at `position`."""

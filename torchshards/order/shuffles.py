@@ -17,8 +17,6 @@ from torchshards.source import RowSource
 
 ShuffleArgument = bool | Literal["affine", "block"]
 
-# Saved in loader states. It changes only if an order has to, and the old order then stays.
-ORDER_VERSION = 1
 # Limits on the block shuffle's window. Saved runs depend on them.
 _DEFAULT_WINDOW_TOKENS = 2**30
 _FEWEST_DEFAULT_BLOCKS, _MOST_DEFAULT_BLOCKS, _MOST_BLOCKS = 8, 1024, 4096

@@ -27,6 +27,9 @@ class Skips:
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return zip(self._starts, self._stops, strict=True)
 
+    def __contains__(self, step: int) -> bool:
+        return self.unskipped(step) != step
+
     def add(self, start: int, stop: int) -> None:
         if start >= stop:
             return

@@ -5,8 +5,7 @@ from typing import Any
 
 from torchshards.common import arguments
 from torchshards.common.errors import DataError, warn
-from torchshards.order.run import Run
-from torchshards.order.shuffles import ORDER_VERSION
+from torchshards.order.run import ORDER_VERSION_WITH_EXCLUSIONS, Run
 from torchshards.order.state_checksum import MAX_CHARACTERS, StateFormat
 from torchshards.order.timeline import Cursor
 from torchshards.storage.paths import PathLike, absolute
@@ -24,7 +23,10 @@ def save(run: Run, step: int, cursor: Cursor) -> dict[str, Any]:
     # the keys that a fresh loader's state has, and would drop any others in silence.
     text = json.dumps(run.to_json(), separators=(",", ":"), sort_keys=True)
     if excess := _excess(text):
-        warn(f"this state cannot be loaded again: {excess}. Use fewer sources, stages or skips.")
+        warn(
+            f"this state cannot be loaded again: {excess}. "
+            "Use fewer sources, stages, skips or exclusions."
+        )
     place = {"epoch": cursor.epoch, "offset": cursor.offset, "position": cursor.position}
     return _FORMAT.seal({"step": step, **place, "run": text})
 
@@ -37,7 +39,10 @@ def load(state: Any) -> tuple[Run, int, Cursor]:
         if excess := _excess(contents["run"]):
             raise ValueError(excess)
         saved = json.loads(contents["run"])
-        if arguments.integer("order_version", saved["order_version"], 1) > ORDER_VERSION:
+        if (
+            arguments.integer("order_version", saved["order_version"], 1)
+            > ORDER_VERSION_WITH_EXCLUSIONS
+        ):
             raise _FORMAT.from_newer_release()
         run = Run.from_json(saved)
         step, epoch, offset, position = (

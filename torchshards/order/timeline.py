@@ -132,6 +132,15 @@ class Timeline:
         phase = self.phase_of(steps)
         return Cursor(*phase.steps.after(steps - phase.first_step))
 
+    def step_of(self, position: int) -> int | None:
+        """The step that has the row at `position`, or None if that row is dropped."""
+        begun = bisect_right(self.phases, position, key=lambda phase: phase.origin.position)
+        phase = self.phases[begun - 1]
+        within = phase.steps.step_of(position)
+        if within is None or phase.first_step + within >= self.end_of_phase(phase.first_step):
+            return None
+        return phase.first_step + within
+
     def first_step_past(self, position: int, earliest: int) -> int:
         """The first step from `earliest` on that has a row at `position` or later."""
         return find_step(earliest, lambda step: self.after(step + 1).position > position)

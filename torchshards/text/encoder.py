@@ -1,13 +1,17 @@
 """Cleans, filters and tokenises the documents in chunks, and counts those that are left out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from torchshards.common.errors import DataError, warn
+from torchshards.text import masking
+from torchshards.text.chat import ChatTemplate
+from torchshards.text.documents import Documents, Kept, Masked
 from torchshards.text.read.chunks import (
     OVERSIZED,
     TOO_LARGE,
@@ -15,7 +19,9 @@ from torchshards.text.read.chunks import (
     Malformed,
     MissingField,
     Oversized,
+    Place,
     Repaired,
+    WithFields,
     is_oversized,
     not_a_document,
     oversized,
@@ -24,11 +30,15 @@ from torchshards.text.read.decoding import BUFFER_BYTES
 from torchshards.text.read.options import MAX_DOCUMENT_BYTES, TextOptions
 from torchshards.text.tokenizers.base import Encoded
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of, ids_to_add
-from torchshards.tokens.corpus import as_ids
-from torchshards.tokens.formats.base import WIDTHS, dtype_for
+from torchshards.tokens.formats.base import WIDTHS, as_ids, dtype_for
+from torchshards.tokens.formats.prepared_columns import Origin
 
 Bundle = list[Chunk]
 COUNTS = ("skipped_empty", "skipped_short", "skipped_filtered", "skipped_malformed", "repaired")
+UNTRAINED = "skipped_nothing_to_train_on"  # It is counted too where there are loss masks.
+_Record = tuple[Any, Origin, Kept | None]  # The first is the text, the ids or a Masked.
+_NO_FIELDS: Mapping[str, Any] = {}
+_NONE_KEPT = Kept({})
 
 
 def bundles(chunks: Iterable[Chunk]) -> Iterator[Bundle]:
@@ -58,6 +68,8 @@ class Encoder:
     tokenizer: Tokenizer | None
     options: TextOptions
     dtype: str
+    template: ChatTemplate | None = None
+    urls: dict[str, str] = field(default_factory=dict)  # as in Inputs
 
     @classmethod
     def of(
@@ -74,34 +86,43 @@ class Encoder:
             )
         return cls(tokenizer, options, dtype or needed)
 
-    def encode(self, bundle: Bundle, limit: int | None = None) -> tuple[Encoded, Counter[str]]:
+    def encode(self, bundle: Bundle, limit: int | None = None) -> tuple[Documents, Counter[str]]:
         """Returns the documents and the counts. No record after the `limit`th document is read."""
         counts: Counter[str] = Counter()
-        documents = self._documents(bundle, counts)
-        if limit is None:
-            return self._tokenise(list(documents), counts), counts
-        kept: list[Any] = []
-        while batch := [d for _, d in zip(range(limit - len(kept)), documents, strict=False)]:
-            kept += self._tokenise(batch, counts).split()
-        tokens, lengths = Encoded.join(kept)
-        return Encoded(tokens.astype(self.dtype), lengths), counts
+        records = self._records(bundle, counts)
+        parts = [self._tokenise(list(islice(records, limit)), counts)]
+        while limit and (batch := list(islice(records, limit - sum(map(len, parts))))):
+            parts.append(self._tokenise(batch, counts))
+        return Documents.join(parts) if parts[1:] else parts[0], counts
 
-    def _documents(self, bundle: Bundle, counts: Counter[str]) -> Iterator[Any]:
+    def _records(self, bundle: Bundle, counts: Counter[str]) -> Iterator[_Record]:
         options = self.options
         needs_no_cleaning = self.tokenizer and not (
-            options.collapse_whitespace or options.min_characters or options.filter
+            options.collapse_whitespace
+            or options.min_characters
+            or options.filter
+            or options.makes_masks
         )
         for chunk in bundle:
             missing, malformed, has_field = None, None, False
             # Readers let a document that is slightly too large through, so it is measured here.
             # A character takes at most four bytes, so a small chunk needs no measuring.
             is_large = chunk.size > MAX_DOCUMENT_BYTES // 4
-            for number, value in chunk.records(options):
+            place = self._with_url(chunk.place)
+            for index, (number, value) in enumerate(chunk.records(options)):
+                fields, kept = _NO_FIELDS, _NONE_KEPT if options.keep else None
+                if isinstance(value, WithFields):
+                    fields = value.fields
+                    if options.keep:
+                        kept = Kept(
+                            {n: fields[n] for n in options.keep if n in fields}, value.names
+                        )
+                    value = value.value
                 if is_large and isinstance(value, str) and is_oversized(value):
                     value = OVERSIZED
                 if needs_no_cleaning and type(value) is str and value and not value.isspace():
                     has_field = True
-                    yield value
+                    yield value, place.origin_of(number, index), kept
                     continue
                 if isinstance(value, Oversized):
                     value = oversized(chunk.place.at(number), options)
@@ -110,8 +131,8 @@ class Encoder:
                 elif isinstance(value, Malformed):
                     malformed = malformed or (number, value)
                 has_field = has_field or not isinstance(value, Malformed)
-                if (document := self._clean(chunk, number, value, counts)) is not None:
-                    yield document
+                if (document := self._clean(chunk, number, value, fields, counts)) is not None:
+                    yield document, place.origin_of(number, index), kept
             # on_error="skip" is for stray lines. A mistyped text_field must not skip a whole file.
             if missing and not has_field and chunk.first == 1:
                 raise DataError(f"{chunk.place.at(missing[0])}: {missing[1].cause}.")
@@ -122,25 +143,50 @@ class Encoder:
                     "can be read either, so they are all skipped. Check the input and format=."
                 )
 
-    def _clean(self, chunk: Chunk, number: int, value: Any, counts: Counter[str]) -> Any:
-        """Gives the record's text or ids, or None if the record is left out."""
+    def _with_url(self, place: Place) -> Place:
+        """A downloaded file's documents came from its URL, and not from the cache."""
+        for path, url in self.urls.items():
+            if place.name.startswith(path):
+                origin = place.origin and (url, place.origin[1])
+                return replace(place, name=url + place.name.removeprefix(path), origin=origin)
+        return place
+
+    def _clean(
+        self, chunk: Chunk, number: int, value: Any, fields: Mapping[str, Any], counts: Counter[str]
+    ) -> Any:
+        """Gives the record's text, its ids or a Masked, or None if the record is left out."""
         options = self.options
-        if isinstance(value, str):
+        if value is None or isinstance(value, Malformed):
+            pass
+        elif self.template:
+            value = masking.of_conversation(self.template, value, fields, options)
+            if isinstance(value, tuple):
+                document, text = value
+                if (highest := int(document.ids.max(initial=0))) >= self._id_limit():
+                    raise self._too_high("what the chat template gave", highest)
+                return document if self._passes_filters(text, counts) else None
+        elif isinstance(value, str):
             if self.tokenizer is None:
                 raise DataError(f"{chunk.place.at(number)}: holds text. Pass a tokenizer.")
-            text = " ".join(value.split()) if options.collapse_whitespace else str(value)
-            if not text or text.isspace():
-                counts["skipped_empty"] += 1
-            elif len(text) < options.min_characters:
-                counts["skipped_short"] += 1
-            elif options.filter and not options.filter(text):
-                counts["skipped_filtered"] += 1
-            else:
-                counts["repaired"] += isinstance(value, Repaired)
-                return text
-            return None
-        if value is not None and not isinstance(value, Malformed):
-            value = self._check_ids(chunk, number, value)
+            if options.mask_field:
+                raise DataError(
+                    f"{chunk.place.at(number)}: holds text, but mask_field= goes with ids. "
+                    "Name those with text_field=."
+                )
+            if (value := self._cleaned_text(value, fields, counts)) is None or not isinstance(
+                value, Malformed
+            ):
+                return value
+        elif options.prompt_field:
+            value = Malformed(
+                f"has no text after its prompt, but {value!r:.60}. For messages, use chat="
+            )
+        elif (
+            not isinstance(value := self._check_ids(chunk, number, value), Malformed)
+            and len(value)
+            and options.mask_field
+        ):
+            value = masking.with_stored_mask(value, fields, options.mask_field)
         if isinstance(value, Malformed):
             if options.on_error == "raise":
                 raise DataError(
@@ -153,6 +199,34 @@ class Encoder:
         else:
             return value
         return None
+
+    def _cleaned_text(
+        self, value: str, fields: Mapping[str, Any], counts: Counter[str]
+    ) -> str | Masked | Malformed | None:
+        options = self.options
+        prompt = masking.prompt_of(fields, options.prompt_field) if options.prompt_field else ""
+        if isinstance(prompt, Malformed):
+            return prompt
+        text = " ".join(value.split()) if options.collapse_whitespace else str(value)
+        if not text or text.isspace():
+            counts[UNTRAINED if prompt else "skipped_empty"] += 1
+            return None
+        if not self._passes_filters(prompt + text, counts):
+            return None
+        counts["repaired"] += isinstance(value, Repaired)
+        if options.prompt_field:
+            added_eos = self.tokenizer.eos_id if self.tokenizer and options.eos else None
+            return masking.after_prompt(prompt, text, self._tokenise_texts, added_eos)
+        return text
+
+    def _passes_filters(self, text: str, counts: Counter[str]) -> bool:
+        if len(text) < self.options.min_characters:
+            counts["skipped_short"] += 1
+        elif self.options.filter and not self.options.filter(text):
+            counts["skipped_filtered"] += 1
+        else:
+            return True
+        return False
 
     def _check_ids(self, chunk: Chunk, number: int, value: Any) -> Any:
         # NumPy would pad every string in a list to the longest one, which can exhaust memory.
@@ -177,26 +251,48 @@ class Encoder:
             f"{self.tokenizer.vocab_size:,}. Pass the tokenizer that made the ids, or None."
         )
 
-    def _tokenise(self, documents: list[Any], counts: Counter[str]) -> Encoded:
-        texts = [document for document in documents if isinstance(document, str)]
+    def _tokenise(self, records: list[_Record], counts: Counter[str]) -> Documents:
+        values, flags = [record[0] for record in records], None
+        if self.options.makes_masks:
+            flags = np.concatenate([np.zeros(0, bool), *(value.flags for value in values)])
+            values = [value.ids for value in values]
+        texts = [value for value in values if isinstance(value, str)]
         encoded = self._tokenise_texts(texts) if texts else Encoded.join([])
-        if len(texts) < len(documents):  # Documents that are already ids get no BOS or EOS.
+        if len(texts) < len(values):  # Documents that are already ids get no BOS or EOS.
             from_text = iter(encoded.split())
-            encoded = Encoded.join(next(from_text) if isinstance(d, str) else d for d in documents)
+            encoded = Encoded.join(next(from_text) if isinstance(v, str) else v for v in values)
+        documents = Documents(
+            Encoded(encoded.tokens.astype(self.dtype, copy=False), encoded.lengths),
+            flags,
+            [record[1] for record in records],
+            [kept for _, _, kept in records if kept is not None],
+        )
         keep = encoded.lengths >= max(1, self.options.min_tokens)
         counts["skipped_short"] += len(keep) - int(keep.sum())
-        tokens, lengths = encoded.select(keep)
-        return Encoded(tokens.astype(self.dtype, copy=False), lengths)
+        if flags is not None:
+            is_trained = np.array([record[0].flags.any() for record in records], bool)
+            counts[UNTRAINED] += int((keep & ~is_trained).sum())
+            keep &= is_trained
+        return documents.select(keep)
 
     def _tokenise_texts(self, texts: list[str]) -> Encoded:
         assert self.tokenizer is not None
-        tokens, lengths = backend_of(self.tokenizer).encode_batch(texts)
+        backend, has_specials = backend_of(self.tokenizer), self.options.special_tokens
+        tokens, lengths = (
+            backend.encode_with_special_tokens(texts)
+            if has_specials
+            else backend.encode_batch(texts)
+        )
         if (highest := int(tokens.max(initial=0))) >= self._id_limit():
             raise self._too_high(f"what {self.tokenizer.name} gave", highest)
         tokens = tokens.astype(self.dtype)
         before, after = ids_to_add(self.tokenizer, self.options.bos, self.options.eos)
-        if before is not None:
-            tokens, lengths = np.insert(tokens, np.cumsum(lengths) - lengths, before), lengths + 1
-        if after is not None:
-            tokens, lengths = np.insert(tokens, np.cumsum(lengths), after), lengths + 1
+        for id_, is_last in ((before, False), (after, True)):
+            if id_ is not None:
+                places = np.cumsum(lengths) - (0 if is_last else lengths)
+                lacks_it = np.ones(len(lengths), bool)
+                if has_specials and len(tokens):  # The text may spell it already.
+                    ends = tokens[np.minimum(places - is_last, len(tokens) - 1)]
+                    lacks_it = (ends != id_) | (lengths == 0)
+                tokens, lengths = np.insert(tokens, places[lacks_it], id_), lengths + lacks_it
         return Encoded(tokens, lengths)

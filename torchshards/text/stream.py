@@ -337,7 +337,7 @@ class TextStream(IterableDataset[torch.Tensor]):
         # `carried` holds the tokens left over from earlier bundles, which start at `origin`.
         carried, origin = np.zeros(0, encoder.dtype), (start.bundle, start.offset)
         for number, bundle in enumerate(own, start.bundle):
-            encoded = encoder.encode(bundle)[0]
+            encoded = encoder.encode(bundle)[0].encoded
             skipped = start.offset if number == start.bundle else 0
             if self._settings["rows"] == "documents":
                 for offset, document in enumerate(encoded.split()[skipped:], skipped):

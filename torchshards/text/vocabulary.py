@@ -27,7 +27,7 @@ def build_vocabulary(
     workers = Workers(Encoder.of(gpt2, options), 1)
     workers.start()
     chunks = (chunk for entry in found.entries for chunk in chunks_of(entry, options))
-    samples = [encoded.tokens for encoded, _ in workers.encode(bundles(chunks), limit)]
+    samples = [found.encoded.tokens for found, _ in workers.encode(bundles(chunks), limit)]
     if not any(map(len, samples)):
         raise DataError(f"{found.name}: gave no documents. Check text_field= and any filter.")
     return from_samples(samples, size, gpt2)

@@ -11,11 +11,11 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from torchshards.common.errors import DataError
+from torchshards.text.documents import Documents
 from torchshards.text.encoder import Bundle, Encoder
-from torchshards.text.tokenizers.base import Encoded
 from torchshards.text.tokenizers.tokenizer import backend_of
 
-Result = tuple[Encoded, Counter[str]]
+Result = tuple[Documents, Counter[str]]
 
 _encoder: Encoder  # Each worker process sets this when it starts.
 
@@ -71,10 +71,10 @@ class Workers:
                 if limit is None or future is None:
                     raise
                 result = self.encoder.encode(bundle, limit)
-            if limit is not None and future and len(result[0].lengths) >= limit:
+            if limit is not None and future and len(result[0]) >= limit:
                 result = self.encoder.encode(bundle, limit)
             yield result
-            if limit is not None and (limit := limit - len(result[0].lengths)) == 0:
+            if limit is not None and (limit := limit - len(result[0])) == 0:
                 return
 
     def _submitted(

@@ -4,6 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from torchshards import _C
 from torchshards.source import (
     BatchOptions,
@@ -37,6 +40,7 @@ class TokenRows(Protocol):
     def is_trimmed(self) -> bool: ...
     def at_length(self, length: int) -> "TokenRows": ...
     def check_boundaries(self) -> None: ...
+    def exclusions(self, numbers: NDArray[np.int64]) -> _C.Exclusions: ...
     def with_boundaries(self, *, from_index: bool) -> _C.Rows: ...
 
 
@@ -52,11 +56,20 @@ class TokenCollation(Collation):
                 source.check_boundaries()
         # The corpora are uploaded once. This list holds them for every batch size and length.
         self._uploaded: list[Any] = []
+        self._exclusions: list[_C.Exclusions | None] = []
 
     def at_length(self, length: int) -> "TokenCollation":
         other = copy.copy(self)
         other._sources = [source.at_length(length) for source in self._sources]
         other._length = length
+        return other
+
+    def excluding(self, documents: Sequence[NDArray[np.int64]]) -> "TokenCollation":
+        other = copy.copy(self)
+        other._exclusions = [
+            source.exclusions(numbers) if len(numbers) else None
+            for source, numbers in zip(self._sources, documents, strict=True)
+        ]
         return other
 
     def check_batch_size(self, batch_size: int) -> None:
@@ -75,7 +88,8 @@ class TokenCollation(Collation):
     def shape_for_out(self, field: str, batch_size: int) -> tuple[int, ...]:
         per, max_segments = FIELDS[field].per, self._options.max_segments
         if per == _C.Per.batch:
-            raise ValueError(f"out= cannot take {field!r}, an int. max_segments= fixes it.")
+            way_out = " max_segments= fixes it." if field == "max_seqlen" else ""
+            raise ValueError(f"out= cannot take {field!r}, an int.{way_out}")
         changes = f"out= cannot take {field!r}: its size changes from step to step."
         if per == _C.Per.segment and not max_segments:
             raise ValueError(f"{changes} Pass max_segments=.")
@@ -127,6 +141,7 @@ class TokenCollation(Collation):
             fetch_ahead_bytes=min(fetched, default=0),
             narrow=narrow,
             resident=narrow and self._options.resident,
+            exclusions=self._exclusions,
         )
 
 

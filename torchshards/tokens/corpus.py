@@ -6,6 +6,7 @@ It checks arguments and makes tensors. The work is done by its `CorpusView`.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,14 +14,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.common import arguments
-from torchshards.common.errors import DataError
+from torchshards.common.errors import DataError, warn
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.reading import AnyPath
+from torchshards.tokens import columns
 from torchshards.tokens.boundaries import FromSeparator
-from torchshards.tokens.formats.base import Description, Details, TokenFile, dtype_for, with_details
+from torchshards.tokens.formats import masks
+from torchshards.tokens.formats.base import (
+    Description,
+    Details,
+    LossMask,
+    TokenFile,
+    as_ids,
+    dtype_for,
+    with_details,
+    with_loss_masks,
+)
 from torchshards.tokens.row_kinds import Packed, Padded, RowKind, windows
 from torchshards.tokens.source import token_source
-from torchshards.tokens.subsets import Head, Subset, Train, Validation
+from torchshards.tokens.subsets import Head, Selected, Subset, Train, Validation
 from torchshards.tokens.view import CorpusFront, CorpusView, view_of
 
 if TYPE_CHECKING:
@@ -56,6 +68,7 @@ class Corpus(CorpusFront):
             )
         )
         self._reopen = reopen  # It makes this corpus again, in the process that unpickles it.
+        self._whole: Corpus | None = None  # the corpus as it was opened, if this is a view of it
 
     @property
     def fingerprint(self) -> str:
@@ -106,6 +119,33 @@ class Corpus(CorpusFront):
     def document_lengths(self) -> NDArray[np.int64]:
         """Every document's length in tokens."""
         return self._view.document_lengths()
+
+    def document_numbers(self) -> NDArray[np.int64]:
+        """Each document's number: its place in the corpus as it was opened, whatever the view."""
+        return self._view.document_numbers()
+
+    def column(self, name: str) -> Any:
+        """A pyarrow array of metadata, with a value for each document, or null if it has none.
+
+        Args:
+            name: a field that `prepare` kept, a column of the files, or a field within one, such
+                as "meta.score". "input_file" and "input_record" say where `prepare` read each.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"column takes one name, not {name!r}")
+        return columns.column(self._view, name)
+
+    def find(
+        self, sought: str | Sequence[int] | Any, *, tokenizer: Any = None
+    ) -> NDArray[np.int64]:
+        """The sorted numbers of the documents that hold some ids, or text however it was tokenised.
+
+        Args:
+            tokenizer: the one that made the ids, to find text where none is stored with them.
+        """
+        from torchshards.tokens import search  # Opening a corpus needs no tokenizers.
+
+        return search.find(self._view, sought, tokenizer)
 
     def windows(
         self,
@@ -164,6 +204,15 @@ class Corpus(CorpusFront):
         """Whole documents, best-fit packed. Only those longer than a row are split."""
         return self._rows(length, Packed(pad_id=pad_id))
 
+    def select(self, which: Any) -> Corpus:
+        """Some of the documents, as a corpus. No token is copied.
+
+        Args:
+            which: a boolean mask with a flag for each document, or positions in this view. Those
+                may repeat, and give the order.
+        """
+        return subset_of(self, Selected.checked(which, self._view.indexed.num_documents))
+
     def head(self, documents: int) -> Corpus:
         """The first `documents` documents, or all if there are fewer. Nothing is copied."""
         count = arguments.integer("documents", documents, 1)
@@ -204,12 +253,33 @@ class Corpus(CorpusFront):
         return f"<Corpus {self._view.name}: {self.num_tokens:,} {self.dtype} tokens{documents}>"
 
 
-def subset_of(corpus: Corpus, subset: Subset) -> Corpus:
+def subset_of(corpus: Corpus, subset: Subset | Selected) -> Corpus:
     view = view_of(corpus).select(subset)
-    reopen = partial(subset_of, corpus, subset)
+    if isinstance(subset, Selected):
+        reopen = partial(Corpus.select, whole_of(corpus), _NumbersOf(view))
+    else:
+        reopen = partial(subset_of, corpus, subset)
     chosen = Corpus(view.name, view.descriptions, view.eos_id, view.eos_first, reopen, _view=view)
     vars(chosen).update(vars(corpus) | vars(chosen))  # It keeps attributes that the user has added.
+    chosen._whole = whole_of(corpus)
     return chosen
+
+
+def whole_of(corpus: Corpus) -> Corpus:
+    return corpus._whole or corpus
+
+
+@dataclass
+class _NumbersOf:
+    """Stands for a view's document numbers, which take memory only while it is being copied."""
+
+    view: CorpusView
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[np.int64]:
+        return self.view.document_numbers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (self.view.document_numbers(),)
 
 
 def reopened_with(corpus: Corpus, separator: FromSeparator) -> Corpus:
@@ -218,43 +288,60 @@ def reopened_with(corpus: Corpus, separator: FromSeparator) -> Corpus:
     return corpus._reopen(eos_id=separator.eos_id, eos_first=separator.eos_first, **without_index)
 
 
-def from_tokens(documents: Iterable[Sequence[int] | Any], *, eos_id: int | None = None) -> Corpus:
-    """A corpus in memory, from each document's ids, taken as given: no end-of-text id is added."""
+def from_tokens(
+    documents: Iterable[Sequence[int] | Any],
+    *,
+    eos_id: int | None = None,
+    loss_masks: Iterable[Any] | None = None,
+) -> Corpus:
+    """A corpus in memory, from each document's ids, taken as given: no end-of-text id is added.
+
+    Args:
+        loss_masks: for each document, a flag for each token, set if predicting that token counts in
+            the loss. A document whose mask is None counts in full.
+    """
     arrays = [as_ids(document, f"document {number}") for number, document in enumerate(documents)]
     tokens = np.concatenate(arrays) if arrays else np.zeros(0, np.uint32)
     ends = np.cumsum([len(array) for array in arrays], dtype=np.uint64)
     narrow = tokens.astype(dtype_for(tokens.max(initial=0)), copy=False)
-    return in_memory(narrow, ends, eos_id=arguments.token_id("eos_id", eos_id))
+    eos_id = arguments.token_id("eos_id", eos_id)
+    if loss_masks is None:
+        return in_memory(narrow, ends, eos_id=eos_id)
+    flags = _flags_of(arrays, list(loss_masks))
+    if untrained := sum(not each.any() for each in flags if len(each)):
+        warn(f"{untrained:,} of the documents have nothing to train on: their masks are all false.")
+    bits = np.packbits(np.concatenate([np.zeros(0, bool), *flags]), bitorder="little")
+    return in_memory(narrow, ends, {"nothing_to_train_on": untrained}, bits, eos_id=eos_id)
+
+
+def _flags_of(documents: list[NDArray[np.uint32]], given: list[Any]) -> list[NDArray[np.bool_]]:
+    if len(given) != len(documents):
+        raise DataError(f"there are {len(given):,} loss masks for {len(documents):,} documents")
+    flags = []
+    for number, (ids, mask) in enumerate(zip(documents, given, strict=True)):
+        values = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
+        if mask is not None and (fault := masks.misfit(values, ids, are_labels=False)):
+            raise DataError(
+                f"document {number}: its loss mask {fault}. Give a flag for each token."
+            )
+        flags.append(np.ones(len(ids), bool) if mask is None else values.astype(bool))
+    return flags
 
 
 def in_memory(
     tokens: NDArray[Any],
     ends: NDArray[np.uint64],
     summary: dict[str, int] | None = None,
+    mask_bits: NDArray[np.uint8] | None = None,
     **known: Any,
 ) -> Corpus:
     """`known` holds fields of Description."""
     file = TokenFile(tokens, tokens.dtype.name, [len(tokens)], ends=ends)
+    if mask_bits is not None:
+        file = with_loss_masks(file, [LossMask(mask_bits, 1, [len(tokens)])])
     description = with_details(Description("memory", [file], **known), Details(summary or {}))
-    reopen = partial(in_memory, tokens, ends, summary, **known)
+    reopen = partial(in_memory, tokens, ends, summary, mask_bits, **known)
     return Corpus("tokens in memory", [description], None, False, reopen)
-
-
-def as_ids(values: Any, what: str) -> NDArray[np.uint32]:
-    """Token ids from a list, array or tensor. Nothing is rounded or wrapped."""
-    try:
-        array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
-    except ValueError:
-        array = np.asarray(None)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise DataError(
-            f"{what}: is not a flat sequence of integer ids but {values!r:.60}. "
-            "Give one list of ids for each document."
-        )
-    for extreme in (int(array.min()), int(array.max())) if array.size else ():
-        if not 0 <= extreme <= arguments.MAX_TOKEN_ID:
-            raise DataError(f"{what}: holds the id {extreme}. Ids must be from 0 to 2**32 - 1.")
-    return array.astype(np.uint32, copy=False)
 
 
 def _restore(reopen: Callable[[], Corpus], stamp: str) -> Corpus:

@@ -66,7 +66,7 @@ class KernelExpansion:
 
     def expand(self, uploaded: Batch, sizes: tuple[int, ...], stream: Any) -> Batch:
         """`uploaded["staged"]` holds the tokens, and then the tables that describe the rows."""
-        width, num_segments, rows_at, spans_at, segment_starts_at = sizes
+        width, num_segments, rows_at, spans_at, segment_starts_at, flags_at = sizes
         shape_per = shapes(self._batch_size, width, num_segments)
         batch: Batch = {}
         addresses = self._no_addresses[:]
@@ -83,6 +83,7 @@ class KernelExpansion:
             start + rows_at,
             start + spans_at,
             start + segment_starts_at,
+            flags_at and start + flags_at,
             self._token_bytes,
             self._batch_size,
             width,

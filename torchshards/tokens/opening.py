@@ -48,6 +48,7 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: paths.PathLike | None = None,
     cache_size: int | str | None = None,
+    loss_mask: bool | str | None = None,
 ) -> Corpus:
     """Opens token files in place: a folder, file, prefix, glob or URL, or a list of those.
 
@@ -65,6 +66,8 @@ def open(
         format: your own `describe(path, hints)`, which is tried before the built-in ones.
         storage_options: for fsspec, such as {"anon": True} or {"endpoint_url": ...}.
         cache_dir, cache_size: where remote and compressed data is kept, and how much ("200GB").
+        loss_mask: by default, the masks that the files come with are applied. False leaves them
+            out, True insists on one, and a name chooses a column of a Hugging Face dataset.
     """
     given = [path] if isinstance(path, str | os.PathLike | RemotePath) else list(path)
     sources = [p if isinstance(p, RemotePath) else os.fsdecode(p) for p in given]
@@ -81,6 +84,9 @@ def open(
         None if vocab_size is None else arguments.integer("vocab_size", vocab_size, 1, 2**32),
         cache,
         separator_given=eos_id is not None,
+        loss_mask=loss_mask
+        if isinstance(loss_mask, str | None)
+        else arguments.flag("loss_mask", loss_mask),
     )
     descriptions, pinned, names = [], [], []
     first_named: dict[tuple[str, ...], AnyPath] = {}
@@ -119,8 +125,14 @@ def open(
         storage_options=storage_options,
         cache_dir=cache_dir and cache.root,
         cache_size=cache_size,
+        loss_mask=loss_mask,
     )
     corpus = Corpus(name, descriptions, eos_id, bool(eos_first), reopen, cache, hints.vocab_size)
+    if loss_mask and not view_of(corpus).native.has_loss_masks:
+        raise DataError(
+            f"{name}: has no loss mask for loss_mask={loss_mask!r}. Masks are read from prepared "
+            "corpora, OLMo's and datatrove's mask files, and Hugging Face columns of integers."
+        )
     if hints.vocab_size:
         _check_first_ids(view_of(corpus), hints.vocab_size)
     for suspicion in hints.suspicions.values():

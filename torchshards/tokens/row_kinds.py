@@ -58,7 +58,9 @@ class Windows(RowKind):
         return _C.windows(corpus, length, pad_id, self.across_files)
 
     def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
-        joining_helps = not self.across_files and view.num_tokens // length > rows.size
+        joining_helps = (
+            not (self.across_files or view.is_selection) and view.num_tokens // length > rows.size
+        )
         way_out = "Use a shorter length" + (", or across_files=True." if joining_helps else ".")
         if not rows.size:
             raise DataError(

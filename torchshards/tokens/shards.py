@@ -17,7 +17,15 @@ from torchshards.storage.pieces.compressed import Compressed
 from torchshards.storage.pieces.fetching import FetchedFile
 from torchshards.storage.reading import AnyPath, Readable, in_parallel, size_of
 from torchshards.storage.remote.path import RemotePath
-from torchshards.tokens.formats.base import WIDTHS, LoadEnds, SideIndex, TokenFile, checksums_of
+from torchshards.tokens.formats.base import (
+    WIDTHS,
+    LoadEnds,
+    SideIndex,
+    TokenFile,
+    checksums_of,
+    columns_of,
+    loss_masks_of,
+)
 
 # Saved loader states depend on these numbers, and on what goes into the hashes below.
 _PROBES_IN_ALL, _FEWEST_PROBES, _MOST_PROBES = 1024, 3, 256
@@ -41,9 +49,11 @@ class Shards:
         self.paths: list[AnyPath] = [_path_of(file) for file in stored]
         self.dtype = max((file.dtype for file in files), key=WIDTHS.__getitem__, default="uint16")
         self.indexed = [file.ends is not None for file in files]
+        self.columns = [columns_of(file) for file in files]
         self.cache = cache
         self._probes = max(_FEWEST_PROBES, min(_MOST_PROBES, _PROBES_IN_ALL // max(1, len(files))))
-        parts = (part for file in files for part in (file.source, file.ends))
+        parts = [part for file in files for part in (file.source, file.ends)]
+        parts += [mask.source for file in files for mask in loss_masks_of(file)]
         local = list({path for part in parts if isinstance(path := _path_of(part), Path)})
         found = in_parallel(lambda path: _C.identify(os.fsencode(path), self._probes), local)
         self._identities = dict(zip(local, found, strict=True))
@@ -135,7 +145,20 @@ class Shards:
         if (checksums := checksums_of(file)) and checksums.ends:
             self._unchecked_indexes[len(self.counts) - 1] = _path_of(file.ends), checksums.ends
         index = self._index(name, file.ends, width)
-        return _C.Shard(tokens, width, file.dtype[0] == "i", run_offsets, run_tokens, index, block)
+        shard = _C.Shard(tokens, width, file.dtype[0] == "i", run_offsets, run_tokens, index, block)
+        # Masks are no part of the fingerprint: they change no row, so a run may turn them off.
+        for mask in loss_masks_of(file):
+            if isinstance(mask.source, np.ndarray):
+                flags = _C.File.in_memory(name, mask.source)
+            elif mask.source is source:
+                flags = tokens
+            else:  # Its pieces are of as many tokens as those of the shard.
+                stride = block * mask.item_bits // (8 * width)
+                flags = self._file(mask.source, max(stride, _PROBE_BYTES), scattered=True)
+            shard.add_loss_mask(
+                flags, mask.item_bits, mask.are_labels, mask.run_bits, mask.run_tokens
+            )
+        return shard
 
     def _index(self, name: bytes, ends: Any, width: int) -> _C.Index | None:
         if ends is None:

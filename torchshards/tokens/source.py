@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.source import BatchOptions, CacheUse, Collation, RowReader, RowSource
@@ -17,6 +20,8 @@ from torchshards.tokens.view import CorpusFront, CorpusView, view_of
 
 # Keys of an identity that the first release did not save. A state without them still loads.
 LATER_KEYS = ("document_lengths",)
+# This key may change within a run, since loss masks move no row.
+HAS_MASKS = "loss_masks"
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +117,9 @@ class TokenSource(RowSource):
             return self.kind.native_rows(self.view.indexed, self.length, self.pad_id)
         return self.native
 
+    def exclusions(self, numbers: NDArray[np.int64]) -> _C.Exclusions:
+        return _C.Exclusions(self.view.whole.indexed, numbers)
+
     def doubt_about_mixing(self, sources: Sequence[TokenSource]) -> str | None:
         if len(sizes := {source.view.vocab_size for source in sources} - {None}) > 1:
             return f"the sources of this Mix have different vocabularies, of sizes {sizes}."
@@ -142,7 +150,9 @@ class TokenSource(RowSource):
         if kind.needs_documents or kind.shuffles_documents or view.subsets:
             identity["boundaries"] = view.boundaries.to_stored()
         if view.subsets:
-            identity["subsets"] = [subset.to_stored() for subset in view.subsets]
+            identity["subsets"] = view.stored_subsets
+        if view.native.has_loss_masks:
+            identity[HAS_MASKS] = True
         if kind.shuffles_documents:
             return identity | {"kind": kind.name}  # The length is the run's, and may change.
         identity |= {"kind": kind.name, "length": self.length, **kind.stored_options()}

@@ -1,7 +1,7 @@
 """The ways to choose some of a corpus's documents."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,11 @@ _SPLIT_SOURCE_NUMBER = 2**64 - 1
 
 
 class Subset(ABC):
+    """A choice that a few numbers describe. `Selected` is any other."""
+
+    def of(self, indexed: _C.Corpus) -> _C.Corpus:
+        return _C.select_ranges(indexed, *self.ranges(indexed.num_documents), False)
+
     @abstractmethod
     def ranges(self, num_documents: int) -> Ranges:
         """The chosen documents of a corpus that has this many, as ranges of consecutive ones."""
@@ -69,6 +74,53 @@ class Train(Subset):
 
     def to_stored(self) -> list[Any]:
         return ["train", self.held_out, self.seed]
+
+
+@dataclass(frozen=True, eq=False)
+class Selected:
+    """The documents that a user chose: a flag for each, or their positions."""
+
+    which: NDArray[Any]
+
+    @classmethod
+    def checked(cls, which: Any, num_documents: int) -> "Selected":
+        if getattr(which, "null_count", 0) and str(which.type) == "bool":
+            which = which.fill_null(False)  # as Arrow's own filter takes it
+        if (
+            len(array := as_flat_array(which, "select", "a boolean mask or positions"))
+            and array.dtype == bool
+        ):
+            if len(array) != num_documents:
+                raise ValueError(
+                    f"the mask has {len(array):,} flags, but there are {num_documents:,} "
+                    "documents. Make it from a column of this same view."
+                )
+            return cls(np.ascontiguousarray(array))
+        return cls(checked_numbers(array, num_documents, "select").view(np.uint64))
+
+    def of(self, indexed: _C.Corpus) -> _C.Corpus:
+        if self.which.dtype == bool:
+            return _C.select_mask(indexed, self.which)
+        return _C.select_ranges(indexed, self.which, None, True)
+
+
+def as_flat_array(values: Any, taker: str, what: str) -> NDArray[Any]:
+    if isinstance(values, Set | Iterator):
+        values = sorted(values) if isinstance(values, Set) else list(values)
+    array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise TypeError(f"{taker} takes {what}, not {values!r:.60}")
+    return array
+
+
+def checked_numbers(values: Any, num_documents: int, taker: str) -> NDArray[np.int64]:
+    array = as_flat_array(values, taker, "the numbers of documents")
+    if array.size and array.dtype == bool:
+        raise TypeError(f"{taker} takes the numbers of documents. For a mask, use np.flatnonzero.")
+    for extreme in (int(array.min()), int(array.max())) if array.size else ():
+        if not 0 <= extreme < num_documents:
+            raise IndexError(f"there is no document {extreme:,} of {num_documents:,}")
+    return np.ascontiguousarray(array, np.int64)
 
 
 def subset_from_stored(stored: Sequence[Any]) -> Subset:

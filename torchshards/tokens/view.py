@@ -20,7 +20,7 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.tokens.boundaries import Boundaries, FromIndex, FromSeparator
 from torchshards.tokens.formats.base import Description, Details, details_of
 from torchshards.tokens.shards import Shards
-from torchshards.tokens.subsets import Subset
+from torchshards.tokens.subsets import Selected, Subset
 
 _TOKENS_TO_SEARCH_FOR_A_SEPARATOR = 1 << 21
 
@@ -38,7 +38,9 @@ class CorpusView:
     pad_id: int | None
     vocab_size: int | None
     tokenizer_name: str | None
-    subsets: tuple[Subset, ...] = ()  # the choices that led from all the documents to this view
+    # The choices that led from all the documents to this view. None stands for a `Selected`.
+    subsets: tuple[Subset | None, ...] = ()
+    parent_whole: CorpusView | None = None
     separator_was_sought: bool = False
 
     @classmethod
@@ -73,16 +75,38 @@ class CorpusView:
             descriptions[0].tokenizer,
         )
 
-    def select(self, subset: Subset) -> CorpusView:
+    def select(self, subset: Subset | Selected) -> CorpusView:
         """A view of some of this view's documents. No tokens are copied."""
-        native = self.indexed.select(*subset.ranges(self.indexed.num_documents))
-        return replace(self, native=native, subsets=(*self.subsets, subset))
+        subsets = (*self.subsets, subset if isinstance(subset, Subset) else None)
+        return replace(
+            self, native=subset.of(self.indexed), subsets=subsets, parent_whole=self.whole
+        )
+
+    @property
+    def whole(self) -> CorpusView:
+        """The view of all the documents, whose places in it are their numbers."""
+        return self.parent_whole or self
+
+    @property
+    def is_selection(self) -> bool:
+        return None in self.subsets
+
+    @cached_property
+    def stored_subsets(self) -> list[list[Any]]:
+        """What states hold of the choices. A selection is known by its documents, however made."""
+        if not self.is_selection:
+            return [subset.to_stored() for subset in self.subsets if subset]
+        digest = "{:016x}{:016x}".format(*_C.selection_hash(self.native))
+        return [["select", self.native.num_documents, digest]]
+
+    def document_numbers(self) -> NDArray[np.int64]:
+        return _C.stored_numbers(self.indexed, 0, self.indexed.num_documents).view(np.int64)
 
     @property
     def fingerprint(self) -> str:
         fingerprint = self.shards.fingerprint
-        for subset in self.subsets:
-            parts = [fingerprint, self.boundaries.to_stored(), *subset.to_stored()]
+        for stored in self.stored_subsets:
+            parts = [fingerprint, self.boundaries.to_stored(), *stored]
             fingerprint = hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:32]
         return fingerprint
 

@@ -1,7 +1,7 @@
 """One call of `prepare`: plans the tasks, runs the unfinished ones, and commits the manifest."""
 
 import secrets
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -54,14 +54,14 @@ class Build:
     # This says why the folder cannot be changed. If it is None, the caller holds the folder's lock.
     why_read_only: str | None
 
-    def run(self) -> int:
-        """Returns the number of repaired documents that this call added to the corpus."""
+    def run(self) -> Counter[str]:
+        """Returns the counts of skipped and repaired documents in what this call added."""
         if not self.why_read_only:
             return self._run(self.folder.work)
         with TemporaryDirectory() as spool_folder:
             return self._run(Path(spool_folder))
 
-    def _run(self, spool_folder: Path) -> int:
+    def _run(self, spool_folder: Path) -> Counter[str]:
         current, tokenizer = self.folder.manifest(), self.encoder.tokenizer
         recipe = make_recipe(self.encoder, self.eos_id)
         if current and tokenizer and not self.force:
@@ -86,9 +86,11 @@ class Build:
                 warn(
                     f"{self.folder.path}: also holds what was appended. force=True would drop that."
                 )
-                return 0
+                return Counter()
         tasks = [*earlier, *added]
         self._check_has_documents(tasks)
+        if missing := self._missing_fields(tasks):
+            raise DataError(f"{self.inputs.name}: no record has {missing}. Correct keep= (--keep).")
         files = {"inputs": known.as_bytes()}
         if tokenizer and (stored := backend_of(tokenizer).stored_file()):
             files["tokenizer"] = stored
@@ -96,7 +98,7 @@ class Build:
         manifest = make_manifest(
             self.encoder, recipe, tasks, files=files, ignored_files=ignored, base=base
         )
-        return total_counts(added)["repaired"] if self._commit(manifest, files, current) else 0
+        return total_counts(added if self._commit(manifest, files, current) else [])
 
     def _corpus_to_append_to(self, current: JsonFile | None, recipe: Recipe) -> JsonFile | None:
         if not self.append:
@@ -132,7 +134,14 @@ class Build:
             spool_folder=spool_folder,
             first_number=first_number,
         )
-        done = list(self._run_tasks(planner, {result["key"]: result for result in reusable}))
+        done: list[tuple[Task, TaskResult]] = []
+        for task, result in self._run_tasks(
+            planner, {result["key"]: result for result in reusable}
+        ):
+            done.append((task, _with_lines_before(task, result, done)))
+            # The error has to wait for the last input, which may be hours away.
+            if len(done) == 2 and (missing := self._missing_fields([r for _, r in done])):
+                warn(f"{self.inputs.name}: so far, no record has {missing}. Is keep= right?")
         if planner.passed_over:
             progress.notice(
                 f"{planner.passed_over:,} inputs are already in {self.folder.path}"
@@ -178,6 +187,15 @@ class Build:
             while running:
                 yield finish_oldest()
 
+    def _missing_fields(self, tasks: list[TaskResult]) -> str:
+        """Names a field to keep that these tasks' records all lack, and those that they have."""
+        entries = [shard["metadata"] for shard in shards_of(tasks) if "metadata" in shard]
+        found = {name for entry in entries for name in entry["columns"]}
+        if not entries or not (missing := [n for n in self.encoder.options.keep if n not in found]):
+            return ""
+        others = dict.fromkeys(name for entry in entries for name in entry["other_fields"])
+        return f"the field {missing[0]!r} (found: {', '.join(list(others)[:60]) or 'none'})"
+
     def _check_has_documents(self, tasks: list[TaskResult]) -> None:
         if not shards_of(tasks):
             skipped = ", ".join(f"{key}: {count:,}" for key, count in total_counts(tasks).items())
@@ -217,3 +235,24 @@ class Build:
             f"{self.folder.path}: does not hold the result of these inputs, tokenizer and options, "
             f"and cannot be written to: {self.why_read_only}"
         )
+
+
+def _with_lines_before(
+    task: Task, result: TaskResult, done: list[tuple[Task, TaskResult]]
+) -> TaskResult:
+    """A part of a text file numbers lines from its own start. Earlier tasks read those before."""
+    if isinstance(task.parts, Spool) or not task.parts[0].start or "lines" not in result:
+        return result
+    before: int | None = 0
+    for earlier, its_result in reversed(done):
+        # Work that the first release did has no count, and then the origins cannot be told.
+        before = (
+            None if before is None or "lines" not in its_result else before + its_result["lines"]
+        )
+        if isinstance(earlier.parts, Spool) or not earlier.parts[0].start:
+            break
+    shards = [shard.copy() for shard in result["shards"]]
+    for shard in shards:
+        if (origins := shard.pop("origins", None)) and before is not None:
+            shard["origins"] = {**origins, "records_before": before}
+    return {**result, "shards": shards}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from torchshards.common.errors import DataError
 from torchshards.storage import json_files
@@ -18,7 +18,11 @@ from torchshards.tokens.formats.prepared import ShardEntry
 Recipe = dict[str, Any]
 
 
-class TaskResult(TypedDict):
+class _Lines(TypedDict, total=False):
+    lines: json_files.Count  # how many the task read, if it had a part of a text file
+
+
+class TaskResult(_Lines):
     key: str
     shards: list[ShardEntry]
     summary: dict[str, json_files.Count]
@@ -31,7 +35,7 @@ class TaskProgress(TaskResult, total=False):
     documents: json_files.Count  # after this many of its documents.
 
 
-class _ListedTask(TypedDict):
+class _ListedTask(_Lines):
     key: str
     shards: json_files.Count  # The task wrote this many of the manifest's shards, in order.
     summary: dict[str, json_files.Count]
@@ -54,8 +58,7 @@ def tasks_in(manifest: JsonFile) -> list[TaskResult]:
         raise DataError(f"{manifest.path}: its tasks name more shards than it lists. Restore it.")
     shards = iter(listed.shards)
     return [
-        TaskResult(key=t["key"], shards=list(islice(shards, t["shards"])), summary=t["summary"])
-        for t in listed.tasks
+        cast(TaskResult, {**t, "shards": list(islice(shards, t["shards"]))}) for t in listed.tasks
     ]
 
 

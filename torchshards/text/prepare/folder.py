@@ -96,7 +96,10 @@ class Folder:
             self.path / shard["tokens"]["path"]: shard["num_tokens"] * width,
             self.path / shard["ends"]["path"]: shard["num_documents"] * 8,
         }
-        return all(path.is_file() and size_of(path) == size for path, size in sizes.items())
+        if mask := shard.get("loss_mask"):
+            sizes[self.path / mask["path"]] = (shard["num_tokens"] + 7) // 8
+        are_here = all((self.path / file["path"]).is_file() for file in prepared.files_of(shard))
+        return are_here and all(size_of(path) == size for path, size in sizes.items())
 
     def load_progress(self, key: str) -> TaskProgress | None:
         """None if the task's file is missing or damaged. The task then starts again."""

@@ -3,14 +3,15 @@
 import errno
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from torchshards.common import arguments
+from torchshards.common import arguments, extras
 from torchshards.common.errors import DataError, warn
 from torchshards.common.progress import notice
 from torchshards.storage import paths
@@ -18,7 +19,8 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.lock import exclusive
 from torchshards.storage.remote.download import is_url
 from torchshards.storage.remote.path import is_remote, locate
-from torchshards.text.encoder import COUNTS, Encoder
+from torchshards.text.chat import ChatTemplate
+from torchshards.text.encoder import COUNTS, UNTRAINED, Encoder
 from torchshards.text.prepare.build import Build
 from torchshards.text.prepare.engines import make_engine
 from torchshards.text.prepare.folder import Folder, folder_at, is_in_hub_repository
@@ -29,6 +31,7 @@ from torchshards.text.tokenizers.load import load_tokenizer
 from torchshards.text.tokenizers.tokenizer import warn_of_choices
 from torchshards.tokens import corpus, opening
 from torchshards.tokens.formats.base import WRITTEN_TYPES
+from torchshards.tokens.formats.prepared_columns import ORIGIN_COLUMNS
 
 DEFAULT_SHARD_SIZE = 2**29
 _NO_PERMISSION = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -53,6 +56,11 @@ def prepare(
     engine: str = "local",
     progress: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    keep: str | Iterable[str] = (),
+    chat: str | Sequence[str] | None = None,
+    chat_template: str | None = None,
+    prompt_field: str | None = None,
+    mask_field: str | None = None,
     **text_options: Any,
 ) -> corpus.Corpus:
     """Tokenises `inputs` into the folder `output`, and opens the result.
@@ -73,6 +81,13 @@ def prepare(
         engine: "local", or "ray" to run on a Ray cluster.
         progress: show a progress bar. By default, only in a terminal.
         storage_options: for fsspec, where the inputs or the output are in object storage.
+        keep: fields to store beside the tokens, such as ["url", "meta.score"]. See `Corpus.column`.
+        chat: the field that has each record's messages, or a pair of fields for the prompt and the
+            completion. The tokenizer's template is applied, and only the assistant's turns count in
+            the loss.
+        chat_template: Jinja text, in place of the tokenizer's own template.
+        prompt_field: plain text that goes before the `text_field`, and does not count in the loss.
+        mask_field: a loss mask or labels, where the `text_field` has ids.
 
     Text options:
         text_field ("text"): the field or column to read, or a nested one such as "meta.text".
@@ -83,10 +98,14 @@ def prepare(
         encoding, delimiter, quoting: for files that are not UTF-8 or UTF-16, and for unusual CSV.
         on_error ("raise"): "skip" counts malformed and oversized records, and goes on.
         bos (False), eos (True): add these ids around each text.
+        special_tokens (False): text that spells a special token gives its id. Use it only for text
+            that you have formatted yourself.
         collapse_whitespace, min_characters, min_tokens, filter: opt-in cleaning, in that order
             but for `min_tokens`, which comes last. `filter(text)` is true for texts to keep.
     """
-    options = TextOptions.of(text_options)
+    options = _options_of(text_options, keep, chat, prompt_field, mask_field)
+    if chat_template is not None and not options.chat:
+        raise ValueError("chat_template= goes with chat=, which names the field of the messages")
     if is_url(os.fspath(output)):
         raise ValueError("the output must be a folder or a bucket: HTTP can only be read")
     folder = folder_at(locate(output, storage_options, Cache.of()))
@@ -103,8 +122,9 @@ def prepare(
     found = resolve(inputs, options, folder.path, show_progress, storage_options)
     warn_of_masks(found, options)
     loaded = None if tokenizer is None else load_tokenizer(tokenizer, eos_id=eos_id)
-    encoder = Encoder.of(loaded, options, dtype)
-    if loaded:
+    template = ChatTemplate(tokenizer, loaded, chat_template) if options.chat else None
+    encoder = replace(Encoder.of(loaded, options, dtype), template=template, urls=found.urls)
+    if loaded and not template:  # A template adds its own BOS and EOS.
         warn_of_choices(loaded, bos=options.bos, eos=options.eos, given=text_options)
 
     eos_id = loaded.eos_id if loaded else arguments.token_id("eos_id", eos_id)
@@ -128,7 +148,7 @@ def prepare(
         )
         try:
             with closing(chosen_engine):
-                repaired = build.run()
+                counts = build.run()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
@@ -143,12 +163,71 @@ def prepare(
         result = opening.open(
             output if is_remote(output) else str(folder.path), storage_options=storage_options
         )
-    if repaired:
+    if counts[UNTRAINED]:
+        warn(
+            f"{found.name}: {counts[UNTRAINED]:,} documents have nothing to train on, as when a "
+            'conversation has no message of the role "assistant", and are left out.'
+        )
+    if repaired := counts["repaired"]:
         warn(
             f"{found.name}: {repaired:,} documents held invalid Unicode, which is now U+FFFD. "
             'If the text is in a Windows encoding, pass encoding="cp1252" (--encoding cp1252).'
         )
     return result
+
+
+def _options_of(
+    given: dict[str, Any],
+    keep: str | Iterable[str],
+    chat: str | Sequence[str] | None,
+    prompt_field: str | None,
+    mask_field: str | None,
+) -> TextOptions:
+    options = TextOptions.of(given)
+    kept = tuple(
+        dict.fromkeys(
+            [keep]
+            if isinstance(keep, str)
+            else sorted(keep)
+            if isinstance(keep, Set)
+            else keep or ()
+        )
+    )
+    chat_fields = (
+        [chat] if isinstance(chat, str) else list(chat) if isinstance(chat, Sequence) else [chat]
+    )
+    for name, values in {
+        "keep": kept,
+        "prompt_field": [prompt_field],
+        "mask_field": [mask_field],
+        "chat": chat_fields,
+    }.items():
+        if bad := [
+            each
+            for each in values
+            if not (each and isinstance(each, str)) and (each is not None or name == "keep")
+        ]:
+            raise TypeError(f"{name}= takes the names of fields, not {bad[0]!r}")
+    if taken := [name for name in kept if name in ORIGIN_COLUMNS]:
+        raise ValueError(
+            f"keep= cannot have {taken[0]!r}, which every corpus has a column of its own for"
+        )
+    if sum(each is not None for each in (chat, prompt_field, mask_field)) > 1:
+        raise ValueError("give only one of chat=, prompt_field= and mask_field=")
+    if (chat or prompt_field) and options.collapse_whitespace:
+        raise ValueError("collapse_whitespace cannot go with chat= or prompt_field=")
+    if kept:
+        extras.require("pyarrow", "keep=")
+    if chat is None:
+        return replace(options, keep=kept, prompt_field=prompt_field, mask_field=mask_field)
+    if len(chat_fields) not in (1, 2):
+        raise ValueError(
+            f"chat= takes one field, or two for the prompt and the completion, not {chat!r}"
+        )
+    if "text_field" in given or options.special_tokens:
+        raise ValueError("chat= cannot go with text_field= or special_tokens=")
+    prompt, messages = [None, *chat_fields][-2:]
+    return replace(options, keep=kept, chat=True, prompt_field=prompt, text_field=str(messages))
 
 
 def _lock(folder: Folder, stack: ExitStack) -> str | None:
@@ -198,9 +277,11 @@ def from_texts(
         encoder.encode([chunk]) for chunk in SequentialInput("the texts", texts).chunks(options)
     ]
     tokens = np.concatenate(
-        [np.zeros(0, encoder.dtype), *(encoded.tokens for encoded, _ in results)]
+        [np.zeros(0, encoder.dtype), *(found.encoded.tokens for found, _ in results)]
     )
-    lengths = np.concatenate([np.zeros(0, np.int64), *(encoded.lengths for encoded, _ in results)])
+    lengths = np.concatenate(
+        [np.zeros(0, np.int64), *(found.encoded.lengths for found, _ in results)]
+    )
     return corpus.in_memory(
         tokens,
         np.cumsum(lengths, dtype=np.uint64),

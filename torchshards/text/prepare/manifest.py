@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from torchshards.storage.json_files import JsonFile
-from torchshards.text.encoder import COUNTS, Encoder
+from torchshards.text.encoder import COUNTS, UNTRAINED, Encoder
 from torchshards.text.prepare.entries import (
     Recipe,
     TaskResult,
@@ -30,6 +30,7 @@ def make_recipe(encoder: Encoder, eos_id: int | None) -> Recipe:
         "eos_id": eos_id,
         "dtype": encoder.dtype,
         **encoder.options.identity(),
+        **({"chat_template": encoder.template.fingerprint} if encoder.template else {}),
     }
 
 
@@ -66,9 +67,11 @@ def make_manifest(
     }
     # The size must still cover the ids that were written before an append.
     least_vocab_size = earlier.tokenizer.vocab_size if earlier and earlier.tokenizer else 0
+    has_masks = any("loss_mask" in shard for shard in shards)
+    counted = (*COUNTS, UNTRAINED) if has_masks or counts[UNTRAINED] else COUNTS
     return {
         "format": prepared.FORMAT,
-        "version": prepared.VERSION,
+        "version": prepared.VERSION_WITH_MASKS if has_masks else prepared.VERSION,
         "dtype": encoder.dtype,
         "num_tokens": sum(shard["num_tokens"] for shard in shards),
         "num_documents": count_documents(shards),
@@ -82,7 +85,7 @@ def make_manifest(
             "vocab_size": max(tokenizer.vocab_size, least_vocab_size),
             **({"file": entries["tokenizer"]} if "tokenizer" in entries else {}),
         },
-        "summary": {key: counts[key] for key in COUNTS} | {"ignored_files": ignored_files},
+        "summary": {key: counts[key] for key in counted} | {"ignored_files": ignored_files},
         "recipe": prepared.recipe_of(base) if base else recipe,
         "inputs": entries["inputs"],
         "shards": shards,

@@ -12,9 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchshards.storage.reading import AnyPath
 from torchshards.text.prepare.folder import Folder
+from torchshards.text.prepare.shard_writer import add_mask, add_metadata, add_origins
 from torchshards.text.read.decoding import BUFFER_BYTES
-from torchshards.tokens.formats.prepared import ShardEntry
+from torchshards.tokens.formats import prepared
+from torchshards.tokens.formats.prepared import FileEntry, ShardEntry
+from torchshards.tokens.formats.prepared_columns import OriginsWriter, checked_bytes
 
 
 class EarlierShards:
@@ -86,12 +90,35 @@ class EarlierShards:
             tokens = self._folder.add(pending, stem, f".{self._dtype}.bin")
         finally:
             pending.discard()
-        return {
+        rest: ShardEntry = {
             "num_tokens": int(bounds[-1] - bounds[0]),
             "num_documents": len(bounds) - 1,
             "tokens": tokens,
             "ends": self._folder.add_bytes(_ends(bounds), stem, ".ends"),
         }
+        self._copy_side_files(shard, rest, stem)
+        return rest
+
+    def _copy_side_files(self, shard: ShardEntry, rest: ShardEntry, stem: str) -> None:
+        """Gives `rest`, which has the last documents of `shard`, their origins, fields and mask."""
+        folder, kept = self._folder, slice(-rest["num_documents"], None)
+
+        def path_of(entry: FileEntry) -> AnyPath:
+            return folder.path / entry["path"]
+
+        if origins := prepared.origins_of(shard, path_of):
+            (names, inputs, records), writer = origins.arrays(), OriginsWriter()
+            writer.add(zip((names[each] for each in inputs[kept]), records[kept], strict=True))
+            rest["origins"] = add_origins(folder, stem, writer)
+        if stored := prepared.kept_columns_of(shard, path_of):
+            columns = {name: stored.read(name)[kept] for name in stored.names()}
+            rest["metadata"] = add_metadata(
+                folder, stem, columns, shard["metadata"]["other_fields"]
+            )
+        if mask := shard.get("loss_mask"):
+            packed = np.frombuffer(checked_bytes(path_of(mask), mask["sha256"]), np.uint8)
+            flags = np.unpackbits(packed, count=shard["num_tokens"], bitorder="little")
+            rest["loss_mask"] = add_mask(folder, stem, flags[-rest["num_tokens"] :])
 
     def _bounds(self, shard: ShardEntry) -> NDArray[np.int64]:
         """Where each document starts, and where the last one ends."""

@@ -27,6 +27,7 @@ from torchshards.text.read.chunks import (
     Raw,
     Repaired,
     Values,
+    WithFields,
     as_value,
     not_a_document,
 )
@@ -39,6 +40,7 @@ _VALUE_TAGS: dict[type, str] = {
     MissingField: "MissingField",
     Oversized: "Oversized",
 }
+_WITH_FIELDS = "WithFields"
 _VALUE_TYPES = {tag: kind for kind, tag in _VALUE_TAGS.items()}
 
 
@@ -46,7 +48,14 @@ _VALUE_TYPES = {tag: kind for kind, tag in _VALUE_TAGS.items()}
 class _SpooledValues(Raw):
     def records(self, options: TextOptions) -> Iterator[tuple[int, Any]]:
         for number, tag, value in orjson.loads(self.data):
-            yield number, _VALUE_TYPES[tag](value) if tag else value
+            yield number, _from_json(tag, value)
+
+
+def _from_json(tag: str, value: Any) -> Any:
+    if tag == _WITH_FIELDS:
+        (_, *inner), fields = value
+        return WithFields(_from_json(*inner), *json.loads(fields))
+    return _VALUE_TYPES[tag](value) if tag else value
 
 
 _CHUNK_TAGS: dict[type, str] = {
@@ -59,6 +68,10 @@ _CHUNK_TYPES = {tag: kind for kind, tag in _CHUNK_TAGS.items()}
 
 def _as_json(number: int, value: Any) -> bytes:
     value = as_value(value)
+    if isinstance(value, WithFields):  # Unlike orjson, json takes any number and any string.
+        fields = json.dumps([value.fields, value.names], skipkeys=True, default=_plain_or_text)
+        parts = number, _WITH_FIELDS.encode(), _as_json(number, value.value), orjson.dumps(fields)
+        return b'[%d,"%s",[%s,%s]]' % parts
     if isinstance(value, Repaired | Malformed):
         text = (
             str(value)
@@ -84,17 +97,23 @@ def _plain(value: Any) -> Any:
     raise TypeError
 
 
+def _plain_or_text(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
 @dataclass(frozen=True)
 class Spool:
     path: Path
-    place: Place
+    places: list[Place]  # of each chunk
     digest: str
     size: int
 
     @classmethod
     def write(cls, folder: Path, chunks: Iterator[Chunk], most_bytes: int) -> "Spool | None":
         """Takes chunks until it has `most_bytes`. Returns None if there are no more chunks."""
-        pending, size, place = PendingFile(folder), 0, None
+        pending, size, places = PendingFile(folder), 0, []
         try:
             while size < most_bytes and (chunk := next(chunks, None)):
                 if isinstance(chunk, Values):
@@ -105,14 +124,15 @@ class Spool:
                     json.dumps([_CHUNK_TAGS[type(chunk)], chunk.first, chunk.size]).encode() + b"\n"
                 )
                 pending.write(chunk.data)
-                size, place = size + chunk.size, chunk.place
-            return cls(pending.keep_temporary(), place, pending.sha256, size) if place else None
+                size += chunk.size
+                places.append(chunk.place)
+            return cls(pending.keep_temporary(), places, pending.sha256, size) if places else None
         finally:
             pending.discard()
 
     def chunks(self, on_bytes: Callable[[int], object]) -> Iterator[Chunk]:
         with self.path.open("rb") as file:
-            while heading := file.readline():
-                tag, first, size = json.loads(heading)
-                yield _CHUNK_TYPES[tag](self.place, first, file.read(size))
+            for place in self.places:
+                tag, first, size = json.loads(file.readline())
+                yield _CHUNK_TYPES[tag](place, first, file.read(size))
                 on_bytes(size)

@@ -8,23 +8,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
-
-import numpy as np
 
 from torchshards.common.errors import DataError
-from torchshards.storage.atomic import PendingFile
 from torchshards.text.encoder import bundles
 from torchshards.text.prepare.digests import stamp_of
 from torchshards.text.prepare.entries import TaskProgress, TaskResult, count_documents
 from torchshards.text.prepare.folder import Folder
+from torchshards.text.prepare.shard_writer import ShardWriter
 from torchshards.text.prepare.spool import Spool
 from torchshards.text.read.chunks import Chunk
 from torchshards.text.read.readers import Part, read_part
-from torchshards.text.tokenizers.base import Encoded
 from torchshards.text.workers import Workers
 from torchshards.tokens.formats.base import WIDTHS
-from torchshards.tokens.formats.prepared import ShardEntry
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,9 @@ class Task:
 
     @property
     def name(self) -> str:
-        return self.parts.place.name if isinstance(self.parts, Spool) else str(self.parts[0].path)
+        return (
+            self.parts.places[-1].name if isinstance(self.parts, Spool) else str(self.parts[0].path)
+        )
 
 
 def run_task(
@@ -60,26 +57,38 @@ def run_task(
     summary: Counter[str] = Counter(done["summary"])
     # The interrupted bundle is encoded again from its start, so its documents count again.
     limit = None if task.limit is None else task.limit - count_documents(shards) + done["documents"]
-    remaining = islice(bundles(_chunks(task, workers, on_bytes)), done["bundle"], None)
-    writer = _ShardWriter(folder, task, workers.encoder.dtype, shards)
+    lines: list[int] = []
+    remaining = islice(
+        bundles(_chunks(task, workers, on_bytes, lines.append)), done["bundle"], None
+    )
+
+    def next_writer() -> ShardWriter:
+        stem, encoder = f"shard-{task.number:05}-{len(shards):03}", workers.encoder
+        return ShardWriter(folder, stem, encoder.dtype, task.shard_size, encoder.options.keep)
+
+    writer = next_writer()
     try:
-        for bundle, (encoded, counts) in enumerate(
+        for bundle, (documents, counts) in enumerate(
             workers.encode(remaining, limit), done["bundle"]
         ):
             taken = done["documents"] if bundle == done["bundle"] else 0
-            while (taken := taken + writer.write(encoded.slice(taken))) < len(encoded.lengths):
-                writer.finish_shard()
+            while (taken := taken + writer.write(documents.slice(taken))) < len(documents):
+                shards.append(writer.finish())
+                writer = next_writer()
                 _check_inputs_are_unchanged(task)
                 progress = TaskProgress(
                     key=task.key, shards=shards, summary=summary, bundle=bundle, documents=taken
                 )
                 folder.save_progress(progress)
             summary.update(counts)
-        writer.finish_shard()
+        if writer.num_documents:
+            shards.append(writer.finish())
     finally:
         writer.discard()
     _check_inputs_are_unchanged(task)
     result = TaskResult(key=task.key, shards=shards, summary=dict(sorted((+summary).items())))
+    if lines:
+        result["lines"] = sum(lines)
     folder.save_progress(result)
     return result
 
@@ -92,50 +101,14 @@ def _check_inputs_are_unchanged(task: Task) -> None:
             raise DataError(f"{part.path}: changed while it was being read. Run again.")
 
 
-def _chunks(task: Task, workers: Workers, on_bytes: Callable[[int], object]) -> Iterator[Chunk]:
+def _chunks(
+    task: Task,
+    workers: Workers,
+    on_bytes: Callable[[int], object],
+    on_lines: Callable[[int], object],
+) -> Iterator[Chunk]:
     if isinstance(task.parts, Spool):
         yield from task.parts.chunks(on_bytes)
     else:
         for part in task.parts:
-            yield from read_part(part, workers.encoder.options, on_bytes)
-
-
-class _ShardWriter:
-    def __init__(self, folder: Folder, task: Task, dtype: str, shards: list[ShardEntry]) -> None:
-        self._folder, self._task, self._dtype, self._shards = folder, task, dtype, shards
-        self._files: list[PendingFile] = []  # The tokens, and then the document ends.
-        self._tokens = self._documents = 0
-
-    def write(self, encoded: Encoded) -> int:
-        """Writes the documents that fit in this shard, and returns how many.
-
-        An empty shard takes one document however long it is.
-        """
-        ends: Any = self._tokens + np.cumsum(encoded.lengths)
-        count = int(np.searchsorted(ends, self._task.shard_size, side="right"))
-        count = min(len(ends), count if self._documents else max(1, count))
-        if count:
-            while len(self._files) < 2:
-                self._files.append(self._folder.new_file())
-            self._files[0].write(encoded.tokens[: ends[count - 1] - self._tokens].data)
-            self._files[1].write(ends[:count].astype("<u8").data)
-            self._tokens, self._documents = int(ends[count - 1]), self._documents + count
-        return count
-
-    def finish_shard(self) -> None:
-        if not self._documents:
-            return
-        stem = f"shard-{self._task.number:05}-{len(self._shards):03}"
-        self._shards.append(
-            {
-                "num_tokens": self._tokens,
-                "num_documents": self._documents,
-                "tokens": self._folder.add(self._files[0], stem, f".{self._dtype}.bin"),
-                "ends": self._folder.add(self._files[1], stem, ".ends"),
-            }
-        )
-        self._files, self._tokens, self._documents = [], 0, 0
-
-    def discard(self) -> None:
-        for file in self._files:
-            file.discard()
+            yield from read_part(part, workers.encoder.options, on_bytes, on_lines)

@@ -4,8 +4,11 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from torchshards.common.errors import DataError, warn
 from torchshards.storage.remote.path import AnyPath
@@ -15,6 +18,7 @@ from torchshards.text.read.options import MAX_DOCUMENT_BYTES, MAX_JSON_VALUES, T
 from torchshards.text.tokenizers.base import repair_surrogates
 
 PARAGRAPH_BREAK = re.compile(rb"\n[ \t]*\n")
+MOST_NAMES = 30  # of a record's fields, in a message
 TOO_MANY_VALUES = f"is over the limit of {MAX_JSON_VALUES:,} JSON values in a record"
 
 
@@ -47,6 +51,15 @@ class Place:
     # Reading may start inside a file. The lines before that are counted only if a message needs it.
     start_byte: int = 0
     path: AnyPath | None = None
+    # For inputs whose lines do not tell their records apart. See `origin_of`.
+    records_before: int | None = None
+    origin: tuple[str, int] | None = None
+
+    def origin_of(self, number: int, index: int) -> tuple[str, int]:
+        """The input and the record of a chunk's `index`th document, which is at line `number`."""
+        if self.records_before is not None:
+            number = self.records_before + index + 1
+        return self.origin or (self.name, number)
 
     def at(self, number: int) -> str:
         if self.start_byte and self.path:
@@ -86,6 +99,8 @@ def as_value(value: Any) -> Any:
     """Makes a record's value valid Unicode: decodes bytes, and replaces lone surrogates."""
     if isinstance(value, bytes):
         return decode(value)
+    if isinstance(value, WithFields):
+        return replace(value, value=as_value(value.value))
     if isinstance(value, str) and (repaired := repair_surrogates(value)) is not value:
         return Repaired(repaired)
     return value
@@ -107,7 +122,7 @@ def find_field(names: Sequence[Any], wanted: str) -> int | None:
 
 
 def no_such_field(names: Iterable[Any], wanted: str) -> str:
-    found = ", ".join(f"{name!r:.40}" for name in list(names)[:30]) or "none"
+    found = ", ".join(f"{name!r:.40}" for name in list(names)[:MOST_NAMES]) or "none"
     return f"has no field {wanted!r} (found: {found}); choose one with text_field= or --text-field"
 
 
@@ -116,13 +131,46 @@ class MissingField(Malformed):
     """Stands in for a record that lacks the text field."""
 
 
-def field_of(record: Any, wanted: str) -> Any:
-    """The wanted field of a record. A record that is no mapping is itself the text or the ids.
+@dataclass(frozen=True)
+class WithFields:
+    """A record's value, with those of the options' `other_fields` that the record has."""
 
-    "meta.text" is the field "text" inside "meta", unless a field has that very name.
-    """
+    value: Any
+    fields: dict[str, Any]
+    names: Sequence[str] = ()  # of all that it has, if it lacks a field that is to be kept
+
+    @property
+    def size(self) -> int:
+        parts = self.value, *self.fields.values()
+        return sum(
+            len(p) if isinstance(p, str | bytes | np.ndarray) else len(str(p)) for p in parts
+        )
+
+
+def value_of(record: Any, options: TextOptions) -> Any:
+    """What a reader gives for a record. One that is no mapping is itself the text or the ids."""
+    value = as_value(_field_of(record, options.text_field))
+    if not options.other_fields or isinstance(value, Malformed):
+        return value
     if not isinstance(record, Mapping):
-        return as_value(record)
+        return WithFields(value, {})
+    found = ((name, _field_of(record, name)) for name in options.other_fields)
+    fields = {name: each for name, each in found if not isinstance(each, MissingField)}
+    return WithFields(value, fields, () if fields.keys() >= {*options.keep} else _names_in(record))
+
+
+def _names_in(record: Mapping[Any, Any]) -> list[str]:
+    names = []
+    for name, value in islice(record.items(), MOST_NAMES):
+        inner = islice(value, MOST_NAMES) if isinstance(value, Mapping) else ()
+        names += [f"{name!s:.60}", *(f"{name!s:.60}.{each!s:.60}" for each in inner)]
+    return names[:MOST_NAMES]
+
+
+def _field_of(record: Any, wanted: str) -> Any:
+    """The name "meta.text" is the field "text" inside "meta", unless a field has that very name."""
+    if not isinstance(record, Mapping):
+        return record
     above, rest = "", wanted
     while (position := find_field(names := list(record), rest)) is None:
         outer, dot, rest = rest.partition(".")
@@ -133,7 +181,7 @@ def field_of(record: Any, wanted: str) -> Any:
             found = [f"{above}{name}" for name in names] if above else names
             return MissingField(no_such_field(found, wanted))
         record, above = record[names[position]], f"{above}{outer}."
-    return as_value(record[names[position]])
+    return record[names[position]]
 
 
 @dataclass(frozen=True)
@@ -148,7 +196,7 @@ class Chunk(ABC):
 
     @abstractmethod
     def records(self, options: TextOptions) -> Iterable[tuple[int, Any]]:
-        """Each record's number and its value, which is text, ids, None or a Malformed."""
+        """Each record's number and its value, which is text, ids, None, WithFields or Malformed."""
 
 
 @dataclass(frozen=True)
@@ -182,41 +230,43 @@ class JsonLines(Raw):
         import orjson
 
         wanted = options.text_field
-        is_nested = "." in wanted
+        is_plain = "." not in wanted and not options.other_fields
         for number, line in enumerate(self.data.split(b"\n"), self.first):
             if not line:
                 continue
             if len(line) > MAX_JSON_VALUES:
-                yield from _parse_long(number, line, wanted)
+                yield from _parse_long(number, line, options)
                 continue
             try:
                 record = orjson.loads(line)
-                yield number, field_of(record, wanted) if is_nested else record[wanted]
+                yield number, record[wanted] if is_plain else value_of(record, options)
             except (ValueError, KeyError, TypeError):
                 # Files that were joined with `cat` have byte order marks inside.
                 if line := line.removeprefix(b"\xef\xbb\xbf").strip():
-                    yield number, _parse_leniently(line, wanted)
+                    yield number, _parse_leniently(line, options)
 
 
-def _parse_long(number: int, line: bytes, wanted: str) -> Iterator[tuple[int, Any]]:
+def _parse_long(number: int, line: bytes, options: TextOptions) -> Iterator[tuple[int, Any]]:
     """Parses a long line without orjson, which reserves twelve times the length of its input."""
     if has_too_many_values(line):
         yield number, Malformed(TOO_MANY_VALUES)
     elif line := line.removeprefix(b"\xef\xbb\xbf").strip():
-        yield number, _parse_leniently(line, wanted)
+        yield number, _parse_leniently(line, options)
 
 
-def _parse_leniently(line: bytes, wanted: str) -> Any:
+def _parse_leniently(line: bytes, options: TextOptions) -> Any:
     """Parses a line that orjson refuses, as it does NaN, lone surrogates and invalid UTF-8."""
     text = decode(line)
     try:
-        value = field_of(json.loads(text, parse_int=_any_integer), wanted)
+        value = value_of(json.loads(text, parse_int=_any_integer), options)
     except json.JSONDecodeError as error:
         return Malformed(f"is not valid JSON ({error.msg}, column {error.colno})")
     except RecursionError:
         return Malformed("is JSON that is nested too deeply")
-    repaired = isinstance(text, Repaired) and isinstance(value, str) and "\ufffd" in value
-    return Repaired(value) if repaired else value
+    inner = value.value if isinstance(value, WithFields) else value
+    if not (isinstance(text, Repaired) and isinstance(inner, str) and "\ufffd" in inner):
+        return value
+    return Repaired(inner) if inner is value else replace(value, value=Repaired(inner))
 
 
 def _any_integer(digits: str) -> int | float:
@@ -263,6 +313,8 @@ def in_chunks(place: Place, numbered: Iterable[tuple[int, Any]]) -> Iterator[Val
             size += 16 + (length if isinstance(length, int) else len(value))
             if size >= BUFFER_BYTES:
                 yield Values(place, first, held, size)
+                if place.records_before is not None:
+                    place = replace(place, records_before=place.records_before + len(held))
                 first, held, size = number + 1, [], 0
     except DataError:
         if held:  # These records may reach max_documents, and then the error does not matter.

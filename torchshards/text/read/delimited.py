@@ -1,4 +1,4 @@
-"""Reads one column of a CSV or TSV file.
+"""Reads the text, and any other fields that are wanted, from a CSV or TSV file.
 
 The delimiter is the one that makes the header name the wanted column. csv.Sniffer cannot do this
 job: it guesses from the data, and finds false delimiters in prose.
@@ -14,9 +14,11 @@ from typing import Any
 
 from torchshards.common.errors import DataError, warn
 from torchshards.text.read.chunks import (
+    MOST_NAMES,
     Chunk,
     Malformed,
     Place,
+    WithFields,
     find_field,
     in_chunks,
     no_such_field,
@@ -185,6 +187,7 @@ def _rows(
         lines, delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=spaced
     )
     names = [cell.strip() for cell in header]
+    others = {name: find_field(header, name) for name in options.other_fields}
     has_warned = False
     while True:
         number = lines.number + 1
@@ -227,4 +230,14 @@ def _rows(
                     "around it. If this is the last row, the file may be cut short."
                 )
                 has_warned = True
-            yield number, cells[column].encode(errors="surrogateescape")
+            value: Any = cells[column].encode(errors="surrogateescape")
+            if options.other_fields:
+                # An empty cell is how a CSV file leaves a value out.
+                fields = {name: _cell(cells, at) for name, at in others.items() if at is not None}
+                value = WithFields(value, fields, names[:MOST_NAMES])
+            yield number, value
+
+
+def _cell(cells: list[str], position: int) -> str | None:
+    text = cells[position] if position < len(cells) else ""
+    return text.encode(errors="surrogateescape").decode(errors="replace") or None

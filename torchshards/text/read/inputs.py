@@ -18,14 +18,15 @@ from torchshards.storage.listing import duplicates, selection
 from torchshards.storage.reading import exists, is_file, is_folder, size_of
 from torchshards.storage.remote.download import download, is_url
 from torchshards.storage.remote.path import AnyPath, RemotePath, locate
+from torchshards.storage.remote.redaction import without_secrets
 from torchshards.text.read import detection
 from torchshards.text.read.chunks import (
     Chunk,
     Place,
-    field_of,
     find_field,
     in_chunks,
     no_such_field,
+    value_of,
 )
 from torchshards.text.read.options import TextOptions
 from torchshards.text.read.readers import Part, read_part, read_stream
@@ -49,7 +50,7 @@ class SequentialInput:
             stdin: Any = sys.stdin.buffer
             yield from read_stream(self.name, stdin, options)
         else:
-            values = (field_of(item, options.text_field) for item in self._items(options))
+            values = (value_of(item, options) for item in self._items(options))
             yield from in_chunks(Place(self.name, "item"), enumerate(values, 1))
 
     @property
@@ -63,15 +64,29 @@ class SequentialInput:
         items, wanted = self.contents, options.text_field
         if _is_dataset(items):
             if wanted in (items.column_names or ()):
-                items = items.select_columns([wanted])  # Other columns may hold slow images.
+                needed = _columns_for(items.column_names, [wanted, *options.other_fields])
+                # Other columns may hold slow images, but a wrong name's message lists them all.
+                if all(_columns_for(needed, [name]) for name in options.keep):
+                    items = items.select_columns(needed)
             # In a DataLoader worker, iter() would give only that worker's share of the dataset.
             return (row for batch in items.iter(256) for row in _rows_of(batch))
         if hasattr(items, "columns"):  # Iterating over a data frame would give its columns.
             names = list(getattr(items, "column_names", items.columns))
             if (position := find_field(names, wanted)) is None:
                 raise DataError(f"{self.name}: {no_such_field(names, wanted)}.")
+            if options.other_fields:
+                rows = zip(*(map(_as_python, items[name]) for name in names), strict=True)
+                return (dict(zip(names, row, strict=True)) for row in rows)
             items = items[names[position]]
-        return (item.as_py() if hasattr(item, "as_py") else item for item in items)
+        return map(_as_python, items)
+
+
+def _as_python(item: Any) -> Any:
+    return item.as_py() if hasattr(item, "as_py") else item
+
+
+def _columns_for(columns: list[str], fields: list[str]) -> list[str]:
+    return [each for each in columns if any(f"{name}.".startswith(f"{each}.") for name in fields)]
 
 
 def _is_dataset(given: Any) -> bool:
@@ -95,6 +110,7 @@ class Inputs:
 
     entries: list[AnyPath | SequentialInput] = field(default_factory=list)
     ignored: list[AnyPath] = field(default_factory=list)  # Files in folders that are not data.
+    urls: dict[str, str] = field(default_factory=dict)  # Where each downloaded file came from.
 
     @property
     def name(self) -> str:
@@ -141,6 +157,7 @@ def resolve(
             with progress.bar("Downloading", None, show_progress) as advance:
                 headers = (storage_options or {}).get("headers")
                 inputs.entries.append(download(entry, advance, waiting, headers=headers))
+            inputs.urls[str(inputs.entries[-1])] = without_secrets(entry, {}).removesuffix("?...")
         else:
             place = locate(entry, storage_options, Cache.of())
             if not exists(place) or is_folder(place):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from torchshards.common.errors import DataError
-from torchshards.text.read.chunks import TOO_MANY_VALUES, Malformed, Place, field_of, oversized
+from torchshards.text.read.chunks import TOO_MANY_VALUES, Malformed, Place, oversized, value_of
 from torchshards.text.read.decoding import KEEP_INVALID
 from torchshards.text.read.json_extent import JsonExtent
 from torchshards.text.read.options import MAX_JSON_VALUES, MAX_RECORD_BYTES, TextOptions
@@ -29,7 +29,7 @@ class JsonValues:
     def fields(self) -> Iterator[tuple[int, object]]:
         while opening := self._peek():
             if opening != "[":
-                yield self._line, field_of(self._value(), self._options.text_field)
+                yield self._line, value_of(self._value(), self._options)
                 continue
             self._advance(self._at + 1)
             while self._peek() != "]":
@@ -44,7 +44,7 @@ class JsonValues:
         item = self._value()
         if isinstance(item, int | float):
             return Malformed("is a bare number; put each document's ids in a list of their own")
-        return field_of(item, self._options.text_field)
+        return value_of(item, self._options)
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)

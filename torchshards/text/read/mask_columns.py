@@ -1,4 +1,4 @@
-"""Warns if tokenised input has mask columns, since `prepare` and `stream` keep only the ids."""
+"""Warns if tokenised input has mask columns, and only the ids are to be read."""
 
 from dataclasses import replace
 from itertools import islice
@@ -22,8 +22,9 @@ _ROWS_TO_SAMPLE = 64
 
 def warn_of_masks(inputs: Inputs, options: TextOptions) -> None:
     """Looks at the first rows of the first input, unless that can be read only once."""
-    if options.text_field != "input_ids":
+    if options.text_field != "input_ids" or options.mask_field:
         return
+    options = replace(options, keep=())
     entry = inputs.entries[0]
     if isinstance(entry, SequentialInput):
         names = [n for n in _COLUMNS if n in (getattr(entry.contents, "column_names", None) or ())]
@@ -32,7 +33,8 @@ def warn_of_masks(inputs: Inputs, options: TextOptions) -> None:
         names = list(_COLUMNS) if kind in ("jsonl", "parquet", "arrow") else []
     samples = {name: _sample(entry, replace(options, text_field=name)) for name in names}
     present, hints = [name for name in names if len(samples[name])], Hints()
-    masks.check_columns(inputs.name, present, options.text_field, samples.get, hints)
+    way_out = "To apply it, use prepare with mask_field= (--mask-field)."
+    masks.check_columns(inputs.name, present, options.text_field, samples.get, hints, way_out)
     for suspicion in hints.suspicions.values():
         warn(suspicion)
 

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from torchshards.common import arguments
@@ -37,6 +38,12 @@ class TextOptions:
     min_characters: int = 0
     min_tokens: int = 0
     filter: Callable[[str], object] | None = None
+    special_tokens: bool = False
+    # Only `prepare` takes the others. With `chat`, `text_field` is the field of the messages.
+    keep: tuple[str, ...] = ()
+    chat: bool = False
+    prompt_field: str | None = None
+    mask_field: str | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -62,12 +69,22 @@ class TextOptions:
                 ) from None
         for name in ("min_characters", "min_tokens"):
             object.__setattr__(self, name, arguments.integer(name, getattr(self, name)))
-        for name in ("bos", "eos", "collapse_whitespace"):
+        for name in ("bos", "eos", "collapse_whitespace", "special_tokens"):
             object.__setattr__(self, name, bool(getattr(self, name)))
+
+    @cached_property
+    def other_fields(self) -> tuple[str, ...]:
+        """What is read of a record besides its text. Any of them may be missing."""
+        names = *self.keep, self.prompt_field, self.mask_field, "tools" if self.chat else None
+        return tuple(dict.fromkeys(name for name in names if name))
+
+    @property
+    def makes_masks(self) -> bool:
+        return bool(self.chat or self.prompt_field or self.mask_field)
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "TextOptions":
-        names = [field.name for field in fields(cls)]
+        names = shared_names()
         if unknown := [name for name in given if name not in names]:
             raise TypeError(
                 f"unknown option {unknown[0]!r}. The text options are {', '.join(names)}."
@@ -82,4 +99,11 @@ class TextOptions:
         """
         values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
         changed = {name: value for name, (value, default) in values.items() if value != default}
+        changed |= {"keep": list(self.keep)} if self.keep else {}
         return changed | ({"filter": filters.identity_of(self.filter)} if self.filter else {})
+
+
+def shared_names() -> list[str]:
+    """The options that `prepare`, `stream` and `build_vocabulary` all take."""
+    names = [field.name for field in fields(TextOptions)]
+    return names[: names.index("keep")]

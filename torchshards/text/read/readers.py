@@ -65,9 +65,15 @@ def can_be_parted(path: AnyPath, options: TextOptions) -> bool:
 
 
 def read_part(
-    part: Part, options: TextOptions, on_bytes: Callable[[int], object]
+    part: Part,
+    options: TextOptions,
+    on_bytes: Callable[[int], object],
+    on_lines: Callable[[int], object] = lambda count: None,
 ) -> Iterator[Chunk]:
-    """Reports progress by calling `on_bytes` with the bytes read since its last call."""
+    """Reports progress by calling `on_bytes` with the bytes read since its last call.
+
+    A part of a text file numbers its lines from its own start, and reports them to `on_lines`.
+    """
     try:
         file = part.path.open("rb")
     except OSError as error:
@@ -84,7 +90,7 @@ def read_part(
         for chunk in (
             read_stream(str(part.path), file, options)
             if part.stop is None
-            else _read_range(part, file, options)
+            else _read_range(part, file, options, on_lines)
         ):
             yield chunk
             on_bytes(file.tell() - reported)
@@ -104,7 +110,9 @@ def read_stream(
     elif archive == "warc":
         for number, content in archives.warc_texts(name, buffers):
             text = decoding.with_unix_line_ends(content)
-            yield from _read_plain(Place(f"{name}, record {number}"), text, options)
+            yield from _read_plain(
+                Place(f"{name}, record {number}", origin=(name, number)), text, options
+            )
     else:
         detection.check_is_text(name, head, options, in_archive=depth > 0)
         yield from _read_text(name, decoding.as_utf8(buffers, options.encoding), options)
@@ -118,7 +126,9 @@ def _read_text(name: str, buffers: Iterator[bytes], options: TextOptions) -> Ite
     if kind == "jsonl":
         yield from _split_into_chunks(JsonLines, place, buffers, options)
     elif kind == "json":
-        yield from in_chunks(place, JsonValues(place, buffers, options).fields())
+        yield from in_chunks(
+            Place(name, records_before=0), JsonValues(place, buffers, options).fields()
+        )
     elif kind in ("csv", "tsv"):
         yield from read_delimited(name, kind, buffers, options)
     else:
@@ -208,7 +218,9 @@ def _warn_of_nul_runs(name: str, buffers: Iterable[bytes]) -> Iterator[bytes]:
         yield buffer
 
 
-def _read_range(part: Part, file: io.BufferedReader, options: TextOptions) -> Iterator[Chunk]:
+def _read_range(
+    part: Part, file: io.BufferedReader, options: TextOptions, on_lines: Callable[[int], object]
+) -> Iterator[Chunk]:
     """Reads the lines that start within the part. The file is uncompressed UTF-8."""
     assert part.stop is not None
     name, head = str(part.path), file.read(decoding.BUFFER_BYTES)
@@ -229,7 +241,13 @@ def _read_range(part: Part, file: io.BufferedReader, options: TextOptions) -> It
         name, (file.read(min(size, decoding.BUFFER_BYTES)) for size in sizes)
     )
     place = Place(name, start_byte=start, path=part.path)
-    yield from _split_into_chunks(kind, place, decoding.with_unix_line_ends(buffers), options)
+
+    def counted() -> Iterator[bytes]:
+        for buffer in decoding.with_unix_line_ends(buffers):
+            on_lines(buffer.count(b"\n"))
+            yield buffer
+
+    yield from _split_into_chunks(kind, place, counted(), options)
 
 
 def _separator_of(kind: type[Raw], options: TextOptions) -> bytes | re.Pattern[bytes] | None:

@@ -1,6 +1,7 @@
-"""Reads one column of a Parquet or Arrow file."""
+"""Reads the text, and any other fields that are wanted, from a Parquet or Arrow file."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from torchshards.common.errors import DataError
 from torchshards.storage.reading import AnyPath, read_bytes
 from torchshards.text.read import unpacked_sizes
 from torchshards.text.read.chunks import (
+    MOST_NAMES,
     OVERSIZED,
     Chunk,
     Place,
+    WithFields,
     find_field,
     in_chunks,
     no_such_field,
@@ -78,6 +81,39 @@ def _field_names(path: AnyPath, schema: Any, wanted: str) -> list[str]:
     return [*above, names[position]]
 
 
+class _Wanted:
+    """Where a table has the fields that the options name."""
+
+    def __init__(self, path: AnyPath, schema: Any, options: TextOptions) -> None:
+        self._path, self._has_others = path, bool(options.other_fields)
+        self._text, self._others = _field_names(path, schema, options.text_field), {}
+        for name in options.other_fields:
+            with suppress(DataError):
+                self._others[name] = _field_names(path, schema, name)
+        flattened = (inner.name for field in schema for inner in field.flatten())
+        self._names = list(islice(flattened, MOST_NAMES))
+        self.dotted = list(
+            dict.fromkeys(".".join(each) for each in (self._text, *self._others.values()))
+        )
+
+    def values_in(self, batch: Any) -> Iterator[Any]:
+        values = _values(_column(batch, self._text))
+        if not self._has_others:
+            return values
+        try:
+            others = {name: _column(batch, at).to_pylist() for name, at in self._others.items()}
+        except ValueError as error:  # invalid UTF-8, or times in nanoseconds
+            raise DataError(
+                f"{self._path}: a field that is to be kept cannot be read ({error}). Leave it out."
+            ) from None
+        return (
+            value
+            if value is OVERSIZED
+            else WithFields(value, {n: each[row] for n, each in others.items()}, self._names)
+            for row, value in enumerate(values)
+        )
+
+
 def _column(batch: Any, names: list[str]) -> Any:
     column = batch.column(names[0])
     for name in names[1:]:
@@ -107,12 +143,13 @@ def _parquet_rows(
     table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     if not table.metadata.num_rows and not table.schema_arrow.names:
         return
-    names = _field_names(path, table.schema_arrow, options.text_field)
-    dotted = ".".join(names)
+    wanted = _Wanted(path, table.schema_arrow, options)
     leaves = [
         number
         for number in range(table.metadata.num_columns)
-        if f"{table.schema.column(number).path}.".startswith(f"{dotted}.")
+        if f"{table.schema.column(number).path}.".startswith(
+            tuple(f"{name}." for name in wanted.dotted)
+        )
     ]
     size, total, first = file.size(), max(1, table.metadata.num_rows), 0
     for group in range(table.num_row_groups):
@@ -121,8 +158,8 @@ def _parquet_rows(
         if count and start <= first * size // total < (stop or size):
             row_bytes = sum(_row_bytes(path, file, metadata.column(n), count) for n in leaves)
             rows = min(max(1, int(MAX_DOCUMENT_BYTES // (row_bytes + 1))), _ROWS_AT_A_TIME)
-            batches = table.iter_batches(rows, [group], [dotted], use_threads=False)
-            values = (value for batch in batches for value in _values(_column(batch, names)))
+            batches = table.iter_batches(rows, [group], wanted.dotted, use_threads=False)
+            values = (value for batch in batches for value in wanted.values_in(batch))
             yield from enumerate(values, first + 1)
             on_bytes(count * size // total)
         first += count
@@ -157,16 +194,16 @@ def _arrow_rows(
     if is_stream and read_bytes(path, 4, max(0, file.size() - 4)) != _END_OF_STREAM:
         raise OSError("it has no end-of-stream marker")
     reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)
-    names = _field_names(path, reader.schema, options.text_field)
+    wanted = _Wanted(path, reader.schema, options)
     for stored, unpacked in unpacked_sizes.arrow_batches(file):
         _check_expansion(path, "a record batch", stored, unpacked)
     batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
     slices = (
-        _column(batch.slice(first, _ROWS_AT_A_TIME), names)
+        batch.slice(first, _ROWS_AT_A_TIME)
         for batch in batches
         for first in range(0, len(batch), _ROWS_AT_A_TIME)
     )
-    yield from enumerate((value for column in slices for value in _values(column)), 1)
+    yield from enumerate((value for rows in slices for value in wanted.values_in(rows)), 1)
     if is_stream and file.tell() < file.size():
         raise OSError("more follows its end-of-stream marker; Arrow files cannot be joined")
     on_bytes(file.size())

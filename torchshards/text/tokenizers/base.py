@@ -7,6 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from torchshards.common.errors import DataError
+
+# The piece of an id that stands for no text. It is not UTF-8, so no search for text matches it.
+NOT_TEXT = b"\xff"
+
 
 class Encoded(NamedTuple):
     """The tokens of several documents in one array, and the length of each document."""
@@ -63,6 +68,20 @@ class Backend(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """A hash that changes whenever the ids could. Corpora and stream states store it."""
+
+    def pieces(self) -> list[bytes]:
+        """The bytes that each id stands for in the middle of a text."""
+        raise DataError(
+            "a tokenizer object does not say which bytes its ids stand for, so text cannot be "
+            "found with it. Look for ids, or pass a tokenizer.json."
+        )
+
+    def encode_with_special_tokens(self, texts: Sequence[str]) -> Encoded:
+        """Like `encode_batch`, but text that spells a special token gives its id."""
+        raise DataError(
+            "special_tokens=True needs a Hugging Face or tiktoken tokenizer. Leave it out, or "
+            "give ids."
+        )
 
     def prepare_for_bulk(self) -> None:  # noqa: B027
         """Sets up whatever makes large batches fast. Call it before forking any workers."""

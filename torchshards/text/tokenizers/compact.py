@@ -15,7 +15,8 @@ from torchshards.common.errors import DataError
 from torchshards.storage import json_files, paths
 from torchshards.storage.atomic import write_atomically
 from torchshards.text.tokenizers import huggingface
-from torchshards.text.tokenizers.base import Backend, Encoded
+from torchshards.text.tokenizers.base import NOT_TEXT, Backend, Encoded
+from torchshards.text.tokenizers.pieces import BYTE_OF_CHARACTER
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of
 
 _RESERVED = ("<pad>", "<bos>", "<eos>", "<unk>")
@@ -83,6 +84,9 @@ class CompactBackend(Backend):
         ids = ids[: ids.index(_EOS_ID)] if _EOS_ID in ids else ids
         tokens = (self.token_bytes[i] for i in ids if 0 <= i < len(self.compact_to_gpt2))
         return b"".join(tokens).decode(errors="replace")
+
+    def pieces(self) -> list[bytes]:
+        return [piece or NOT_TEXT for piece in self.token_bytes]
 
     def fingerprint(self) -> str:
         return fingerprint.of_json(self.compact_to_gpt2)
@@ -209,14 +213,9 @@ def from_samples(samples: Iterable[NDArray[Any]], size: int, gpt2: Tokenizer) ->
 
 
 def _gpt2_token_bytes(gpt2: Tokenizer) -> list[bytes]:
-    """The bytes of each GPT-2 id.
-
-    GPT-2's files write a printable byte as itself, and the others as characters from U+0100 up.
-    """
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    to_byte = {0x100 + place: byte for place, byte in enumerate(others)}
+    """The bytes of each GPT-2 id, end-of-text included."""
     ids = cast(huggingface.HuggingFaceBackend, backend_of(gpt2)).ids
     return [
-        token.translate(to_byte).encode("latin-1") for token in sorted(ids, key=ids.__getitem__)
+        bytes(map(BYTE_OF_CHARACTER.__getitem__, token))
+        for token in sorted(ids, key=ids.__getitem__)
     ]

@@ -14,6 +14,7 @@ from torchshards.text.tokenizers import files, hub, special
 from torchshards.text.tokenizers.base import Correction, Encoded
 from torchshards.text.tokenizers.definition import Definition
 from torchshards.text.tokenizers.fast import AcceleratedBackend, Encode, accelerate
+from torchshards.text.tokenizers.pieces import pieces_of
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of, set_special_ids
 
 _MATCHING_FLAGS = ("lstrip", "rstrip", "single_word")
@@ -86,7 +87,7 @@ class HuggingFaceBackend(AcceleratedBackend):
     def _decoder(self) -> Any:
         return self._load(self._for_decoding())
 
-    def _load(self, definition: Definition) -> Any:
+    def _load(self, definition: Definition, specials_are_text: bool = True) -> Any:
         import tokenizers
 
         try:
@@ -98,7 +99,7 @@ class HuggingFaceBackend(AcceleratedBackend):
                 f"{self.name}: tokenizers {tokenizers.__version__} cannot load it ({error}). "
                 "Check the file, or upgrade tokenizers."
             ) from None
-        loaded.encode_special_tokens = True
+        loaded.encode_special_tokens = specials_are_text
         return loaded
 
     def reference_encode(self, texts: Sequence[str]) -> Encoded:
@@ -127,6 +128,16 @@ class HuggingFaceBackend(AcceleratedBackend):
 
     def decode(self, ids: list[int], eos_id: int | None) -> str:
         return str(self._decoder.decode(ids, skip_special_tokens=False))
+
+    def pieces(self) -> list[bytes]:
+        return pieces_of(Definition(self.name, self.data))
+
+    @cached_property
+    def _special_encoder(self) -> Any:
+        return self._load(self._for_decoding(), specials_are_text=False)
+
+    def encode_with_special_tokens(self, texts: Sequence[str]) -> Encoded:
+        return _encode(self._special_encoder, texts, specials_are_text=False)
 
     def fingerprint(self) -> str:
         checksum = hashlib.sha256(self.data).hexdigest()
@@ -195,14 +206,16 @@ def load_gpt2() -> Tokenizer:
     return from_definition("gpt2", Definition("gpt2", data), {})
 
 
-def _encode(loaded: Any, texts: Sequence[str]) -> Encoded:
+def _encode(loaded: Any, texts: Sequence[str], specials_are_text: bool = True) -> Encoded:
     # Texts go one at a time, because encode_batch would start a thread pool in every worker.
     encode = loaded.encode
     if hasattr(loaded, "encode_special_tokens"):  # tokenizers 0.x
         return Encoded.join(encode(text, add_special_tokens=False).ids for text in texts)
     return Encoded.join(
         np.from_dlpack(
-            encode(text, add_special_tokens=False, encode_special_tokens=True).ids_dlpack
+            encode(
+                text, add_special_tokens=False, encode_special_tokens=specials_are_text
+            ).ids_dlpack
         )
         for text in texts
     )

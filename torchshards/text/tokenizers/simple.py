@@ -9,7 +9,7 @@ import numpy as np
 from torchshards.common import arguments, fingerprint
 from torchshards.text.tokenizers.base import Backend, Encoded
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of
-from torchshards.tokens.corpus import as_ids
+from torchshards.tokens.formats.base import as_ids
 
 
 class ByteBackend(Backend):
@@ -23,6 +23,9 @@ class ByteBackend(Backend):
     def decode(self, ids: list[int], eos_id: int | None) -> str:
         tokens = (b"<|endoftext|>" if i == 256 else bytes([i]) for i in ids)
         return b"".join(tokens).decode(errors="replace")
+
+    def pieces(self) -> list[bytes]:
+        return [bytes([byte]) for byte in range(256)]
 
     def fingerprint(self) -> str:
         return "bytes"

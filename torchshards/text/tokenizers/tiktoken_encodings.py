@@ -16,7 +16,7 @@ from torchshards.common.errors import DataError, warn
 from torchshards.storage import json_files
 from torchshards.storage.reading import AnyPath
 from torchshards.text.tokenizers import hub, special
-from torchshards.text.tokenizers.base import Encoded
+from torchshards.text.tokenizers.base import NOT_TEXT, Encoded
 from torchshards.text.tokenizers.fast import AcceleratedBackend, Encode, accelerate
 from torchshards.text.tokenizers.special import END_OF_TEXT
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of, set_special_ids
@@ -116,6 +116,13 @@ class TiktokenBackend(AcceleratedBackend):
             return bytes(self._encoding.decode_single_token_bytes(token_id))
         except KeyError:  # An id that the user gave for BOS or EOS has no text in the rank file.
             return (END_OF_TEXT if token_id == eos_id else f"<|{token_id}|>").encode()
+
+    def pieces(self) -> list[bytes]:
+        by_id = {rank: token for token, rank in self.ranks.items()}
+        return [by_id.get(number, NOT_TEXT) for number in range(max(by_id) + 1)]
+
+    def encode_with_special_tokens(self, texts: Sequence[str]) -> Encoded:
+        return Encoded.join(self._encoding.encode(text, allowed_special="all") for text in texts)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.stored_file()).hexdigest()

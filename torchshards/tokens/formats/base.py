@@ -2,13 +2,15 @@
 
 import re
 import threading
-from collections.abc import Callable, Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from torchshards.common import arguments
 from torchshards.common.errors import DataError
 from torchshards.storage import json_files
 from torchshards.storage.cache.folder import Cache
@@ -32,6 +34,23 @@ def dtype_for(highest_id: int) -> str:
 
 def integer_type(width: int, signed: bool) -> str:
     return f"{'' if signed else 'u'}int{8 * width}"
+
+
+def as_ids(values: Any, what: str) -> NDArray[np.uint32]:
+    """Token ids from a list, array or tensor. Nothing is rounded or wrapped."""
+    try:
+        array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+    except ValueError:
+        array = np.asarray(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise DataError(
+            f"{what}: is not a flat sequence of integer ids but {values!r:.60}. "
+            "Give one list of ids for each document."
+        )
+    for extreme in (int(array.min()), int(array.max())) if array.size else ():
+        if not 0 <= extreme <= arguments.MAX_TOKEN_ID:
+            raise DataError(f"{what}: holds the id {extreme}. Ids must be from 0 to 2**32 - 1.")
+    return array.astype(np.uint32, copy=False)
 
 
 class Sequences(NamedTuple):
@@ -63,6 +82,27 @@ class Checksums(NamedTuple):
     ends: str | None  # None if the index was already checked at open
 
 
+class LossMask(NamedTuple):
+    """A stored flag for each token of a file. See csrc/tokens/loss_mask.h."""
+
+    source: AnyPath | NDArray[np.uint8]
+    item_bits: int
+    run_tokens: ArrayLike
+    run_bits: ArrayLike = (0,)
+    are_labels: bool = False
+
+
+class Columns(ABC):
+    """Metadata of the documents in one file's index. Nothing is read until it is asked for."""
+
+    @abstractmethod
+    def names(self) -> Sequence[str]: ...
+
+    @abstractmethod
+    def read(self, name: str) -> Any:
+        """A pyarrow array, with a value for each document."""
+
+
 @dataclass(frozen=True)
 class TokenFile:
     """Runs of tokens in one file: run i is `run_tokens[i]` tokens from byte `run_offsets[i]`.
@@ -84,6 +124,8 @@ class TokenFile:
     _: KW_ONLY
     checksum: str | None = None
     _checksums: Checksums | None = None
+    _loss_masks: tuple[LossMask, ...] = ()
+    _columns: tuple[Columns, ...] = ()
 
 
 def with_checksums(file: TokenFile, checksums: Checksums) -> TokenFile:
@@ -93,6 +135,23 @@ def with_checksums(file: TokenFile, checksums: Checksums) -> TokenFile:
 def checksums_of(file: TokenFile) -> Checksums | None:
     """A function, and not an attribute, so that it stays out of TokenFile's public interface."""
     return file._checksums
+
+
+def with_loss_masks(file: TokenFile, masks: Sequence[LossMask]) -> TokenFile:
+    return replace(file, _loss_masks=tuple(masks))
+
+
+def loss_masks_of(file: TokenFile) -> tuple[LossMask, ...]:
+    return file._loss_masks
+
+
+def with_columns(file: TokenFile, columns: Sequence[Columns]) -> TokenFile:
+    return replace(file, _columns=tuple(columns))
+
+
+def columns_of(file: TokenFile) -> tuple[Columns, ...]:
+    """There are none if the index that they go with is not in use."""
+    return () if file.ends is None else file._columns
 
 
 def file_of_documents(
@@ -170,6 +229,7 @@ class Hints:
     vocab_size: int | None = None
     cache: Cache = field(default_factory=Cache.of)
     separator_given: bool = False
+    loss_mask: bool | str | None = None
 
     def __post_init__(self) -> None:
         self.suspicions: dict[str, str] = {}  # the warnings to give, by kind

@@ -47,8 +47,6 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         ends = SideIndex(index) if is_file(index) else None
         file = TokenFile(path, f"uint{8 * width}", [size_of(path) // width], ends=ends)
         found = Description("datatrove", [file], tokenizer=tokenizer)
-    if is_file(beside(path, ".loss")):
-        hints.suspect("loss", f"{path}.loss: this mask is not applied to the targets.")
     return replace(found, format="datatrove")
 
 

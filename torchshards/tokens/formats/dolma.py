@@ -5,9 +5,10 @@ import csv
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +17,16 @@ from torchshards.common.errors import DataError
 from torchshards.storage import signatures
 from torchshards.storage.reading import AnyPath, is_file, read_bytes, size_of
 from torchshards.tokens.formats import bare
+from torchshards.tokens.formats.arrow_values import array_of
 from torchshards.tokens.formats.base import (
+    Columns,
     Description,
     Hints,
     LoadEnds,
     SideIndex,
     TokenFile,
     width_from_index,
+    with_columns,
 )
 
 _PARSING_COST = 8  # how much more a CSV index costs to check than a binary one of the same size
@@ -58,9 +62,30 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
 
 def _description(path: AnyPath, index: AnyPath, width: int, load: LoadEnds) -> Description:
     ends = SideIndex(index, load=load)
-    return Description(
-        "Dolma", [TokenFile(path, f"uint{8 * width}", [size_of(path) // width], ends=ends)]
-    )
+    file = TokenFile(path, f"uint{8 * width}", [size_of(path) // width], ends=ends)
+    return Description("Dolma", [with_columns(file, [_IndexColumns(index)])])
+
+
+@dataclass(frozen=True)
+class _IndexColumns(Columns):
+    """After its start and its end, a row has the document's id, its input file and its line."""
+
+    index: AnyPath
+
+    def names(self) -> Sequence[str]:
+        return "id", "src", "loc"
+
+    def read(self, name: str) -> Any:
+        place = 2 + self.names().index(name)
+        try:
+            with self.index.open("rb") as file, gzip.open(file) as unpacked:
+                rows = _rows(io.TextIOWrapper(unpacked, "utf-8", "replace", newline=""))
+                cells = [row[place] if place < len(row) else None for row in rows]
+            return array_of([int(c) if c else None for c in cells] if name == "loc" else cells)
+        except (OSError, EOFError, zlib.error, csv.Error, ValueError) as error:
+            raise DataError(
+                f"{self.index}: {name!r} cannot be read ({error}). Restore it."
+            ) from None
 
 
 def _is_blank(path: AnyPath, hints: Hints) -> bool:

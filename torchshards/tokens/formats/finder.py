@@ -18,6 +18,7 @@ from torchshards.tokens.formats import (
     litdata,
     litgpt,
     llmc,
+    mask_files,
     mds,
     megatron,
     npy,
@@ -50,11 +51,22 @@ def describe(
     """
     finder = _Finder(hints, [custom, *BUILT_IN] if custom else BUILT_IN)
     if glob is None:
-        return finder.describe_path(path)
+        return mask_files.with_masks_beside(finder.describe_path(path), hints)
     if not (found := selection.matches(path, glob)):
         raise DataError(f"{path}: no file matches this pattern. Check it{_end_of_advice(path)}")
-    screened = selection.screen(path, found, in_folder=False, suspect=hints.suspect)
-    return finder.describe_all(screened.files)
+    described = finder.describe_all(_token_files_among(path, found, False, hints))
+    return mask_files.with_masks_beside(described, hints)
+
+
+def _token_files_among(
+    name: AnyPath, found: Sequence[AnyPath], in_folder: bool, hints: Hints
+) -> list[AnyPath]:
+    """Masks that will be applied are left out first, since screening would warn of them."""
+    masks = {
+        str(path.with_name(mask)) for path in found for mask in mask_files.names_beside(path.name)
+    }
+    others = [path for path in found if str(path) not in masks]
+    return selection.screen(name, others, in_folder=in_folder, suspect=hints.suspect).files
 
 
 class _Finder:
@@ -114,8 +126,7 @@ class _Finder:
             )
         selection.check_finished(names, self._hints.suspect)
         self._suspect_left_out(folder, names, endings[0])
-        screened = selection.screen(folder, files, in_folder=True, suspect=self._hints.suspect)
-        return self.describe_all(screened.files)
+        return self.describe_all(_token_files_among(folder, files, True, self._hints))
 
     def _suspect_left_out(self, folder: AnyPath, paths: list[AnyPath], ending: str) -> None:
         """Warns of an index whose token file is missing, and of token files in subfolders."""

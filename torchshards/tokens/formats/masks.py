@@ -1,4 +1,4 @@
-"""Warns of columns that mask tokens, since opening a file does not apply them."""
+"""Columns that mask tokens: which ones do, and a warning where they are not applied."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,11 +7,24 @@ from numpy.typing import NDArray
 
 from torchshards.tokens.formats.base import Hints
 
-_LOSS_MASKS = (
+LOSS_MASKS = (
     *("completion_mask", "assistant_mask", "assistant_masks", "loss_mask", "loss_masks"),
     *("label_mask", "labels_mask"),
 )
-_LABELS = ("labels", "label")
+LABELS = ("labels", "label")
+TURN_OFF = "To train on every token, pass loss_mask=False."
+_IN_THE_LOOP = "Mask them in your training loop, or save the dataset with Hugging Face datasets."
+
+
+def misfit(values: NDArray[Any], ids: NDArray[Any], are_labels: bool) -> str | None:
+    """Why `values` are not a loss mask of `ids`, or None if they are."""
+    if values.shape != ids.shape:
+        return f"has {values.size:,} values for {ids.size:,} tokens"
+    if are_labels and ((values >= 0) & (values != ids)).any():
+        return "has labels that are neither -100 nor the token in the same place"
+    if not are_labels and values.dtype != bool and ((values != 0) & (values != 1)).any():
+        return "has values other than 0 and 1"
+    return None
 
 
 def check_columns(
@@ -20,6 +33,7 @@ def check_columns(
     chosen: str,
     sample: Callable[[str], NDArray[Any] | None],
     hints: Hints,
+    way_out: str = _IN_THE_LOOP,
 ) -> None:
     """Warns of each mask or label column in `names` that masks something.
 
@@ -27,7 +41,7 @@ def check_columns(
     repeat the ids, and masks that are all ones, are common and need no warning.
     """
     for name in names:
-        if name == chosen or name not in ("attention_mask", *_LOSS_MASKS, *_LABELS):
+        if name == chosen or name not in ("attention_mask", *LOSS_MASKS, *LABELS):
             continue
         values = sample(name)
         if name == "attention_mask":
@@ -37,10 +51,11 @@ def check_columns(
                     f"{path}: its attention_mask has zeros, so its rows are padded, and the "
                     "padding is read as tokens. Tokenise without padding.",
                 )
-        elif values is None or ((values < 0).any() if name in _LABELS else not values.all()):
+        elif hints.loss_mask is not False and (
+            values is None or ((values < 0).any() if name in LABELS else not values.all())
+        ):
             hints.suspect(
                 "loss",
                 f"{path}: its {name!r} column is not applied, so the tokens that it masks count "
-                f"towards the loss. Labels are made from {chosen!r} alone: mask them in your "
-                "training loop, or use prompt_lengths= with mask_prompt=True.",
+                f"towards the loss. {way_out}",
             )

@@ -29,8 +29,10 @@ from torchshards.tokens.formats.base import (
     TokenFile,
     choose_column,
     integer_type,
+    with_columns,
     with_details,
 )
+from torchshards.tokens.formats.mds_columns import SampleColumns
 from torchshards.tokens.formats.samples import Numbers, Peek
 
 _ARRAY = re.compile("bytes|ndarray")
@@ -176,7 +178,8 @@ def _token_file(index: AnyPath, shard: _Entry, columns: _Columns, hints: Hints) 
 
     arrays = [other for other, code in zip(names, encodings, strict=True) if _ARRAY.match(code)]
     masks.check_columns(file, arrays, name, first_sample, hints)
-    return samples.token_file(file, *found, name)
+    others = SampleColumns(file, shard.samples, names, encodings, sizes, name)
+    return with_columns(samples.token_file(file, *found, name), [others])
 
 
 def _skip_array_headers(

@@ -8,7 +8,9 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -23,16 +25,22 @@ from torchshards.tokens.formats.base import (
     INDEX_BYTES_TO_CHECK,
     WIDTHS,
     Checksums,
+    Columns,
     Description,
     Details,
     Hints,
+    LossMask,
     TokenFile,
     with_checksums,
+    with_columns,
     with_details,
+    with_loss_masks,
 )
+from torchshards.tokens.formats.prepared_columns import KeptColumns, OriginColumns, checked_bytes
 
 FORMAT = "torchshards-corpus"
-VERSION = 1
+# A release that cannot apply loss masks must not open a corpus that has them.
+VERSION, VERSION_WITH_MASKS = 1, 2
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".torchshards"  # It holds the writers' lock and progress. Readers never need it.
 SUFFIXES = {"inputs": ".sha256", "tokenizer": ".json"}
@@ -45,7 +53,26 @@ class FileEntry(TypedDict):
     sha256: json_files.Name
 
 
-class ShardEntry(TypedDict):
+class _OptionalOrigins(TypedDict, total=False):
+    records_before: json_files.Count  # to add to each number, if the shard is of part of a file
+
+
+class OriginsEntry(FileEntry, _OptionalOrigins):
+    pass
+
+
+class MetadataEntry(FileEntry):
+    columns: list[str]  # the kept fields that any of the shard's records had
+    other_fields: list[str]  # those of a record that lacked one, for the message about a wrong name
+
+
+class _OptionalFiles(TypedDict, total=False):
+    origins: OriginsEntry
+    metadata: MetadataEntry
+    loss_mask: FileEntry
+
+
+class ShardEntry(_OptionalFiles):
     num_tokens: json_files.Count
     num_documents: json_files.Count
     tokens: FileEntry
@@ -100,10 +127,10 @@ def load_manifest(path: AnyPath) -> JsonFile | None:
     if (manifest := json_files.find_manifest(path, FORMAT)) is None:
         return None
     version = json_files.decode(manifest.path, manifest.content, _Version).version
-    if version != VERSION:
+    if version not in (VERSION, VERSION_WITH_MASKS):
         raise DataError(
-            f"{manifest.path}: has format version {version}, and this torchshards reads version "
-            f"{VERSION}. Upgrade torchshards."
+            f"{manifest.path}: has format version {version}, and this torchshards reads up to "
+            f"version {VERSION_WITH_MASKS}. Upgrade torchshards."
         )
     return manifest
 
@@ -138,10 +165,29 @@ def path_of(manifest: JsonFile, entry: FileEntry) -> AnyPath:
     return json_files.listed_file(manifest.path, entry["path"])
 
 
+def files_of(shard: ShardEntry) -> list[FileEntry]:
+    optional = shard.get("origins"), shard.get("metadata"), shard.get("loss_mask")
+    return [shard["tokens"], shard["ends"], *(entry for entry in optional if entry)]
+
+
+def origins_of(shard: ShardEntry, path_of: Callable[[FileEntry], AnyPath]) -> OriginColumns | None:
+    if not (entry := shard.get("origins")):
+        return None
+    before = entry.get("records_before", 0)
+    return OriginColumns(path_of(entry), entry["sha256"], shard["num_documents"], before)
+
+
+def kept_columns_of(
+    shard: ShardEntry, path_of: Callable[[FileEntry], AnyPath]
+) -> KeptColumns | None:
+    entry = shard.get("metadata")
+    return KeptColumns(path_of(entry), entry["sha256"], entry["columns"]) if entry else None
+
+
 def listed_files(manifest: JsonFile) -> list[ListedFile]:
     """The path and checksum of every file that belongs to the corpus."""
     contents = contents_of(manifest)
-    entries = [entry for shard in contents.shards for entry in (shard["tokens"], shard["ends"])]
+    entries = [entry for shard in contents.shards for entry in files_of(shard)]
     if contents.tokenizer and contents.tokenizer.file:
         entries.append(contents.tokenizer.file)
     files = [ListedFile(path_of(manifest, entry), entry["sha256"]) for entry in entries]
@@ -153,18 +199,20 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     while manifest:
         snapshot = manifest.path.with_name(snapshot_name(manifest.content))
         if not isinstance(snapshot, Path):  # A rebuild deletes nothing from object storage.
-            return _describe(manifest, None, None)
+            return _describe(manifest, None, None, hints)
         lease = mark_in_use(snapshot)
         # With no snapshot, either the corpus was copied without its hidden files, or a rebuild has
         # just replaced the manifest.
         if lease is None and (newer := load_manifest(path)) and newer.content != manifest.content:
             manifest = newer
             continue
-        return _describe(manifest, snapshot if lease else None, lease)
+        return _describe(manifest, snapshot if lease else None, lease, hints)
     return None
 
 
-def _describe(manifest: JsonFile, snapshot: AnyPath | None, lease: object) -> Description:
+def _describe(
+    manifest: JsonFile, snapshot: AnyPath | None, lease: object, hints: Hints
+) -> Description:
     contents = contents_of(manifest)
     dtype, shards, tokenizer = contents.dtype, contents.shards, contents.tokenizer
     tokens_in_shards = (shard["num_tokens"] for shard in shards)
@@ -184,6 +232,17 @@ def _describe(manifest: JsonFile, snapshot: AnyPath | None, lease: object) -> De
         unchecked = Checksums(tokens_checksum, None if check_in_full else ends_checksum)
         checksum = tokens_checksum + ends_checksum
         file = TokenFile(tokens, dtype, [shard["num_tokens"]], ends=ends, checksum=checksum)
+        located = partial(path_of, manifest)
+        columns: list[Columns | None] = [
+            kept_columns_of(shard, located),
+            origins_of(shard, located),
+        ]
+        file = with_columns(file, [each for each in columns if each])
+        if (entry := shard.get("loss_mask")) and hints.loss_mask is not False:
+            check_size(located(entry), (shard["num_tokens"] + 7) // 8, 1, manifest.path)
+            if contents.num_tokens // 8 <= INDEX_BYTES_TO_CHECK:
+                checked_bytes(located(entry), entry["sha256"])
+            file = with_loss_masks(file, [LossMask(located(entry), 1, [shard["num_tokens"]])])
         return with_checksums(file, unchecked)
 
     files = in_parallel(token_file, shards)
