@@ -14,12 +14,12 @@ PUBLIC = {
     "ArrayRows": "",
     "BatchSampler": "",
     "CompactVocabulary": "bos_id compact_to_gpt2 decode encode eos_id id_to_piece pad_id save",
-    "Corpus": "document document_lengths dtype files fingerprint head num_documents num_tokens "
-    "packed padded split summary tokens windows",
+    "Corpus": "column document document_lengths document_numbers dtype files find fingerprint "
+    "head num_documents num_tokens packed padded select split summary tokens windows",
     "DataError": "",
     "Description": "eos_first eos_id pad_id tokenizer vocab_size",
-    "Loader": "batch_size close load_state_dict progress rank rows seek skip state_dict step "
-    "threads world_size",
+    "Loader": "batch_size close documents_at exclude load_state_dict progress rank rows seek skip "
+    "state_dict step steps_of threads world_size",
     "Mix": "from_toml set_epoch sources weights",
     "RecordCache": "convert get get_many get_or_compute keys num_shards put rows",
     "Rows": "corpus fill num_tokens pad_id",

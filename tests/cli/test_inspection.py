@@ -137,7 +137,7 @@ def test_a_bad_mixture_file_is_refused_with_the_place(folder, old, new, message)
 def test_corpus_text_cannot_reach_the_terminal(folder, run):
     output = run("show", "code", "--count", 1)
     assert all(character.isprintable() for character in output.replace("\n", ""))
-    assert len(output.splitlines()) == 4 and r"\x1b[2J" in output
+    assert len(output.splitlines()) == 5 and r"\x1b[2J" in output
     assert run("show", "code", "--json")["documents"][0]["text"] == HOSTILE + "<|endoftext|>"
 
 
@@ -219,7 +219,8 @@ def test_show_names_a_state_file_that_is_damaged(folder, run):
     for text, message in {
         json.dumps(state | {"step": 1}): "state.json: the loader state is damaged",
         json.dumps(state)[:-9]: "state.json: is not a state in JSON",
-        json.dumps(unchecked).replace("length", "l"): "source 'rows' is damaged",
+        json.dumps(unchecked).replace("length", "l"): "the loader state is damaged",
+        json.dumps(unchecked).replace("index", "l x"): "source 'rows' is damaged",
     }.items():
         (folder / "state.json").write_text(text)
         assert message in run("show", "web", "--state", "state.json", status=1)

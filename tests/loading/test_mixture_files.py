@@ -7,7 +7,7 @@ import pytest
 
 import torchshards as ts
 from torchshards.loading import mixture_schema as schema
-from torchshards.tokens.row_kinds import KINDS
+from torchshards.tokens.row_kinds import BY_METHOD
 
 from support import run_python, write_tokens
 
@@ -70,9 +70,9 @@ def test_a_flag_is_true_or_false_or_else_1_or_0(mix_from, value, first_row):
     assert mix_from(WEB + options).sources["web"][0].tolist() == first_row
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", BY_METHOD)
 def test_a_source_takes_every_argument_of_its_kind_of_rows(kind):
-    arguments = list(inspect.signature(KINDS[kind]).parameters)
+    arguments = list(inspect.signature(BY_METHOD[kind]).parameters)
     assert sorted(schema.ROW_OPTIONS[kind].__annotations__) == sorted(arguments)
 
 
@@ -143,6 +143,7 @@ def test_input_past_the_limits_is_refused_within_a_gigabyte(tmp_path):
         assert part in message
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", BY_METHOD)
 def test_a_file_and_the_methods_of_a_corpus_have_the_same_defaults(name):
-    assert KINDS[name].__init__.__kwdefaults__ == getattr(ts.Corpus, name).__kwdefaults__
+    defaults = {n: p.default for n, p in inspect.signature(BY_METHOD[name]).parameters.items()}
+    assert defaults == getattr(ts.Corpus, name).__kwdefaults__

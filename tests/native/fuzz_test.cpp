@@ -10,6 +10,9 @@
 
 #include "steps.h"
 #include "token_specs.h"
+#include "tokens/search.h"
+#include "tokens/selecting.h"
+#include "tokens/tracing.h"
 
 using namespace torchshards;
 
@@ -152,7 +155,14 @@ Shard random_shard(Numbers& tokens) {
   const TokenType type{wild32(width), one_in(2)};
   const auto file = bytes.as_file();
   const auto index = random_index(total, width);
-  const Shard shard(file, type, offsets, counts, index, wild(1 + below(200)));
+  Shard shard(file, type, offsets, counts, index, wild(1 + below(200)));
+  if (one_in(3)) {  // The tokens serve as their own mask.
+    Numbers bits;
+    for (const uint64_t offset : offsets) bits.push_back(wild(8 * offset));
+    const bool is_packed = one_in(2);
+    shard.add_loss_mask(std::make_shared<LossMask>(file, wild32(is_packed ? 1 : 8 * width),
+                                                   !is_packed && one_in(2), bits, damaged(counts)));
+  }
   for (size_t run = 0; run < counts.size(); ++run) {
     for (uint64_t i = 0; i < counts[run]; ++i) {
       tokens.push_back(bytes.get(offsets[run] + i * type.width, type.width));
@@ -164,11 +174,20 @@ Shard random_shard(Numbers& tokens) {
 Known random_selection(const Known& whole) {
   const Corpus& corpus = *whole.corpus;
   const Numbers bounds = damaged(random_ends(corpus.num_documents()));
-  std::vector<Range> kept;
+  Numbers firsts, counts;
   for (size_t i = 1; i < bounds.size(); i += 2) {
-    kept.push_back({bounds[i - 1], bounds[i] - bounds[i - 1]});
+    firsts.push_back(one_in(6) ? below(corpus.num_documents()) : bounds[i - 1]);
+    counts.push_back(bounds[i] - bounds[i - 1]);
   }
-  Known subset{std::make_shared<Corpus>(corpus.select(kept)), {}};
+  std::vector<uint8_t> is_kept(std::min<uint64_t>(corpus.num_documents(), 9999));
+  for (uint8_t& flag : is_kept) flag = one_in(2);
+  const bool by_mask = is_kept.size() == corpus.num_documents() && one_in(3);
+  Known subset{
+      std::make_shared<Corpus>(by_mask ? select_mask(corpus, is_kept.data(), kNoPoll)
+                                       : select_ranges(corpus, firsts.data(),
+                                                       one_in(3) ? nullptr : counts.data(),
+                                                       firsts.size(), !one_in(3), kNoPoll)),
+      {}};
   // Which tokens a damaged index keeps is its own affair, but they must be the files'.
   std::map<std::pair<size_t, uint64_t>, uint64_t> by_place;
   for (uint64_t i = 0; i < whole.tokens.size(); ++i) by_place[corpus.place_of(i)] = whole.tokens[i];
@@ -203,6 +222,14 @@ void read_corpus(const Known& known) {
     const uint64_t document = corpus.document_at(reader, wild(below(tokens)));
     CHECK(document < documents);
   });
+  attempt([&] {
+    const auto search = one_in(2)
+                            ? search_for_ids(std::vector<uint32_t>(1 + below(2), below(8)), wild(0))
+                            : search_for_bytes("aba", {"a", "b", "", "ab", "ba", "c"});
+    for (const uint64_t found : search->run(corpus, {wild(0), wild(documents)}))
+      CHECK(found < documents);
+  });
+  attempt([&] { documents_in(corpus, {{wild(below(tokens)), below(20)}}); });
   attempt([&] {
     const Numbers starts = corpus.block_starts();
     CHECK(std::is_sorted(starts.begin(), starts.end()) && starts.back() == tokens);
@@ -257,8 +284,10 @@ Order block_order(const Blocks& blocks) {
 Numbers sample(const Order& order) {
   const uint64_t first = std::min(wild(one_in(2) ? 0 : below(order.size)), order.size);
   Numbers rows(std::min<uint64_t>(order.size - first, 100));
-  if (!rows.empty()) order.fill(wild(below(3)), first, rows.size(), rows.data());
+  const uint64_t epoch = wild(below(3));
+  if (!rows.empty()) order.fill(epoch, first, rows.size(), rows.data());
   CHECK(std::set(rows.begin(), rows.end()).size() == rows.size());
+  if (!rows.empty()) CHECK(order.position_of(epoch, rows[0]) == first);
   ++seen.orders;
   return rows;
 }
@@ -278,13 +307,24 @@ Order tracked_order(const Rows& rows) {
   return {wild(rows.size()), Shuffle::kNone, wild(0), wild(0), nullptr, epochs};
 }
 
+void trace(const Rows& rows, const Order& order) {
+  const Corpus indexed = rows.corpus().indexed(kNoPoll);
+  const uint64_t first = order.tracked ? order.tracked->drawn : below(99);
+  draws_holding(rows, order, indexed, wild(below(9)), {first, below(200)}, kNoPoll);
+}
+
 Order random_order(const Rows& rows) {
-  if (one_in(4)) return tracked_order(rows);
+  if (one_in(4)) {
+    const Order order = tracked_order(rows);
+    attempt([&] { trace(rows, order); });
+    return order;
+  }
   const Order order =
       one_in(3) ? block_order(rows.blocks(kNoPoll))
                 : Order{wild(rows.size()), static_cast<Shuffle>(below(3)), wild(0), wild(0)};
   CHECK(!order.blocks || order.size == rows.size());
   for (const uint64_t row : sample(order)) CHECK(row < order.size);
+  attempt([&] { trace(rows, order); });
   return order;
 }
 

@@ -30,11 +30,18 @@ Shard random_shard(uint32_t longest, bool indexed) {
     if (tokens.empty() || between(0, 3)) tokens.push_back(7);
     ends.push_back(tokens.size());
   }
-  return {file_of(tokens),
-          {sizeof(Token)},
-          {0},
-          {tokens.size()},
-          indexed ? make_ends_index(file_of(ends)) : nullptr};
+  Shard shard(file_of(tokens), {sizeof(Token)}, {0}, {tokens.size()},
+              indexed ? make_ends_index(file_of(ends)) : nullptr);
+  while (between(0, 2) == 0) {
+    const uint32_t item_bits = between(0, 1) ? 1 : 8 << between(0, 3);
+    const uint64_t first_bit = item_bits == 1 ? between(0, 9) : 8;
+    std::vector<uint8_t> bytes((first_bit + tokens.size() * item_bits + 7) / 8);
+    for (uint8_t& byte : bytes) byte = between(0, 1) ? static_cast<uint8_t>(generator()) : 0;
+    shard.add_loss_mask(
+        std::make_shared<LossMask>(file_of(bytes), item_bits, item_bits > 1 && between(0, 1),
+                                   std::vector{first_bit}, std::vector<uint64_t>{tokens.size()}));
+  }
+  return shard;
 }
 
 std::shared_ptr<Rows> random_rows(uint32_t length, bool indexed) {
@@ -70,10 +77,10 @@ Outputs allocate(const TokenSpec& spec, const Batch& batch, uint8_t poison, Buff
 
 struct Fields {
   Buffers arrays;
-  int64_t max_seqlen = 0;
+  std::array<int64_t, kFieldCount> numbers = {};
 
   bool operator==(const Fields& other) const {
-    return arrays == other.arrays && max_seqlen == other.max_seqlen;
+    return arrays == other.arrays && numbers == other.numbers;
   }
 };
 
@@ -83,7 +90,9 @@ Fields expand_on_the_cpu(const TokenSpec& spec, const Draws& draws) {
   std::vector<uint8_t> scratch(spec.max_token_bytes());
   const Outputs out = allocate(spec, stager.stage(draws, scratch.data()), 0xAA, fields.arrays);
   stager.stage(draws, scratch.data(), &out);
-  if (spec.fields[kMaxSeqlen]) fields.max_seqlen = stager.max_seqlen();
+  for (const Field field : {kMaxSeqlen, kNumTargets}) {
+    if (spec.fields[field]) fields.numbers[field] = stager.batch_number(field);
+  }
   return fields;
 }
 
@@ -109,7 +118,7 @@ Fields collate_finished_fields(const TokenSpec& spec, const Draws& draws) {
     const Step::Value& value = step.value(output);
     const uint8_t* start = memory.staging().memory + value.offset;
     fields.arrays[field].assign(start, start + value.bytes);
-    if (field == kMaxSeqlen) fields.max_seqlen = value.number;
+    if (kFields[field].per == Per::kBatch) fields.numbers[field] = value.number;
   }
   return fields;
 }
@@ -134,18 +143,22 @@ Fields expand_with_the_kernel(const TokenSpec& spec, const Draws& draws) {
   const std::vector<uint8_t> uploaded(slot, slot + step.bytes());
   const auto resident = spec.resident ? all_tokens(*spec.sources) : std::vector<uint8_t>();
   const std::vector<uint64_t>& sizes = step.sizes;
-  const Batch batch{spec.resident ? resident.data() : uploaded.data(),
-                    reinterpret_cast<const Row*>(uploaded.data() + sizes.at(2)),
-                    reinterpret_cast<const Span*>(uploaded.data() + sizes.at(3)),
-                    reinterpret_cast<const int32_t*>(uploaded.data() + sizes.at(4)),
-                    static_cast<int32_t>(spec.sources->token_bytes),
-                    static_cast<int32_t>(spec.batch_size),
-                    static_cast<int32_t>(sizes[0]),
-                    static_cast<int32_t>(sizes[1])};
+  const Batch batch{
+      spec.resident ? resident.data() : uploaded.data(),
+      reinterpret_cast<const Row*>(uploaded.data() + sizes.at(2)),
+      reinterpret_cast<const Span*>(uploaded.data() + sizes.at(3)),
+      reinterpret_cast<const int32_t*>(uploaded.data() + sizes.at(4)),
+      static_cast<int32_t>(spec.sources->token_bytes),
+      static_cast<int32_t>(spec.batch_size),
+      static_cast<int32_t>(sizes[0]),
+      static_cast<int32_t>(sizes[1]),
+      sizes.at(5) ? reinterpret_cast<const uint64_t*>(uploaded.data() + sizes[5]) : nullptr};
   Fields fields;
   expand_cuda(batch, allocate(spec, batch, 0x55, fields.arrays), 0, nullptr);
-  if (spec.fields[kMaxSeqlen])
-    fields.max_seqlen = NamedStep{request, step}.value("max_seqlen").number;
+  for (const Field field : {kMaxSeqlen, kNumTargets}) {
+    const std::string name(kFields[field].name);
+    if (spec.fields[field]) fields.numbers[field] = NamedStep{request, step}.value(name).number;
+  }
   return fields;
 }
 
@@ -160,6 +173,13 @@ bool compare_one_batch() {
   for (bool& field : spec.fields) field = between(0, 2);
   spec.mask_boundaries = between(0, 1);
   if (between(0, 2) == 0) spec.max_segments = spec.elements() + between(0, 300);
+  for (size_t source = between(0, 1) ? 0 : all.size(); source < all.size(); ++source) {
+    const Corpus corpus = all[source]->corpus().indexed([] {});
+    std::vector<uint64_t> numbers;
+    for (uint64_t n = between(0, 3); n < corpus.num_documents(); n += between(1, 4))
+      numbers.push_back(n);
+    spec.exclusions.push_back(std::make_shared<Exclusions>(corpus, numbers));
+  }
   Draws draws;
   for (uint32_t left = between(0, 3) ? spec.batch_size : between(0, spec.batch_size); left > 0;
        --left) {

@@ -181,6 +181,12 @@ def test_a_state_saved_after_a_seek_back_goes_on_replaying():
     assert take(loader(windows(9), 2, second), 8) == history[2:]
 
 
+def test_a_replay_goes_on_under_a_schedule_whose_changes_are_past():
+    history = take(first := loader(windows(4), 3), 9)
+    (second := loader(windows({0: 2, 50: 4}), 3, first)).seek(2)
+    assert take(loader(windows({0: 2, 50: 4}), 3, second), 7) == history[2:]
+
+
 def test_skipped_steps_are_passed_over_and_saved_skips_move_with_the_tokens():
     whole = take(loader(windows({0: 4, 40: 8}), 2), 12)
     skipping = loader(windows({0: 4, 40: 8}), 2)
@@ -189,7 +195,8 @@ def test_skipped_steps_are_passed_over_and_saved_skips_move_with_the_tokens():
 
     take(first := loader(windows(4), 2), 5)
     first.skip(9, 13)  # tokens 72 to 104, which are steps 7 and 8 at twice the length
-    assert take(loader(windows(8), 2, first), 5) == whole[5:7] + whole[9:]
+    with pytest.warns(UserWarning, match="those steps will hold other text"):
+        assert take(loader(windows(8), 2, first), 5) == whole[5:7] + whole[9:]
 
 
 def test_other_kinds_refuse_a_new_length_and_their_way_out_works():
@@ -225,7 +232,7 @@ def test_fixed_windows_refuse_a_new_length(shuffle_documents):
         (lambda: ts.Mix({"a": windows({0: 4, 99: 8}), "b": windows(4)}), "the same schedule"),
         (
             lambda: loader(windows({0: 4, 99: 8}), 2, out={"targets": torch.zeros(2, 4).long()}),
-            r"\[2, 8\]|\(2, 8\)",
+            "the length cannot have a schedule",
         ),
     ],
 )
@@ -278,6 +285,22 @@ def test_a_mixture_file_schedules_lengths(mixture_file, capsys):
     for step in (0, 6, 39):
         shown = printed(capsys, "show", mixture_file, "--step", step, "--batch-size", 3)
         assert [row["ids"] for row in shown["rows"]] == expected[step]["input_ids"]
+
+
+def test_the_way_out_for_fixed_rows_works_in_a_mixture_file(mixture_file):
+    old = 'length = 4\n[sources.a]\npath = "a.bin"\n'
+    mixture_file.write_text(old)
+    history = take(first := loader(ts.Mix.from_toml(mixture_file), 3), 2)
+    new = 'length = 4\nweight = 0\n[sources.long]\npath = "a.bin"\nweight = 1'
+    mixture_file.write_text(old.replace("4", "9") + new)
+    history += take(second := loader(ts.Mix.from_toml(mixture_file), 3, first), 2)
+    second.seek(0)
+    assert take(second, 4) == history and shapes(history) == [(3, 4)] * 2 + [(3, 9)] * 2
+
+
+def test_a_forgotten_flag_is_named():
+    with pytest.raises(ts.DataError, match="Pass shuffle_documents=True"):
+        loader(ts.from_tokens(DOCUMENTS["a"]).windows(8), 2, loader(windows(4), 2))
 
 
 def test_show_finds_the_rows_of_a_saved_run_in_their_files(mixture_file, capsys):

@@ -1,5 +1,6 @@
 """The documented behaviour in plain Python, a token at a time, sharing no code with the package."""
 
+import copy
 import hashlib
 from itertools import pairwise
 
@@ -7,6 +8,7 @@ MASK = 2**64 - 1
 FIELDS = (
     *("input_ids", "targets", "labels", "attention_mask", "lengths", "position_ids"),
     *("document_ids", "cu_seqlens", "max_seqlen", "row_ids", "source_ids", "prompt_lengths"),
+    *("loss_mask", "num_targets"),
 )
 
 
@@ -144,8 +146,37 @@ def batch(rows, ids, width, pad_id, mask_boundaries=False, prompts=None, mask_pr
         out["row_ids"].append(row_id)
         out["source_ids"].append(0 if row_id >= 0 else -1)
         out["prompt_lengths"].append(prompt)
+    out["loss_mask"] = [[target != -100 for target in row] for row in out["targets"]]
+    out["num_targets"] = sum(map(sum, out["loss_mask"]))
     out["cu_seqlens"] = [*starts, len(ids) * width]
     out["max_seqlen"] = max(end - start for start, end in pairwise(out["cu_seqlens"]))
+    return out
+
+
+def masked_and_excluded(batch, untrained, excluded, pad_id):
+    """Takes every field of a batch of a corpus whose ids all differ, and gives what they become.
+
+    `untrained` has the ids whose flag is not set, and `excluded` those of excluded documents.
+    """
+    out, left_out = copy.deepcopy(batch), untrained | excluded
+    gone = set()
+    for r, ids in enumerate(batch["input_ids"]):
+        for j, token in enumerate(ids):
+            if token in excluded:
+                out["input_ids"][r][j], out["attention_mask"][r][j] = pad_id, False
+                gone.add(batch["document_ids"][r][j])
+            if token in left_out or (j and ids[j - 1] in excluded):
+                out["labels"][r][j] = -100
+            if token in excluded or batch["targets"][r][j] in left_out:
+                out["targets"][r][j] = -100
+    numbers = sorted({number for row in batch["document_ids"] for number in row} - gone - {-1})
+    out["document_ids"] = [
+        [numbers.index(n) if n in numbers else -1 for n in row] for row in batch["document_ids"]
+    ]
+    out["lengths"] = list(map(sum, out["attention_mask"]))
+    out["prompt_lengths"] = list(map(min, batch["prompt_lengths"], out["lengths"]))
+    out["loss_mask"] = [[target != -100 for target in row] for row in out["targets"]]
+    out["num_targets"] = sum(map(sum, out["loss_mask"]))
     return out
 
 

@@ -87,7 +87,11 @@ def draw_corpus(draw, folder):
         documents = [reference.split_at(tokens, EOS, boundaries == "eos first") for tokens in flat]
         corpus = ts.open(paths, eos_id=EOS, eos_first=boundaries == "eos first")
     total = sum(map(len, documents))
-    if total > 1 and draw(st.booleans()):
+    if total > 1 and draw(st.integers(0, 3)) == 0:
+        chosen = draw(st.lists(st.integers(0, total - 1), min_size=1, max_size=60))
+        everything = [document for file in documents for document in file]
+        corpus, documents = corpus.select(chosen), [[everything[number] for number in chosen]]
+    elif total > 1 and draw(st.booleans()):
         count, side = draw(st.integers(1, total - 1)), draw(st.integers(0, 2))
         held_out = {reference.shuffled_row(total, 3, 0, i, source=2**64 - 1) for i in range(count)}
         kept = [set(range(total)) - held_out, held_out, set(range(count))][side]
@@ -339,3 +343,48 @@ def test_each_source_is_checked_against_its_own_vocabulary_in_every_field(tmp_pa
     ):
         with pytest.raises(ts.DataError, match=r"d\.bin: has the id 900 at byte 8000"):
             read()
+
+
+@settings(max_examples=15 if cuda_simulator.FOLDER else 50)
+@given(data=st.data())
+def test_loss_masks_and_exclusions_change_only_their_own_tokens(make_loader, data):
+    draw, random = data.draw, np.random.default_rng(data.draw(st.integers(0, 2**32)))
+    ends = np.cumsum(
+        random.integers(0, draw(st.sampled_from([4, 30, 200])), 25) + (np.arange(25) < 9)
+    )
+    documents = np.split(np.arange(10, 10 + ends[-1]), ends[:-1])
+    flags = np.repeat(random.random(ends[-1]) < 0.6, draw(st.sampled_from([1, 9, 150])))[: ends[-1]]
+    masks = np.split(flags, ends[:-1]) if draw(st.booleans()) else None
+    chosen = draw(st.none() | st.just([*range(9), *random.integers(0, 25, 20)]))
+    length, excluded = draw(st.integers(1, min(140, ends[8]))), draw(st.sets(st.integers(0, 24)))
+    kind, options = draw(
+        st.sampled_from(
+            [
+                ("windows", {}),
+                ("windows", {"shuffle_documents": True}),
+                ("packed", {}),
+                ("padded", {"overflow": "split", "trim_to_multiple": 4}),
+                ("padded", {"prompt_lengths": (1, 9), "mask_prompt": True}),
+            ]
+        )
+    )
+
+    def mix(loss_masks):
+        corpus = ts.from_tokens(documents, loss_masks=loss_masks)
+        rows = getattr(corpus.select(chosen) if chosen else corpus, kind)(length, **options)
+        text = ts.from_tokens([range(50_000, 50_200)]).padded(length, trim_to_multiple=4)
+        return ts.Mix({"a": rows, "text": text}, [5, 1])
+
+    fields = draw(
+        st.just(reference.FIELDS) | st.lists(st.sampled_from(reference.FIELDS), min_size=1)
+    )
+    asked = {"batch_size": 7, "epochs": None, "mask_boundaries": draw(st.booleans())}
+    with no_warnings_shown():
+        unmasked = ts.Loader(mix(None), fields=reference.FIELDS, **asked)
+        loader = make_loader(mix(masks), asked.pop("batch_size"), fields=fields, **asked)
+    loader.exclude(excluded, "a")
+    untrained = set(np.flatnonzero(~flags) + 10) if masks else set()
+    left_out = {token for number in excluded for token in documents[number].tolist()}
+    for before, after in islice(zip(unmasked, loader, strict=True), 4):
+        expected = reference.masked_and_excluded(plain(before), untrained, left_out, pad_id=0)
+        assert plain(after) == {name: expected[name] for name in fields}

@@ -153,7 +153,9 @@ def remake_sources(
             stated = [each.boundaries for each in run.exclusions if each.source == name]
             numbering = {"boundaries": stated[0]} if stated else {}
             sources[name] = _remake(corpus, numbering | identity)
-        except (LookupError, TypeError, AttributeError) as error:
+        except DataError:
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise DataError(
                 f"the state's source {name!r} is damaged ({error!r}). Load an earlier state."
             ) from None

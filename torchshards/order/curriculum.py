@@ -33,8 +33,11 @@ class Curriculum:
 
     def shapes(self) -> list[tuple[int, int]]:
         """The rows and the length of every step that is asked for."""
-        changes = sorted({*self.step_rows, *self.lengths})
-        return [(in_force(self.step_rows, at), in_force(self.lengths, at)) for at in changes]
+        shapes = [(self.step_rows[0], self.lengths[0])]
+        for at in sorted({*self.step_rows, *self.lengths} - {0}):
+            rows, length = shapes[-1]
+            shapes.append((self.step_rows.get(at, rows), self.lengths.get(at, length)))
+        return shapes
 
     def ramp(self, period: Period, tokens: int) -> Ramp:
         """The batch sizes of a period, in which the run has reached `tokens`."""

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +14,18 @@ from torchshards.text.tokenizers.load import load_tokenizer, stored_tokenizer
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of
 from torchshards.tokens.formats import prepared
 from torchshards.tokens.formats.base import as_ids
+from torchshards.tokens.shards import Shards
 from torchshards.tokens.view import CorpusView
 
 _TOKENS_IN_A_JOB, _MOST_DOCUMENTS_IN_A_JOB = 1 << 23, 1 << 18
 _JOBS_AT_A_TIME, _TOKENS_TO_SAMPLE = 256, 1 << 16
+_last_used: WeakKeyDictionary[Shards, tuple[Any, Tokenizer, list[bytes]]] = WeakKeyDictionary()
 
 
 def find(view: CorpusView, sought: Any, tokenizer: Any = None) -> NDArray[np.int64]:
     """The sorted numbers of the view's documents that hold `sought`."""
     if isinstance(sought, str):
-        search = _for_text(sought, _tokenizer_of(view, tokenizer))
+        search = _for_text(sought, *_tokenizer_and_pieces(view, tokenizer))
     else:
         search = _for_ids(view, as_ids(sought, "what is to be found"))
     indexed = view.indexed
@@ -51,9 +54,8 @@ def _for_ids(view: CorpusView, ids: NDArray[np.uint32]) -> _C.Search:
     return _C.Search.for_ids(ids.tolist(), int(counts.argmin()))
 
 
-def _for_text(text: str, tokenizer: Tokenizer) -> _C.Search:
+def _for_text(text: str, tokenizer: Tokenizer, pieces: list[bytes]) -> _C.Search:
     """Text is sought as its own tokens spell it, so it is normalised just as the corpus was."""
-    pieces = backend_of(tokenizer).pieces()
     spelled = b"".join(pieces[id_] for id_ in tokenizer.encode(text))
     # Some tokenizers put a space before every text, where a document need not have one.
     if not text[:1].isspace() or not text.encode(errors="replace").startswith(spelled[:2]):
@@ -63,9 +65,15 @@ def _for_text(text: str, tokenizer: Tokenizer) -> _C.Search:
     return _C.Search.for_bytes(spelled, pieces)
 
 
-def _tokenizer_of(view: CorpusView, given: Any) -> Tokenizer:
-    if given is not None:
-        return load_tokenizer(given)
+def _tokenizer_and_pieces(view: CorpusView, given: Any) -> tuple[Tokenizer, list[bytes]]:
+    """They take longer to load than a small corpus takes to search, so the last are kept."""
+    if view.shards not in _last_used or _last_used[view.shards][0] != given:
+        tokenizer = _stored_tokenizer(view) if given is None else load_tokenizer(given)
+        _last_used[view.shards] = given, tokenizer, backend_of(tokenizer).pieces()
+    return _last_used[view.shards][1:]
+
+
+def _stored_tokenizer(view: CorpusView) -> Tokenizer:
     manifest = (path := view.details[0].manifest) and prepared.load_manifest(path)
     if manifest and manifest.content.get("tokenizer"):
         return stored_tokenizer(manifest)

@@ -222,8 +222,7 @@ def test_olmos_label_masks_are_not_tokens(opened):
     write_tokens("sft/token_ids_part_0000.npy", range(1000, 1400))
     (np.arange(400) % 200 >= 80).tofile("sft/labels_mask_part_0000.npy")
     Path("sft/token_ids_part_0000.csv.gz").write_bytes(gzip.compress(b"0,200\n200,400\n"))
-    with pytest.warns(UserWarning, match=r"labels_mask_part_0000\.npy: .* not applied"):
-        assert ts.open(opened).tokens().tolist() == list(range(1000, 1400))
+    assert ts.open(opened).tokens().tolist() == list(range(1000, 1400))
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def encoded(monkeypatch):
 
     def spy(*arguments):
         result = encode(*arguments)
-        sizes.append(len(result[0].lengths))
+        sizes.append(len(result[0]))
         return result
 
     monkeypatch.setattr(Encoder, "encode", spy)

@@ -68,7 +68,7 @@ def test_a_cut_or_missing_file_is_refused_at_open(folder, suffix):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"version": 1', '"version": 3', "Upgrade"),
         ('"shard-', '"../out/shard-', "outside its folder"),
         ("}", "", "not valid JSON"),
     ],

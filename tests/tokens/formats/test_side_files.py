@@ -128,17 +128,14 @@ def write_litdata(folder, columns):
         ("attention_mask", [1, 1, 1, 0], [1, 1, 1, 1]),
     ],
 )
-def test_a_column_that_masks_tokens_is_warned_of(tmp_path, write, name, masking, plain):
-    write(tmp_path, {"input_ids": [5, 6, 7, 8], name: plain})
-    assert documents_of(ts.open(tmp_path)) == [[5, 6, 7, 8]]
+def test_a_mask_that_is_not_applied_is_warned_of(tmp_path, write, name, masking, plain):
+    if write is write_arrow and name != "attention_mask":  # Only masks of floats are not applied.
+        masking = list(map(float, masking))
+    else:
+        write(tmp_path, {"input_ids": [5, 6, 7, 8], name: plain})
+        assert documents_of(ts.open(tmp_path)) == [[5, 6, 7, 8]]
     write(tmp_path, {"input_ids": [5, 6, 7, 8], name: masking})
     with pytest.warns(UserWarning, match=name):
-        ts.open(tmp_path)
-
-
-def test_a_mask_of_booleans_is_warned_of(tmp_path):
-    write_arrow(tmp_path, {"input_ids": [5, 6], "loss_mask": [False, True]})
-    with pytest.warns(UserWarning, match="'loss_mask' column is not applied"):
         ts.open(tmp_path)
 
 

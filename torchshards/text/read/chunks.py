@@ -147,6 +147,9 @@ class WithFields:
         )
 
 
+_UNSEEN = MissingField("is within a field that is null")
+
+
 def value_of(record: Any, options: TextOptions) -> Any:
     """What a reader gives for a record. One that is no mapping is itself the text or the ids."""
     value = as_value(_field_of(record, options.text_field))
@@ -154,7 +157,8 @@ def value_of(record: Any, options: TextOptions) -> Any:
         return value
     if not isinstance(record, Mapping):
         return WithFields(value, {})
-    found = ((name, _field_of(record, name)) for name in options.other_fields)
+    # A null parent does not show that the name of a field within it is right.
+    found = ((name, _field_of(record, name, _UNSEEN)) for name in options.other_fields)
     fields = {name: each for name, each in found if not isinstance(each, MissingField)}
     return WithFields(value, fields, () if fields.keys() >= {*options.keep} else _names_in(record))
 
@@ -167,7 +171,7 @@ def _names_in(record: Mapping[Any, Any]) -> list[str]:
     return names[:MOST_NAMES]
 
 
-def _field_of(record: Any, wanted: str) -> Any:
+def _field_of(record: Any, wanted: str, within_null: Any = None) -> Any:
     """The name "meta.text" is the field "text" inside "meta", unless a field has that very name."""
     if not isinstance(record, Mapping):
         return record
@@ -176,7 +180,7 @@ def _field_of(record: Any, wanted: str) -> Any:
         outer, dot, rest = rest.partition(".")
         position = find_field(names, outer) if dot else None
         if position is not None and record[names[position]] is None:
-            return None
+            return within_null
         if position is None or not isinstance(record[names[position]], Mapping):
             found = [f"{above}{name}" for name in names] if above else names
             return MissingField(no_such_field(found, wanted))
