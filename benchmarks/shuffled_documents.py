@@ -53,11 +53,16 @@ def documents_of_one_id(id_: int, tokens: int, mean: int = MEAN_DOCUMENT_TOKENS)
     return folder
 
 
-def speed() -> None:
-    tokens, folder = 2**28, harness.DATA / "documents"
+def random_documents(tokens: int) -> Path:
+    folder = harness.DATA / f"documents-{tokens}"
     if not folder.exists():
         write_documents(folder, np.fromfile(harness.random_tokens(tokens), np.uint16))
-    harness.settle(folder)
+    return folder
+
+
+def speed() -> None:
+    tokens = 2**28
+    harness.settle(folder := random_documents(tokens))
     indexed, bare = ts.open(folder), ts.open(folder, eos_id=harness.EOS_ID, use_index=False)
     rows = {
         "plain windows": indexed.windows(LENGTH),

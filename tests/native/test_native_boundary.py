@@ -53,6 +53,8 @@ def samples():
     s.request = _C.token_request(s.sources, FIELDS, 2, True, 0, 0, False, False)
     s.narrow = _C.token_request(s.sources, FIELDS, 2, True, 0, 0, True, False)
     s.fetcher = _C.Fetcher(s.sources)
+    s.selected = _C.select_ranges(s.corpus, [3, 0, 3], None, True)
+    s.search = _C.Search.for_ids([3, 4], 1)
     return s
 
 
@@ -64,6 +66,12 @@ def good_calls(s):
     """Each function, with arguments that work."""
     slots = [np.zeros(s.request.usual_step_bytes, np.uint8) for _ in range(2)]
     descriptor = os.open("tokens.bin", os.O_RDONLY)
+
+    def masked_shard(*mask):
+        shard = _C.Shard(s.file, 2, False, [0], [100], s.index, 32)
+        shard.add_loss_mask(*mask)
+        return shard
+
     return [
         (_C.Order, 10, _C.Shuffle.affine, 1, 2),
         (_C.Order, s.blocks, 2, 1, 2),
@@ -104,7 +112,18 @@ def good_calls(s):
         (s.corpus.tokens, 5, 5),
         (s.corpus.document_starts, 1, 2),
         (s.bare.with_indexes, [s.index]),
-        (s.corpus.select, [0, 2], [1, 2]),
+        (_C.select_ranges, s.corpus, [0, 2], [1, 2], False),
+        (_C.select_mask, s.corpus, np.array([True, False, True, True])),
+        (_C.selection_hash, s.selected),
+        (_C.stored_numbers, s.selected, 1, 2),
+        (_C.Search.for_ids, [3, 4], 1),
+        (_C.Search.for_bytes, b"bc", [b"a", b"b", b"", b"cd"]),
+        (s.search.run, s.corpus, 1, 3),
+        (_C.draws_holding, s.rows, s.order, s.corpus, 2, 0, 30),
+        (_C.documents_in, s.corpus, [(5, 50)]),
+        (_C.Exclusions, s.corpus, [0, 2]),
+        (masked_shard, s.file, 1, False, [0], [100]),
+        (s.steps.step_of, 3),
         (_C.Prompt, 1, 3, 1, True),
         (_C.shuffled_windows, s.bare, 10, 0, 4),
         (_C.windows, s.corpus, 10, 0, True),
@@ -139,6 +158,10 @@ def uses_of(made, s):
                 lambda: _C.packed(_C.select_ranges(made.indexed(), [1], [1], False), 10, 0),
                 lambda: _C.padded(made.indexed(), 10, 0, True, 0, 0, s.prompt),
             ]
+        case _C.Search():
+            return [lambda: made.run(s.corpus, 0, 4)]
+        case _C.Exclusions():
+            return [lambda: _C.token_request(s.sources, FIELDS, 2, 1, 0, 0, 0, 0, [made, None])]
         case _C.Prompt():
             return [lambda: _C.padded(s.corpus, 10, 0, True, 0, 0, made)]
         case _C.Rows():

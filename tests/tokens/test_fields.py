@@ -211,12 +211,14 @@ def test_types_and_a_worked_example(make_loader):
         "document_ids": [[0, 0, 0, 1, 1], [2, 2, -1, -1, -1]],
         "cu_seqlens": [0, 3, 5, 7, 10],
         "max_seqlen": 3,
+        "loss_mask": [[1, 1, 0, 1, 0], [1, 0, 0, 0, 0]],
+        "num_targets": 4,
         "row_ids": [0, 1],
         "source_ids": [0, 0],
         "prompt_lengths": [0, 0],
     }
-    assert type(batch.pop("max_seqlen")) is int
-    special = {"attention_mask": torch.bool, "cu_seqlens": torch.int32}
+    assert type(batch.pop("max_seqlen")) is type(batch.pop("num_targets")) is int
+    special = {"attention_mask": torch.bool, "loss_mask": torch.bool, "cu_seqlens": torch.int32}
     for name, tensor in batch.items():
         assert tensor.dtype == special.get(name, torch.int64) and tensor.is_contiguous()
 
