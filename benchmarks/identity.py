@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
+from shuffled_documents import random_documents
 
 import torchshards as ts
 
 import harness
 from loading import BATCH, LENGTH, MILLION_TOKENS_A_STEP
-from shuffled_documents import random_documents
 
 TOKENS, TURN_TOKENS = 2**28, 150
 KINDS = {
@@ -53,7 +53,7 @@ def compare_loaders(title: str, loaders: Mapping[str, ts.Loader], target: str) -
 
 
 def write_masked(folder: Path) -> None:
-    """The same tokens and mask in each layout. Turns that count alternate with those that do not."""
+    """The same tokens and mask in each layout. Every other turn counts."""
     source = random_documents(TOKENS)
     ids, ends = np.fromfile(source / "0.ds", np.uint16), np.fromfile(source / "0.ds.index", "<i8")
     turns = np.random.default_rng(0).geometric(1 / TURN_TOKENS, 2 * TOKENS // TURN_TOKENS)
@@ -79,7 +79,9 @@ def masks() -> None:
     for layout, name in layouts.items():
         for kind in KINDS if name == "bits" else ["packed"]:
             loaders = {
-                title: ts.Loader(KINDS[kind](ts.open(folder / name, loss_mask=is_on)), BATCH, epochs=None)
+                title: ts.Loader(
+                    KINDS[kind](ts.open(folder / name, loss_mask=is_on)), BATCH, epochs=None
+                )
                 for title, is_on in (("unmasked", False), ("masked", True))
             }
             compare_loaders(f"{layout}, {kind}", loaders, "0.8")
@@ -90,7 +92,9 @@ def exclusions() -> None:
     corpus = ts.open(folder)
     numbers = np.random.default_rng(0).choice(corpus.num_documents, 100_000, replace=False)
     for kind, make in KINDS.items():
-        loaders = {name: ts.Loader(make(corpus), BATCH, epochs=None) for name in ("none", "excluded")}
+        loaders = {
+            name: ts.Loader(make(corpus), BATCH, epochs=None) for name in ("none", "excluded")
+        }
         loaders["excluded"].exclude(numbers)
         compare_loaders(f"100,000 of {corpus.num_documents:,} documents, {kind}", loaders, "0.9")
 
@@ -115,20 +119,31 @@ def select() -> None:
     corpus, random = sparse_corpus(10**8), np.random.default_rng(0)
     mask = random.random(10**8) < 0.5
     positions = np.flatnonzero(mask)
-    choices = {"a random mask": mask, "its positions": positions, "every other": np.arange(10**8) % 2 == 0}
+    choices = {
+        "a random mask": mask,
+        "its positions": positions,
+        "every other": np.arange(10**8) % 2 == 0,
+    }
     print("\nHalf of 100 M documents, bytes for each kept one; target at most 16")
     views = []  # They are kept, so that none reuses the memory of another.
-    for name, which in (choices | {"the positions, shuffled": random.permutation(positions)}).items():
+    for name, which in (
+        choices | {"the positions, shuffled": random.permutation(positions)}
+    ).items():
         before = private_bytes()
         seconds = seconds_of(lambda which=which: views.append(corpus.select(which)))
-        print(f"  {name:<52}{(private_bytes() - before) / views[-1].num_documents:.1f}, in {seconds:.1f} s")
+        each = (private_bytes() - before) / views[-1].num_documents
+        print(f"  {name:<52}{each:.1f}, in {seconds:.1f} s")
     views.clear()
     cases = {name: partial(corpus.select, which) for name, which in choices.items()}
     cases["np.flatnonzero"] = partial(np.flatnonzero, mask)
-    samples = harness.interleave({name: partial(seconds_of, work) for name, work in cases.items()}, 7)
+    samples = harness.interleave(
+        {name: partial(seconds_of, work) for name, work in cases.items()}, 7
+    )
     harness.show("Seconds", samples, 2)
     for name in choices:
-        harness.compare(f"{name} over np.flatnonzero", samples[name], samples["np.flatnonzero"], "at most 5")
+        harness.compare(
+            f"{name} over np.flatnonzero", samples[name], samples["np.flatnonzero"], "at most 5"
+        )
 
 
 def find() -> None:
@@ -137,12 +152,16 @@ def find() -> None:
     parts, ids = np.split(np.asarray(stored), 1024), corpus.document(1000)[:8].tolist()
     assert 1000 in corpus.find(ids)
     cases: dict[str, Callable[[], Any]] = {
-        "a bare scan: NumPy counts one id": lambda: sum(np.count_nonzero(p == ids[0]) for p in parts),
+        "a bare scan: NumPy counts one id": lambda: sum(
+            np.count_nonzero(p == ids[0]) for p in parts
+        ),
         "8 ids": partial(corpus.find, ids),
         "an id that every document has": partial(corpus.find, [harness.EOS_ID]),
         "text": partial(corpus.find, "the quick brown fox", tokenizer="gpt2"),
     }
-    timed = {name: lambda work=work: TOKENS / 1e6 / seconds_of(work) for name, work in cases.items()}
+    timed = {
+        name: lambda work=work: TOKENS / 1e6 / seconds_of(work) for name, work in cases.items()
+    }
     harness.interleave(timed, 1)
     harness.show("Searching 512 MiB, cached, M tokens/s", samples := harness.interleave(timed, 9))
     bare, *others = samples
@@ -164,7 +183,9 @@ def steps() -> None:
             epochs = loader.progress()["sources"][source]["epochs"] + 1
             work = partial(loader.steps_of, loader.documents_at(step)[source][0], source, step + 1)
             assert work()[-1] == step
-            cases[f"step {step:,}, in epoch {epochs:,}"] = lambda w=work, n=epochs: 1e6 * seconds_of(w) / n
+            cases[f"step {step:,}, in epoch {epochs:,}"] = lambda w=work, n=epochs: (
+                1e6 * seconds_of(w) / n
+            )
         samples = harness.interleave(cases, 21)
         harness.show(f"steps_of, {title}, microseconds for each epoch", samples, 1)
         harness.compare("10^9 over 10^3", *reversed(samples.values()), "at most 3")

@@ -1,5 +1,6 @@
 """The manual's samples run, and its links lead somewhere."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 import torchshards as ts
 from torchshards.storage.codecs import zstd
 
-from support import ROOT, no_warnings_shown, sample_texts, write_jsonl, write_tokens
+from support import ROOT, no_warnings_shown, sample_texts, write_tokens
 from support.foreign import FIXTURES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,7 +33,16 @@ def run_commands(page, folder):
 def workspace(tmp_path_factory, gpt2):
     folder = tmp_path_factory.mktemp("manual")
     (folder / "web").mkdir()
-    text = write_jsonl(folder / "text.jsonl", sample_texts(4000, words=80)).read_bytes()
+    texts = sample_texts(4000, words=80)
+    pages = [
+        {"text": text, "url": f"https://example.com/{number}", "meta": {"score": number % 6}}
+        for number, text in enumerate(texts)
+    ]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": texts[n]} for n in range(400)]
+    chats = [{"messages": turns[first : first + 4]} for first in range(0, len(turns), 4)]
+    for name, records in {"text.jsonl": pages, "chat.jsonl": chats}.items():
+        (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    text = (folder / "text.jsonl").read_bytes()
     (folder / "web/0.jsonl.zst").write_bytes(zstd().compress(text))
     tokens = np.random.default_rng(0).integers(49_900, 50_257, 2**18)
     write_tokens(folder / "train.bin", tokens)
