@@ -1,6 +1,7 @@
 // Bindings of what goes by document: selecting, searching, and tracing through an order.
 #include "base/errors.h"
 #include "python/binding.h"
+#include "tokens/loss_flags.h"
 #include "tokens/search.h"
 #include "tokens/selecting.h"
 #include "tokens/tracing.h"
@@ -56,6 +57,9 @@ void bind_documents(py::module_& module) {
       .def("run", [](const Search& search, const Corpus& corpus, uint64_t first, uint64_t count) {
         return numbers_without_gil([&] { return search.run(corpus, {first, count}); });
       });
+  module.def("count_untrained", [](const Corpus& indexed, uint64_t first, uint64_t count) {
+    return make_without_gil([&] { return count_untrained(indexed, {first, count}); });
+  });
   module.def("draws_holding", [](const Rows& rows, const Order& order, const Corpus& indexed,
                                  uint64_t document, uint64_t first, uint64_t count) {
     return numbers_without_gil([&] {

@@ -66,4 +66,26 @@ class LossFlags {
   std::vector<Wanted> wanted_;
 };
 
+// How many of these documents have tokens, and no flag set.
+inline uint64_t count_untrained(const Corpus& corpus, Range documents) {
+  constexpr uint64_t kTokensAtOnce = 1 << 16;
+  Reader reader;
+  LossFlags flags;
+  uint64_t untrained = 0;
+  for (uint64_t i = 0; i < documents.count; ++i) {
+    const Range tokens = corpus.document(reader, documents.start + i);
+    bool is_trained = tokens.count == 0;
+    for (uint64_t at = tokens.start; at < tokens.end() && !is_trained; at += kTokensAtOnce) {
+      const uint64_t count = std::min(kTokensAtOnce, tokens.end() - at);
+      reader.refresh();
+      flags.reset(1, static_cast<int32_t>(count));
+      flags.add(corpus, {at, count}, 0, 0);
+      flags.read(reader);
+      is_trained = flags.count(0, 0, count) > 0;
+    }
+    untrained += !is_trained;
+  }
+  return untrained;
+}
+
 }  // namespace torchshards

@@ -354,7 +354,13 @@ inline void Stager::add_parts(const Located& row, uint64_t resident_start, const
   for (size_t number = row.first_part; number < row.end_part; ++number) {
     const RowPart& part = parts_[number];
     if (part.is_excluded) {
-      pad_to(filled_ + static_cast<int32_t>(part.tokens.count), row.rows->shape().pad_id);
+      const int32_t end = filled_ + static_cast<int32_t>(part.tokens.count);
+      // A truncated document has two parts. It stays one segment, or max_segments might not hold.
+      if (!part.starts_document && number > row.first_part && parts_[number - 1].is_excluded) {
+        filled_ = end;
+      } else {
+        pad_to(end, row.rows->shape().pad_id);
+      }
       unscored_until_ = std::max(unscored_until_, filled_ + 1);  // Padding predicts nothing.
       continue;
     }

@@ -120,6 +120,7 @@ def good_calls(s):
         (_C.Search.for_bytes, b"bc", [b"a", b"b", b"", b"cd"]),
         (s.search.run, s.corpus, 1, 3),
         (_C.draws_holding, s.rows, s.order, s.corpus, 2, 0, 30),
+        (_C.count_untrained, s.corpus, 1, 2),
         (_C.documents_in, s.corpus, [(5, 50)]),
         (_C.Exclusions, s.corpus, [0, 2]),
         (masked_shard, s.file, 1, False, [0], [100]),

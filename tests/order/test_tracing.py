@@ -161,6 +161,37 @@ def test_a_loaders_own_exclusions_outlast_loading_a_state_and_leave_its_past_alo
     assert [plain(batch) for batch in islice(second, 40)] == history
 
 
+def test_a_loaders_own_exclusion_does_not_wait_for_the_same_one_in_a_state():
+    (first := shuffled()).seek(200)
+    first.exclude(12)
+    first.seek(10)
+    first.load_state_dict(state := first.state_dict())
+    assert 12 in seen_in(first, 60)  # It replays.
+    (second := shuffled()).exclude(12)
+    second.load_state_dict(state)
+    assert 12 not in seen_in(second, 60)
+
+
+def test_an_excluded_document_does_not_come_back_with_a_new_source_of_its_files():
+    old, new = CORPUS.packed(8), CORPUS.select(range(30)).packed(16)
+    (first := ts.Loader(ts.Mix({"old": old}), 4, epochs=None)).exclude(12, "old")
+    others = {"old": old, "new": new, "other": ts.from_tokens(DOCUMENTS[:20]).packed(16)}
+    second = ts.Loader(ts.Mix(others, [0, 1, 1]), 4, epochs=None)
+    second.load_state_dict(first.state_dict())
+    assert not second.steps_of(12, "new", 100)
+    assert second.steps_of(11, "new", 100) and second.steps_of(12, "other", 100)
+
+
+def test_an_excluded_document_that_is_truncated_stays_one_segment():
+    rows = ts.from_tokens([[5, 6, 7, 8, 0], [1, 2, 0]], eos_id=0).padded(3)
+    loader = ts.Loader(rows, 2, shuffle=False, fields=["input_ids", "cu_seqlens"], max_segments=2)
+    loader.exclude(0)
+    assert plain(next(iter(loader))) == {
+        "input_ids": [[0, 0, 0], [1, 2, 0]],
+        "cu_seqlens": [0, 3, 6],
+    }
+
+
 def test_a_later_exclusion_holds_at_once_if_the_steps_before_it_change():
     seen_in(loader := shuffled(), 90)
     loader.exclude([12])
@@ -258,3 +289,12 @@ def test_the_command_line_goes_from_text_to_metadata_and_steps(tmp_path, capsys)
         assert urls == {f"u{number}" for number in loader.documents_at(step)["web"]}
     assert main(["show", str(tmp_path / "web"), "--state", str(state)]) == 1
     assert "is a selection of documents" in capsys.readouterr().err
+    both = mixture.read_text() + '\n[sources.all]\npath = "web"\nshuffle_documents = true'
+    mixture.write_text(both)
+    (loader := ts.Loader(ts.Mix.from_toml(mixture), 4)).load_state_dict(
+        json.loads(state.read_text())
+    )
+    state.write_text(json.dumps(loader.state_dict()))
+    mixture.write_text("length = 9" + both[both.index("\n[sources.all]") :])
+    found = json.loads(printed("find", "page 13 ", mixture, "--state", state, "--json"))
+    assert list(found["sources"]) == ["all"]

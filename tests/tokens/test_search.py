@@ -100,3 +100,10 @@ def test_what_cannot_be_sought_is_refused_with_a_way_out(tmp_path):
         corpus.find([])
     with pytest.raises(ValueError, match="needs some text"):
         corpus.find("", tokenizer="bytes")
+
+
+@pytest.mark.slow
+def test_text_that_a_tokenizer_does_not_know_is_refused():
+    corpus = ts.from_texts(["The fox", "中文"], "google-t5/t5-small")
+    with pytest.raises(ValueError, match="has no tokens for some of '🦄'"):
+        corpus.find("🦄")

@@ -155,3 +155,8 @@ def test_score_buckets_let_a_run_change_its_filter_with_no_repeats(scored):
         seen += [tuple(row) for b in islice(loader, steps) for row in b["input_ids"].tolist()]
         state = loader.state_dict()
     assert len(set(seen)) == len(seen) == 44
+
+
+def test_a_mask_of_integers_is_warned_of():
+    with pytest.warns(UserWarning, match="takes those as positions"):
+        ts.from_tokens(DOCUMENTS).select(np.arange(300) % 2)

@@ -1,6 +1,7 @@
 """torchshards find"""
 
 import argparse
+import re
 from typing import TYPE_CHECKING, Any
 
 from torchshards.cli import flags, runs
@@ -90,11 +91,11 @@ def _found_in(view: "CorpusView", options: argparse.Namespace) -> dict[str, Any]
     from torchshards.cli.inspection import metadata_of
     from torchshards.tokens.search import find
 
-    sought = (
-        [int(id_) for id_ in options.text.replace(",", " ").split()]
-        if options.ids
-        else options.text
-    )
+    sought = options.text
+    if options.ids:
+        if not re.fullmatch(r"[0-9,\s]+", sought):
+            raise ValueError(f"--ids takes numbers, such as '464 2068', not {sought!r:.60}")
+        sought = [int(id_) for id_ in sought.replace(",", " ").split()]
     numbers = find(view, sought, options.tokenizer)
     listed = numbers[: options.count].tolist()
     with_metadata = zip(listed, metadata_of(view.whole, listed), strict=True)

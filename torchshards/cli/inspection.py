@@ -144,11 +144,15 @@ def remake_sources(
             continue
         try:
             if any(stored[0] == "select" for stored in identity.get("subsets", [])):
-                raise DataError(
+                reason = (
                     f"the state's source {name!r} is a selection of documents, and a state does "
-                    "not say which. Give a mixture file with its where=, or else use "
-                    "loader.steps_of and loader.documents_at in Python."
+                    "not say which. List it in a mixture file with its where=, if only with a "
+                    "weight of 0, or use loader.steps_of and loader.documents_at in Python."
                 )
+                if not listed:
+                    raise DataError(reason)
+                warn(f"one source is left out: {reason}")
+                continue
             # Plain windows do not record how documents are found, but their exclusions do.
             stated = [each.boundaries for each in run.exclusions if each.source == name]
             numbering = {"boundaries": stated[0]} if stated else {}

@@ -18,9 +18,10 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from torchshards.common import progress
-    from torchshards.tokens.verify import find_faults
+    from torchshards.tokens.verify import count_untrained, find_faults
     from torchshards.tokens.view import view_of
 
+    counts = {}
     if records.is_cache(options):
         count, faults = records.find_faults(options.paths[0])
         amount, checked = f"{count:,} records", {"checksums": True, "index": True}
@@ -29,6 +30,8 @@ def run(options: argparse.Namespace) -> int:
         size = view.num_tokens * view.native.width
         with progress.bar("Verifying", size, sys.stderr.isatty()) as advance:
             faults = find_faults(view, options.vocab_size, advance)
+        if not faults and (untrained := count_untrained(view)):
+            counts["nothing_to_train_on"] = untrained
         amount = f"{view.num_tokens:,} tokens"
         checked = {
             "checksums": all(d.manifest or d.checksums is not None for d in view.details),
@@ -37,11 +40,13 @@ def run(options: argparse.Namespace) -> int:
         }
     done = [name for name, possible in checked.items() if possible]
     if options.json:
-        report({"ok": not faults, "checked": done, "faults": faults}, as_json=True)
+        report({"ok": not faults, "checked": done, "faults": faults, **counts}, as_json=True)
     elif faults:
         print(*map(printable, faults), sep="\n", file=sys.stderr)
     else:
         print(f"OK: read {amount}. Checked: {', '.join(['sizes', *done])}.")
+        if counts:
+            print(f"Documents with nothing to train on: {counts['nothing_to_train_on']:,}.")
         if missing := [name for name in checked if name not in done]:
             print(f"Not known for these files, so not checked: {', '.join(missing)}.")
     return 1 if faults else 0

@@ -65,10 +65,10 @@ class Exclusions:
         return moved
 
     def with_those_of(self, other: "Exclusions", step: int) -> "Exclusions":
-        """The documents that only `other` lists are left out from `step` on."""
+        """What `other` leaves out, and this does not yet, is left out from `step` on."""
         joined = self
         for new in other:
-            numbers = np.setdiff1d(new.numbers, self.numbers_at(new.source, NEVER))
+            numbers = np.setdiff1d(new.numbers, self.numbers_at(new.source, max(step, new.step)))
             joined = joined.including(replace(new, step=step, numbers=numbers))
         return joined
 

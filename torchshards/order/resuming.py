@@ -1,6 +1,8 @@
 """Resuming a saved run with a loader's own settings, and refusing a run that is not the same."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from torchshards.common import fingerprint
@@ -8,12 +10,13 @@ from torchshards.common.errors import DataError, warn
 from torchshards.order import state
 from torchshards.order.changing import continued
 from torchshards.order.curriculum import Curriculum
+from torchshards.order.exclusions import Exclusions
 from torchshards.order.recipe import first_few
 from torchshards.order.run import Run
 from torchshards.order.timeline import Cursor
 from torchshards.order.tracing import with_documents
 from torchshards.tokens.row_kinds import ShuffledWindows, Windows
-from torchshards.tokens.source import HAS_MASKS, LATER_KEYS
+from torchshards.tokens.source import HAS_MASKS, LATER_KEYS, TokenSource
 
 
 def resume(
@@ -26,22 +29,55 @@ def resume(
     saved, step, cursor = state.load(state_dict)
     _check_same_run(saved, wanted, name)
     _check_same_numbering(saved, curriculum, name)
-    for source, identity in wanted.identities.items():
-        if HAS_MASKS in identity and HAS_MASKS not in saved.identities.get(source, identity):
-            warn(
-                f"{curriculum.sources[source].name}: its loss masks are applied, which they were "
-                "not in the saved run. The rows are the same. To go on training on every token, "
-                "open it with loss_mask=False."
-            )
+    _warn_if_masks_differ(saved, curriculum)
     for old, new in _renamed_sources(saved, wanted):
         warn(
             f"{new!r} has the rows of the saved source {old!r}, but a new name starts afresh. "
             f"To carry on where it was, call it {old!r}."
         )
     run = continued(saved, step, cursor, wanted, curriculum)
+    run = replace(run, exclusions=_with_new_sources(run, saved, curriculum, step))
     if cursor != run.timeline.start_of(step):
         cursor = run.timeline.after(step)  # The saved offset may not fit a shorter epoch.
     return run, step, cursor
+
+
+def _warn_if_masks_differ(saved: Run, curriculum: Curriculum) -> None:
+    for name, source in curriculum.sources.items():
+        if name not in saved.identities or not isinstance(source, TokenSource):
+            continue
+        had_masks, has_masks = (
+            HAS_MASKS in saved.identities[name],
+            source.view.native.has_loss_masks,
+        )
+        if has_masks and not had_masks:
+            warn(
+                f"{source.name}: its loss masks are applied, which they were not in the saved run. "
+                "The rows are the same. To go on training on every token, open it with "
+                "loss_mask=False."
+            )
+        elif had_masks and not has_masks and not source.view.details[0].masks_are_off:
+            warn(
+                f"{source.name}: had loss masks in the saved run, and has none now, so every token "
+                "counts. Restore them, or if that is what you want, open it with loss_mask=False."
+            )
+
+
+def _with_new_sources(run: Run, saved: Run, curriculum: Curriculum, step: int) -> Exclusions:
+    """An excluded document must not come back with a new source over the same files."""
+    exclusions = run.exclusions
+    added = [name for name in curriculum.sources if name not in saved.identities]
+    for old, name in product(saved.exclusions, added):
+        if run.identities[name].get("fingerprint") != saved.identities[old.source]["fingerprint"]:
+            continue
+        if with_documents(curriculum.sources, name).view.boundaries.to_stored() == old.boundaries:
+            exclusions = exclusions.including(replace(old, source=name, step=step))
+        else:
+            warn(
+                f"{name!r} has the files of {old.source!r}, but finds their documents another way, "
+                "so those that were excluded come back. Exclude them again."
+            )
+    return exclusions
 
 
 def _check_same_numbering(saved: Run, curriculum: Curriculum, name: str) -> None:

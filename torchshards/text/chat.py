@@ -9,6 +9,7 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,12 @@ class ChatTemplate:
         flags = np.zeros(len(ids), bool)
         for start, end in spans:
             flags |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
+        for number, message in enumerate(messages):
+            if (
+                message["role"] == "assistant" and message.get("weight") == 0
+            ):  # as in OpenAI's files
+                start, end = self._span_of_turn(text, messages, tools, number, stand_in)
+                flags &= (offsets[:, 1] <= start) | (offsets[:, 0] >= end)
         return Masked(ids, flags)
 
     def _render(self, messages: list[Message], tools: Any, **options: Any) -> Any:
@@ -122,6 +129,32 @@ class ChatTemplate:
         self, text: str, messages: list[Message], tools: Any, number: int, stand_in: str
     ) -> Span:
         """From where the model starts to write, up to and with the token that ends its turn."""
+        if not (messages[number].get("tool_calls") and messages[number + 1 :]):
+            return self._span_by_stand_in(text, messages, tools, number, stand_in)
+        # Some templates put a tool's answer inside the turn that called it.
+        answer = messages[number + 1] | {"content": stand_in}
+        other = self._render([*messages[: number + 1], answer, *messages[number + 2 :]], tools)
+        answer_start = _shared_length(text, other)
+        with suppress(BadConversation):
+            span = self._span_by_stand_in(text, messages, tools, number, stand_in)
+            if span[1] <= answer_start:
+                return span
+        earlier, call = messages[:number], messages[number]
+        start = _shared_length(text, self._render(earlier, tools, add_generation_prompt=True))
+        is_after_earlier = start >= len(self._render(earlier, tools).rstrip())
+        # A template may drop the reasoning of a call once a later turn has answered.
+        for last in (call, {"role": "assistant", "content": "", "tool_calls": call["tool_calls"]}):
+            until = self._render([*earlier, last], tools).rstrip()
+            if is_after_earlier and text.startswith(until) and start < len(until) <= answer_start:
+                return start, len(until)
+        raise BadConversation(
+            f"has a call of a tool, in message {number + 1}, whose end cannot be found. Pass a "
+            "chat_template= with {% generation %} blocks"
+        )
+
+    def _span_by_stand_in(
+        self, text: str, messages: list[Message], tools: Any, number: int, stand_in: str
+    ) -> Span:
         plain = {"role": "assistant", "content": stand_in}
         try:
             other = self._render([*messages[:number], plain, *messages[number + 1 :]], tools)
@@ -148,7 +181,10 @@ class ChatTemplate:
             (m for m in self._control_pattern.finditer(text, start) if m.end() > end), None
         )
         if control and not text[end : control.start()].strip():
-            return start, control.end()
+            # One token may end the answer, and the next the turn.
+            eos = self._tokenizer.eos_token or ""
+            has_both = control[0] != eos and text.startswith(eos, control.end())
+            return start, control.end() + len(eos) * has_both
         # A template with no control token here may end a turn with words.
         closing = self._render([*messages[:number], plain], tools).partition(stand_in)[2].rstrip()
         return start, end + len(closing) * text.startswith(closing, end)

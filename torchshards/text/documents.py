@@ -24,6 +24,10 @@ class Kept(NamedTuple):
 
     values: Mapping[str, Any]
     other_fields: Sequence[str] = ()
+    types: Mapping[str, Any] | None = None  # as in WithFields
+
+    def type_of(self, name: str) -> Any:
+        return self.types.get(name) if self.types else None
 
 
 @dataclass(frozen=True)

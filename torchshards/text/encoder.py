@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError, warn
 from torchshards.text import masking
@@ -37,6 +38,7 @@ Bundle = list[Chunk]
 COUNTS = ("skipped_empty", "skipped_short", "skipped_filtered", "skipped_malformed", "repaired")
 UNTRAINED = "skipped_nothing_to_train_on"  # It is counted too where there are loss masks.
 _Record = tuple[Any, Origin, Kept | None]  # The first is the text, the ids or a Masked.
+_Cleaned = str | NDArray[Any] | Masked | Malformed | None  # None was left out, and counted.
 _NO_FIELDS: Mapping[str, Any] = {}
 _NONE_KEPT = Kept({})
 
@@ -114,9 +116,8 @@ class Encoder:
                 if isinstance(value, WithFields):
                     fields = value.fields
                     if options.keep:
-                        kept = Kept(
-                            {n: fields[n] for n in options.keep if n in fields}, value.names
-                        )
+                        wanted = {name: fields[name] for name in options.keep if name in fields}
+                        kept = Kept(wanted, value.names, value.types)
                     value = value.value
                 if is_large and isinstance(value, str) and is_oversized(value):
                     value = OVERSIZED
@@ -155,54 +156,52 @@ class Encoder:
         self, chunk: Chunk, number: int, value: Any, fields: Mapping[str, Any], counts: Counter[str]
     ) -> Any:
         """Gives the record's text, its ids or a Masked, or None if the record is left out."""
-        options = self.options
-        if value is None or isinstance(value, Malformed):
-            pass
-        elif self.template:
-            value = masking.of_conversation(self.template, value, fields, options)
-            if isinstance(value, tuple):
-                document, text = value
-                if (highest := int(document.ids.max(initial=0))) >= self._id_limit():
-                    raise self._too_high("what the chat template gave", highest)
-                return document if self._passes_filters(text, counts) else None
-        elif isinstance(value, str):
-            if self.tokenizer is None:
-                raise DataError(f"{chunk.place.at(number)}: holds text. Pass a tokenizer.")
-            if options.mask_field:
-                raise DataError(
-                    f"{chunk.place.at(number)}: holds text, but mask_field= goes with ids. "
-                    "Name those with text_field=."
-                )
-            if (value := self._cleaned_text(value, fields, counts)) is None or not isinstance(
-                value, Malformed
-            ):
-                return value
-        elif options.prompt_field:
-            value = Malformed(
-                f"has no text after its prompt, but {value!r:.60}. For messages, use chat="
-            )
-        elif (
-            not isinstance(value := self._check_ids(chunk, number, value), Malformed)
-            and len(value)
-            and options.mask_field
-        ):
-            value = masking.with_stored_mask(value, fields, options.mask_field)
-        if isinstance(value, Malformed):
-            if options.on_error == "raise":
-                raise DataError(
-                    f"{chunk.place.at(number)}: {value.cause}. To count such records and go on, "
-                    'pass on_error="skip" (--on-error skip).'
-                )
-            counts["skipped_malformed"] += 1
-        elif value is None or not len(value):
+        if value is None:
             counts["skipped_empty"] += 1
+            return None
+        if isinstance(value, Malformed):
+            document: _Cleaned = value
+        elif self.template:
+            document = self._cleaned_conversation(self.template, value, fields, counts)
+        elif isinstance(value, str):
+            self._check_text_is_expected(chunk, number)
+            document = self._cleaned_text(value, fields, counts)
         else:
-            return value
+            document = self._cleaned_ids(chunk, number, value, fields, counts)
+        if not isinstance(document, Malformed):
+            return document
+        if self.options.on_error == "raise":
+            raise DataError(
+                f"{chunk.place.at(number)}: {document.cause}. To count such records and go on, "
+                'pass on_error="skip" (--on-error skip).'
+            )
+        counts["skipped_malformed"] += 1
         return None
+
+    def _cleaned_conversation(
+        self, template: ChatTemplate, value: Any, fields: Mapping[str, Any], counts: Counter[str]
+    ) -> _Cleaned:
+        found = masking.of_conversation(template, value, fields, self.options)
+        if not isinstance(found, tuple):
+            counts["skipped_empty"] += found is None
+            return found
+        document, text = found
+        if (highest := int(document.ids.max(initial=0))) >= self._id_limit():
+            raise self._too_high("what the chat template gave", highest)
+        return document if self._passes_filters(text, counts) else None
+
+    def _check_text_is_expected(self, chunk: Chunk, number: int) -> None:
+        if self.tokenizer is None:
+            raise DataError(f"{chunk.place.at(number)}: holds text. Pass a tokenizer.")
+        if self.options.mask_field:
+            raise DataError(
+                f"{chunk.place.at(number)}: holds text, but mask_field= goes with ids. "
+                "Name those with text_field=."
+            )
 
     def _cleaned_text(
         self, value: str, fields: Mapping[str, Any], counts: Counter[str]
-    ) -> str | Masked | Malformed | None:
+    ) -> _Cleaned:
         options = self.options
         prompt = masking.prompt_of(fields, options.prompt_field) if options.prompt_field else ""
         if isinstance(prompt, Malformed):
@@ -228,7 +227,13 @@ class Encoder:
             return True
         return False
 
-    def _check_ids(self, chunk: Chunk, number: int, value: Any) -> Any:
+    def _cleaned_ids(
+        self, chunk: Chunk, number: int, value: Any, fields: Mapping[str, Any], counts: Counter[str]
+    ) -> _Cleaned:
+        if self.options.prompt_field:
+            return Malformed(
+                f"has no text after its prompt, but {value!r:.60}. For messages, use chat="
+            )
         # NumPy would pad every string in a list to the longest one, which can exhaust memory.
         if isinstance(value, list | tuple) and {str, bytes, list} & set(map(type, value)):
             return not_a_document(value)
@@ -236,9 +241,13 @@ class Encoder:
             ids = as_ids(value, "")
         except (DataError, RecursionError):
             return not_a_document(value)
-        if len(ids) and ids.max() >= self._id_limit():
+        if not len(ids):
+            counts["skipped_empty"] += 1
+            return None
+        if ids.max() >= self._id_limit():
             raise self._too_high(chunk.place.at(number), int(ids.max()))
-        return ids
+        mask_field = self.options.mask_field
+        return masking.with_stored_mask(ids, fields, mask_field) if mask_field else ids
 
     def _id_limit(self) -> int:
         return self.tokenizer.vocab_size if self.tokenizer else 256 ** WIDTHS[self.dtype]

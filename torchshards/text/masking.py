@@ -61,7 +61,7 @@ def with_stored_mask(ids: NDArray[Any], fields: Mapping[str, Any], name: str) ->
     )
     if not is_flat or (values := np.asarray(given)).dtype.kind not in "biuf":
         return Malformed(f"has no list of numbers in {name!r}, but {given!r:.60}")
-    are_labels = name in masks.LABELS or bool((values < 0).any())
+    are_labels = masks.are_labels(name, values)
     if fault := masks.misfit(values, ids, are_labels):
         return Malformed(f"its loss mask {name!r} {fault}")
     return Masked(ids, values >= 0 if are_labels else values != 0)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
-from torchshards.tokens.formats.arrow_values import joined, require_pyarrow
+from torchshards.tokens.formats.arrow_values import field_of_json, joined, require_pyarrow
 from torchshards.tokens.view import CorpusView
 
 
@@ -61,15 +61,23 @@ def values_of(whole: CorpusView, name: str, numbers: NDArray[np.int64] | None) -
 
 
 def _inside(values: Any, path: str) -> Any:
-    """The field at a dotted path within structs, or None if there is none."""
-    while path:
-        fields = [field.name for field in values.type] if _is_struct(values.type) else []
-        first, _, rest = (path, "", "") if path in fields else path.partition(".")
-        if first not in fields:
-            return None
-        # Unlike field(), flatten() gives null where the struct itself is null.
-        values, path = values.flatten()[fields.index(first)], rest
-    return values
+    """The field at a dotted path, or None if there is none."""
+    if not path:
+        return values
+    if (field := _field_of(values, path)) is not None:  # A name may have dots of its own.
+        return field
+    first, _, rest = path.partition(".")
+    field = _field_of(values, first) if rest else None
+    return None if field is None else _inside(field, rest)
+
+
+def _field_of(values: Any, name: str) -> Any:
+    if "string" in str(values.type).partition("<")[0]:
+        # Objects are stored as JSON where their fields' types differ from record to record.
+        return field_of_json(values, name)
+    names = [field.name for field in values.type] if _is_struct(values.type) else []
+    # Unlike field(), flatten() gives null where the struct itself is null.
+    return values.flatten()[names.index(name)] if name in names else None
 
 
 def _nested_names(name: str, arrow_type: Any) -> Iterator[str]:

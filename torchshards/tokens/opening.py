@@ -28,6 +28,7 @@ from torchshards.tokens.formats.base import (
     SideIndex,
     TokenFile,
     details_of,
+    with_details,
 )
 from torchshards.tokens.view import CorpusView, view_of
 
@@ -127,6 +128,11 @@ def open(
         cache_size=cache_size,
         loss_mask=loss_mask,
     )
+    if hints.loss_mask is False:
+        descriptions = [
+            with_details(each, replace(details_of(each), masks_are_off=True))
+            for each in descriptions
+        ]
     corpus = Corpus(name, descriptions, eos_id, bool(eos_first), reopen, cache, hints.vocab_size)
     if loss_mask and not view_of(corpus).native.has_loss_masks:
         raise DataError(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torchshards import _C
 from torchshards.common import machine
 from torchshards.common.errors import DataError
+from torchshards.text.tokenizers.base import NOT_TEXT
 from torchshards.text.tokenizers.load import load_tokenizer, stored_tokenizer
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of
 from torchshards.tokens.formats import prepared
@@ -57,6 +58,11 @@ def _for_ids(view: CorpusView, ids: NDArray[np.uint32]) -> _C.Search:
 def _for_text(text: str, tokenizer: Tokenizer, pieces: list[bytes]) -> _C.Search:
     """Text is sought as its own tokens spell it, so it is normalised just as the corpus was."""
     spelled = b"".join(pieces[id_] for id_ in tokenizer.encode(text))
+    if NOT_TEXT in spelled:
+        raise ValueError(
+            f"{tokenizer.name} has no tokens for some of {text!r:.80}, so the corpus cannot say "
+            "where it was. Look for a part without the rare characters."
+        )
     # Some tokenizers put a space before every text, where a document need not have one.
     if not text[:1].isspace() or not text.encode(errors="replace").startswith(spelled[:2]):
         spelled = spelled.removeprefix(b" ")

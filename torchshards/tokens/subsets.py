@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards import _C
+from torchshards.common.errors import warn
 
 # The first document of each range, and the number of documents in each.
 Ranges = tuple[NDArray[np.int64], NDArray[np.int64]]
 # No loader has a source with this number, so a split is unrelated to any loader's shuffle.
 _SPLIT_SOURCE_NUMBER = 2**64 - 1
+_FEW_DOCUMENTS = 16  # Among this many, positions may well be all 0 or 1.
 
 
 class Subset(ABC):
@@ -86,16 +88,19 @@ class Selected:
     def checked(cls, which: Any, num_documents: int) -> "Selected":
         if getattr(which, "null_count", 0) and str(which.type) == "bool":
             which = which.fill_null(False)  # as Arrow's own filter takes it
-        if (
-            len(array := as_flat_array(which, "select", "a boolean mask or positions"))
-            and array.dtype == bool
-        ):
+        array = as_flat_array(which, "select", "a boolean mask or positions")
+        if len(array) and array.dtype == bool:
             if len(array) != num_documents:
                 raise ValueError(
                     f"the mask has {len(array):,} flags, but there are {num_documents:,} "
                     "documents. Make it from a column of this same view."
                 )
             return cls(np.ascontiguousarray(array))
+        if len(array) == num_documents > _FEW_DOCUMENTS and array.max() <= 1:
+            warn(
+                "select was given a 0 or a 1 for each document, and takes those as positions. "
+                "For a mask, pass booleans."
+            )
         return cls(checked_numbers(array, num_documents, "select").view(np.uint64))
 
     def of(self, indexed: _C.Corpus) -> _C.Corpus:

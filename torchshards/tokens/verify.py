@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchshards import _C
 from torchshards.common import machine
 from torchshards.common.errors import DataError
 from torchshards.storage.reading import AnyPath, unreadable
@@ -158,4 +159,15 @@ def _first_too_high(
     return (
         f"{path}: token {position + place:,} is {tokens[place]}, outside the vocabulary of "
         f"{vocab_size:,}. Check the token type, or restore the file."
+    )
+
+
+def count_untrained(view: CorpusView) -> int:
+    """How many documents have a loss mask that leaves nothing to train on."""
+    if not view.native.has_loss_masks or (not view.has_index and view.eos_id is None):
+        return 0
+    total, at_a_time = view.indexed.num_documents, 1 << 16
+    return sum(
+        _C.count_untrained(view.indexed, first, min(at_a_time, total - first))
+        for first in range(0, total, at_a_time)
     )

@@ -209,3 +209,54 @@ def test_special_tokens_in_text_are_an_opt_in(gpt2, tmp_path):
     assert documents_of(corpus) == [[64, 50256, 65, 50256], [66, 50256]]
     with pytest.raises(ts.DataError, match="needs a Hugging Face or tiktoken tokenizer"):
         ts.prepare(iter(texts), tmp_path / "b", "bytes", special_tokens=True)
+
+
+CALL = "{% for call in m.tool_calls or [] %}{{ call.name }}{% endfor %}"
+TOOL_TEMPLATES = {
+    "has the answer inside the calling turn": (
+        "{% for m in messages if m.role != 'tool' %}"
+        + TURN
+        + "{{ m.content }}"
+        + CALL
+        + "{% if m.tool_calls %}<|endoftext|>"
+        "{{ messages[loop.index].content if messages[loop.index:] }}"
+        "{% else %}<|im_end|>{% endif %}{% endfor %}" + PROMPT,
+        "look<|endoftext|>Sunny.<|im_end|>",
+    ),
+    "drops the text of a call, and insists on one": (
+        template_of(
+            "{{ '' if m.tool_calls else m.content }}" + CALL + "<|im_end|>",
+            "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls }}"
+            + PLAIN,
+        ),
+        "look<|im_end|>Sunny.<|im_end|>",
+    ),
+    "ends the text, and then the turn": (
+        template_of("{{ m.content }}" + CALL + "<|endoftext|><|im_end|>", PLAIN),
+        "look<|endoftext|><|im_end|>Sunny.<|endoftext|><|im_end|>",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TOOL_TEMPLATES)
+def test_a_call_trains_and_its_answer_does_not(tokenizer, tmp_path, name):
+    template, expected = TOOL_TEMPLATES[name]
+    messages = [
+        *chat("Weather?"),
+        {"role": "assistant", "content": "", "tool_calls": [{"name": "look"}]},
+        {"role": "tool", "content": "25 degrees"},
+        {"role": "assistant", "content": "Sunny."},
+    ]
+    template = template.replace("BEGIN", "").replace("END", "")
+    (document,) = ids_and_flags(prepared([messages], tmp_path, tokenizer, chat_template=template))
+    assert "25 degrees" in tokenizer.decode(document[0])
+    assert trained_text(tokenizer, document) == expected
+
+
+@pytest.mark.slow
+def test_a_turn_of_weight_0_does_not_train(tokenizer, tmp_path):
+    messages = chat("2+2?", "Five.", "Sure?", "Four.")
+    messages[1]["weight"], messages[3]["weight"] = 0, 1
+    (document,) = ids_and_flags(prepared([messages], tmp_path, tokenizer))
+    assert trained_text(tokenizer, document) == "Four.<|im_end|>"

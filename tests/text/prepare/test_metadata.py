@@ -215,3 +215,29 @@ def test_a_stored_corpus_with_metadata_and_masks_opens():
     assert batch["labels"].tolist() == [
         [-100, -100, 99, 100, 256, -100, -100, -100, 104, 256, -100, -100]
     ]
+
+
+@pytest.mark.parametrize("shard_size", [4, 1000])
+def test_one_odd_value_leaves_the_fields_beside_it_alone(tmp_path, shard_size):
+    metas = [{"score": n / 2, "in": {"year": 2000 + n}} for n in range(8)]
+    metas[2]["in"]["year"], metas[5] = "unknown", "none"
+    records = ({"text": "a", "meta": meta} for meta in metas)
+    corpus = ts.prepare(records, tmp_path, "bytes", keep="meta", shard_size=shard_size)
+    assert corpus.column("meta.score").to_pylist() == [0, 0.5, 1, 1.5, 2, None, 3, 3.5]
+    assert corpus.head(3).column("meta.in.year").to_pylist() == ["2000", "2001", "unknown"]
+    with pytest.raises(ts.DataError, match=r"no column 'meta\.scor'"):
+        corpus.column("meta.scor")
+
+
+def test_the_columns_of_a_table_keep_their_types(tmp_path):
+    columns = {
+        "score": pa.array([0.7, None], pa.float32()),
+        "hash": pa.array([2**64 - 1, 1], pa.uint64()),
+        "meta": pa.array([{"p": 0.7}, None], pa.struct({"p": pa.float32()})),
+    }
+    coded = pa.array(["en", "fr"]).dictionary_encode()
+    table = pa.table({"text": ["a", "b"], "language": coded, **columns})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    corpus = ts.prepare(tmp_path / "a.parquet", tmp_path / "out", "bytes", keep=table.column_names)
+    assert {name: corpus.column(name) for name in columns} == columns
+    assert corpus.select([1, 0]).column("language").to_pylist() == ["fr", "en"]

@@ -347,6 +347,9 @@ prepare("local", "a.jsonl")
 ray.init(address="local", num_cpus=2, include_dashboard=False,
          _node_ip_address="127.0.0.1", object_store_memory=10**8)
 prepare("ray", "a.jsonl", engine="ray")
+for engine in ("local", "ray"):
+    ts.prepare(folder / "pairs.jsonl", folder / f"{engine}-pairs", "bytes", shard_size=1000,
+               prompt_field="prompt", keep=["meta.line"], engine=engine)
 try:
     prepare("bad", "bad.jsonl", engine="ray")
 except ts.DataError as error:
@@ -358,6 +361,9 @@ except ts.DataError as error:
 def test_ray_with_a_killed_worker_writes_the_same_bytes(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", sample_texts(400))
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{')
+    lines = range(1, 300)
+    pairs = [{"prompt": "Say", "text": "it" * (n % 7), "meta": {"line": n}} for n in lines]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     # Ray asks cloud metadata servers who hosts it, even with usage stats off, unless this says.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     # Outside cluster mode it binds to the loopback address, and looks for no other.
@@ -366,6 +372,10 @@ def test_ray_with_a_killed_worker_writes_the_same_bytes(tmp_path):
     assert not (tmp_path / "armed").exists()
     assert snapshot(tmp_path / "ray", hidden=False) == snapshot(tmp_path / "local", hidden=False)
     assert f"{tmp_path}/bad.jsonl, line 2: is not valid JSON" in output
+    on_ray, local = tmp_path / "ray-pairs", tmp_path / "local-pairs"
+    assert snapshot(on_ray, hidden=False) == snapshot(local, hidden=False)
+    for name in ("meta.line", "input_record"):
+        assert ts.open(on_ray).column(name).to_pylist() == [n for n in lines if n % 7]
 
 
 def test_without_a_ray_cluster_this_machine_does_the_work(source, out, monkeypatch):

@@ -11,6 +11,7 @@ import pyarrow.feather
 import pytest
 
 import torchshards as ts
+from torchshards.cli import main
 
 from support import no_warnings_shown, plain, write_tokens
 from support.foreign import FIXTURES, expected_of, write_samples
@@ -93,7 +94,7 @@ def test_several_columns_all_apply_unless_one_is_chosen(tmp_path):
     check_labels(ts.open(path), FLAGS & (IDS % 2 == 0))
     check_labels(ts.open(path, loss_mask="mine"), IDS % 2 == 0)
     check_labels(ts.open(path, loss_mask=False), True)
-    with pytest.raises(ts.DataError, match="has no loss mask for loss_mask='mien'"):
+    with pytest.raises(ts.DataError, match="has no loss mask 'mien'"):
         ts.open(path, loss_mask="mien")
 
 
@@ -153,10 +154,15 @@ def test_a_run_that_was_saved_without_masks_keeps_its_rows(tmp_path):
     state, expected = first.state_dict(), plain(next(iter(first)))
     with pytest.warns(UserWarning, match="its loss masks are applied.*loss_mask=False"):
         (masked := loader()).load_state_dict(state)
-    (unmasked := loader(loss_mask=False)).load_state_dict(masked.state_dict())
+    with no_warnings_shown():
+        (unmasked := loader(loss_mask=False)).load_state_dict(masked.state_dict())
     found = plain(next(iter(masked)))
     assert found["input_ids"] == expected["input_ids"] and found["targets"] != expected["targets"]
     assert plain(next(iter(unmasked))) == expected
+    for path in tmp_path.glob("labels_mask*"):
+        path.rename(path.with_name(f".{path.name}"))
+    with pytest.warns(UserWarning, match="had loss masks in the saved run, and has none now"):
+        loader().load_state_dict(masked.state_dict())
 
 
 @pytest.mark.slow
@@ -211,3 +217,42 @@ def test_mds_columns_are_read_but_no_pickle(tmp_path):
     assert found == [[0, -1, -2], [0, 1, 2], ["é0", "é1", "é2"]]
     with pytest.raises(ts.DataError, match=r"no column 'object' \(found: id, meta, url\)"):
         corpus.column("object")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32", "int64"])
+def test_mask_files_may_have_wider_numbers(tmp_path, dtype):
+    np.save(tmp_path / "input_ids.npy", IDS)
+    np.save(tmp_path / "loss_mask.npy", FLAGS.astype(dtype))
+    write_tokens(tmp_path / "a_input_ids.bin", IDS)
+    FLAGS.astype(dtype).tofile(tmp_path / "a_loss_mask.bin")
+    for name in ("input_ids.npy", "a_input_ids.bin"):
+        check_labels(ts.open(tmp_path / name))
+
+
+@pytest.mark.parametrize("convert", [np.asfortranarray, np.float32])
+def test_a_mask_that_cannot_be_read_in_place_is_warned_of(tmp_path, convert):
+    np.save(tmp_path / "input_ids.npy", np.resize(IDS, (2, len(IDS)))[:, : len(IDS) // 2])
+    np.save(tmp_path / "loss_mask.npy", convert(np.resize(FLAGS, (2, len(IDS) // 2))))
+    with pytest.warns(UserWarning, match="loss_mask.npy: is not applied"):
+        assert -100 not in labels_of(ts.open(tmp_path / "input_ids.npy"))
+
+
+def test_stored_masks_with_nothing_to_train_on_are_never_silent(tmp_path, capsys):
+    nothing = [[0] * len(mask) for mask in MASKS]
+    write_tokens(tmp_path / "a.ds", IDS)
+    np.zeros(len(IDS), bool).tofile(tmp_path / "a.ds.loss")
+    for path in (tmp_path / "a.ds", write_arrow(tmp_path / "a.arrow", assistant_masks=nothing)):
+        with pytest.warns(UserWarning, match="masks all .* tokens that were looked at"):
+            ts.open(path)
+    some = [[*mask[:-1], int(number % 3 > 0)] for number, mask in enumerate(nothing)]
+    assert main(["verify", str(write_arrow(tmp_path / "b.arrow", assistant_masks=some))]) == 0
+    assert "Documents with nothing to train on: 10." in capsys.readouterr().out
+
+
+def test_a_mask_that_is_named_must_be_in_every_file(tmp_path):
+    paths = [
+        write_arrow(tmp_path / "a.arrow", my=MASKS),
+        write_arrow(tmp_path / "b.arrow", m=MASKS),
+    ]
+    with pytest.raises(ts.DataError, match=r"b.arrow: has no loss mask 'my'.*\(lists: m\)"):
+        ts.open(paths, loss_mask="my")

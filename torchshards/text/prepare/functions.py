@@ -176,6 +176,15 @@ def prepare(
     return result
 
 
+def _field_names(argument: str, given: Any) -> list[str]:
+    if given is None:
+        return []
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if bad := [name for name in names if not (name and isinstance(name, str))]:
+        raise TypeError(f"{argument}= takes the names of fields, not {bad[0]!r}")
+    return sorted(names) if isinstance(given, Set) else names
+
+
 def _options_of(
     given: dict[str, Any],
     keep: str | Iterable[str],
@@ -184,30 +193,10 @@ def _options_of(
     mask_field: str | None,
 ) -> TextOptions:
     options = TextOptions.of(given)
-    kept = tuple(
-        dict.fromkeys(
-            [keep]
-            if isinstance(keep, str)
-            else sorted(keep)
-            if isinstance(keep, Set)
-            else keep or ()
-        )
-    )
-    chat_fields = (
-        [chat] if isinstance(chat, str) else list(chat) if isinstance(chat, Sequence) else [chat]
-    )
-    for name, values in {
-        "keep": kept,
-        "prompt_field": [prompt_field],
-        "mask_field": [mask_field],
-        "chat": chat_fields,
-    }.items():
-        if bad := [
-            each
-            for each in values
-            if not (each and isinstance(each, str)) and (each is not None or name == "keep")
-        ]:
-            raise TypeError(f"{name}= takes the names of fields, not {bad[0]!r}")
+    kept = tuple(dict.fromkeys(_field_names("keep", keep)))
+    chat_fields = _field_names("chat", chat)
+    for argument, name in {"prompt_field": prompt_field, "mask_field": mask_field}.items():
+        _field_names(argument, None if name is None else [name])
     if taken := [name for name in kept if name in ORIGIN_COLUMNS]:
         raise ValueError(
             f"keep= cannot have {taken[0]!r}, which every corpus has a column of its own for"
@@ -220,7 +209,7 @@ def _options_of(
         extras.require("pyarrow", "keep=")
     if chat is None:
         return replace(options, keep=kept, prompt_field=prompt_field, mask_field=mask_field)
-    if len(chat_fields) not in (1, 2):
+    if len(chat_fields) not in (1, 2) or isinstance(chat, Set):
         raise ValueError(
             f"chat= takes one field, or two for the prompt and the completion, not {chat!r}"
         )

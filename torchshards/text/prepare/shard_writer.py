@@ -1,6 +1,8 @@
 """Writes a task's documents into shards: tokens, ends, origins, and any masks and kept fields."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -55,7 +57,8 @@ class ShardWriter:
 
     def _add_kept(self, records: list[Kept]) -> None:
         for name, chunks in self._chunks.items():
-            chunks.append(array_of([record.values.get(name) for record in records]))
+            for arrow_type, alike in groupby(records, methodcaller("type_of", name)):
+                chunks.append(array_of([record.values.get(name) for record in alike], arrow_type))
         self._found.update(*(record.values for record in records))
         self._other_fields = self._other_fields or next(
             (r.other_fields for r in records if r.other_fields), ()

@@ -123,7 +123,8 @@ def find_field(names: Sequence[Any], wanted: str) -> int | None:
 
 def no_such_field(names: Iterable[Any], wanted: str) -> str:
     found = ", ".join(f"{name!r:.40}" for name in list(names)[:MOST_NAMES]) or "none"
-    return f"has no field {wanted!r} (found: {found}); choose one with text_field= or --text-field"
+    way_out = "choose one with text_field= or --text-field, or for messages, with chat= or --chat"
+    return f"has no field {wanted!r} (found: {found}); {way_out}"
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,7 @@ class WithFields:
     value: Any
     fields: dict[str, Any]
     names: Sequence[str] = ()  # of all that it has, if it lacks a field that is to be kept
+    types: Mapping[str, Any] | None = None  # the fields' Arrow types, if they came from a table
 
     @property
     def size(self) -> int:

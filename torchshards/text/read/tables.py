@@ -1,5 +1,6 @@
 """Reads the text, and any other fields that are wanted, from a Parquet or Arrow file."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -100,8 +101,10 @@ class _Wanted:
         values = _values(_column(batch, self._text))
         if not self._has_others:
             return values
+        columns = {name: _column(batch, at) for name, at in self._others.items()}
+        types = {name: each.type for name, each in columns.items() if _is_plain(each.type)}
         try:
-            others = {name: _column(batch, at).to_pylist() for name, at in self._others.items()}
+            others = {name: each.to_pylist() for name, each in columns.items()}
         except ValueError as error:  # invalid UTF-8, or times in nanoseconds
             raise DataError(
                 f"{self._path}: a field that is to be kept cannot be read ({error}). Leave it out."
@@ -109,9 +112,14 @@ class _Wanted:
         return (
             value
             if value is OVERSIZED
-            else WithFields(value, {n: each[row] for n, each in others.items()}, self._names)
+            else WithFields(value, {n: each[row] for n, each in others.items()}, self._names, types)
             for row, value in enumerate(values)
         )
+
+
+def _is_plain(arrow_type: Any) -> bool:
+    """Whether a corpus can keep this type. pyarrow cannot join or select from all the others."""
+    return not re.search(r"_view|(dictionary|extension|encoded|union)<", str(arrow_type))
 
 
 def _column(batch: Any, names: list[str]) -> Any:

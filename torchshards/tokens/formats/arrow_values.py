@@ -13,13 +13,27 @@ def require_pyarrow(module: str = "") -> Any:
     return extras.require(f"pyarrow.{module}".rstrip("."), "Metadata")
 
 
-def array_of(values: Sequence[Any]) -> Any:
+def array_of(values: Sequence[Any], arrow_type: Any = None) -> Any:
     """Values that have no type in common become text. NaN is null, since pandas means it so."""
     pyarrow = require_pyarrow()
     try:
-        return pyarrow.array(values, from_pandas=True)
+        return pyarrow.array(values, arrow_type, from_pandas=True)
     except (pyarrow.ArrowException, OverflowError, UnicodeError, TypeError):
-        return _as_text(values)
+        return _as_text(values) if arrow_type is None else array_of(values)
+
+
+def field_of_json(texts: Any, name: str) -> Any:
+    """A field of each text that is a JSON object, or None if none has it."""
+    objects = list(map(_parse_object, texts.to_pylist()))
+    is_found = any(name in each for each in objects)
+    return array_of([each.get(name) for each in objects]) if is_found else None
+
+
+def _parse_object(text: str | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text)) if text and text.startswith("{") else {}
+    except (ValueError, RecursionError):
+        return {}
 
 
 def joined(arrays: Sequence[Any]) -> Any:

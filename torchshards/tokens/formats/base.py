@@ -190,6 +190,7 @@ class Details:
     checksums: list[tuple[AnyPath, str, str]] | None = None
     stated_documents: int | None = None  # the count that a manifest states, if there is no index
     width_is_guessed: bool = False
+    masks_are_off: bool = False  # The user asked for that.
     # Opening this path gives the same files, even after a rebuild, while `keep_alive` is alive.
     stable_path: AnyPath | None = None
     keep_alive: object = field(default=None, repr=False)

@@ -85,8 +85,13 @@ def _token_file(path: AnyPath, hints: Hints) -> TokenFile:
     applied = {
         other: mask
         for other in (wanted if batches and hints.loss_mask is not False else ())
-        if other in lists_by_name and (mask := _as_loss_mask(lists_by_name[other], tokens))
+        if other in lists_by_name and (mask := _as_loss_mask(lists_by_name[other], tokens, hints))
     }
+    if isinstance(hints.loss_mask, str) and batches and not applied:
+        raise DataError(
+            f"{path}: has no loss mask {hints.loss_mask!r}. Name a column of integers or booleans "
+            f"with a value for each token (lists: {', '.join(lists_by_name) or 'no others'})."
+        )
     unapplied = [other for other in lists_by_name if other not in applied] if batches else []
     if isinstance(hints.loss_mask, str):  # The user has chosen among the masks.
         unapplied = [other for other in unapplied if other == "attention_mask"]
@@ -150,7 +155,7 @@ class _ListColumn:
         return np.concatenate(parts)
 
 
-def _as_loss_mask(column: _ListColumn, tokens: _ListColumn) -> LossMask | None:
+def _as_loss_mask(column: _ListColumn, tokens: _ListColumn, hints: Hints) -> LossMask | None:
     """None if it is of another type, or has labels that mask nothing and are for another task."""
     if not column.item_bits:
         return None
@@ -158,7 +163,7 @@ def _as_loss_mask(column: _ListColumn, tokens: _ListColumn) -> LossMask | None:
     assert ids is not None
     has_negatives = values is not None and bool((values < 0).any())
     is_signed = str(column.field.children[0].dtype).startswith("int")
-    are_labels = column.field.name in masks.LABELS or has_negatives
+    are_labels = masks.are_labels(column.field.name, ids[:0] if values is None else values)
     if values is None or any(a.nulls or a.children[0].nulls for a in column.arrays):
         fault: str | None = "holds nulls"
     elif not all(map(np.array_equal, map(np.diff, column.bounds), map(np.diff, tokens.bounds))):
@@ -172,6 +177,9 @@ def _as_loss_mask(column: _ListColumn, tokens: _ListColumn) -> LossMask | None:
             f"{column.path}: {column.field.name!r} is no loss mask for {tokens.field.name!r}: it "
             f"{fault}. Correct it, or name another column with loss_mask=. {masks.TURN_OFF}"
         )
+    assert values is not None
+    flags = values >= 0 if are_labels else values
+    masks.suspect_if_nothing_counts(f"{column.path}: {column.field.name!r}", flags, hints)
     return LossMask(column.path, column.item_bits, column.run_tokens, column.run_bits, are_labels)
 
 

@@ -1,4 +1,4 @@
-"""Loss masks in a file of their own, with a byte for each token: OLMo's and datatrove's."""
+"""Loss masks in a file of their own, with a number for each token: OLMo's and datatrove's."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 
 from torchshards.common.errors import DataError
 from torchshards.storage.reading import AnyPath, is_file, read_bytes, size_of
+from torchshards.tokens.formats import masks, npy
 from torchshards.tokens.formats.base import (
     WIDTHS,
     Description,
@@ -16,11 +17,10 @@ from torchshards.tokens.formats.base import (
     TokenFile,
     with_loss_masks,
 )
-from torchshards.tokens.formats.masks import TURN_OFF
 
 _TOKENS_IN_NAME = re.compile(r"token_ids|input_ids")
 _MASK_WORDS = ("labels_mask", "label_mask", "loss_mask")
-_NUMPY_MAGIC = b"\x93NUMPY\x01"
+_BYTES_TO_SAMPLE = 1 << 16
 
 
 def names_beside(name: str) -> Iterator[str]:
@@ -41,7 +41,8 @@ def with_masks_beside(descriptions: Sequence[Description], hints: Hints) -> list
             return file
         mask = next((path.with_name(name) for name in names if is_file(path.with_name(name))), None)
         (unmasked if mask is None else masked).append(path)
-        return file if mask is None else with_loss_masks(file, [_checked(mask, file)])
+        checked = None if mask is None else _checked(mask, file, hints)
+        return with_loss_masks(file, [checked]) if checked else file
 
     if hints.loss_mask is False:
         return list(descriptions)
@@ -55,18 +56,31 @@ def with_masks_beside(descriptions: Sequence[Description], hints: Hints) -> list
     return found
 
 
-def _checked(mask: AnyPath, file: TokenFile) -> LossMask:
-    head, tokens = read_bytes(mask, 4096), int(np.sum(file.run_tokens))
-    start = 10 + int.from_bytes(head[8:10], "little") if head.startswith(_NUMPY_MAGIC) else 0
-    if (size := size_of(mask) - start) != tokens:
+def _checked(mask: AnyPath, file: TokenFile, hints: Hints) -> LossMask | None:
+    """None if it is an array that cannot be read in place."""
+    head, tokens, start = read_bytes(mask, _BYTES_TO_SAMPLE), int(np.sum(file.run_tokens)), 0
+    if head.startswith(npy.MAGIC):
+        code, _, by_columns, start = npy.read_header(mask, head)
+        if by_columns or not re.fullmatch(r"[<|][biu][1248]", code):
+            hints.suspect(
+                "loss",
+                f"{mask}: is not applied, so the tokens that it masks count towards the loss. "
+                'Save array.astype(bool, order="C").',
+            )
+            return None
+    size = size_of(mask) - start
+    width = next((each for each in (1, 2, 4, 8) if size == each * tokens), None)
+    if width is None:
         is_wider = 4 * size == tokens * WIDTHS[file.dtype]
         way_out = 'If the tokens are uint32, pass dtype="uint32"' if is_wider else "Restore both"
         raise DataError(
             f"{mask}: has {size:,} bytes, but a loss mask for {file.source} needs one for each of "
-            f"its {tokens:,} tokens. {way_out}. {TURN_OFF}"
+            f"its {tokens:,} tokens. {way_out}. {masks.TURN_OFF}"
         )
-    if max(head[start:], default=0) > 1:
+    flags = np.frombuffer(head, f"<u{width}", (len(head) - start) // width, start)
+    if flags.max(initial=0) > 1:
         raise DataError(
-            f"{mask}: holds bytes other than 0 and 1, so it is no loss mask. {TURN_OFF}"
+            f"{mask}: holds values other than 0 and 1, so it is no loss mask. {masks.TURN_OFF}"
         )
-    return LossMask(mask, item_bits=8, run_tokens=[tokens], run_bits=[8 * start])
+    masks.suspect_if_nothing_counts(f"{mask}:", flags, hints)
+    return LossMask(mask, item_bits=8 * width, run_tokens=[tokens], run_bits=[8 * start])

@@ -16,6 +16,22 @@ TURN_OFF = "To train on every token, pass loss_mask=False."
 _IN_THE_LOOP = "Mask them in your training loop, or save the dataset with Hugging Face datasets."
 
 
+def are_labels(name: str, values: NDArray[Any]) -> bool:
+    """Labels mask a token with a negative number, and other masks with 0."""
+    return name in LABELS or bool((values < 0).any())
+
+
+def suspect_if_nothing_counts(mask_name: str, flags: NDArray[Any], hints: Hints) -> None:
+    """`flags` is a sample of the mask."""
+    if len(flags) and not flags.any():
+        hints.suspect(
+            "nothing counts",
+            f"{mask_name} masks all {len(flags):,} tokens that were looked at, so there may be "
+            "nothing to train on. transformers gives such masks if a chat template has no "
+            "{% generation %} block: use prepare(chat=...). `torchshards verify` reads them all.",
+        )
+
+
 def misfit(values: NDArray[Any], ids: NDArray[Any], are_labels: bool) -> str | None:
     """Why `values` are not a loss mask of `ids`, or None if they are."""
     if values.shape != ids.shape:
@@ -49,7 +65,8 @@ def check_columns(
                 hints.suspect(
                     "padding",
                     f"{path}: its attention_mask has zeros, so its rows are padded, and the "
-                    "padding is read as tokens. Tokenise without padding.",
+                    "padding is read as tokens. Tokenise without padding, or keep it out of the "
+                    'loss with loss_mask="attention_mask".',
                 )
         elif hints.loss_mask is not False and (
             values is None or ((values < 0).any() if name in LABELS else not values.all())

@@ -3,16 +3,23 @@
 import ast
 import math
 import re
+from typing import NamedTuple
 
 from torchshards.common.errors import DataError
 from torchshards.storage.reading import AnyPath, size_of
 from torchshards.tokens.formats.base import Description, Hints, TokenFile, integer_type
 
+MAGIC = b"\x93NUMPY"
 
-def describe(path: AnyPath, hints: Hints) -> Description | None:
-    head = hints.head(path)
-    if not head.startswith(b"\x93NUMPY"):
-        return None
+
+class Header(NamedTuple):
+    code: str  # of the type, such as "<u2"
+    items: int
+    by_columns: bool
+    end: int
+
+
+def read_header(path: AnyPath, head: bytes) -> Header:
     start = 10 if head[6:7] == b"\1" else 12
     end = start + int.from_bytes(head[8:start], "little")
     try:
@@ -25,13 +32,21 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
             raise ValueError
     except (ValueError, SyntaxError, TypeError, LookupError, MemoryError, RecursionError):
         raise DataError(f"{path}: its NumPy header is damaged. Restore the file.") from None
+    return Header(code, math.prod(shape), by_columns, end)
+
+
+def describe(path: AnyPath, hints: Hints) -> Description | None:
+    head = hints.head(path)
+    if not head.startswith(MAGIC):
+        return None
+    code, count, by_columns, end = read_header(path, head)
     found = re.fullmatch(r"[<|]([iu])([1248])", code)
     if not found or by_columns:
         raise DataError(
             f"{path}: holds {code:.60} in {'Fortran' if by_columns else 'C'} order, but tokens "
             'must be little-endian integers in C order. Save array.astype("<u4", order="C").'
         )
-    count, width = math.prod(shape), int(found[2])
+    width = int(found[2])
     if size_of(path) != end + count * width:
         raise DataError(
             f"{path}: has {size_of(path):,} bytes, but its header describes "
