@@ -10,15 +10,101 @@
 namespace torchshards {
 namespace {
 
+// The flags that the elements of one field of a span go by.
+struct SpanFlags {
+  const uint64_t* words;  // of the row; null if every token counts
+  uint32_t first;         // the flag of element 0
+
+  // The flags of 64 elements from this one on. The row's spare word allows that.
+  uint64_t from(int32_t element) const {
+    const uint32_t flag = first + element;
+    return words[flag / 64] >> flag % 64 | words[flag / 64 + 1] << 1 << (63 - flag % 64);
+  }
+};
+
+SpanFlags flags_of(const Batch& batch, const Span& span, Field field) {
+  if (!batch.flags || field == kInputIds || span.source == kNoToken) return {nullptr, 0};
+  const uint32_t column = span.start % batch.width;
+  return {batch.flags + span.start / batch.width * flag_words_in_row(batch.width),
+          column + (field != kLabels)};
+}
+
+#ifdef __x86_64__
+// The stores are the limit, so choosing each value on its way to them costs next to nothing.
+// A second pass over the field took a tenth of the whole step.
 template <class Token>
-void write_tokens(const TokenRule rule, const Token* tokens, int32_t length, int64_t* out) {
+__attribute__((target("avx2"))) void widen_flagged_avx2(const Token* tokens, SpanFlags flags,
+                                                        int32_t first, int32_t last, int64_t* out) {
+  const __m256d ignored = _mm256_castsi256_pd(_mm256_set1_epi64x(kIgnoreIndex));
+  const __m256i to_sign_bits = _mm256_set_epi64x(60, 61, 62, 63);
+  const auto write = [&](int32_t at, int32_t count) __attribute__((target("avx2"))) {
+    __m256i bits = _mm256_set1_epi64x(static_cast<int64_t>(flags.from(at)));
+#pragma GCC unroll 4
+    for (int32_t i = at; i < at + count; i += 4) {
+      const __m256i ids = load_four<Token>(reinterpret_cast<const uint8_t*>(tokens + i));
+      const __m256d is_set = _mm256_castsi256_pd(_mm256_sllv_epi64(bits, to_sign_bits));
+      _mm256_storeu_pd(reinterpret_cast<double*>(out + i),
+                       _mm256_blendv_pd(ignored, _mm256_castsi256_pd(ids), is_set));
+      bits = _mm256_srli_epi64(bits, 4);
+    }
+  };
+  // As in widen_avx2, the first and the last four overlap the rest, whose stores are aligned.
+  write(first, 4);
+  int32_t done = first + -(reinterpret_cast<uintptr_t>(out + first) / 8) % 4;
+  for (; done + 64 <= last; done += 64) write(done, 64);
+  write(done, (last - done) / 4 * 4);
+  write(last - 4, 4);
+}
+#endif
+
+template <class Token>
+void widen_flagged(const Token* tokens, SpanFlags flags, int32_t first, int32_t last,
+                   int64_t* out) {
+#ifdef __x86_64__
+  if (last - first >= 4 && simd::chosen.load(std::memory_order_relaxed) == simd::kAvx2) {
+    return widen_flagged_avx2(tokens, flags, first, last, out);
+  }
+#endif
+  for (int32_t done = first; done < last; done += 64) {
+    const uint64_t bits = flags.from(done);
+    for (int32_t i = 0; i < std::min(64, last - done); ++i) {
+      out[done + i] = bits >> i & 1 ? int64_t{tokens[done + i]} : kIgnoreIndex;
+    }
+  }
+}
+
+template <class Token>
+void write_tokens(const TokenRule rule, const Token* tokens, SpanFlags flags, int32_t length,
+                  int64_t* out) {
   std::fill_n(out, rule.first, rule.fill);
-  if (rule.first < rule.last) {
+  if (flags.words) {
+    widen_flagged(tokens + rule.source, flags, rule.first, rule.last, out);
+  } else if (rule.first < rule.last) {
     CachePrefetcher none;
     widen<Token>(reinterpret_cast<const uint8_t*>(tokens + rule.source + rule.first),
                  rule.last - rule.first, out + rule.first, none);
   }
-  if (rule.last < length) out[rule.last] = rule.at(tokens, rule.last);
+  if (rule.last < length) {
+    const bool counts = !flags.words || flags.from(rule.last) & 1;
+    out[rule.last] = counts ? rule.at(tokens, rule.last) : kIgnoreIndex;
+  }
+}
+
+void write_loss_mask(const TokenRule targets, SpanFlags flags, int32_t length, uint8_t* out) {
+  const int32_t end = targets.end();
+  std::memset(out, 0, length);
+  if (!flags.words) {
+    std::memset(out + targets.first, 1, end - targets.first);
+    return;
+  }
+  int32_t i = targets.first;
+  for (; i + 8 <= end; i += 8) {
+    // This leaves bit n of the eight in byte n, and then moves it to that byte's lowest place.
+    const uint64_t spread = (flags.from(i) & 0xFF) * 0x0101010101010101 & 0x8040201008040201;
+    const uint64_t eight = (spread + 0x7F7F7F7F7F7F7F7F) >> 7 & 0x0101010101010101;
+    std::memcpy(out + i, &eight, 8);
+  }
+  for (; i < end; ++i) out[i] = flags.from(i) & 1;
 }
 
 template <class Token>
@@ -29,7 +115,8 @@ void expand(const Batch& batch, const Outputs out, size_t first, size_t end) {
     const int32_t length = batch.spans[number + 1].start - span.start;
     for (const Field field : {kInputIds, kTargets, kLabels}) {
       if (int64_t* ids = out.get(field); ids && (field != kInputIds || span.source == kNoToken)) {
-        write_tokens(token_rule(field, span, length), tokens, length, ids + span.start);
+        write_tokens(token_rule(field, span, length), tokens, flags_of(batch, span, field), length,
+                     ids + span.start);
       }
     }
     if (int64_t* positions = out.get(kPositionIds)) {
@@ -42,52 +129,9 @@ void expand(const Batch& batch, const Outputs out, size_t first, size_t end) {
       std::memset(mask + span.start, span.source != kNoToken, length);
     }
     if (uint8_t* mask = out.get<uint8_t>(kLossMask)) {
-      const TokenRule targets = token_rule(kTargets, span, length);
-      std::memset(mask + span.start, 0, length);
-      std::memset(mask + span.start + targets.first, 1, targets.end() - targets.first);
+      write_loss_mask(token_rule(kTargets, span, length), flags_of(batch, span, kTargets), length,
+                      mask + span.start);
     }
-  }
-}
-
-// Each of these takes up to 64 elements, and overwrites those whose bit is not set.
-void mask_elements(uint64_t bits, int32_t count, int64_t* ids) {
-  typedef int64_t Four __attribute__((vector_size(32)));
-  Four rest = Four{} + static_cast<int64_t>(bits), four;
-  int32_t i = 0;
-  for (; i + 4 <= count; i += 4) {
-    std::memcpy(&four, ids + i, sizeof four);
-    four = (rest & Four{1, 2, 4, 8}) == 0 ? Four{} + kIgnoreIndex : four;
-    std::memcpy(ids + i, &four, sizeof four);
-    typedef uint64_t Unsigned __attribute__((vector_size(32)));
-    rest = reinterpret_cast<Four>(reinterpret_cast<Unsigned>(rest) >> 4);
-  }
-  for (; i < count; ++i) ids[i] = bits >> i & 1 ? ids[i] : kIgnoreIndex;
-}
-
-void mask_elements(uint64_t bits, int32_t count, uint8_t* mask) {
-  int32_t i = 0;
-  for (; i + 8 <= count; i += 8) {
-    // This leaves bit n of the eight in byte n, and then moves it to that byte's lowest place.
-    const uint64_t spread = (bits >> i & 0xFF) * 0x0101010101010101 & 0x8040201008040201;
-    uint64_t eight;
-    std::memcpy(&eight, mask + i, 8);
-    eight &= (spread + 0x7F7F7F7F7F7F7F7F) >> 7;
-    std::memcpy(mask + i, &eight, 8);
-  }
-  for (; i < count; ++i) mask[i] &= bits >> i;
-}
-
-// Element j goes by the flag of column j + `shift`, which is 0 or 1.
-template <class Element>
-void mask_row(const Batch& batch, size_t row, int shift, Element* field) {
-  if (!field) return;
-  const uint64_t* flags = batch.flags + row * flag_words_in_row(batch.width);
-  for (int32_t done = 0; done < batch.width; done += 64, ++flags) {
-    const uint64_t bits = shift ? flags[0] >> 1 | flags[1] << 63 : flags[0];
-    if (bits == UINT64_MAX) continue;
-    Element* elements = field + row * batch.width + done;
-    batch.width - done >= 64 ? mask_elements(bits, 64, elements)
-                             : mask_elements(bits, batch.width - done, elements);
   }
 }
 
@@ -97,16 +141,6 @@ void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t e
   with_simd([&] {
     batch.token_bytes == 2 ? expand<uint16_t>(batch, out, first, end)
                            : expand<uint32_t>(batch, out, first, end);
-  });
-}
-
-void apply_flags(const Batch& batch, const Outputs& out, size_t first_row, size_t end_row) {
-  with_simd([&] {
-    for (size_t row = first_row; row < end_row; ++row) {
-      mask_row(batch, row, 1, out.get(kTargets));
-      mask_row(batch, row, 0, out.get(kLabels));
-      mask_row(batch, row, 1, out.get<uint8_t>(kLossMask));
-    }
   });
 }
 

@@ -10,8 +10,6 @@ namespace torchshards {
 // In input_ids it writes only the padding, because the tokens are widened straight from their
 // files.
 void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end);
-// Leaves out of the loss what `batch.flags` says, in rows whose spans have been expanded.
-void apply_flags(const Batch& batch, const Outputs& out, size_t first_row, size_t end_row);
 // Writes the other fields. The tables must be complete.
 void expand_rows(const Batch& batch, const Outputs& out);
 

@@ -171,7 +171,6 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});  // a sentinel until the next group
     batch.spans = spans_.data();
     if (out) expand_spans(batch, *out, first_span, spans_.size() - 1);
-    if (out && needs_flags_) apply_flags(batch, *out, first, end);
     if (end < spec_.batch_size) spans_.pop_back();
   }
   reader().end_borrows();

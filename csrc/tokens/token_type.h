@@ -55,14 +55,17 @@ uint64_t convert(const uint8_t* __restrict from, uint64_t count, Out* __restrict
 #ifdef __x86_64__
 // This uses intrinsics because the compiler widens in stages, with more shuffles than stores.
 template <class Stored>
-__attribute__((target("avx2"))) __m256i widen_four(const uint8_t* from, uint64_t i, int64_t* out) {
-  const uint8_t* at = from + i * sizeof(Stored);
-  const __m256i wide =
-      sizeof(Stored) == 2
+__attribute__((target("avx2"))) __m256i load_four(const uint8_t* at) {
+  return sizeof(Stored) == 2
           ? _mm256_cvtepu16_epi64(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)))
       : sizeof(Stored) == 4
           ? _mm256_cvtepu32_epi64(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)))
           : _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+}
+
+template <class Stored>
+__attribute__((target("avx2"))) __m256i widen_four(const uint8_t* from, uint64_t i, int64_t* out) {
+  const __m256i wide = load_four<Stored>(from + i * sizeof(Stored));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + i), wide);
   return wide;
 }
