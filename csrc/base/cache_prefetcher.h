@@ -13,6 +13,9 @@ inline void prefetch(const void* address) {
   asm volatile("");
 }
 
+// After this many bytes of one range, the CPU's own prefetcher has taken over.
+constexpr uint64_t kMostPrefetched = 32 << 10;
+
 struct Bytes {
   const uint8_t *start, *end;
 };

@@ -34,7 +34,8 @@ SpanFlags flags_of(const Batch& batch, const Span& span, Field field) {
 // A second pass over the field took a tenth of the whole step.
 template <class Token>
 __attribute__((target("avx2"))) void widen_flagged_avx2(const Token* tokens, SpanFlags flags,
-                                                        int32_t first, int32_t last, int64_t* out) {
+                                                        int32_t first, int32_t last, int64_t* out,
+                                                        CachePrefetcher& prefetcher) {
   const __m256d ignored = _mm256_castsi256_pd(_mm256_set1_epi64x(kIgnoreIndex));
   const __m256i to_sign_bits = _mm256_set_epi64x(60, 61, 62, 63);
   const auto write = [&](int32_t at, int32_t count) __attribute__((target("avx2"))) {
@@ -51,18 +52,21 @@ __attribute__((target("avx2"))) void widen_flagged_avx2(const Token* tokens, Spa
   // As in widen_avx2, the first and the last four overlap the rest, whose stores are aligned.
   write(first, 4);
   int32_t done = first + -(reinterpret_cast<uintptr_t>(out + first) / 8) % 4;
-  for (; done + 64 <= last; done += 64) write(done, 64);
+  for (; done + 64 <= last; done += 64) {
+    for (int line = 0; line < 4; ++line) prefetcher.step();
+    write(done, 64);
+  }
   write(done, (last - done) / 4 * 4);
   write(last - 4, 4);
 }
 #endif
 
 template <class Token>
-void widen_flagged(const Token* tokens, SpanFlags flags, int32_t first, int32_t last,
-                   int64_t* out) {
+void widen_flagged(const Token* tokens, SpanFlags flags, int32_t first, int32_t last, int64_t* out,
+                   [[maybe_unused]] CachePrefetcher& prefetcher) {
 #ifdef __x86_64__
   if (last - first >= 4 && simd::chosen.load(std::memory_order_relaxed) == simd::kAvx2) {
-    return widen_flagged_avx2(tokens, flags, first, last, out);
+    return widen_flagged_avx2(tokens, flags, first, last, out, prefetcher);
   }
 #endif
   for (int32_t done = first; done < last; done += 64) {
@@ -75,14 +79,13 @@ void widen_flagged(const Token* tokens, SpanFlags flags, int32_t first, int32_t 
 
 template <class Token>
 void write_tokens(const TokenRule rule, const Token* tokens, SpanFlags flags, int32_t length,
-                  int64_t* out) {
+                  int64_t* out, CachePrefetcher& prefetcher) {
   std::fill_n(out, rule.first, rule.fill);
   if (flags.words) {
-    widen_flagged(tokens + rule.source, flags, rule.first, rule.last, out);
+    widen_flagged(tokens + rule.source, flags, rule.first, rule.last, out, prefetcher);
   } else if (rule.first < rule.last) {
-    CachePrefetcher none;
     widen<Token>(reinterpret_cast<const uint8_t*>(tokens + rule.source + rule.first),
-                 rule.last - rule.first, out + rule.first, none);
+                 rule.last - rule.first, out + rule.first, prefetcher);
   }
   if (rule.last < length) {
     const bool counts = !flags.words || flags.from(rule.last) & 1;
@@ -108,7 +111,9 @@ void write_loss_mask(const TokenRule targets, SpanFlags flags, int32_t length, u
 }
 
 template <class Token>
-void expand(const Batch& batch, const Outputs out, size_t first, size_t end) {
+void expand(const Batch& batch, const Outputs out, size_t first, size_t end,
+            CachePrefetcher& shared) {
+  CachePrefetcher prefetcher = shared;  // a local copy can stay in registers
   const Token* tokens = static_cast<const Token*>(batch.tokens);
   for (size_t number = first; number < end; ++number) {
     const Span span = batch.spans[number];
@@ -116,7 +121,7 @@ void expand(const Batch& batch, const Outputs out, size_t first, size_t end) {
     for (const Field field : {kInputIds, kTargets, kLabels}) {
       if (int64_t* ids = out.get(field); ids && (field != kInputIds || span.source == kNoToken)) {
         write_tokens(token_rule(field, span, length), tokens, flags_of(batch, span, field), length,
-                     ids + span.start);
+                     ids + span.start, prefetcher);
       }
     }
     if (int64_t* positions = out.get(kPositionIds)) {
@@ -133,14 +138,16 @@ void expand(const Batch& batch, const Outputs out, size_t first, size_t end) {
                       mask + span.start);
     }
   }
+  shared = prefetcher;
 }
 
 }  // namespace
 
-void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end) {
+void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end,
+                  CachePrefetcher& prefetcher) {
   with_simd([&] {
-    batch.token_bytes == 2 ? expand<uint16_t>(batch, out, first, end)
-                           : expand<uint32_t>(batch, out, first, end);
+    batch.token_bytes == 2 ? expand<uint16_t>(batch, out, first, end, prefetcher)
+                           : expand<uint32_t>(batch, out, first, end, prefetcher);
   });
 }
 

@@ -2,14 +2,16 @@
 
 #include <cstddef>
 
+#include "base/cache_prefetcher.h"
 #include "tokens/expand.h"
 
 namespace torchshards {
 
 // Writes the per-token fields of spans [first, end). Span `end` need only have its start.
 // In input_ids it writes only the padding, because the tokens are widened straight from their
-// files.
-void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end);
+// files. It advances `prefetcher` meanwhile.
+void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end,
+                  CachePrefetcher& prefetcher);
 // Writes the other fields. The tables must be complete.
 void expand_rows(const Batch& batch, const Outputs& out);
 

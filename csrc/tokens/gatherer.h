@@ -58,9 +58,6 @@ class Gatherer {
             CachePrefetcher& prefetcher) const;
 
  private:
-  // After this many bytes of one extent, the CPU's own prefetcher has taken over.
-  static constexpr uint64_t kMostPrefetched = 32 << 10;
-
   struct Extent {
     const Shard* shard;
     const Mapping* mapping;

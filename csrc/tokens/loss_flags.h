@@ -13,10 +13,13 @@ class LossFlags {
     row_words_ = flag_words_in_row(width);
     words_.assign(rows * row_words_, UINT64_MAX);
     wanted_.clear();
+    bytes_.clear();
+    num_read_ = 0;
+    all_mapped_ = true;
   }
 
-  // Notes tokens that lie in `row` from `column` on.
-  void add(const Corpus& corpus, Range tokens, size_t row, uint64_t column) {
+  // Notes tokens that lie in `row` from `column` on. Rows must come in order.
+  void add(Reader& reader, const Corpus& corpus, Range tokens, size_t row, uint64_t column) {
     uint64_t first = 64 * row * row_words_ + column;
     corpus.for_each_in_shard(tokens, [&](const Shard& shard, Range part) {
       for (const auto& mask : shard.loss_masks()) {
@@ -25,19 +28,27 @@ class LossFlags {
           Wanted& wanted = wanted_.emplace_back();
           wanted.mask = mask.get(), wanted.extent = extent, wanted.first = bit;
           bit += extent.count;
+          all_mapped_ &=
+              (bytes_.emplace_back() = mask->mapped_bytes(reader, extent)).start != nullptr;
         });
       }
       first += part.count;
     });
   }
 
-  void read(Reader& reader) {
-    constexpr size_t kExtentsAhead = 6;
-    for (size_t i = 0, prefetched = 0; i < wanted_.size(); ++i) {
-      for (; prefetched < std::min(i + kExtentsAhead, wanted_.size()); ++prefetched) {
-        wanted_[prefetched].mask->prefetch_extent(reader, wanted_[prefetched].extent);
-      }
-      wanted_[i].mask->clear_unset(reader, wanted_[i].extent, words_.data(), wanted_[i].first);
+  // Whether reading never has to wait for a piece or fill a buffer.
+  bool all_mapped() const { return all_mapped_; }
+
+  // A prefetcher for what read() would read.
+  CachePrefetcher prefetcher(size_t end_row) const {
+    return {bytes_.data() + num_read_, end_of(end_row) - num_read_};
+  }
+
+  // Reads the flags of the rows before `end_row` that have not been read yet.
+  void read(Reader& reader, size_t end_row) {
+    for (const size_t end = end_of(end_row); num_read_ < end; ++num_read_) {
+      const Wanted& wanted = wanted_[num_read_];
+      wanted.mask->clear_unset(reader, wanted.extent, words_.data(), wanted.first);
     }
   }
 
@@ -61,9 +72,18 @@ class LossFlags {
     uint64_t first;  // in `words_`
   };
 
-  size_t row_words_ = 0;
+  // How many extents the rows before this one have.
+  size_t end_of(size_t end_row) const {
+    size_t end = num_read_;
+    while (end < wanted_.size() && wanted_[end].first < 64 * end_row * row_words_) ++end;
+    return end;
+  }
+
+  size_t row_words_ = 0, num_read_ = 0;
+  bool all_mapped_ = true;
   std::vector<uint64_t> words_;
   std::vector<Wanted> wanted_;
+  std::vector<Bytes> bytes_;  // of each of `wanted_`
 };
 
 // How many of these documents have tokens, and no flag set.
@@ -79,8 +99,8 @@ inline uint64_t count_untrained(const Corpus& corpus, Range documents) {
       const uint64_t count = std::min(kTokensAtOnce, tokens.end() - at);
       reader.refresh();
       flags.reset(1, static_cast<int32_t>(count));
-      flags.add(corpus, {at, count}, 0, 0);
-      flags.read(reader);
+      flags.add(reader, corpus, {at, count}, 0, 0);
+      flags.read(reader, 1);
       is_trained = flags.count(0, 0, count) > 0;
     }
     untrained += !is_trained;

@@ -92,16 +92,6 @@ void LossMask::advise(Reader& reader, Range tokens) const {
   });
 }
 
-void LossMask::prefetch_extent(Reader& reader, Extent extent) const {
-  constexpr uint64_t kMostBytes = 2048;  // The CPU's own prefetcher takes over from there.
-  if (!file_->is_addressable()) return;
-  const Range bytes = bytes_of(extent);
-  const uint8_t* start = reader.borrow(*file_, bytes.start, bytes.count).bytes;
-  const uint64_t size = std::min(bytes.count, kMostBytes);
-  for (uint64_t offset = 0; offset < size; offset += 64) prefetch(start + offset);
-  prefetch(start + size - 1);
-}
-
 void LossMask::clear_unset(Reader& reader, Extent extent, uint64_t* words, uint64_t first) const {
   const Range range = bytes_of(extent);
   reader.read(*file_, range.start, range.count, [&](const uint8_t* bytes) {

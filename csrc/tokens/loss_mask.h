@@ -2,6 +2,7 @@
 // Every layout is read in place, into a row of bits.
 #pragma once
 
+#include "base/cache_prefetcher.h"
 #include "base/intervals.h"
 #include "io/reader.h"
 
@@ -32,8 +33,13 @@ class LossMask {
   }
 
   void advise(Reader& reader, Range tokens) const;
-  // Has the CPU load the start of an extent, if the file is mapped.
-  void prefetch_extent(Reader& reader, Extent extent) const;
+  // What to prefetch of an extent. Both pointers are null unless the file is mapped.
+  Bytes mapped_bytes(Reader& reader, Extent extent) const {
+    if (!file_->is_addressable()) return {nullptr, nullptr};
+    const Range bytes = bytes_of(extent);
+    const uint8_t* start = reader.borrow(*file_, bytes.start, bytes.count).bytes;
+    return {start, start + std::min(bytes.count, kMostPrefetched)};
+  }
   // Clears the bit of each token that is not set. The first token's is bit `first` of `words`,
   // which must have a word to spare after the last.
   void clear_unset(Reader& reader, Extent extent, uint64_t* words, uint64_t first) const;

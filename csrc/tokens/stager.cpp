@@ -134,7 +134,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   reader().refresh();
   const int32_t width = width_ = locate(draws);
   if (!spec_.exclusions.empty()) mark_excluded(draws);
-  if (needs_flags_) read_flags(width);
+  if (needs_flags_) find_flags(width);
   find_extents(draws);
   Batch batch{tokens,
               nullptr,
@@ -157,6 +157,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   for (size_t first = 0; first < spec_.batch_size; first += group) {
     const size_t end = std::min<size_t>(first + group, spec_.batch_size);
     if (first == 0) gatherer_.prefetcher(0, first_extent_of(end)).finish();
+    if (first == 0) flags_.prefetcher(end).finish();
     if (out) staged_tokens_ = 0;
     CachePrefetcher prefetcher =
         gatherer_.prefetcher(first_extent_of(end), first_extent_of(end + group));
@@ -170,7 +171,10 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
     for (size_t number = first; number < end; ++number) add_row(draws, number, width, bytes);
     spans_.push_back({kNoToken, kNoToken, filled_, 0, -1, 0});  // a sentinel until the next group
     batch.spans = spans_.data();
-    if (out) expand_spans(batch, *out, first_span, spans_.size() - 1);
+    flags_.read(reader(), end);
+    prefetcher = flags_.prefetcher(end + group);
+    if (out) expand_spans(batch, *out, first_span, spans_.size() - 1, prefetcher);
+    prefetcher.finish();
     if (end < spec_.batch_size) spans_.pop_back();
   }
   reader().end_borrows();
@@ -295,7 +299,7 @@ void Stager::mark_excluded(const Draws& draws) {
   }
 }
 
-void Stager::read_flags(int32_t width) {
+void Stager::find_flags(int32_t width) {
   flags_.reset(spec_.batch_size, width);
   for (size_t number = 0; number < located_.size(); ++number) {
     const Located& row = located_[number];
@@ -306,12 +310,14 @@ void Stager::read_flags(int32_t width) {
       const Range tokens = parts_[i].tokens;
       const bool with_next = row.next && i + 1 == row.end_part;
       const bool next_follows = with_next && row.next.position == tokens.end();
-      flags_.add(corpus, {tokens.start, tokens.count + next_follows}, number, column);
+      flags_.add(reader(), corpus, {tokens.start, tokens.count + next_follows}, number, column);
       column += tokens.count;
-      if (with_next && !next_follows) flags_.add(corpus, {row.next.position, 1}, number, column);
+      if (with_next && !next_follows)
+        flags_.add(reader(), corpus, {row.next.position, 1}, number, column);
     }
   }
-  flags_.read(reader());
+  // A missing piece may need the room in the cache that pieces of tokens are about to borrow.
+  if (!flags_.all_mapped()) flags_.read(reader(), spec_.batch_size);
 }
 
 void Stager::find_extents(const Draws& draws) {

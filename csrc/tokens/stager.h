@@ -93,7 +93,7 @@ class Stager {
 
   int32_t locate(const Draws& draws);
   void mark_excluded(const Draws& draws);
-  void read_flags(int32_t width);
+  void find_flags(int32_t width);
   void find_extents(const Draws& draws);
   void add_row(const Draws& draws, size_t number, int32_t width, const uint8_t* tokens);
   void add_parts(const Located& row, uint64_t resident_start, const uint8_t* tokens);
