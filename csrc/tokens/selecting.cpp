@@ -14,18 +14,12 @@ class Selector {
     require(corpus.has_index(), "needs an index");
   }
 
-  void add(Range documents) {
+  [[gnu::always_inline]] void add(Range documents) {
     if (documents.count == 0) return;
     const uint64_t start = start_of(documents.start), end = start_of(documents.end());
     if (end < start) corpus_.throw_bad_index(documents.start);
-    const Selection* parent = corpus_.selection();
-    if (!parent) return selection_->append(documents, {start, end - start});
-    parent->for_each_document_part(documents, [&](const Selection::Excerpt& from, Range part) {
-      const uint64_t first = part.start == documents.start ? start : from.tokens.start;
-      const uint64_t last = part.end() == documents.end() ? end : from.tokens.end();
-      selection_->append({from.stored_document + part.start - from.documents.start, part.count},
-                         {from.stored_token + first - from.tokens.start, last - first});
-    });
+    const Range tokens{start, end - start};
+    parent_ ? add_from_parent(documents, tokens) : selection_->append(documents, tokens);
   }
 
   Corpus finish(bool as_one_file) {
@@ -35,24 +29,36 @@ class Selector {
   }
 
  private:
+  [[gnu::noinline]] void add_from_parent(Range documents, Range tokens) {
+    parent_->for_each_document_part(documents, [&](const Selection::Excerpt& from, Range part) {
+      const uint64_t first = part.start == documents.start ? tokens.start : from.tokens.start;
+      const uint64_t last = part.end() == documents.end() ? tokens.end() : from.tokens.end();
+      selection_->append({from.stored_document + part.start - from.documents.start, part.count},
+                         {from.stored_token + first - from.tokens.start, last - first});
+    });
+  }
+
   uint64_t start_of(uint64_t document) {
     if (document - first_read_ >= num_read_) read_starts_near(document);
     return starts_[document - first_read_];
   }
 
   // It reads many while the documents that are asked for lie close together.
-  void read_starts_near(uint64_t document) {
-    if (++reads_ % 1024 == 0) poll_();
+  [[gnu::noinline]] void read_starts_near(uint64_t document) {
+    if (reads_++ % 1024 == 0) {
+      poll_();
+      reader_.refresh();
+    }
     const bool is_near = document - (first_read_ + num_read_) < kDocumentsAtOnce / 16;
     first_read_ = std::min(document, corpus_.num_documents() - 1);
     const uint64_t count =
         std::min(is_near ? kDocumentsAtOnce : 1, corpus_.num_documents() - first_read_);
-    reader_.refresh();
     corpus_.document_starts(reader_, {first_read_, count}, starts_.data());
     num_read_ = count + 1;
   }
 
   const Corpus& corpus_;
+  const Selection* const parent_ = corpus_.selection();
   const Poll& poll_;
   Reader reader_;
   std::shared_ptr<Selection> selection_ = std::make_shared<Selection>();
@@ -60,17 +66,42 @@ class Selector {
   uint64_t first_read_ = 0, num_read_ = 0, reads_ = 0;
 };
 
+// Calls visit(range) for runs of consecutive numbers. It finds them without a branch, which for
+// a random half of the documents would be mispredicted half the time.
+template <class Visit>
+void for_each_run(const uint64_t* numbers, size_t size, Visit&& visit) {
+  constexpr size_t kNumbersAtOnce = 4096;
+  uint32_t run_starts[kNumbersAtOnce + 1] = {0};
+  for (size_t done = 0; done < size; done += kNumbersAtOnce) {
+    const uint64_t* some = numbers + done;
+    const auto count = static_cast<uint32_t>(std::min(kNumbersAtOnce, size - done));
+    size_t runs = 1;
+    for (uint32_t i = 1; i < count; ++i) {
+      run_starts[runs] = i;
+      runs += some[i] != some[i - 1] + 1;
+    }
+    run_starts[runs] = count;
+    for (size_t i = 0; i < runs; ++i) {
+      visit(Range{some[run_starts[i]], run_starts[i + 1] - run_starts[i]});
+    }
+  }
+}
+
 }  // namespace
 
 Corpus select_ranges(const Corpus& corpus, const uint64_t* firsts, const uint64_t* counts,
                      size_t size, bool as_one_file, const Poll& poll) {
   Selector selector(corpus, poll);
-  const uint64_t total = corpus.num_documents();
-  for (size_t i = 0; i < size; ++i) {
-    const Range documents{firsts[i], counts ? counts[i] : 1};
+  const auto add = [&, total =
+                           corpus.num_documents()](Range documents) __attribute__((always_inline)) {
     require(documents.start <= total && documents.count <= total - documents.start,
             "there is no such document");
     selector.add(documents);
+  };
+  if (counts) {
+    for (size_t i = 0; i < size; ++i) add({firsts[i], counts[i]});
+  } else {
+    for_each_run(firsts, size, add);
   }
   return selector.finish(as_one_file || corpus.is_one_file());
 }

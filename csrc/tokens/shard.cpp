@@ -121,7 +121,10 @@ std::pair<uint64_t, uint64_t> Shard::block_of(uint64_t position) const {
 void Shard::document_starts(Reader& reader, uint64_t first, uint64_t count, uint64_t* out) const {
   if (first > num_documents() || count > num_documents() - first) throw_bad_index(first);
   index_->starts(reader, first, count, out);
-  for (uint64_t i = 0; i < count; ++i) {
+  // Without a branch the check is vectorised. No true position has its highest bit set.
+  uint64_t signs = 0;
+  for (uint64_t i = 0; i < count; ++i) signs |= out[i] | (out[i + 1] - out[i]);
+  for (uint64_t i = 0; signs >> 63 && i < count; ++i) {
     if (out[i] > out[i + 1]) throw_bad_index(first + i);
   }
   const bool reaches_end = first + count == num_documents();

@@ -122,10 +122,12 @@ def checked_numbers(values: Any, num_documents: int, taker: str) -> NDArray[np.i
     array = as_flat_array(values, taker, "the numbers of documents")
     if array.size and array.dtype == bool:
         raise TypeError(f"{taker} takes the numbers of documents. For a mask, use np.flatnonzero.")
-    for extreme in (int(array.min()), int(array.max())) if array.size else ():
-        if not 0 <= extreme < num_documents:
-            raise IndexError(f"there is no document {extreme:,} of {num_documents:,}")
-    return np.ascontiguousarray(array, np.int64)
+    numbers = np.ascontiguousarray(array, np.int64)
+    unsigned = numbers.view(np.uint64)  # Negative numbers become large, so one pass finds both.
+    if array.size and unsigned.max() >= num_documents:
+        wrong = int(array[unsigned.argmax()])
+        raise IndexError(f"there is no document {wrong:,} of {num_documents:,}")
+    return numbers
 
 
 def subset_from_stored(stored: Sequence[Any]) -> Subset:
