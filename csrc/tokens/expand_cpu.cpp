@@ -84,8 +84,9 @@ void write_tokens(const TokenRule rule, const Token* tokens, SpanFlags flags, in
   if (flags.words) {
     widen_flagged(tokens + rule.source, flags, rule.first, rule.last, out, prefetcher);
   } else if (rule.first < rule.last) {
+    CachePrefetcher none;
     widen<Token>(reinterpret_cast<const uint8_t*>(tokens + rule.source + rule.first),
-                 rule.last - rule.first, out + rule.first, prefetcher);
+                 rule.last - rule.first, out + rule.first, none);
   }
   if (rule.last < length) {
     const bool counts = !flags.words || flags.from(rule.last) & 1;

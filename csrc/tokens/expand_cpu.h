@@ -9,7 +9,7 @@ namespace torchshards {
 
 // Writes the per-token fields of spans [first, end). Span `end` need only have its start.
 // In input_ids it writes only the padding, because the tokens are widened straight from their
-// files. It advances `prefetcher` meanwhile.
+// files. It advances `prefetcher` while it applies loss masks.
 void expand_spans(const Batch& batch, const Outputs& out, size_t first, size_t end,
                   CachePrefetcher& prefetcher);
 // Writes the other fields. The tables must be complete.
