@@ -30,8 +30,8 @@ SpanFlags flags_of(const Batch& batch, const Span& span, Field field) {
 }
 
 #ifdef __x86_64__
-// The stores are the limit, so choosing each value on its way to them costs next to nothing.
-// A second pass over the field took a tenth of the whole step.
+// The stores are the limit, so choosing each value on its way to them costs less than a second
+// pass.
 template <class Token>
 __attribute__((target("avx2"))) void widen_flagged_avx2(const Token* tokens, SpanFlags flags,
                                                         int32_t first, int32_t last, int64_t* out,

@@ -28,8 +28,8 @@ class LossFlags {
           Wanted& wanted = wanted_.emplace_back();
           wanted.mask = mask.get(), wanted.extent = extent, wanted.first = bit;
           bit += extent.count;
-          all_mapped_ &=
-              (bytes_.emplace_back() = mask->mapped_bytes(reader, extent)).start != nullptr;
+          bytes_.push_back(mask->mapped_bytes(reader, extent));
+          all_mapped_ = all_mapped_ && bytes_.back().start;
         });
       }
       first += part.count;

@@ -92,8 +92,8 @@ void for_each_run(const uint64_t* numbers, size_t size, Visit&& visit) {
 Corpus select_ranges(const Corpus& corpus, const uint64_t* firsts, const uint64_t* counts,
                      size_t size, bool as_one_file, const Poll& poll) {
   Selector selector(corpus, poll);
-  const auto add = [&, total =
-                           corpus.num_documents()](Range documents) __attribute__((always_inline)) {
+  const uint64_t total = corpus.num_documents();
+  const auto add = [&](Range documents) __attribute__((always_inline)) {
     require(documents.start <= total && documents.count <= total - documents.start,
             "there is no such document");
     selector.add(documents);

@@ -156,8 +156,10 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   uint8_t* const bytes = static_cast<uint8_t*>(tokens);
   for (size_t first = 0; first < spec_.batch_size; first += group) {
     const size_t end = std::min<size_t>(first + group, spec_.batch_size);
-    if (first == 0) gatherer_.prefetcher(0, first_extent_of(end)).finish();
-    if (first == 0) flags_.prefetcher(end).finish();
+    if (first == 0) {
+      gatherer_.prefetcher(0, first_extent_of(end)).finish();
+      flags_.prefetcher(end).finish();
+    }
     if (out) staged_tokens_ = 0;
     CachePrefetcher prefetcher =
         gatherer_.prefetcher(first_extent_of(end), first_extent_of(end + group));
@@ -312,8 +314,9 @@ void Stager::find_flags(int32_t width) {
       const bool next_follows = with_next && row.next.position == tokens.end();
       flags_.add(reader(), corpus, {tokens.start, tokens.count + next_follows}, number, column);
       column += tokens.count;
-      if (with_next && !next_follows)
+      if (with_next && !next_follows) {
         flags_.add(reader(), corpus, {row.next.position, 1}, number, column);
+      }
     }
   }
   // A missing piece may need the room in the cache that pieces of tokens are about to borrow.

@@ -390,3 +390,21 @@ def test_loss_masks_and_exclusions_change_only_their_own_tokens(make_loader, dat
     for before, after in islice(zip(unmasked, loader, strict=True), 4):
         expected = reference.masked_and_excluded(plain(before), untrained, left_out, pad_id=0)
         assert plain(after) == {name: expected[name] for name in fields}
+
+
+@pytest.mark.parametrize("length", [300, 2500])
+@pytest.mark.parametrize("kind", ["windows", "packed"])
+def test_loss_masks_hold_in_a_batch_that_is_made_in_several_groups(make_loader, kind, length):
+    random = np.random.default_rng(length)
+    ends = np.cumsum(random.integers(1, 900, 140))
+    flags = np.repeat(random.random(ends[-1]) < 0.5, random.integers(1, 40, ends[-1]))[: ends[-1]]
+    documents, masks = (np.split(each, ends[:-1]) for each in (np.arange(ends[-1]), flags))
+    with no_warnings_shown():
+        unmasked, masked = (
+            getattr(ts.from_tokens(documents, loss_masks=each), kind)(length)
+            for each in (None, masks)
+        )
+    before = next(iter(ts.Loader(unmasked, 17, fields=reference.FIELDS)))
+    after = next(iter(make_loader(masked, 17, fields=reference.FIELDS)))
+    untrained = set(np.flatnonzero(~flags))
+    assert plain(after) == reference.masked_and_excluded(plain(before), untrained, set(), pad_id=0)
