@@ -57,10 +57,10 @@ uint64_t convert(const uint8_t* __restrict from, uint64_t count, Out* __restrict
 template <class Stored>
 __attribute__((target("avx2"))) __m256i load_four(const uint8_t* at) {
   return sizeof(Stored) == 2
-          ? _mm256_cvtepu16_epi64(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)))
-      : sizeof(Stored) == 4
-          ? _mm256_cvtepu32_epi64(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)))
-          : _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+             ? _mm256_cvtepu16_epi64(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)))
+         : sizeof(Stored) == 4
+             ? _mm256_cvtepu32_epi64(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)))
+             : _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
 }
 
 template <class Stored>
