@@ -136,7 +136,7 @@ class Encoder:
                     yield document, place.origin_of(number, index), kept
             # on_error="skip" is for stray lines. A mistyped text_field must not skip a whole file.
             if missing and not has_field and chunk.first == 1:
-                raise DataError(f"{chunk.place.at(missing[0])}: {missing[1].cause}.")
+                raise DataError(f"{chunk.place.at(missing[0])}: {missing[1].message}.")
             is_start = chunk.first == 1 and not chunk.place.start_byte
             if malformed and not has_field and is_start and malformed[1] != TOO_LARGE:
                 warn(
@@ -172,7 +172,7 @@ class Encoder:
             return document
         if self.options.on_error == "raise":
             raise DataError(
-                f"{chunk.place.at(number)}: {document.cause}. To count such records and go on, "
+                f"{chunk.place.at(number)}: {document.message}. To count such records and go on, "
                 'pass on_error="skip" (--on-error skip).'
             )
         counts["skipped_malformed"] += 1

@@ -260,3 +260,13 @@ def test_a_turn_of_weight_0_does_not_train(tokenizer, tmp_path):
     messages[1]["weight"], messages[3]["weight"] = 0, 1
     (document,) = ids_and_flags(prepared([messages], tmp_path, tokenizer))
     assert trained_text(tokenizer, document) == "Four.<|im_end|>"
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_messages_that_are_read_as_text_lead_to_the_option(tmp_path, on_error):
+    records = [{"messages": chat("Hi", "Hello!")}]
+    (tmp_path / "a.jsonl").write_text(json.dumps(records[0]))
+    pyarrow.parquet.write_table(table := pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    for source in (tmp_path / "a.jsonl", tmp_path / "a.parquet", table, iter(records)):
+        with pytest.raises(ts.DataError, match=r"found: 'messages'.* with chat= or --chat\."):
+            ts.prepare(source, tmp_path / "out", "bytes", workers=1, on_error=on_error)

@@ -20,13 +20,18 @@ from torchshards.text.tokenizers.base import repair_surrogates
 PARAGRAPH_BREAK = re.compile(rb"\n[ \t]*\n")
 MOST_NAMES = 30  # of a record's fields, in a message
 TOO_MANY_VALUES = f"is over the limit of {MAX_JSON_VALUES:,} JSON values in a record"
+OR_CHAT = ", or for messages, with chat= or --chat"  # This follows `no_such_field` in an error.
 
 
 @dataclass(frozen=True)
 class Malformed:
     """Stands in for a record that cannot be read. The encoder raises or counts it."""
 
-    cause: str
+    cause: str  # A corpus stores a spool's hash, which covers this, so released wording must stay.
+
+    @property
+    def message(self) -> str:
+        return self.cause
 
 
 @dataclass(frozen=True)
@@ -123,13 +128,16 @@ def find_field(names: Sequence[Any], wanted: str) -> int | None:
 
 def no_such_field(names: Iterable[Any], wanted: str) -> str:
     found = ", ".join(f"{name!r:.40}" for name in list(names)[:MOST_NAMES]) or "none"
-    way_out = "choose one with text_field= or --text-field, or for messages, with chat= or --chat"
-    return f"has no field {wanted!r} (found: {found}); {way_out}"
+    return f"has no field {wanted!r} (found: {found}); choose one with text_field= or --text-field"
 
 
 @dataclass(frozen=True)
 class MissingField(Malformed):
     """Stands in for a record that lacks the text field."""
+
+    @property
+    def message(self) -> str:
+        return self.cause + OR_CHAT
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from torchshards.storage.remote.path import AnyPath, RemotePath, locate
 from torchshards.storage.remote.redaction import without_secrets
 from torchshards.text.read import detection
 from torchshards.text.read.chunks import (
+    OR_CHAT,
     Chunk,
     Place,
     find_field,
@@ -73,7 +74,7 @@ class SequentialInput:
         if hasattr(items, "columns"):  # Iterating over a data frame would give its columns.
             names = list(getattr(items, "column_names", items.columns))
             if (position := find_field(names, wanted)) is None:
-                raise DataError(f"{self.name}: {no_such_field(names, wanted)}.")
+                raise DataError(f"{self.name}: {no_such_field(names, wanted)}{OR_CHAT}.")
             if options.other_fields:
                 rows = zip(*(map(_as_python, items[name]) for name in names), strict=True)
                 return (dict(zip(names, row, strict=True)) for row in rows)

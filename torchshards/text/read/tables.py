@@ -15,6 +15,7 @@ from torchshards.storage.reading import AnyPath, read_bytes
 from torchshards.text.read import unpacked_sizes
 from torchshards.text.read.chunks import (
     MOST_NAMES,
+    OR_CHAT,
     OVERSIZED,
     Chunk,
     Place,
@@ -77,7 +78,7 @@ def _field_names(path: AnyPath, schema: Any, wanted: str) -> list[str]:
         position = find_field(names, outer) if dot else None
         if position is None or not pyarrow.types.is_struct(fields[position].type):
             found = [".".join([*above, name]) for name in names]
-            raise DataError(f"{path}: {no_such_field(found, wanted)}.")
+            raise DataError(f"{path}: {no_such_field(found, wanted)}{OR_CHAT}.")
         fields, above = list(fields[position].type), [*above, names[position]]
     return [*above, names[position]]
 
