@@ -14,7 +14,7 @@ class Peer:
     kind: Kind
     pin: str | None = None  # None runs in the caller's environment
     add: tuple[str, ...] = ()  # imported by the peer, but not among its requirements
-    omit: tuple[str, ...] = ()  # prefixes of requirements that reading local files never imports
+    omit: tuple[str, ...] = ()  # prefixes of requirements that the benchmarks never import
 
 
 PEERS = {
@@ -38,6 +38,6 @@ PEERS = {
         "reader",
         "mosaicml-streaming==0.13.0",
         add=("pillow",),
-        omit=("azure", "boto3", "google-cloud", "matplotlib", "oci", "paramiko"),
+        omit=("azure", "google-cloud", "matplotlib", "oci", "paramiko"),
     ),
 }
