@@ -30,14 +30,24 @@ START_ROUNDS = 3
 Samples = dict[str, list[float]]
 
 
+def converted(name: str) -> Path:
+    return HOME / "data" / name
+
+
 def launch(name: str, tokens: Path, work: Path, stack: ExitStack) -> Process:
-    peer, folder = PEERS[name], HOME / "data" / name
+    """Installs the loader and converts the tokens for it, unless an earlier run did."""
+    peer, folder = PEERS[name], converted(name)
     python = environments.python_for(peer, HOME / "envs" / name)
     work.mkdir()
     process = Process(python, peer.module, tokens, folder, work)
     stack.callback(process.close)
     process.ask("convert", again=peer.kind == "limit")  # its source or the CPU may have changed
-    for path in folder.rglob("*"):
+    return process
+
+
+def launch_cached(name: str, tokens: Path, work: Path, stack: ExitStack) -> Process:
+    process = launch(name, tokens, work, stack)
+    for path in converted(name).rglob("*"):
         if path.is_file() and path.stat().st_size:
             stack.enter_context(keep_cached(path))
     return process
@@ -139,7 +149,7 @@ def benchmark(names: list[str], rounds: int, seconds: float) -> dict[str, dict[s
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(keep_cached(tokens))
-        processes = {name: launch(name, tokens, work / name, stack) for name in names}
+        processes = {name: launch_cached(name, tokens, work / name, stack) for name in names}
         print("\nSettings tried, M tokens/s; the fastest (*) is used from here on")
         settings = {name: tune(name, processes[name], seconds) for name in names}
         first, resumed, inexact = time_starts(processes, settings)

@@ -34,3 +34,13 @@ class TokenFile:
         if len(np.unique(offsets[:-1])) < offsets[:-1].size:  # the last may be of a later epoch
             raise ValueError("rows are repeated")
         return float(np.median(np.ptp(offsets, axis=1))) / len(self.tokens)
+
+    def share_of_rows(self, saved_keys: Path, length: int) -> float:
+        """Of the file's rows, how many an epoch had, judged by the first KEY tokens of each."""
+        keys = np.load(saved_keys).astype(np.uint16).view(np.uint64).ravel()
+        expected = np.array(self.tokens.view(np.uint64)[:: length // KEY])
+        if not np.isin(keys, expected).all():
+            raise ValueError("a row does not start as any row of the token file does")
+        if len(np.unique(keys)) < len(keys):
+            raise ValueError("rows are repeated")
+        return len(keys) / len(expected)

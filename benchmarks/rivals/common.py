@@ -24,6 +24,15 @@ class Data:
 
 
 @dataclass(frozen=True)
+class Source:
+    """Where a cold epoch reads from."""
+
+    location: str  # a path or an s3:// URL, of the token file or of what `convert` wrote
+    cache: str  # an empty local folder
+    s3: dict[str, str] | None  # the server's key, secret and endpoint_url
+
+
+@dataclass(frozen=True)
 class Run:
     batches: Iterator[torch.Tensor]  # endless
     note: str  # extra work, or a weaker shuffle

@@ -22,11 +22,13 @@ import numpy as np
 import torch
 
 import harness
-from .common import BATCH, HALFWAY, LENGTH, ROWS, Data, Run
+from .checks import KEY
+from .common import BATCH, HALFWAY, LENGTH, ROWS, Data, Run, Source
 
 Setting = dict[str, Any]
 # These run in a fork: it has the imports, but no threads or caches left by an earlier job.
-FORKED = {"convert", "trial", "save_halfway", "first_batch", "resume"}
+FORKED = {"convert", "trial", "save_halfway", "first_batch", "resume", "cold_epoch"}
+SAMPLE_EVERY = 251  # batches; a prime, so that the samples come from all of a loader's workers
 
 
 class Worker:
@@ -76,15 +78,7 @@ class Worker:
 
     def finish_imports(self, setting: Setting) -> None:
         """Imports what a first batch would import lazily, such as numpy.random."""
-
-        def modules_used() -> list[str]:
-            self.timed_start(setting, None)
-            return list(sys.modules)
-
-        for name in in_fork(modules_used):
-            with contextlib.suppress(ImportError):  # some are made at run time
-                importlib.import_module(name)
-        gc.freeze()
+        import_all_used_by(partial(self.timed_start, setting, None))
 
     def first_batch(self, setting: Setting) -> float:
         shutil.rmtree(self.data.scratch)
@@ -113,6 +107,65 @@ class Worker:
 
     def start(self, setting: Setting, state: Any) -> Run:
         return self.loader.start(self.data, state, **setting)
+
+    def cold_settings(self, place: str) -> list[Setting]:
+        return self.loader.COLD_SETTINGS[place]
+
+    def finish_cold_imports(self, source: dict[str, Any], setting: Setting) -> None:
+        import_all_used_by(lambda: next(self.loader.cold_epoch(reach(source), **setting)))
+
+    def cold_epoch(
+        self, source: dict[str, Any], setting: Setting, patience: float, evidence: str
+    ) -> tuple[float, bool]:
+        """M tokens/s from opening to the last batch, and whether it ended in `patience` seconds.
+
+        It leaves the start of every row, and some whole batches, in the folder `evidence`.
+        """
+        where, keys, sample = reach(source), [], []
+        begin = time.perf_counter()
+        for batch in self.loader.cold_epoch(where, **setting):
+            if len(keys) % SAMPLE_EVERY == 0:
+                sample.append(checked(batch))
+            keys.append(batch.numpy()[:, :KEY].copy())
+            # Taken here, so that ending the workers after the last batch does not count.
+            seconds = time.perf_counter() - begin
+            if seconds > patience:
+                break
+        np.save(Path(evidence, "keys.npy"), np.concatenate(keys))
+        np.save(Path(evidence, "sample.npy"), np.stack(sample))
+        return sum(map(len, keys)) * LENGTH / 1e6 / seconds, seconds <= patience
+
+
+def reach(description: dict[str, Any]) -> Source:
+    """Gives every S3 client in this process the test server, and none of the user's accounts."""
+    source = Source(**description)
+    if source.s3:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ |= {
+            "AWS_ACCESS_KEY_ID": source.s3["key"],
+            "AWS_SECRET_ACCESS_KEY": source.s3["secret"],
+            "AWS_ENDPOINT_URL": source.s3["endpoint_url"],
+            "S3_ENDPOINT_URL": source.s3["endpoint_url"],  # Mosaic's name for it
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "no_proxy": "127.0.0.1",
+            "NO_PROXY": "127.0.0.1",
+        }
+    return source
+
+
+def import_all_used_by(job: Callable[[], object]) -> None:
+    def modules_used() -> list[str]:
+        job()
+        return list(sys.modules)
+
+    for name in in_fork(modules_used):
+        with contextlib.suppress(ImportError):  # some are made at run time
+            importlib.import_module(name)
+    gc.freeze()
 
 
 def checked(batch: torch.Tensor) -> np.ndarray:
