@@ -46,6 +46,24 @@ class RowSource(ABC):
     def identity(self) -> dict[str, Any]:
         """What a saved position depends on. A state resumes only where this is unchanged."""
 
+    # These four keep the requests that states cost from growing with the number of files.
+
+    @property
+    def sampled_files(self) -> int:
+        """How many files share in a run's budget of samples."""
+        return 0
+
+    def identity_among(self, files_in_run: int) -> dict[str, Any]:
+        """Like `identity`, within that budget."""
+        return self.identity()
+
+    def identity_like(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Like `identity`, from the same samples as a saved one, to compare the two."""
+        return self.identity()
+
+    def take_local_samples(self, files_in_run: int) -> None:  # noqa: B027
+        """Called when a run starts, so that a file that is lost later cannot cost it a state."""
+
     @property
     def shuffles_documents(self) -> bool:
         """Whether each epoch cuts `stored_tokens` into new rows. Only then can `length` change."""
@@ -76,6 +94,11 @@ class RowSource(ABC):
     @property
     def cache_use(self) -> CacheUse | None:
         """None unless rows are fetched into the disk cache."""
+        return None
+
+    @property
+    def local_use(self) -> LocalUse | None:
+        """None unless rows can be read from local files in whole chunks."""
         return None
 
     @property
@@ -125,6 +148,15 @@ class CacheUse:
 
 
 @dataclass(frozen=True)
+class LocalUse:
+    files: Hashable  # as for CacheUse
+    stored_bytes: int
+    used_share: float  # how much of that is in rows
+    is_reordered: bool  # whether consecutive rows may lie anywhere in the files
+    is_on_local_disk: bool
+
+
+@dataclass(frozen=True)
 class BatchOptions:
     """The arguments of a Loader that say what its batches hold."""
 
@@ -133,8 +165,13 @@ class BatchOptions:
     resident: bool = False
     max_segments: int | None = None
     check_ids: bool = True
+    with_costs: bool = False  # whether the order asks what each row costs
+    in_chunks: tuple[bool, ...] = ()  # for each source, whether it is read in whole chunks
+    chunk_memory: int = 0
 
     def refuse_token_options(self) -> None:
+        if self.with_costs:
+            raise ValueError('assign="cost" is only for tokens')
         if self.mask_boundaries or self.resident or self.max_segments:
             raise ValueError("mask_boundaries, max_segments and resident are only for tokens")
 

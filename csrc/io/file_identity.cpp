@@ -1,7 +1,9 @@
 #include "io/file_identity.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -41,6 +43,11 @@ uint64_t add_to_sample(uint64_t hash, const char* probe, size_t size) {
   return hash;
 }
 
+size_t descriptor_limit() {
+  rlimit limit;
+  return getrlimit(RLIMIT_NOFILE, &limit) == 0 ? limit.rlim_cur : 256;
+}
+
 OpenFile::OpenFile(const std::string& path)
     // Without O_NONBLOCK, opening a named pipe would wait for a writer.
     : path_(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
@@ -72,12 +79,37 @@ bool OpenFile::read(uint64_t offset, uint64_t size, void* out) const {
   return true;
 }
 
+void OpenFile::hint(uint64_t offset, uint64_t size) const {
+  for (uint64_t done = 0; done < size; done += kHintBytes) {
+    posix_fadvise(descriptor_, static_cast<off_t>(offset + done),
+                  static_cast<off_t>(done ? std::min(kHintBytes, size - done) : size),
+                  POSIX_FADV_WILLNEED);
+  }
+}
+
+void OpenFile::load(uint64_t offset, uint64_t size) const {
+  // Where the kernel's read-ahead is off, a read with no hint before it takes a page at a time.
+  hint(offset, size);
+  // The copy is thrown away, so all of it goes to one small buffer that stays in the CPU's cache.
+  char discarded[32 << 10];
+  for (uint64_t done = 0; done < size;) {
+    iovec parts[32];
+    int count = 0;
+    for (uint64_t at = done; at < size && count < 32; at += sizeof discarded) {
+      parts[count++] = {discarded, std::min<uint64_t>(sizeof discarded, size - at)};
+    }
+    const ssize_t got = preadv(descriptor_, parts, count, static_cast<off_t>(offset + done));
+    if (got <= 0) return;  // Whoever needs the bytes will find out why.
+    done += static_cast<uint64_t>(got);
+  }
+}
+
 FileIdentity OpenFile::identify(uint32_t probes) const {
   const FileIdentity now = size_and_stamp();
   return {now.size, now.stamp, sample(now.size, probes), probes};
 }
 
-void OpenFile::check_unchanged(const FileIdentity& expected) const {
+FileIdentity OpenFile::check_unchanged(const FileIdentity& expected) const {
   const FileIdentity now = size_and_stamp();
   const char* way_out = ". Restore the file, or open the corpus again to read the new one.";
   if (now.size != expected.size) {
@@ -88,6 +120,7 @@ void OpenFile::check_unchanged(const FileIdentity& expected) const {
   if (now.stamp != expected.stamp && sample(now.size, expected.probes) != expected.sample) {
     throw DataError(path_ + ": its content changed after the corpus was opened" + way_out);
   }
+  return {now.size, now.stamp, expected.sample, expected.probes};
 }
 
 uint64_t OpenFile::sample(uint64_t size, uint32_t probes) const {

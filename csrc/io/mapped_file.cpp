@@ -21,7 +21,7 @@ constexpr uint64_t kMappedBytesBudget = uint64_t{32} << 40;
 
 // A page table entry of 8 bytes covers 4 KiB, so this is enough for 32 GiB that is all in use.
 constexpr uint64_t kPageTableBudget = 64 << 20, kBytesPerPageTableByte = 512;
-constexpr uint64_t kFaultsBetweenChecks = 2048;
+constexpr uint64_t kFaultsBetweenChecks = 2048, kBytesMappedByAFault = 64 << 10;
 
 // The number on the first line of a /proc file that matches the scanf `format`.
 size_t read_proc_number(const char* path, const char* format, size_t fallback) {
@@ -49,9 +49,9 @@ class MappingCache {
  public:
   // What the cache knows of one file. The cache's mutex guards `mapping` and `place`.
   struct Entry {
-    const std::string& path;
-    const FileIdentity identity;
+    const std::shared_ptr<const KnownFile> known;
     const Access access;
+    const bool is_kept_open;
     std::shared_ptr<const Mapping> mapping = nullptr;
     std::list<Entry*>::iterator place = {};
   };
@@ -72,12 +72,12 @@ class MappingCache {
     std::lock_guard lock(mutex_);
     if (!file.mapping) {
       while (!mapped_.empty() && (mapped_.size() >= budget ||
-                                  mapped_bytes_ + file.identity.size > kMappedBytesBudget)) {
+                                  mapped_bytes_ + file.known->size() > kMappedBytesBudget)) {
         evicted.push_back(remove(*mapped_.front()));
       }
       file.place = mapped_.insert(mapped_.end(), &file);
       file.mapping = mapping;
-      mapped_bytes_ += file.identity.size;
+      mapped_bytes_ += file.known->size();
     }
     return file.mapping;
   }
@@ -116,7 +116,7 @@ class MappingCache {
   std::shared_ptr<const Mapping> remove(Entry& file) {
     ++evictions;
     mapped_.erase(file.place);
-    mapped_bytes_ -= file.identity.size;
+    mapped_bytes_ -= file.known->size();
     return std::move(file.mapping);
   }
 
@@ -127,9 +127,11 @@ class MappingCache {
   }
 
   std::shared_ptr<const Mapping> map(const Entry& file) {
-    const OpenFile opened(file.path);
+    const std::string& path = file.known->path();
+    const auto opened =
+        file.is_kept_open ? file.known->open() : std::make_shared<const OpenFile>(path);
     const auto try_map = [&] {
-      return map_file(opened.descriptor(), file.identity.size, file.access);
+      return map_file(opened->descriptor(), file.known->size(), file.access);
     };
     std::shared_ptr<const Mapping> mapping = try_map();
     if (!mapping && errno == ENOMEM) {
@@ -139,11 +141,16 @@ class MappingCache {
     const int error = mapping ? 0 : errno;
     // This comes last. A truncation before the canary was read is caught here, and a later one by
     // the canary.
-    opened.check_unchanged(file.identity);
-    if (error == EIO) throw DataError(file.path + ": its end cannot be read. Check the disk.");
+    try {
+      file.known->check(*opened);
+    } catch (const DataError&) {
+      file.known->close();  // so that a restored file is opened afresh
+      throw;
+    }
+    if (error == EIO) throw DataError(path + ": its end cannot be read. Check the disk.");
     if (error) {
-      throw DataError(file.path + ": cannot be mapped (" + describe_errno(error) +
-                      "). Raise `ulimit -v`, or copy it to a file system that supports mmap.");
+      throw DataError(path + ": cannot be mapped (" + describe_errno(error) +
+                      "). Raise `ulimit -v`, or open it with reads=\"unmapped\".");
     }
     return mapping;
   }
@@ -156,13 +163,21 @@ class MappingCache {
 
 class MappedFile final : public File {
  public:
-  MappedFile(std::string path, FileIdentity identity, Access access)
-      : File(std::move(path), identity.size, /*is_addressable=*/true),
-        entry_{name(), identity, access} {}
+  MappedFile(std::shared_ptr<const KnownFile> file, Access access, Reads reads)
+      : File(file->path(), file->size(), /*is_addressable=*/true, reads),
+        entry_{std::move(file), access, reads == Reads::kExplicit} {}
   ~MappedFile() override { cache_.evict(entry_); }
 
   void advise(uint64_t offset, uint64_t size, Advice& advice) const override {
     if (advice.from_disk) cache_.acquire(entry_)->advise(offset, size);
+  }
+
+  void load(uint64_t offset, uint64_t size) const override {
+    if (reads() == Reads::kExplicit) entry_.known->open()->load(offset, size);
+    const std::shared_ptr<const Mapping> mapping = cache_.acquire(entry_);
+    if (reads() == Reads::kHinted) mapping->advise(offset, size);
+    mapping->populate(offset, size);
+    note_page_faults(size / kBytesMappedByAFault + 1);
   }
 
   View view(uint64_t offset, uint64_t, const MakeBuffer*) const override {
@@ -170,7 +185,10 @@ class MappedFile final : public File {
     return {mapping->data + offset, std::move(mapping)};
   }
 
-  void invalidate() const override { cache_.evict(entry_); }
+  void invalidate() const override {
+    cache_.evict(entry_);
+    entry_.known->close();
+  }
 
  private:
   // The cache is created here and not by a reader thread, which a fork could interrupt halfway.
@@ -198,8 +216,9 @@ class MemoryFile final : public File {
 
 }  // namespace
 
-std::shared_ptr<File> make_mapped_file(std::string path, FileIdentity identity, Access access) {
-  return std::make_shared<MappedFile>(std::move(path), identity, access);
+std::shared_ptr<File> make_mapped_file(std::shared_ptr<const KnownFile> file, Access access,
+                                       Reads reads) {
+  return std::make_shared<MappedFile>(std::move(file), access, reads);
 }
 
 std::shared_ptr<File> make_memory_file(std::string name, const void* data, uint64_t size,

@@ -6,12 +6,13 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "io/file_identity.h"
+
 namespace torchshards {
 namespace {
 
 const uint64_t kPageBytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
-// One madvise() call reads at most the device's read-ahead size, which can be as small as this.
-constexpr uint64_t kAdviceBytes = 128 << 10;
+constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older headers lack
 
 void place_canary(Mapping& mapping) {
   const uint64_t last_page = (mapping.size - 1) / kPageBytes * kPageBytes;
@@ -30,10 +31,20 @@ void unmap(Mapping* mapping) {
 }  // namespace
 
 void Mapping::advise(uint64_t offset, uint64_t count) const {
-  const uint64_t end = offset + count;
-  for (uint64_t at = offset / kPageBytes * kPageBytes; at < end; at += kAdviceBytes) {
-    madvise(const_cast<uint8_t*>(data) + at, std::min(kAdviceBytes, end - at), MADV_WILLNEED);
+  const uint64_t start = offset / kPageBytes * kPageBytes, end = offset + count;
+  for (uint64_t at = start; at < end; at += kHintBytes) {
+    madvise(const_cast<uint8_t*>(data) + at, at > start ? std::min(kHintBytes, end - at) : end - at,
+            MADV_WILLNEED);
   }
+}
+
+void Mapping::populate(uint64_t offset, uint64_t count) const {
+  const uint64_t start = offset / kPageBytes * kPageBytes;
+  if (madvise(const_cast<uint8_t*>(data) + start, offset + count - start, kPopulateRead) == 0)
+    return;
+  // Before Linux 5.14 there is no such advice. Waiting for the last byte comes close.
+  run_guarded(
+      [&] { static_cast<void>(*static_cast<const volatile uint8_t*>(data + offset + count - 1)); });
 }
 
 std::shared_ptr<const Mapping> map_file(int descriptor, uint64_t size, Access access) {

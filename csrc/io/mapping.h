@@ -44,6 +44,8 @@ struct Mapping {
 
   // Starts reading these bytes from disk without waiting for them.
   void advise(uint64_t offset, uint64_t count) const;
+  // Waits for these bytes, and maps them all at once, which is cheaper than a fault for each few.
+  void populate(uint64_t offset, uint64_t count) const;
 };
 
 // kScattered turns the kernel's read-ahead off, which would read a hundred times the row asked for.

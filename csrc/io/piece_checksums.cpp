@@ -13,7 +13,8 @@ uint32_t checksum_seed(const std::string& prefix, uint64_t number) {
                 static_cast<uint32_t>(number));
 }
 
-std::string piece_checksums(uint32_t seed, const std::vector<Bytes>& parts) {
+std::string stripe_checksums(uint32_t seed, uint64_t stripe_bytes,
+                             const std::vector<Bytes>& parts) {
   std::string table;
   uint32_t crc = seed;
   uint64_t in_stripe = 0;
@@ -24,11 +25,11 @@ std::string piece_checksums(uint32_t seed, const std::vector<Bytes>& parts) {
   };
   for (const Bytes& part : parts) {
     for (const uint8_t* at = part.start; at < part.end;) {
-      const uint64_t count = std::min<uint64_t>(part.end - at, kStripeBytes - in_stripe);
+      const uint64_t count = std::min<uint64_t>(part.end - at, stripe_bytes - in_stripe);
       crc = crc32c(at, count, crc);
       at += count;
       in_stripe += count;
-      if (in_stripe == kStripeBytes) end_stripe();
+      if (in_stripe == stripe_bytes) end_stripe();
     }
   }
   if (in_stripe) end_stripe();

@@ -25,8 +25,8 @@ inline uint64_t size_with_checksums(uint64_t size) {
 // intact copy of another piece fails too. It leaves out the folder, so that a cache can be moved.
 uint32_t checksum_seed(const std::string& prefix, uint64_t number);
 
-// The checksums to store after a piece whose bytes are `parts`, end to end.
-std::string piece_checksums(uint32_t seed, const std::vector<Bytes>& parts);
+// A checksum for each `stripe_bytes` of `parts`, laid end to end.
+std::string stripe_checksums(uint32_t seed, uint64_t stripe_bytes, const std::vector<Bytes>& parts);
 
 // Checks [offset, offset + count) of a piece whose checksums start at piece[size].
 bool matches_checksums(uint32_t seed, const uint8_t* piece, uint64_t size, uint64_t offset,

@@ -21,6 +21,7 @@ void Reader::refresh() {
 void Reader::advise(const File& file, uint64_t offset, uint64_t size) {
   if (size == 0) return;
   check_bounds(file, offset, size);
+  if (file.reads() && advice_.take_over && advice_.take_over(file, offset, size)) return;
   file.advise(offset, size, advice_);
 }
 
@@ -37,7 +38,7 @@ Reader::Borrowed Reader::borrow_view(const File& file, uint64_t offset, uint64_t
   return {borrowed_.back().get(), view.bytes};
 }
 
-void Reader::read_view(const File& file, uint64_t offset, uint64_t size,
+void Reader::read_once(const File& file, uint64_t offset, uint64_t size,
                        const std::function<void(const uint8_t*)>& use) {
   std::unique_ptr<uint8_t[]> buffer;
   const MakeBuffer make_buffer = [&] {

@@ -23,21 +23,21 @@ class Reader {
   void read(const File& file, uint64_t offset, uint64_t size, Use&& use) {
     if (size == 0) return;
     check_bounds(file, offset, size);
-    if (!file.is_addressable()) return read_view(file, offset, size, std::ref(use));
+    if (!file.is_addressable()) return read_once(file, offset, size, std::ref(use));
     const Mapping& mapping = *kept_mapping(file).mapping;
     if (!mapping.read_guarded([&] { use(mapping.data + offset); })) throw_damaged(file, offset);
   }
 
+  // The same, but it keeps no mapping, and the caller checks the bounds.
+  static void read_once(const File& file, uint64_t offset, uint64_t size,
+                        const std::function<void(const uint8_t*)>& use);
+
   // Starts reading these bytes from disk, or fetching them, and does not wait.
   void advise(const File& file, uint64_t offset, uint64_t size);
 
-  // From now on, advise() reports pieces to `on_piece` instead of having them fetched. It starts
-  // reads from the disk only if `also_from_disk`.
-  using OnPiece = torchshards::OnPiece;
-  void divert_advice(OnPiece on_piece, bool also_from_disk) {
-    advice_.on_piece = std::move(on_piece);
-    advice_.from_disk = also_from_disk;
-  }
+  // Says what advise() is to do from now on.
+  void set_advice(Advice advice) { advice_ = std::move(advice); }
+  const Advice& advice() const { return advice_; }
 
   struct Borrowed {
     const Mapping* mapping;
@@ -74,8 +74,6 @@ class Reader {
 
   void replace(KeptMapping& kept, const File& file);
   Borrowed borrow_view(const File& file, uint64_t offset, uint64_t size);
-  static void read_view(const File& file, uint64_t offset, uint64_t size,
-                        const std::function<void(const uint8_t*)>& use);
   [[noreturn]] static void throw_damaged(const File& file, uint64_t offset);
   [[noreturn]] static void throw_outside(const File& file, uint64_t offset);
 

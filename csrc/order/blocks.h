@@ -43,7 +43,8 @@ class BlockOrder {
 
   uint64_t size() const { return size_; }
 
-  void fill(uint64_t key, uint64_t first, size_t count, uint64_t* out) const {
+  // If `areas` is not null, it gets a number for each row's block. See area_of().
+  void fill(uint64_t key, uint64_t first, size_t count, uint64_t* out, uint64_t* areas) const {
     while (count > 0) {
       const std::shared_ptr<const Round> round = round_at(key, first);
       const size_t taken = std::min<uint64_t>(count, round->start + round->size() - first);
@@ -53,6 +54,7 @@ class BlockOrder {
         const Slice& slice = round->slices[place];
         slice.shuffle.fill(slice.first + out[i] - round->slice_starts[place], 1, &out[i]);
         out[i] = slice.block->row(out[i]);
+        if (areas) *areas++ = area_of(slice.place);
       }
       first += taken;
       out += taken;
@@ -89,7 +91,7 @@ class BlockOrder {
 
   struct Slice {
     const Block* block;
-    uint64_t first;
+    uint64_t place, first;
     Feistel shuffle;
   };
 
@@ -109,6 +111,11 @@ class BlockOrder {
     const uint64_t offset = splitmix64(epoch.key ^ place) % window_;
     return static_cast<uint64_t>((uint128{rows} * (round - place) + offset) / window_);
   }
+
+  // A block that enters the window gets the area of the one that leaves, so the others keep their
+  // places in a list that is sorted by area. Multiples of the golden ratio spread the areas evenly
+  // even while the window is opening or closing.
+  uint64_t area_of(uint64_t place) const { return place % window_ * 0x9E3779B97F4A7C15; }
 
   uint64_t oldest_in(uint64_t round) const {
     return std::min<uint64_t>(round - std::min(round, window_ - 1), blocks_->size());
@@ -156,7 +163,7 @@ class BlockOrder {
       const uint64_t first = given_before(epoch, place, number);
       const uint64_t count = given_before(epoch, place, number + 1) - first;
       if (count == 0) continue;
-      round.slices.push_back({&block, first, shuffle_within(epoch, place)});
+      round.slices.push_back({&block, place, first, shuffle_within(epoch, place)});
       round.slice_starts.push_back(round.size() + count);
     }
     return round;

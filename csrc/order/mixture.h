@@ -15,6 +15,7 @@ struct Draws {
   std::vector<uint64_t> keys;
   std::vector<uint32_t> sources;
   std::vector<const Tracks*> tracks;
+  std::vector<uint64_t> block_areas = {};  // under the block shuffle, and else 0
 
   Draw operator[](size_t i) const { return {rows[i], keys[i], sources[i], tracks[i]}; }
 
@@ -23,6 +24,19 @@ struct Draws {
     keys.resize(count);
     sources.resize(count);
     tracks.resize(count);
+    block_areas.resize(count);
+  }
+
+  // Keeps only the rows at these places, which ascend.
+  void keep(const std::vector<uint32_t>& places) {
+    for (size_t i = 0; i < places.size(); ++i) {
+      rows[i] = rows[places[i]];
+      keys[i] = keys[places[i]];
+      sources[i] = sources[places[i]];
+      tracks[i] = tracks[places[i]];
+      block_areas[i] = block_areas[places[i]];
+    }
+    resize(places.size());
   }
 };
 
@@ -151,6 +165,8 @@ class Mixture {
     }
   }
 
+  const Order& order_of(uint32_t source) const { return orders_[source]; }
+
   void draw(uint64_t first, uint64_t count, Draws& draws) const {
     draws.resize(count);
     for (size_t i = 0; i < count;) {
@@ -175,7 +191,8 @@ class Mixture {
       const auto [epoch, position] = order.place_after(draws.rows[i]);
       draws.keys[i] = order.key(epoch);
       draws.tracks[i] = order.tracks(epoch);
-      order.fill(epoch, position, 1, &draws.rows[i]);
+      draws.block_areas[i] = 0;
+      order.fill(epoch, position, 1, &draws.rows[i], &draws.block_areas[i]);
     }
   }
 

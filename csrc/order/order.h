@@ -17,6 +17,11 @@ struct Draw {
   const Tracks* tracks = nullptr;  // for shuffled documents; null stands for the usual ones
 };
 
+// Where a row lies, as a key to sort by. Rows that are read together have keys close together.
+struct Home {
+  uint64_t source, area, offset;
+};
+
 // The epochs of a source of shuffled documents, from when the run took its present length.
 // Its rows come in the order of their numbers, and the epoch's key decides what they hold.
 struct TrackedEpochs {
@@ -50,7 +55,8 @@ struct Order {
   }
 
   // The rows at positions [first, first + count) of an epoch, which must lie below `size`.
-  void fill(uint64_t epoch, uint64_t first, size_t count, uint64_t* out) const {
+  void fill(uint64_t epoch, uint64_t first, size_t count, uint64_t* out,
+            uint64_t* block_areas = nullptr) const {
     switch (shuffle) {
       case Shuffle::kNone:
         return std::iota(out, out + count, first);
@@ -60,8 +66,13 @@ struct Order {
         return Affine(size, seed, epoch).fill(first, count, out);
       case Shuffle::kBlock:
         require(blocks && blocks->size() == size, "the blocks must hold every row");
-        return blocks->fill(key(epoch), first, count, out);
+        return blocks->fill(key(epoch), first, count, out, block_areas);
     }
+  }
+
+  // Its source is the key of the source's name, so ranks agree however they list their sources.
+  Home home_of(const Draw& draw, uint64_t block_area) const {
+    return {source, block_area, draw.tracks ? draw.tracks->place_of(draw.row) : draw.row};
   }
 
   // The reverse of fill().

@@ -1,11 +1,12 @@
 // Step number -> the rows that one rank takes. Pure arithmetic, so resuming costs nothing.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <variant>
 
-#include "order/mixture.h"
+#include "order/assignment.h"
 
 namespace torchshards {
 
@@ -89,9 +90,16 @@ class Steps {
 class Schedule {
  public:
   using Sequence = std::variant<Order, std::shared_ptr<Mixture>>;
+  using CostsOf = std::function<std::vector<uint64_t>(const Draws&)>;
 
-  Schedule(Sequence sequence, Steps steps, uint64_t rank, uint64_t world_size)
-      : sequence_(std::move(sequence)), steps_(steps), rank_(rank) {
+  Schedule(Sequence sequence, Steps steps, uint64_t rank, uint64_t world_size,
+           Assign assign = Assign::kPosition)
+      : sequence_(std::move(sequence)),
+        steps_(steps),
+        rank_(rank),
+        assign_(world_size > 1 ? assign : Assign::kPosition) {
+    require(assign_ == Assign::kPosition || steps.step_rows() <= UINT32_MAX,
+            "too many rows to assign");
     require(rank < world_size && steps.step_rows() % world_size == 0, "ranks must share equally");
     batch_size_ = steps.step_rows() / world_size;
     const Order* order = std::get_if<Order>(&sequence_);
@@ -107,10 +115,32 @@ class Schedule {
            steps_.start_of(step).epoch != steps_.start_of(later).epoch;
   }
 
-  void draw(uint64_t step, Draws& draws) const {
+  // `costs_of` is needed only for Assign::kCost.
+  void draw(uint64_t step, Draws& draws, const CostsOf& costs_of = nullptr) const {
+    if (assign_ == Assign::kPosition)
+      return draw_part(step, rank_ * batch_size_, batch_size_, draws);
+    draw_part(step, 0, steps_.step_rows(), draws);
+    const Share share{rank_, batch_size_, draws.rows.size()};
+    draws.keep(assign_ == Assign::kCost ? assign_by_cost(costs_of(draws), share)
+                                        : assign_by_locality(homes_of(draws), share));
+  }
+
+ private:
+  std::vector<Home> homes_of(const Draws& draws) const {
+    const Order* only = std::get_if<Order>(&sequence_);
+    std::vector<Home> homes(draws.rows.size());
+    for (size_t i = 0; i < homes.size(); ++i) {
+      const Order& order = only ? *only : std::get<1>(sequence_)->order_of(draws.sources[i]);
+      homes[i] = order.home_of(draws[i], draws.block_areas[i]);
+    }
+    return homes;
+  }
+
+  // Up to `count` consecutive rows of a step, after its first `skipped`.
+  void draw_part(uint64_t step, uint64_t skipped, uint64_t count, Draws& draws) const {
     const Cursor start = steps_.start_of(step);
-    const uint64_t size = steps_.epoch_rows(), skipped = rank_ * batch_size_;
-    uint64_t offset = start.offset + skipped, count = batch_size_;
+    const uint64_t size = steps_.epoch_rows();
+    uint64_t offset = start.offset + skipped;
     if (steps_.remainder() != Remainder::kCarryOver)
       count = std::min(count, size - std::min(offset, size));
 
@@ -121,17 +151,17 @@ class Schedule {
     offset %= size;
     for (uint64_t done = 0; done < count; ++epoch, offset = 0) {
       const uint64_t in_epoch = std::min(count - done, size - offset);
-      order->fill(epoch, offset, in_epoch, &draws.rows[done]);
+      order->fill(epoch, offset, in_epoch, &draws.rows[done], &draws.block_areas[done]);
       std::fill_n(&draws.keys[done], in_epoch, order->key(epoch));
       std::fill_n(&draws.tracks[done], in_epoch, order->tracks(epoch));
       done += in_epoch;
     }
   }
 
- private:
   Sequence sequence_;
   Steps steps_;
   uint64_t rank_, batch_size_;
+  Assign assign_;
 };
 
 }  // namespace torchshards

@@ -44,6 +44,8 @@ class Tracks {
   uint64_t first_row() const { return first_row_; }
   uint64_t end_row() const { return first_row_ + rows_; }
   uint32_t track_of(uint64_t row) const { return (row - first_row_) & ((1u << bits_) - 1); }
+  // Rows that are close in this number are close in the epoch's tokens.
+  uint64_t place_of(uint64_t row) const { return place_of_turn(row - first_row_); }
 
   // Calls visit(range, is_last) for the row's ranges of the epoch's tokens. There is only one,
   // unless the length has changed in this epoch.

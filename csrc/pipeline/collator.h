@@ -14,9 +14,13 @@ namespace torchshards {
 class Collator {
  public:
   virtual ~Collator() = default;
-  // Says that these rows will be needed soon. Without `on_piece` it starts their reads from disk.
-  // With it, it only names the pieces that must be fetched or decoded first.
-  virtual void advise(const Draws& draws, const Reader::OnPiece& on_piece) = 0;
+  // Says that these rows will be needed soon. `advice` is either for the disk only, or only for
+  // naming the pieces that must be fetched or decoded first.
+  virtual void advise(const Draws& draws, const Advice& advice) = 0;
+  // For Assign::kCost: how much work each row is for the model.
+  virtual std::vector<uint64_t> costs_of(const Draws&) {
+    throw std::invalid_argument("these rows have no cost");
+  }
   // Writes every output of the step. If there are too few draws, filler rows complete the batch.
   virtual void collate(const Draws& draws, Step& step) = 0;
 };
@@ -30,6 +34,8 @@ struct Request {
   size_t usual_step_bytes = 0;
   // How many rows ahead reads from disk are started.
   uint64_t disk_ahead_rows = 256;
+  // The same for whole chunks, or 0 if none are read, and how many bytes of them stay cached.
+  uint64_t chunk_ahead_rows = 0, chunk_memory = 0;
   // How far ahead pieces are fetched or decoded. No bytes means that there are no pieces.
   uint64_t piece_ahead_bytes = 0, piece_ahead_rows = 0;
 };

@@ -1,69 +1,65 @@
-// Decides which steps to announce to the kernel before they are read.
+// Decides which steps of local files are read before they are needed, and how.
 //
-// Announcing costs a system call for each row, which is more than copying a cached row. So it is on
-// only while reader threads are seen to wait for the disk or to start reads from it. mincore()
-// cannot tell that: it reports everything as cached in files that the user may not write to.
+// It looks ahead twice. The rows of the next few steps are read by themselves: the kernel is given
+// a hint, or a background thread reads them. Further ahead, sources whose order will soon need the
+// neighbouring rows too are read in whole chunks.
+//
+// Looking ahead costs more than copying a cached row, so each kind is on only while reads are seen
+// to wait. mincore() cannot tell that: it reports everything as cached in files that the user may
+// not write to.
 #pragma once
 
-#include <sys/resource.h>
-
-#include <algorithm>
-#include <atomic>
-#include <cstdint>
-#include <utility>
-
-#include "base/errors.h"
-#include "io/mapped_file.h"
+#include "pipeline/background_reads.h"
 
 namespace torchshards {
 
 class DiskReadAhead {
  public:
-  // `distance` is how many steps to stay ahead of the one being read.
-  explicit DiskReadAhead(uint64_t distance)
-      : distance_(distance),
-        steps_to_stay_on_(std::max<uint64_t>(64, 8 * distance)),
-        on_until_(steps_to_stay_on_) {}
+  struct Settings {
+    uint64_t row_steps = 0, chunk_steps = 0;  // how far ahead; no chunks are read at 0
+    uint64_t batch_size = 1;
+    uint64_t chunk_memory = 0;  // see BackgroundReads
+    bool may_start_threads = false;
+  };
+  // Has the rows of a step advised in that way.
+  using Announce = std::function<void(uint64_t step, const Advice&)>;
 
-  // Calls announce(s) for the steps that are due. Any thread may call it, for steps in any order.
-  template <class Announce>
-  void before(uint64_t step, Announce&& announce) {
-    if (step >= on_until_.load()) return;
-    uint64_t next = announced_.load();
-    // It announces only a few at a time, so that the first batch does not wait for the whole
-    // distance.
-    for (int turns = 0; turns < 3;) {
-      const uint64_t due = std::max(next, step);
-      if (due > step + distance_) return;
-      if (!announced_.compare_exchange_weak(next, due + 1)) continue;
-      try {
-        announce(due);
-      } catch (const DataError&) {
-        return;  // the step that has the fault reports it, and not an earlier one
-      }
-      next = due + 1;
-      ++turns;
-    }
+  explicit DiskReadAhead(Settings settings);
+
+  // Announces the steps that are due, and waits for the background reads of this one. Any thread
+  // may call it, for steps in any order.
+  template <class Callback>
+  void before(uint64_t step, Callback&& announce) {
+    if (rows_.is_on(step) || chunks_.is_on(step)) announce_due(step, std::ref(announce));
+    if (background_) background_->wait_for(step);
   }
 
   // Call this on the thread that has just read `step`. It checks whether that used the disk.
-  void after(uint64_t step) {
-    thread_local long disk_use_seen = 0, faults_seen = 0;
-    thread_local unsigned calls = 0;
-    rusage usage;
-    if (++calls % 4 != 0) return;  // one system call is a measurable part of a cached step
-    if (getrusage(RUSAGE_THREAD, &usage) != 0) return;
-    const long disk_use = usage.ru_majflt + usage.ru_inblock;
-    if (std::exchange(disk_use_seen, disk_use) != disk_use)
-      on_until_.store(step + steps_to_stay_on_);
-    const long faults = usage.ru_majflt + usage.ru_minflt;
-    if (faults > faults_seen) note_page_faults(faults - faults_seen);
-    faults_seen = faults;
+  void after(uint64_t step);
+
+  void stop() {
+    if (background_) background_->stop();
   }
 
  private:
-  const uint64_t distance_, steps_to_stay_on_;
-  std::atomic<uint64_t> on_until_, announced_{0};
+  // How far one kind of looking ahead has got, and how long it stays on.
+  struct Horizon {
+    const uint64_t distance, steps_to_stay_on;
+    std::atomic<uint64_t> on_until{0}, next{0};
+
+    bool is_on(uint64_t step) const { return step < on_until.load(); }
+    void keep_on(uint64_t step) { on_until = step + steps_to_stay_on; }
+    // The next step from `first` to `last` that no thread has announced.
+    std::optional<uint64_t> claim(uint64_t first, uint64_t last);
+  };
+
+  void announce_due(uint64_t step, const Announce& announce);
+  Advice advice_for_chunks(uint64_t step);
+  Advice advice_for_rows(uint64_t step);
+
+  const std::unique_ptr<BackgroundReads> background_;  // null if it may start no threads
+  Horizon rows_, chunks_;
+  const uint64_t misses_to_read_rows_;
 };
 
 }  // namespace torchshards

@@ -28,8 +28,7 @@ void PieceFetchAhead::before(uint64_t step) {
         schedule_.may_end_between(current_ - std::min(current_, kBeyondRing), next_))
       break;
     try {
-      schedule_.draw(next_, draws_);
-      advise_(draws_, [this](const Pieces& file, uint64_t number) { note(file, number); });
+      advise_(next_, [this](const Pieces& file, uint64_t number) { note(file, number); });
     } catch (const DataError&) {
       ++next_;  // that step reports the error when it is read
       return;

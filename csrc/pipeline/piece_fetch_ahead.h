@@ -16,8 +16,8 @@ namespace torchshards {
 
 class PieceFetchAhead {
  public:
-  // Gives the pieces that some rows need to the callback.
-  using Advise = std::function<void(const Draws&, const Reader::OnPiece&)>;
+  // Gives the pieces that a step needs to the callback.
+  using Advise = std::function<void(uint64_t step, const OnPiece&)>;
 
   PieceFetchAhead(const Schedule& schedule, uint64_t budget, uint64_t most_steps, Advise advise)
       : schedule_(schedule),
@@ -42,7 +42,6 @@ class PieceFetchAhead {
   const uint64_t budget_, most_steps_;
   std::mutex mutex_;
   Advise advise_;
-  Draws draws_;
   uint64_t next_ = 0;           // the first step that has not been looked at
   uint64_t current_ = 0;        // the latest step that a thread has started to read
   std::deque<Wanted> wanted_;   // the pieces that count against the budget, in order of their steps

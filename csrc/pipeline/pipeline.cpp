@@ -8,13 +8,21 @@ Pipeline::Pipeline(Request request, Schedule schedule, const std::vector<Staging
       schedule_(std::move(schedule)),
       workers_(make_workers(threads)),
       slots_(make_slots(stagings)),
-      disk_read_ahead_(std::max<uint64_t>(1, request_.disk_ahead_rows / request_.batch_size)),
+      disk_read_ahead_({std::max<uint64_t>(1, request_.disk_ahead_rows / request_.batch_size),
+                        (request_.chunk_ahead_rows + request_.batch_size - 1) / request_.batch_size,
+                        request_.batch_size, request_.chunk_memory,
+                        /*may_start_threads=*/threads > 0}),
       piece_fetch_ahead_(make_piece_fetch_ahead()),
       // With pieces, a consumer that helped could end up waiting for a later step's download while
       // its own step is ready.
       ring_(
           slots_.size(), threads, [this](uint64_t step, size_t worker) { fill(step, worker); },
           /*consumer_helps=*/!piece_fetch_ahead_) {}
+
+void Pipeline::stop() {
+  ring_.stop();
+  disk_read_ahead_.stop();
+}
 
 // Worker 0 is the consumer, which fills steps while it would otherwise wait.
 std::vector<Pipeline::Worker> Pipeline::make_workers(size_t threads) const {
@@ -34,22 +42,28 @@ std::vector<Step> Pipeline::make_slots(const std::vector<Staging>& stagings) con
 
 std::unique_ptr<PieceFetchAhead> Pipeline::make_piece_fetch_ahead() const {
   if (!request_.piece_ahead_bytes) return nullptr;
-  const std::shared_ptr<Collator> collator = request_.make_collator();
+  const auto worker = std::make_shared<Worker>(Worker{request_.make_collator()});
   return std::make_unique<PieceFetchAhead>(
       schedule_, request_.piece_ahead_bytes, request_.piece_ahead_rows / request_.batch_size + 1,
-      [collator](const Draws& draws, const Reader::OnPiece& on_piece) {
-        collator->advise(draws, on_piece);
+      [this, worker](uint64_t step, const OnPiece& on_piece) {
+        draw(step, *worker);
+        worker->collator->advise(worker->draws, Advice::for_pieces_only(on_piece));
       });
+}
+
+void Pipeline::draw(uint64_t step, Worker& worker) const {
+  schedule_.draw(step, worker.draws,
+                 [&](const Draws& all) { return worker.collator->costs_of(all); });
 }
 
 void Pipeline::fill(uint64_t number, size_t worker_number) {
   Worker& worker = workers_[worker_number];
   if (piece_fetch_ahead_) piece_fetch_ahead_->before(number);
-  disk_read_ahead_.before(number, [&](uint64_t ahead) {
-    schedule_.draw(ahead, worker.draws);
-    worker.collator->advise(worker.draws, nullptr);
+  disk_read_ahead_.before(number, [&](uint64_t ahead, const Advice& advice) {
+    draw(ahead, worker);
+    worker.collator->advise(worker.draws, advice);
   });
-  schedule_.draw(number, worker.draws);
+  draw(number, worker);
   step(number).begin(worker_number);
   worker.collator->collate(worker.draws, step(number));
   disk_read_ahead_.after(number);

@@ -18,6 +18,7 @@ class Pipeline {
            size_t threads);
 
   Ring& ring() { return ring_; }
+  void stop();  // Ends all its threads.
   const std::vector<Output>& outputs() const { return request_.outputs; }
   size_t slot_of(uint64_t step) const { return step % slots_.size(); }
   // The consumer may use it between Ring::take and Ring::release.
@@ -32,6 +33,7 @@ class Pipeline {
   std::vector<Worker> make_workers(size_t threads) const;
   std::vector<Step> make_slots(const std::vector<Staging>& stagings) const;
   std::unique_ptr<PieceFetchAhead> make_piece_fetch_ahead() const;
+  void draw(uint64_t step, Worker& worker) const;
   void fill(uint64_t number, size_t worker_number);
 
   const Request request_;

@@ -69,6 +69,14 @@ inline Bytes bytes_of(py::handle object) {
   return bytes;
 }
 
+// For work that runs without the GIL. `write` is given bytes, and must outlive the result.
+inline auto writing_to(const py::function& write) {
+  return [&write](const void* bytes, size_t size) {
+    py::gil_scoped_acquire gil;
+    write(py::bytes(static_cast<const char*>(bytes), size));
+  };
+}
+
 // Wraps the vector of blocks, which pybind11 would otherwise copy into a Python list.
 struct BlockList {
   std::shared_ptr<const Blocks> blocks;

@@ -1,6 +1,7 @@
 // Bindings of files, local and remote, and of their indexes and shards.
 #include <sys/mman.h>
 
+#include "io/checked_file.h"
 #include "io/mapped_file.h"
 #include "io/piece_checksums.h"
 #include "python/binding.h"
@@ -39,12 +40,18 @@ void bind_pieces(py::module_& module) {
   module.def("unmap_idle_pieces",
              [](bool wait) { without_gil([&] { pieces::unmap_idle(wait); }); });
   module.def("size_with_checksums", size_with_checksums);
-  module.def("piece_checksums",
-             [](const std::string& prefix, uint64_t number, const py::sequence& parts) {
-               const std::vector<Bytes> places = bytes_of_each(parts);
-               return py::bytes(make_without_gil(
-                   [&] { return piece_checksums(checksum_seed(prefix, number), places); }));
-             });
+  module.def(
+      "piece_checksums", [](const std::string& prefix, uint64_t number, const py::sequence& parts) {
+        const std::vector<Bytes> places = bytes_of_each(parts);
+        return py::bytes(make_without_gil(
+            [&] { return stripe_checksums(checksum_seed(prefix, number), kStripeBytes, places); }));
+      });
+  module.attr("CHECKSUM_BLOCK_BYTES") = kChecksumBlockBytes;
+  module.def("block_checksums", [](const py::sequence& parts) {
+    const std::vector<Bytes> places = bytes_of_each(parts);
+    return py::bytes(
+        make_without_gil([&] { return stripe_checksums(0, kChecksumBlockBytes, places); }));
+  });
   module.def("probe_offsets", probe_offsets);
   module.def("sample_of", [](uint64_t size, const std::vector<std::string>& probes) {
     uint64_t hash = size;
@@ -56,6 +63,10 @@ void bind_pieces(py::module_& module) {
 void bind_indexes(py::module_& module) {
   py::class_<Index, std::shared_ptr<Index>>(module, "Index")
       .def_static("of_ends", [](std::shared_ptr<File> file) { return make_ends_index(file); })
+      .def_static("of_some_ends",
+                  [](std::shared_ptr<File> file, uint64_t first, uint64_t count) {
+                    return make_ends_index(file, Range{first, count});
+                  })
       .def_static("listed",
                   [](std::string name, const Numbers& ends) {
                     return make_listed_index(std::move(name), to_vector(ends));
@@ -74,6 +85,7 @@ void bind_files(py::module_& module) {
   bind_pieces(module);
   py::class_<FileIdentity>(module, "FileIdentity")
       .def_readonly("size", &FileIdentity::size)
+      .def_readonly("stamp", &FileIdentity::stamp)
       .def_readonly("sample", &FileIdentity::sample);
   module.def("identify", [](const std::string& path, uint32_t probes) {
     FileIdentity identity;
@@ -96,13 +108,45 @@ void bind_files(py::module_& module) {
   module.def("mapping_budget", mapping_budget);
   module.def("set_mapping_budget", set_mapping_budget);
 
+  py::class_<KnownFile, std::shared_ptr<KnownFile>>(module, "KnownFile")
+      .def(py::init<std::string, FileIdentity>())
+      .def(py::init<std::string, uint64_t>())
+      .def_property_readonly("size", &KnownFile::size)
+      .def("sample", [](const KnownFile& file, uint32_t probes) {
+        return make_without_gil([&] { return file.sample(probes); });
+      });
+  py::enum_<Reads>(module, "Reads")
+      .value("hinted", Reads::kHinted)
+      .value("explicit", Reads::kExplicit)
+      .value("unmapped", Reads::kUnmapped);
+  py::enum_<FileChecks::Blocks>(module, "CheckedBlocks")
+      .value("at_the_ends", FileChecks::Blocks::kAtTheEnds)
+      .value("once", FileChecks::Blocks::kOnce)
+      .value("always", FileChecks::Blocks::kAlways);
   py::class_<File, std::shared_ptr<File>>(module, "File")
-      .def(py::init([](const std::string& path, const FileIdentity& identity, bool scattered) {
-             return make_mapped_file(path, identity,
-                                     scattered ? Access::kScattered : Access::kDense);
-           }),
-           py::arg("path"), py::arg("identity"), py::arg("scattered"))
-      .def_static("pread", make_pread_file)
+      .def(py::init([](std::shared_ptr<KnownFile> file, bool scattered, Reads reads) {
+        require(file != nullptr, "a file is needed");
+        if (reads == Reads::kUnmapped) return make_unmapped_file(file);
+        return make_mapped_file(file, scattered ? Access::kScattered : Access::kDense, reads);
+      }))
+      .def_property_readonly("size", &File::size)
+      .def("checked",
+           [](std::shared_ptr<File> file, uint64_t size, std::shared_ptr<File> table,
+              uint64_t table_offset, FileChecks::Blocks blocks, std::string sha256,
+              std::string way_out) {
+             return make_checked_file(file, size, {table, table_offset, blocks, sha256, way_out});
+           })
+      .def("read",
+           [](const File& file, uint64_t offset, uint32_t size) {
+             require(offset <= file.size() && size <= file.size() - offset,
+                     "past the end of the file");
+             std::string bytes(size, 0);
+             without_gil([&] {
+               Reader().read(file, offset, size,
+                             [&](const uint8_t* from) { std::memcpy(bytes.data(), from, size); });
+             });
+             return py::bytes(bytes);
+           })
       .def_static("remote",
                   [](std::string name, std::string prefix, uint64_t size, uint64_t stride,
                      uint64_t overlap, uint64_t handle) {

@@ -88,9 +88,14 @@ void bind_schedule(py::module_& module) {
       .def("step_of", &Steps::step_of)
       .def("after",
            [](const Steps& steps, uint64_t count) { return as_numbers(steps.after(count)); });
+  py::enum_<Assign>(module, "Assign")
+      .value("position", Assign::kPosition)
+      .value("locality", Assign::kLocality)
+      .value("cost", Assign::kCost);
   py::class_<Schedule>(module, "Schedule")
-      .def(py::init<Order, Steps, uint64_t, uint64_t>())
-      .def(py::init<std::shared_ptr<Mixture>, Steps, uint64_t, uint64_t>());
+      .def(py::init<Schedule::Sequence, Steps, uint64_t, uint64_t, Assign>(), py::arg("sequence"),
+           py::arg("steps"), py::arg("rank"), py::arg("world_size"),
+           py::arg("assign") = Assign::kPosition);
 }
 
 }  // namespace

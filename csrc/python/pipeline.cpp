@@ -116,7 +116,7 @@ class PythonPipeline {
   }
 
   void close() {
-    if (getpid() == pid_) without_gil([&] { pipeline_->ring().stop(); });
+    if (getpid() == pid_) without_gil([&] { pipeline_->stop(); });
   }
 
  private:

@@ -66,15 +66,24 @@ void bind_rows(py::module_& module) {
   });
   module.def("windows", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
                            bool across) { return make_windows(corpus, {length, pad_id}, across); });
-  module.def("padded", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
-                          bool split, uint64_t min_length, uint32_t trim, const Prompt& prompt) {
-    return make_without_gil([&] {
-      return make_padded(corpus, {length, pad_id, trim, prompt}, split, min_length, poll_signals);
-    });
-  });
-  module.def("packed", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id) {
-    return make_without_gil([&] { return make_packed(corpus, {length, pad_id}, poll_signals); });
-  });
+
+  py::enum_<RowRule::Overflow>(module, "Overflow")
+      .value("truncate", RowRule::Overflow::kTruncate)
+      .value("split", RowRule::Overflow::kSplit)
+      .value("pack", RowRule::Overflow::kPack);
+  py::class_<RowRule>(module, "RowRule").def(py::init<uint32_t, RowRule::Overflow, uint64_t>());
+  module.attr("ROW_PLAN_VERSION") = kRowPlanVersion;
+  module.def("write_row_plan",
+             [](const Corpus& corpus, const RowRule& rule, const py::function& write) {
+               without_gil([&] { write_row_plan(corpus, rule, poll_signals, writing_to(write)); });
+             });
+  module.def("planned_rows",
+             [](std::shared_ptr<Corpus> corpus, const RowRule& rule, std::shared_ptr<File> plan,
+                int64_t pad_id, uint32_t trim, const Prompt& prompt) {
+               return make_without_gil([&] {
+                 return make_planned_rows(corpus, {rule.length, pad_id, trim, prompt}, rule, plan);
+               });
+             });
 }
 
 py::array_t<uint8_t> narrow_bytes(const Sources& sources, size_t source, uint64_t start,
@@ -124,12 +133,15 @@ py::array_t<int64_t> fetch(Fetcher& fetcher, const Numbers& sources, const Numbe
 Request make_token_request(std::shared_ptr<Sources> sources, const std::vector<std::string>& fields,
                            uint32_t batch_size, bool mask_boundaries, uint32_t max_segments,
                            uint64_t fetch_ahead_bytes, bool narrow, bool resident,
-                           const std::vector<std::shared_ptr<Exclusions>>& exclusions) {
+                           const std::vector<std::shared_ptr<Exclusions>>& exclusions,
+                           std::vector<bool> in_chunks, uint64_t chunk_memory) {
   TokenSpec spec{std::move(sources), batch_size};
   spec.mask_boundaries = mask_boundaries;
   spec.max_segments = max_segments;
   spec.fetch_ahead_bytes = fetch_ahead_bytes;
   spec.resident = resident;
+  spec.in_chunks = std::move(in_chunks);
+  spec.chunk_memory = chunk_memory;
   spec.exclusions.assign(exclusions.begin(), exclusions.end());
   return narrow ? narrow_token_request(spec, fields) : token_request(spec, fields);
 }
@@ -168,7 +180,8 @@ void bind_batches(py::module_& module) {
   module.def("token_request", make_token_request, py::arg("sources"), py::arg("fields"),
              py::arg("batch_size"), py::arg("mask_boundaries"), py::arg("max_segments"),
              py::arg("fetch_ahead_bytes"), py::arg("narrow"), py::arg("resident"),
-             py::arg("exclusions") = py::list());
+             py::arg("exclusions") = py::list(), py::arg("in_chunks") = py::list(),
+             py::arg("chunk_memory") = 0);
   py::class_<Fetcher>(module, "Fetcher")
       .def(py::init([](std::shared_ptr<Sources> sources) {
         require(sources != nullptr, "a fetcher needs rows");
@@ -190,6 +203,9 @@ void bind_tokens(py::module_& module) {
       .def_property_readonly("num_tokens", &Corpus::num_tokens)
       .def_property_readonly("num_documents", &Corpus::num_documents)
       .def_property_readonly("has_index", &Corpus::has_index)
+      .def_property_readonly(
+          "is_in_stored_order",
+          [](const Corpus& corpus) { return !corpus.selection() || corpus.selection()->ascends(); })
       .def_property_readonly("width", &Corpus::width)
       .def("place_of", &Corpus::place_of)
       .def("stored_position", &Corpus::stored_position)
@@ -206,6 +222,17 @@ void bind_tokens(py::module_& module) {
            [](const Corpus& corpus) {
              return make_without_gil(
                  [&] { return std::make_shared<Corpus>(corpus.indexed(poll_signals)); });
+           })
+      .def("write_ends",
+           [](const Corpus& corpus, size_t shard, const py::function& write) {
+             uint64_t count = 0;
+             without_gil([&] {
+               corpus.find_ends(shard, poll_signals, [&](const std::vector<uint64_t>& ends) {
+                 writing_to(write)(ends.data(), ends.size() * sizeof(uint64_t));
+                 count += ends.size();
+               });
+             });
+             return count;
            })
       .def("with_indexes", &Corpus::with_indexes)
       .def_property_readonly("has_loss_masks", &Corpus::has_loss_masks)

@@ -56,12 +56,12 @@ class RecordCollator final : public Collator {
         wanted_(std::move(fields)),
         outputs_(std::move(outputs)) {}
 
-  void advise(const Draws& draws, const Reader::OnPiece& on_piece) override {
+  void advise(const Draws& draws, const Advice& advice) override {
     for (size_t i = 0; i < draws.rows.size(); ++i) {
       const RecordTable& source = *sources_.at(draws.sources[i]);
       const RecordTable::Entry& entry = source.rows.at(draws.rows[i]);
-      if (on_piece && source.all_packed) on_piece(source.unpacked, draws.rows[i]);
-      if (on_piece || source.all_packed) continue;
+      if (source.all_packed) advice.on_piece(source.unpacked, draws.rows[i]);
+      if (!advice.from_disk || source.all_packed) continue;
       advise_record({source.paths.at(entry.shard), entry.key, entry.offset, entry.size});
     }
   }

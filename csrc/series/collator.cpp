@@ -52,15 +52,16 @@ class SeriesCollator final : public Collator {
         outputs_(std::move(outputs)),
         reader_(/*capacity_bits=*/10) {}
 
-  void advise(const Draws& draws, const Reader::OnPiece& on_piece) override {
+  void advise(const Draws& draws, const Advice& advice) override {
+    reader_.set_advice(advice);
     reader_.refresh();
     SeriesRow row;
     for (size_t i = 0; i < draws.rows.size(); ++i) {
       const SeriesTable& source = *sources_.at(draws.sources[i]).table;
       const size_t batch = interval_of(source.first_rows, draws.rows[i]);
       if (!source.batches.at(batch).file) {
-        if (on_piece) on_piece(source.decoded, batch);
-      } else if (!on_piece) {
+        advice.on_piece(source.decoded, batch);
+      } else if (advice.from_disk) {
         row.locate(reader_, source, draws.rows[i]);
         row.advise(reader_, offset_of(draws, i, row), std::min(row.length(), shape_.length));
       }

@@ -1,5 +1,7 @@
 #include "tokens/collator.h"
 
+#include "tokens/previewing.h"
+
 namespace torchshards {
 namespace {
 
@@ -12,13 +14,19 @@ class TokenCollator : public Collator {
     advise_disk_only();
   }
 
-  void advise(const Draws& draws, const Reader::OnPiece& on_piece) final {
-    if (on_piece) {
-      stager_.reader().divert_advice(on_piece, /*also_from_disk=*/false);
-    } else {
+  void advise(const Draws& draws, const Advice& advice) final {
+    stager_.reader().set_advice(advice);
+    try {
+      advise_rows(spec_, stager_.finder(), draws);
+    } catch (...) {
       advise_disk_only();
+      throw;
     }
-    stager_.advise(draws);
+    advise_disk_only();
+  }
+
+  std::vector<uint64_t> costs_of(const Draws& draws) final {
+    return attention_costs(*spec_.sources, stager_.finder(), draws);
   }
 
  protected:
@@ -27,9 +35,7 @@ class TokenCollator : public Collator {
 
  private:
   // Fetching pieces is left to PieceFetchAhead, which keeps to a budget.
-  void advise_disk_only() {
-    stager_.reader().divert_advice([](const Pieces&, uint64_t) {}, /*also_from_disk=*/true);
-  }
+  void advise_disk_only() { stager_.reader().set_advice(Advice::for_disk_only()); }
 };
 
 // Expands the fields on the CPU. Output n is the field `fields[n]`.
@@ -129,6 +135,10 @@ Request request_without_outputs(const TokenSpec& spec) {
   const Sources& sources = *spec.sources;
   Request request{spec.batch_size};
   request.disk_ahead_rows = std::min(kRowsAhead, kTokensAhead / sources.length);
+  if (std::count(spec.in_chunks.begin(), spec.in_chunks.end(), true)) {
+    request.chunk_ahead_rows = 2 * kTokensAhead / sources.length;
+    request.chunk_memory = spec.chunk_memory;
+  }
   request.piece_ahead_bytes = spec.fetch_ahead_bytes;
   request.piece_ahead_rows = spec.fetch_ahead_bytes / sources.length / sources.token_bytes;
   return request;
@@ -170,7 +180,8 @@ void Fetcher::fetch(const Draws& draws, int64_t* out) {
   if (kept) std::swap(stager.lanes(), *kept);
 
   const uint64_t number = fetches_++;
-  disk_read_ahead_.before(number, [&](uint64_t) { stager.advise(draws); });
+  disk_read_ahead_.before(
+      number, [&](uint64_t, const Advice&) { advise_rows(spec, stager.finder(), draws); });
   const std::unique_ptr<uint32_t[]> scratch(new uint32_t[spec.max_token_bytes() / 4 + 1]);
   Outputs outputs = {};
   outputs.fields[kInputIds] = out;

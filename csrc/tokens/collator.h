@@ -27,7 +27,7 @@ class Fetcher {
 
  private:
   std::shared_ptr<const Sources> sources_;
-  DiskReadAhead disk_read_ahead_{0};
+  DiskReadAhead disk_read_ahead_{DiskReadAhead::Settings{}};
   std::atomic<uint64_t> fetches_{0};
   // A call takes these away while it runs, so neither another thread nor a forked child can wait
   // for their locks.

@@ -127,17 +127,17 @@ void Corpus::advise_loss_masks(Reader& reader, Range tokens) const {
 void Corpus::advise_index_at(Reader& reader, uint64_t position) const {
   const auto [number, token] = place_of(position);
   const Shard& shard = (*shards_)[number];
-  if (!shard.file().is_addressable()) shard.advise_index(reader, shard.document_near(token), 1);
+  if (!shard.file().is_nearby()) shard.advise_index(reader, shard.document_near(token), 1);
 }
 
 void Corpus::advise_index(Reader& reader, Range documents) const {
-  const auto is_fetched = [](const Shard& shard) { return !shard.file().is_addressable(); };
-  if (std::none_of(shards_->begin(), shards_->end(), is_fetched)) return;
+  const auto is_far = [](const Shard& shard) { return !shard.file().is_nearby(); };
+  if (std::none_of(shards_->begin(), shards_->end(), is_far)) return;
   for_each_excerpt(documents, [&](const Selection::Excerpt& excerpt, Range part) {
     const Range stored{excerpt.stored_document + part.start - excerpt.documents.start, part.count};
     for_each_shard(document_starts_, stored, [&](size_t number, Range in_shard) {
       const Shard& shard = (*shards_)[number];
-      if (is_fetched(shard)) shard.advise_index(reader, in_shard.start, in_shard.count);
+      if (is_far(shard)) shard.advise_index(reader, in_shard.start, in_shard.count);
     });
   });
 }
@@ -234,23 +234,35 @@ void Corpus::read_document_starts(Reader& reader, Range tokens,
   find_document_starts(reader, tokens, nullptr, 0, found);
 }
 
+void Corpus::find_ends(size_t shard, const Poll& poll,
+                       const std::function<void(const std::vector<uint64_t>&)>& found) const {
+  require(shard < shards_->size() && !selection_, "there is no such shard");
+  constexpr uint64_t kScansAhead = 8;
+  const uint64_t first = token_starts_[shard], end = token_starts_[shard + 1];
+  std::vector<uint64_t> ends;
+  for (uint64_t start = first, advised = first; start < end; start += kScanTokens) {
+    poll();
+    Reader reader;
+    const uint64_t ahead = std::min(start + kScansAhead * kScanTokens, end);
+    advise(reader, {advised, ahead - advised});
+    advised = ahead;
+    ends.clear();
+    // One more token, to notice a document that starts exactly where the next scan does.
+    find_document_starts(reader, {start, std::min(kScanTokens + 1, end - start)}, nullptr, 0, ends);
+    if (end - start <= kScanTokens) ends.push_back(end);
+    for (uint64_t& position : ends) position -= first;
+    found(ends);
+  }
+}
+
 Corpus Corpus::indexed(const Poll& poll) const {
   if (has_index_) return *this;
   std::vector<std::shared_ptr<Index>> indexes(shards_->size());
   for (size_t number = 0; number < indexes.size(); ++number) {
     if ((*shards_)[number].has_index()) continue;
-    // Only an indexed corpus has subsets, so here positions are stored ones.
-    const uint64_t first = token_starts_[number], end = token_starts_[number + 1];
     std::vector<uint64_t> ends;
-    for (uint64_t start = first; start < end; start += kScanTokens) {
-      poll();
-      Reader reader;
-      advise(reader, {start, std::min(2 * kScanTokens, end - start)});
-      // One more token, to notice a document that starts exactly where the next scan does.
-      read_document_starts(reader, {start, std::min(kScanTokens + 1, end - start)}, ends);
-    }
-    if (end > first) ends.push_back(end);
-    for (uint64_t& position : ends) position -= first;
+    find_ends(number, poll,
+              [&](const auto& more) { ends.insert(ends.end(), more.begin(), more.end()); });
     indexes[number] = make_listed_index((*shards_)[number].name(), std::move(ends));
   }
   return with_indexes(indexes);

@@ -19,6 +19,8 @@ struct Separator {
   bool comes_first;  // it starts a document (BOS) instead of ending one (EOS)
 };
 
+using WriteBytes = std::function<void(const void* bytes, size_t size)>;
+
 class Corpus {
  public:
   Corpus(std::vector<Shard> shards, std::optional<Separator> separator);
@@ -102,6 +104,9 @@ class Corpus {
   // The same, for tokens that have been neither copied nor advised.
   void read_document_starts(Reader& reader, Range tokens, std::vector<uint64_t>& found) const;
 
+  // Reads a shard for its separators, and gives the ends of its documents, some at a time.
+  void find_ends(size_t shard, const Poll& poll,
+                 const std::function<void(const std::vector<uint64_t>&)>& found) const;
   // This corpus with an index for every shard, found by reading the ones that have none.
   Corpus indexed(const Poll& poll) const;
   // The same, but with an index for each shard from the caller, or null to leave it as it is.

@@ -30,12 +30,11 @@ struct Table {
   }
 
   // The number of the first entry above `value`, or of the last entry if none is. In a file that is
-  // not addressable, an exponential search from `guess` first narrows the range. That keeps the
+  // not nearby, an exponential search from `guess` first narrows the range. That keeps the
   // search of a remote index within a piece or two.
   uint64_t first_above(Reader& reader, Entry value, uint64_t guess) const {
     uint64_t low = 0, high = size - 1;
-    for (uint64_t stride = kNearby; !file.is_addressable() && high - low > 2 * kNearby;
-         stride *= 2) {
+    for (uint64_t stride = kNearby; !file.is_nearby() && high - low > 2 * kNearby; stride *= 2) {
       guess = guess >= low && guess < high ? guess : low + (high - low) / 2;
       if (get(reader, guess) > value) {
         high = guess;
@@ -65,8 +64,10 @@ struct Table {
 
 class EndsIndex final : public Index {
  public:
-  explicit EndsIndex(std::shared_ptr<const File> file)
-      : Index(file->name(), file->size() / 8), file_(std::move(file)), ends_{*file_, 0, size()} {}
+  EndsIndex(std::shared_ptr<const File> file, Range entries)
+      : Index(file->name(), entries.count),
+        file_(std::move(file)),
+        ends_{*file_, 8 * entries.start, size()} {}
 
   void starts(Reader& reader, uint64_t first, uint64_t count, uint64_t* out) const override {
     const uint64_t implied = first == 0;  // there is no entry for the first start
@@ -185,9 +186,13 @@ class SequenceIndex final : public Index {
 
 }  // namespace
 
-std::shared_ptr<Index> make_ends_index(std::shared_ptr<const File> ends) {
+std::shared_ptr<Index> make_ends_index(std::shared_ptr<const File> ends,
+                                       std::optional<Range> entries) {
   require(ends != nullptr, "an index needs a file");
-  return std::make_shared<EndsIndex>(std::move(ends));
+  const Range all{0, ends->size() / 8}, used = entries.value_or(all);
+  require(used.start <= all.count && used.count <= all.count - used.start,
+          "the index must lie within its file");
+  return std::make_shared<EndsIndex>(std::move(ends), used);
 }
 
 std::shared_ptr<Index> make_listed_index(std::string name, std::vector<uint64_t> ends) {

@@ -30,7 +30,9 @@ class Index {
 };
 
 // Indexes that list each document's exclusive end in tokens, in a file of uint64 or in memory.
-std::shared_ptr<Index> make_ends_index(std::shared_ptr<const File> ends);
+// `entries` are the part of the file that is this index.
+std::shared_ptr<Index> make_ends_index(std::shared_ptr<const File> ends,
+                                       std::optional<Range> entries = {});
 std::shared_ptr<Index> make_listed_index(std::string name, std::vector<uint64_t> ends);
 
 // Megatron's index: int32 lengths in tokens and int64 starts in bytes, for each sequence.

@@ -2,38 +2,9 @@
 
 #include "base/errors.h"
 #include "order/permute.h"
-#include "tokens/pack.h"
 
 namespace torchshards {
 namespace {
-
-// Calls visit(lengths) for each group of consecutive documents, so that memory stays bounded.
-// Returns a hash of all the lengths.
-template <class Visit>
-uint64_t for_each_group(const Corpus& corpus, const Poll& poll, Visit&& visit) {
-  constexpr uint64_t kGroupsAhead = 4;
-  constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
-  uint64_t hash = 0;
-  std::vector<uint64_t> lengths;
-  for (uint64_t first = 0; first < corpus.num_documents(); first += BestFit::kGroupSize) {
-    poll();
-    const uint64_t count = std::min<uint64_t>(BestFit::kGroupSize, corpus.num_documents() - first);
-    lengths.resize(count + 1);
-    Reader reader;
-    if (first / BestFit::kGroupSize % kGroupsAhead == 0) {
-      const uint64_t ahead = 2 * kGroupsAhead * BestFit::kGroupSize;
-      corpus.advise_index(reader, {first, std::min(ahead, corpus.num_documents() - first)});
-    }
-    corpus.document_starts(reader, {first, count}, lengths.data());
-    for (uint64_t i = 0; i < count; ++i) {
-      lengths[i] = lengths[i + 1] - lengths[i];
-      hash = (hash + lengths[i]) * kOddMultiplier;
-    }
-    lengths.pop_back();
-    visit(lengths);
-  }
-  return hash;
-}
 
 // The shuffle blocks of rows that are numbered in the order of their tokens.
 // rows_before(position) counts those that start before that token.
@@ -52,65 +23,6 @@ Blocks blocks_in_order(const Rows& rows, const Poll& poll, RowsBefore&& rows_bef
   }
   return blocks;
 }
-
-// Finds a row's document when each document gives some number of rows. It keeps one running total
-// for every bucket of documents, and reads that bucket's lengths again at each look-up.
-class RowsPerDocument {
- public:
-  uint64_t size() const { return size_; }
-
-  void add(uint64_t rows) {
-    if (documents_++ % kBucketSize == 0) bucket_starts_.push_back(size_);
-    size_ += rows;
-  }
-
-  // The tokens from the row's start to its document's end. A document's rows are `stride` apart.
-  template <class CountRows>
-  Range find(Reader& reader, const Corpus& corpus, uint64_t row, uint64_t stride,
-             CountRows&& count_rows) const {
-    const size_t bucket = interval_of(bucket_starts_, row);
-    const uint64_t count = std::min(kBucketSize, documents_ - bucket * kBucketSize);
-    uint64_t starts[kBucketSize + 1];
-    corpus.document_starts(reader, {bucket * kBucketSize, count}, starts);
-    row -= bucket_starts_[bucket];
-    for (uint64_t i = 0; i < count; ++i) {
-      const uint64_t length = starts[i + 1] - starts[i], rows = count_rows(length);
-      if (row < rows) return {starts[i] + row * stride, length - row * stride};
-      row -= rows;
-    }
-    throw DataError("The document index changed while in use. Open the corpus again.");
-  }
-
-  template <class CountRows>
-  uint64_t rows_before(Reader& reader, const Corpus& corpus, uint64_t position, uint64_t stride,
-                       CountRows&& count_rows) const {
-    const size_t bucket = corpus.document_at(reader, position) / kBucketSize;
-    uint64_t starts[kBucketSize + 1], rows = bucket_starts_.at(bucket);
-    const uint64_t count = std::min(kBucketSize, documents_ - bucket * kBucketSize);
-    corpus.document_starts(reader, {bucket * kBucketSize, count}, starts);
-    for (uint64_t i = 0; i < count && starts[i] < position; ++i) {
-      rows +=
-          std::min(count_rows(starts[i + 1] - starts[i]), (position - starts[i] - 1) / stride + 1);
-    }
-    return rows;
-  }
-
-  // Appends the rows of one document.
-  template <class CountRows>
-  void find_rows(Reader& reader, const Corpus& corpus, DocumentPlace document,
-                 CountRows&& count_rows, std::vector<uint64_t>& rows) const {
-    const uint64_t bucket = document.number / kBucketSize, before = document.number % kBucketSize;
-    uint64_t starts[kBucketSize + 1], first = bucket_starts_.at(bucket);
-    corpus.document_starts(reader, {bucket * kBucketSize, before + 1}, starts);
-    for (uint64_t i = 0; i < before; ++i) first += count_rows(starts[i + 1] - starts[i]);
-    for (uint64_t i = 0; i < count_rows(document.tokens.count); ++i) rows.push_back(first + i);
-  }
-
- private:
-  static constexpr uint64_t kBucketSize = 32;
-  std::vector<uint64_t> bucket_starts_;
-  uint64_t documents_ = 0, size_ = 0;
-};
 
 class Windows final : public Rows {
  public:
@@ -162,26 +74,70 @@ class Windows final : public Rows {
   std::vector<uint64_t> file_starts_, first_rows_;
 };
 
-class Padded final : public Rows {
+// Rows that are made of whole documents or their parts. Documents' own rows are numbered first.
+class PlannedRows : public Rows {
  public:
-  Padded(std::shared_ptr<const Corpus> corpus, RowShape shape, bool split, uint64_t min_length,
-         const Poll& poll)
-      : Rows(std::move(corpus), shape), split_(split), min_length_(min_length) {
-    lengths_hash_ = for_each_group(*corpus_, poll, [&](const std::vector<uint64_t>& lengths) {
-      for (const uint64_t length : lengths) {
-        const uint64_t rows = count_rows(length);
-        index_.add(rows);
-        num_tokens_ += std::min(length, rows * shape_.length);
-      }
-    });
-    size_ = index_.size();
-    max_parts_ = 2;
+  PlannedRows(std::shared_ptr<const Corpus> corpus, RowShape shape, RowRule rule,
+              std::shared_ptr<const File> plan)
+      : Rows(std::move(corpus), shape),
+        rule_(rule),
+        plan_(std::move(plan), corpus_->num_documents()) {
+    require(rule.length == shape.length, "the rule is for another length");
+    size_ = plan_.num_own_rows() + plan_.num_bins();
+    num_tokens_ = plan_.totals().tokens;
+    lengths_hash_ = plan_.totals().lengths_hash;
+    // A truncated document keeps its last token, as a second part.
+    max_parts_ = rule.overflow == RowRule::Overflow::kPack
+                     ? std::max<uint32_t>(1, static_cast<uint32_t>(plan_.totals().most_in_a_bin))
+                     : 2;
   }
+
+  void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t, const Tracks*,
+                         std::vector<uint64_t>& rows) const override {
+    const uint64_t first = own_rows_before(reader, document.number, document.tokens.start);
+    for (uint64_t i = 0; i < rule_.own_rows(document.tokens.count); ++i) rows.push_back(first + i);
+    if (const auto bin = plan_.bin_of(reader, document.number))
+      rows.push_back(plan_.num_own_rows() + *bin);
+  }
+
+ protected:
+  // The tokens from the start of a document's own row to the document's end.
+  Range find_own_row(Reader& reader, uint64_t row) const {
+    const RowPlan::Bucket bucket = plan_.bucket_of_row(reader, row);
+    uint64_t starts[RowPlan::kBucketSize + 1];
+    corpus_->document_starts(reader, bucket.documents, starts);
+    row -= bucket.first_row;
+    for (uint64_t i = 0; i < bucket.documents.count; ++i) {
+      const uint64_t length = starts[i + 1] - starts[i], rows = rule_.own_rows(length);
+      if (row < rows) return {starts[i] + row * shape_.length, length - row * shape_.length};
+      row -= rows;
+    }
+    throw DataError("The document index changed while in use. Open the corpus again.");
+  }
+
+  // How many of the documents' own rows start before a token, which lies in `document`.
+  uint64_t own_rows_before(Reader& reader, uint64_t document, uint64_t position) const {
+    const RowPlan::Bucket bucket = plan_.bucket_of_document(reader, document);
+    uint64_t starts[RowPlan::kBucketSize + 1], rows = bucket.first_row;
+    corpus_->document_starts(reader, bucket.documents, starts);
+    const uint64_t last = document - bucket.documents.start;
+    for (uint64_t i = 0; i < last; ++i) rows += rule_.own_rows(starts[i + 1] - starts[i]);
+    return rows + std::min(rule_.own_rows(starts[last + 1] - starts[last]),
+                           (position - starts[last] + shape_.length - 1) / shape_.length);
+  }
+
+  const RowRule rule_;
+  const RowPlan plan_;
+};
+
+class Padded final : public PlannedRows {
+ public:
+  using PlannedRows::PlannedRows;
 
   NextToken locate(RowFinder& finder, const Draw& draw,
                    std::vector<RowPart>& parts) const override {
     Reader& reader = finder.reader;
-    const Range rest = find(reader, draw.row);
+    const Range rest = find_own_row(reader, draw.row);
     const uint64_t last = rest.end() - 1;
     const bool keeps_eos = may_keep_eos(rest) && corpus_->token_at(reader, last) == eos_id();
     const uint64_t head = std::min<uint64_t>(rest.count, shape_.length) - keeps_eos;
@@ -192,142 +148,59 @@ class Padded final : public Rows {
 
   NextToken outline(RowFinder& finder, const Draw& draw,
                     std::vector<RowPart>& parts) const override {
-    const Range rest = find(finder.reader, draw.row);
+    const Range rest = find_own_row(finder.reader, draw.row);
     parts.push_back({{rest.start, std::min<uint64_t>(rest.count, shape_.length)}, true});
     if (may_keep_eos(rest)) parts.push_back({{rest.end() - 1, 1}, false});
     return {};
   }
 
-  void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t, const Tracks*,
-                         std::vector<uint64_t>& rows) const override {
-    index_.find_rows(
-        reader, *corpus_, document, [this](uint64_t length) { return count_rows(length); }, rows);
-  }
-
   Blocks blocks(const Poll& poll) const override {
     Reader reader;
     return blocks_in_order(*this, poll, [&](uint64_t position) {
-      return index_.rows_before(reader, *corpus_, position, shape_.length,
-                                [this](uint64_t length) { return count_rows(length); });
+      return own_rows_before(reader, corpus_->document_at(reader, position), position);
     });
   }
 
  private:
-  uint64_t count_rows(uint64_t length) const {
-    if (length < min_length_) return 0;
-    return split_ && length > shape_.length ? (length + shape_.length - 1) / shape_.length : 1;
-  }
-
-  Range find(Reader& reader, uint64_t row) const {
-    return index_.find(reader, *corpus_, row, shape_.length,
-                       [this](uint64_t length) { return count_rows(length); });
-  }
-
   uint32_t eos_id() const { return corpus_->separator()->id; }
 
   bool may_keep_eos(Range document) const {
-    return !split_ && document.count > shape_.length && corpus_->separator() &&
-           !corpus_->separator()->comes_first;
+    return rule_.overflow == RowRule::Overflow::kTruncate && document.count > shape_.length &&
+           corpus_->separator() && !corpus_->separator()->comes_first;
   }
-
-  bool split_;
-  uint64_t min_length_;
-  RowsPerDocument index_;
 };
 
-// Long documents give full rows, which are numbered first. What is left of every document is packed
-// into bins, and each bin is one more row.
-class Packed final : public Rows {
+class Packed final : public PlannedRows {
  public:
-  Packed(std::shared_ptr<const Corpus> corpus, RowShape shape, const Poll& poll)
-      : Rows(std::move(corpus), shape) {
-    BestFit packer(shape.length);
-    std::vector<uint32_t> remainders;
-    lengths_hash_ = for_each_group(*corpus_, poll, [&](const std::vector<uint64_t>& lengths) {
-      remainders.clear();
-      const uint64_t first_full_row = full_rows_.size();
-      for (const uint64_t length : lengths) {
-        const uint64_t rows = count_full_rows(length);
-        full_rows_.add(rows);
-        remainders.push_back(static_cast<uint32_t>(length - rows * shape.length));
-      }
-      Group& group = groups_.emplace_back();
-      group.full_rows = {first_full_row, full_rows_.size() - first_full_row};
-      packer.pack(remainders, group.documents, group.bin_starts);
-      group.bin_starts.shrink_to_fit();
-      max_parts_ = std::max(max_parts_, packer.most_items_in_a_bin());
-      first_bins_.push_back(size_);
-      size_ += group.bin_starts.size();
-    });
-    size_ += full_rows_.size();
-    num_tokens_ = corpus_->num_tokens();
-  }
+  using PlannedRows::PlannedRows;
 
   NextToken locate(RowFinder& finder, const Draw& draw,
                    std::vector<RowPart>& parts) const override {
     Reader& reader = finder.reader;
-    const uint64_t row = draw.row;
-    if (row < full_rows_.size()) {
-      const Range rest = full_rows_.find(reader, *corpus_, row, shape_.length,
-                                         [this](uint64_t size) { return count_full_rows(size); });
-      parts.push_back({{rest.start, shape_.length}, true});
+    if (draw.row < plan_.num_own_rows()) {
+      parts.push_back({{find_own_row(reader, draw.row).start, shape_.length}, true});
       return {};
     }
-    const size_t number = interval_of(first_bins_, row - full_rows_.size());
-    const Group& group = groups_[number];
-    const size_t bin = row - full_rows_.size() - first_bins_[number];
-    const size_t end =
-        bin + 1 < group.bin_starts.size() ? group.bin_starts[bin + 1] : group.documents.size();
-    for (size_t i = group.bin_starts[bin]; i < end; ++i) {
-      const Range document =
-          corpus_->document(reader, number * BestFit::kGroupSize + group.documents[i]);
+    const uint64_t first = plan_.read_bin(reader, draw.row - plan_.num_own_rows(), finder.bin);
+    for (const uint16_t number : finder.bin) {
+      const Range document = corpus_->document(reader, first + number);
       const uint64_t remainder = document.count % shape_.length;
       if (remainder) parts.push_back({{document.end() - remainder, remainder}, true});
     }
     return {};
   }
 
-  void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t, const Tracks*,
-                         std::vector<uint64_t>& rows) const override {
-    full_rows_.find_rows(
-        reader, *corpus_, document, [this](uint64_t size) { return count_full_rows(size); }, rows);
-    const size_t number = document.number / BestFit::kGroupSize;
-    const Group& group = groups_.at(number);
-    const auto item = std::find(group.documents.begin(), group.documents.end(),
-                                document.number % BestFit::kGroupSize);
-    if (item == group.documents.end()) return;  // Full rows took all of it.
-    const auto next_bin = std::upper_bound(group.bin_starts.begin(), group.bin_starts.end(),
-                                           item - group.documents.begin());
-    rows.push_back(full_rows_.size() + first_bins_[number] + (next_bin - group.bin_starts.begin()) -
-                   1);
-  }
-
   // A block is a whole group. A bin takes documents from all over its group, so a smaller block
   // would touch just as much of the files.
   Blocks blocks(const Poll&) const override {
     Blocks blocks;
-    for (size_t number = 0; number < groups_.size(); ++number) {
-      const Group& group = groups_[number];
-      blocks.push_back({group.full_rows.start, group.full_rows.count,
-                        full_rows_.size() + first_bins_[number], group.bin_starts.size()});
+    for (size_t group = 0; group < plan_.num_groups(); ++group) {
+      const Range own = plan_.own_rows_of(group), bins = plan_.bins_of(group);
+      blocks.push_back({own.start, own.count, plan_.num_own_rows() + bins.start, bins.count});
       if (blocks.back().size() == 0) blocks.pop_back();
     }
     return blocks;
   }
-
- private:
-  struct Group {
-    Range full_rows;
-    std::vector<uint16_t> documents, bin_starts;
-  };
-
-  uint64_t count_full_rows(uint64_t length) const {
-    return length < shape_.length ? 0 : length / shape_.length;  // most need no division
-  }
-
-  RowsPerDocument full_rows_;
-  std::vector<Group> groups_;
-  std::vector<uint64_t> first_bins_;
 };
 
 }  // namespace
@@ -353,14 +226,12 @@ std::shared_ptr<Rows> make_windows(std::shared_ptr<const Corpus> corpus, RowShap
   return std::make_shared<Windows>(std::move(corpus), shape, across_files);
 }
 
-std::shared_ptr<Rows> make_padded(std::shared_ptr<const Corpus> corpus, RowShape shape, bool split,
-                                  uint64_t min_length, const Poll& poll) {
-  return std::make_shared<Padded>(std::move(corpus), shape, split, min_length, poll);
-}
-
-std::shared_ptr<Rows> make_packed(std::shared_ptr<const Corpus> corpus, RowShape shape,
-                                  const Poll& poll) {
-  return std::make_shared<Packed>(std::move(corpus), shape, poll);
+std::shared_ptr<Rows> make_planned_rows(std::shared_ptr<const Corpus> corpus, RowShape shape,
+                                        RowRule rule, std::shared_ptr<const File> plan) {
+  if (rule.overflow == RowRule::Overflow::kPack) {
+    return std::make_shared<Packed>(std::move(corpus), shape, rule, std::move(plan));
+  }
+  return std::make_shared<Padded>(std::move(corpus), shape, rule, std::move(plan));
 }
 
 }  // namespace torchshards

@@ -5,6 +5,7 @@
 
 #include "order/order.h"
 #include "tokens/lanes.h"
+#include "tokens/row_plan.h"
 
 namespace torchshards {
 
@@ -37,7 +38,9 @@ struct RowFinder {
   Reader reader;
   KeptLanes lanes{std::make_shared<SharedLanes>()};
   std::vector<std::pair<const Lane*, uint64_t>> row_starts = {};  // see Rows::start_finding()
-  std::set<LaneId> outlined_lanes = {};  // whose strips a step's read-ahead has named already
+  // The lanes whose strips have been named already: in this step, and for reading in chunks.
+  std::set<LaneId> outlined_lanes = {}, chunked_lanes = {};
+  std::vector<uint16_t> bin = {};
 
   void prefetch_row_starts() {
     for (const auto& [lane, token] : row_starts) lane->prefetch_guide(token);
@@ -111,11 +114,8 @@ std::shared_ptr<Rows> make_windows(std::shared_ptr<const Corpus> corpus, RowShap
 std::shared_ptr<Rows> make_shuffled_windows(std::shared_ptr<const Corpus> corpus, RowShape shape,
                                             uint32_t strip_tokens);
 
-// Documents under `min_length` give no row. Those longer than a row are split or truncated.
-std::shared_ptr<Rows> make_padded(std::shared_ptr<const Corpus> corpus, RowShape shape, bool split,
-                                  uint64_t min_length, const Poll& poll);
-
-std::shared_ptr<Rows> make_packed(std::shared_ptr<const Corpus> corpus, RowShape shape,
-                                  const Poll& poll);
+// Padded or packed rows. `plan` has what write_row_plan() gave for this corpus and rule.
+std::shared_ptr<Rows> make_planned_rows(std::shared_ptr<const Corpus> corpus, RowShape shape,
+                                        RowRule rule, std::shared_ptr<const File> plan);
 
 }  // namespace torchshards

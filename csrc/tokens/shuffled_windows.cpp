@@ -40,16 +40,23 @@ class ShuffledWindows final : public Rows {
     return next;
   }
 
-  // A lane with no index cannot be made without its tokens, so all of those are named.
+  // A lane with no index cannot be made without its tokens, so all of those are named. They are for
+  // chunks too, since making the lane would wait for its part of the index.
   NextToken outline(RowFinder& finder, const Draw& draw,
                     std::vector<RowPart>& parts) const override {
+    const bool is_for_chunks = finder.reader.advice().is_for_chunks;
+    std::set<LaneId>& named = is_for_chunks ? finder.chunked_lanes : finder.outlined_lanes;
     for_each_lane(draw, [&](const LaneId& id, uint32_t slot, Range range) {
-      if (const Lane* found = lane(finder, id, slot, /*may_make=*/corpus_->has_index())) {
-        return add_parts(*found, range, parts);
-      }
-      if (!finder.outlined_lanes.insert(id).second) return;
+      const Lane* found =
+          is_for_chunks ? nullptr : lane(finder, id, slot, /*may_make=*/corpus_->has_index());
+      if (found) return add_parts(*found, range, parts);
+      if (!named.insert(id).second) return;
       for (const Range strip : strips_.of_lane(id.key, id.number)) {
-        for_each_unwrapped(*corpus_, strip, [&](Range whole) { parts.push_back({whole, true}); });
+        for_each_unwrapped(*corpus_, strip, [&](Range whole) {
+          parts.push_back({whole, true});
+          corpus_->advise_index_at(finder.reader, whole.start);
+          corpus_->advise_index_at(finder.reader, whole.end() - 1);
+        });
       }
     });
     return {};

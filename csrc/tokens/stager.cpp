@@ -383,40 +383,4 @@ int32_t Stager::max_seqlen() const {
   return longest;
 }
 
-void Stager::advise(const Draws& draws) {
-  if (spec_.resident && !needs_flags_) return;
-  reader().refresh();
-  finder_.outlined_lanes.clear();
-  // Unshuffled rows follow one another, and become one large read.
-  const Corpus* corpus = nullptr;
-  Range joined{0, 0};
-  const auto advise_joined = [&] {
-    if (corpus && !spec_.resident) corpus->advise(reader(), joined);
-    if (corpus && needs_flags_) corpus->advise_loss_masks(reader(), joined);
-  };
-  for (size_t number = 0; number < draws.rows.size(); ++number) {
-    const Rows& rows = *spec_.sources->rows.at(draws.sources[number]);
-    if (draws.rows[number] >= rows.size()) continue;
-    parts_.clear();
-    if (rows.outline(finder_, draws[number], parts_) && needs_targets_) {
-      ++parts_.back().tokens.count;
-    }
-    if (needs_boundaries_ && rows.parts_span_documents()) {
-      rows.corpus().advise_index_at(reader(), parts_[0].tokens.start);
-    }
-    for (const RowPart& part : parts_) {
-      const Range tokens = part.tokens;
-      if (corpus == &rows.corpus() && tokens.start >= joined.start &&
-          tokens.start <= joined.end()) {
-        joined.count = std::max(joined.end(), tokens.end()) - joined.start;
-        continue;
-      }
-      advise_joined();
-      corpus = &rows.corpus();
-      joined = tokens;
-    }
-  }
-  advise_joined();
-}
-
 }  // namespace torchshards

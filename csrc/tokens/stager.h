@@ -22,8 +22,7 @@ class Stager {
   void append_tables(void* slot) const;
   int64_t batch_number(Field field) const;  // of a field that is one number for the batch
 
-  // Starts reading these rows from disk.
-  void advise(const Draws& draws);
+  RowFinder& finder() { return finder_; }
   Reader& reader() { return finder_.reader; }
   KeptLanes& lanes() { return finder_.lanes; }
 

@@ -39,6 +39,10 @@ struct TokenSpec {
   // The expand step is given all corpora, so spans point into those and no token is staged.
   bool resident = false;
   uint64_t fetch_ahead_bytes = 0;  // of remote files' pieces; 0 if there are none
+  // Which sources are read from disk in whole chunks: none, or a flag for each. `chunk_memory` is
+  // how many bytes of chunks are taken to stay in the page cache.
+  std::vector<bool> in_chunks = {};
+  uint64_t chunk_memory = 0;
   // If it is not 0, cu_seqlens is padded to this many segments, and max_seqlen is the row length.
   uint32_t max_segments = 0;
   std::shared_ptr<SharedLanes> lanes = std::make_shared<SharedLanes>();

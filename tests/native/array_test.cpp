@@ -155,7 +155,7 @@ bool collate(const Request& request, uint64_t rows) {
   const std::unique_ptr<Collator> collator = request.make_collator();
   Step on_host = make_step(request, {});
   const bool was_refused = throws<DataError>([&] {
-    collator->advise(draws, nullptr);
+    collator->advise(draws, Advice::for_disk_only());
     collator->collate(draws, on_host);
   });
   if (was_refused) return false;

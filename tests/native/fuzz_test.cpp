@@ -10,6 +10,7 @@
 
 #include "steps.h"
 #include "token_specs.h"
+#include "tokens/previewing.h"
 #include "tokens/search.h"
 #include "tokens/selecting.h"
 #include "tokens/tracing.h"
@@ -271,8 +272,8 @@ std::shared_ptr<Rows> random_rows(const Known& known, uint32_t length) {
   if (one_in(known.corpus->has_index() ? 3 : 1) && !one_in(wild_one_in)) {
     return make_windows(known.corpus, shape, flag);
   }
-  if (one_in(2)) return make_packed(known.corpus, shape, kNoPoll);
-  return make_padded(known.corpus, shape, flag, wild(below(3)), kNoPoll);
+  if (one_in(2)) return plan_rows(known.corpus, shape, RowRule::Overflow::kPack);
+  return plan_rows(known.corpus, shape, padded_overflow(flag), wild(below(3)));
 }
 
 Order block_order(const Blocks& blocks) {
@@ -468,7 +469,8 @@ struct Run {
 
   // One stager for all, since it must also work after it has thrown.
   void read(Stager& stager, const Draws& draws) const {
-    attempt([&] { stager.advise(draws); });
+    attempt([&] { advise_rows(run.spec, stager.finder(), draws); });
+    attempt([&] { attention_costs(*run.spec.sources, stager.finder(), draws); });
     attempt([&] { stage_for_a_device(stager, draws); });
     if (!spec.resident) attempt([&] { expand(stager, draws); });
     attempt([&] { fetch(draws); });

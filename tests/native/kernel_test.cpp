@@ -56,10 +56,10 @@ std::shared_ptr<Rows> random_rows(uint32_t length, bool indexed) {
   if (between(0, 3) == 0) return make_shuffled_windows(corpus, shape, 1 << between(0, 9));
   const uint32_t kind = indexed ? between(0, 2) : 0;
   if (kind == 0) return make_windows(corpus, shape, between(0, 1));
-  if (kind == 1) return make_packed(corpus, shape, [] {});
+  if (kind == 1) return plan_rows(corpus, shape, RowRule::Overflow::kPack);
   shape.trim_to_multiple = between(0, 8);
   shape.prompt = {between(0, 3), between(3, 40), between(1, 3), between(0, 1) == 1};
-  return make_padded(corpus, shape, between(0, 1), between(0, 2), [] {});
+  return plan_rows(corpus, shape, padded_overflow(between(0, 1)), between(0, 2));
 }
 
 using Buffers = std::array<std::vector<uint8_t>, kFieldCount>;

@@ -76,7 +76,8 @@ std::string path_of(const std::string& folder, uint32_t file) {
   return folder + "/" + std::to_string(file) + ".bin";
 }
 
-// Tokens that count upwards through all files. Every tenth file is read with pread().
+// Tokens that count upwards through all files. Every tenth file is unmapped, and the others
+// take the two other ways of reading by turns.
 std::vector<Shard> counting_shards(const std::string& folder) {
   std::vector<Shard> shards;
   for (uint32_t file = 0; file < kFiles; ++file) {
@@ -84,9 +85,11 @@ std::vector<Shard> counting_shards(const std::string& folder) {
     std::iota(tokens.begin(), tokens.end(), file * kFileTokens);
     const std::string path = path_of(folder, file);
     std::ofstream(path).write(reinterpret_cast<const char*>(tokens.data()), 4 * kFileTokens);
-    const FileIdentity identity = OpenFile(path).identify(3);
-    const auto opened = file % 10 ? make_mapped_file(path, identity, Access::kScattered)
-                                  : make_pread_file(path, identity);
+    const auto known = file % 3 ? std::make_shared<KnownFile>(path, OpenFile(path).identify(3))
+                                : std::make_shared<KnownFile>(path, uint64_t{4} * kFileTokens);
+    const auto opened = file % 10 ? make_mapped_file(known, Access::kScattered,
+                                                     file % 2 ? Reads::kHinted : Reads::kExplicit)
+                                  : make_unmapped_file(known);
     shards.push_back({opened, {4}, {0}, {kFileTokens}, nullptr});
   }
   return shards;
@@ -123,6 +126,49 @@ void pipelines_share_a_small_mapping_budget(const std::string& folder) {
   std::thread other([&] { read_and_check(rows, 1, 150); });
   read_and_check(rows, 2, 150);
   other.join();
+}
+
+// Stands for a file on a slow server. Its tokens are 0 until their chunk has been loaded.
+class SlowFile final : public File {
+ public:
+  static constexpr uint64_t kChunks = 6, kChunkBytes = BackgroundReads::kChunkBytes;
+
+  SlowFile() : File("slow", kChunks * kChunkBytes, false, Reads::kUnmapped) {}
+
+  void advise(uint64_t, uint64_t, Advice&) const override {}
+  void load(uint64_t offset, uint64_t size) const override {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    chunk_reads.at(offset / kChunkBytes) += size == kChunkBytes;
+  }
+  View view(uint64_t offset, uint64_t size, const MakeBuffer* make_buffer) const override {
+    if (!make_buffer) return {};
+    uint8_t* buffer = (*make_buffer)();
+    std::memset(buffer, chunk_reads.at(offset / kChunkBytes) > 0, size);
+    return {buffer};
+  }
+
+  mutable std::array<std::atomic<int>, kChunks> chunk_reads = {};
+};
+
+void cold_chunks_are_read_once_each_and_before_their_rows() {
+  const auto file = std::make_shared<SlowFile>();
+  const auto corpus = std::make_shared<Corpus>(
+      std::vector<Shard>{{file, {1}, {0}, {file->size()}, nullptr}}, std::nullopt);
+  const auto rows = make_windows(corpus, {1024}, false);
+  TokenSpec spec{std::make_shared<Sources>(Sources({rows})), 8};
+  spec.in_chunks = {true};
+  spec.chunk_memory = file->size();
+  Pipeline pipeline(
+      token_request(spec, {"input_ids"}),
+      {Order{rows->size(), Shuffle::kNone, 0}, {rows->size(), 8, Remainder::kCarryOver, {}}, 0, 1},
+      std::vector<Staging>(6), 3);
+  for (uint64_t turn = 0; turn < rows->size() / 8; ++turn) {
+    const auto* tokens = static_cast<const int64_t*>(pipeline.step(take(pipeline.ring())).data(0));
+    CHECK(tokens[0] == 1 || turn < SlowFile::kChunkBytes / 8192);  // It starts by reading rows.
+    pipeline.ring().release();
+  }
+  pipeline.stop();
+  for (const auto& reads : file->chunk_reads) CHECK(reads == 1);
 }
 
 // With `most_bytes` too few for all lanes, some are made again for each row.
@@ -163,6 +209,7 @@ int main(int, char** arguments) {
   an_error_arrives_at_its_own_step_and_stays();
   stopping_wakes_a_consumer_on_another_thread();
   pipelines_share_a_small_mapping_budget(arguments[1]);
+  cold_chunks_are_read_once_each_and_before_their_rows();
   threads_share_the_lanes_of_shuffled_documents(arguments[1], 1 << 30);
   threads_share_the_lanes_of_shuffled_documents(arguments[1], 2000);
   a_file_cut_while_in_use_is_an_error(arguments[1], 17);

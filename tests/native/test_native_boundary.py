@@ -29,6 +29,20 @@ NONSENSE = object()
 FIELDS = [name for name, *_ in _C.token_fields()]
 
 
+PACK, SPLIT = (_C.RowRule(10, overflow, 0) for overflow in (_C.Overflow.pack, _C.Overflow.split))
+
+
+def plan_of(corpus, rule):
+    plan = bytearray()
+    _C.write_row_plan(corpus, rule, plan.extend)
+    return _C.File.in_memory(b"plan", np.frombuffer(plan, np.uint8))
+
+
+def planned(corpus, rule, prompt=None):
+    prompt = prompt or _C.Prompt(0, 0, 1, False)
+    return _C.planned_rows(corpus, rule, plan_of(corpus, rule), 0, 0, prompt)
+
+
 def samples():
     """One good object of each kind."""
     Path("tokens.bin").write_bytes(bytes(range(200)))
@@ -41,7 +55,12 @@ def samples():
     s.shard = _C.Shard(s.file, 2, False, [0], [100], s.index, 32)
     s.corpus = _C.Corpus([s.shard], 8, False)
     s.bare = _C.Corpus([_C.Shard(s.file, 2, False, [0], [100], None, 32)], 8, False)
-    s.rows, s.packed = _C.windows(s.corpus, 10, 0, False), _C.packed(s.corpus, 10, 0)
+    s.rows, s.packed = _C.windows(s.corpus, 10, 0, False), planned(s.corpus, PACK)
+    s.known = _C.KnownFile(b"tokens.bin", s.identity)
+    s.plan = plan_of(s.corpus, PACK)
+    s.checksums = _C.File.in_memory(
+        b"sums", np.frombuffer(_C.block_checksums([s.file.read(0, 200)]), np.uint8)
+    )
     s.blocks, s.order = s.rows.blocks(), _C.Order(10, _C.Shuffle.feistel, 0)
     s.interleave = _C.Interleave([3, 1])
     s.stretch = _C.MixtureInterval(0, 99, s.interleave, [0, 1], [0, 5], "")
@@ -91,16 +110,21 @@ def good_calls(s):
         (s.steps.start_of, 3),
         (s.steps.after, 3),
         (_C.Schedule, s.order, s.steps, 1, 2),
-        (_C.Schedule, s.mixture, s.steps, 1, 2),
+        (_C.Schedule, s.mixture, s.steps, 1, 2, _C.Assign.locality),
         (_C.set_simd_level, _C.simd_level()),
         (_C.identify, b"tokens.bin", 2),
         (_C.hold_open, descriptor),
         (_C.probe_offsets, 10_000, 2),
         (_C.sample_of, 9, [b"123456789"]),
         (_C.set_mapping_budget, 5),
-        (_C.File, b"tokens.bin", s.identity, True),
+        (_C.KnownFile, b"tokens.bin", 200),
+        (s.known.sample, 2),
+        *[(_C.File, s.known, True, reads) for reads in _C.Reads.__members__.values()],
+        (s.file.read, 10, 10),
+        (s.file.checked, 200, s.checksums, 0, _C.CheckedBlocks.once, "", "Restore it."),
+        (_C.Index.of_some_ends, s.ends, 1, 3),
+        (s.bare.write_ends, 0, len),
         (_C.File.in_memory, b"name", np.arange(100, dtype=np.uint16)),
-        (_C.File.pread, b"tokens.bin", s.identity),
         (_C.File.remote, b"name", b"piece-", 200, 64, 8, 0),
         (_C.Index.of_ends, s.ends),
         (_C.Index.listed, b"name", [3, 100]),
@@ -128,8 +152,8 @@ def good_calls(s):
         (_C.Prompt, 1, 3, 1, True),
         (_C.shuffled_windows, s.bare, 10, 0, 4),
         (_C.windows, s.corpus, 10, 0, True),
-        (_C.padded, s.corpus, 10, 0, False, 0, 4, s.prompt),
-        (_C.packed, s.corpus, 10, 0),
+        (_C.RowRule, 10, _C.Overflow.truncate, 2),
+        (_C.planned_rows, s.corpus, PACK, s.plan, 0, 4, s.prompt),
         (_C.Sources, [s.rows, s.packed], [99, 99], 10),
         (s.sources.rows_of_step, s.schedule, 3),
         (s.sources.narrow_bytes, 1, 5, 5),
@@ -156,15 +180,19 @@ def uses_of(made, s):
                 lambda: made.document_at(made.num_tokens // 2),
                 lambda: _C.windows(made, 10, 0, False),
                 lambda: _C.shuffled_windows(made, 10, 0, 4),
-                lambda: _C.packed(_C.select_ranges(made.indexed(), [1], [1], False), 10, 0),
-                lambda: _C.padded(made.indexed(), 10, 0, True, 0, 0, s.prompt),
+                lambda: planned(_C.select_ranges(made.indexed(), [1], [1], False), PACK),
+                lambda: planned(made.indexed(), SPLIT, s.prompt),
             ]
         case _C.Search():
             return [lambda: made.run(s.corpus, 0, 4)]
         case _C.Exclusions():
             return [lambda: _C.token_request(s.sources, FIELDS, 2, 1, 0, 0, 0, 0, [made, None])]
         case _C.Prompt():
-            return [lambda: _C.padded(s.corpus, 10, 0, True, 0, 0, made)]
+            return [lambda: planned(s.corpus, SPLIT, made)]
+        case _C.RowRule():
+            return [lambda: planned(s.corpus, made)]
+        case _C.KnownFile():
+            return [lambda: _C.File(made, True, _C.Reads.explicit)]
         case _C.Rows():
             return [lambda: _C.Sources([made]), lambda: _C.Order(made.blocks(), 2, 0, 0)]
         case _C.Sources():

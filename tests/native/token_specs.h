@@ -5,6 +5,23 @@
 
 namespace torchshards {
 
+inline std::shared_ptr<Rows> plan_rows(std::shared_ptr<const Corpus> corpus, RowShape shape,
+                                       RowRule::Overflow overflow, uint64_t min_length = 0) {
+  const RowRule rule{shape.length, overflow, min_length};
+  const auto plan = std::make_shared<std::string>();
+  write_row_plan(
+      *corpus, rule, [] {},
+      [&](const void* bytes, size_t size) {
+        if (size) plan->append(static_cast<const char*>(bytes), size);
+      });
+  return make_planned_rows(corpus, shape, rule,
+                           make_memory_file("plan", plan->data(), plan->size(), plan));
+}
+
+inline RowRule::Overflow padded_overflow(bool split) {
+  return split ? RowRule::Overflow::kSplit : RowRule::Overflow::kTruncate;
+}
+
 // The request for the fields that are marked in `spec`.
 inline Request request_of(TokenSpec spec, bool narrow) {
   std::vector<std::string> names;

@@ -119,7 +119,7 @@ def test_a_malformed_released_state_raises_nothing_but_a_data_error(name):
 
 def test_a_newer_state_says_so():
     loader, state = HISTORIES["feistel"][-1](), FROZEN["feistel"]["state"]
-    newer_order = state["run"].replace('"order_version":1', '"order_version":3')
+    newer_order = state["run"].replace('"order_version":1', '"order_version":4')
     for newer in ({"version": 3}, {"run": newer_order}):
         with pytest.raises(ts.DataError, match="newer torchshards"):
             loader.load_state_dict(state | newer)

@@ -1,5 +1,6 @@
 """Seeded damage to a file, of the kinds that break parsers."""
 
+import json
 import re
 from contextlib import contextmanager
 
@@ -44,3 +45,11 @@ def damage(file, generator):
         raise
     finally:
         file.write_bytes(original)
+
+
+def drop_block_checksums(folder):
+    """Leaves a prepared corpus as the releases that had no block checksums wrote it."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    for shard in manifest["shards"]:
+        (folder / shard.pop("checksums")["path"]).unlink()
+    (folder / "manifest.json").write_text(json.dumps(manifest))

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import torchshards as ts
-from torchshards import _C
 
 from support import plain, sample_texts, write_jsonl, write_tokens
 from support.foreign import (
@@ -23,17 +22,9 @@ from support.foreign import (
 
 @pytest.fixture
 def open_explicitly(monkeypatch):
-    """Like `ts.open`, but each local file that would be mapped is read explicitly."""
-    native = _C.File
-
-    def file(path, identity, scattered):
-        return native.pread(path, identity)
-
-    file.remote, file.in_memory = native.remote, native.in_memory
-
     def open_corpus(*arguments, opener=ts.open, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(_C, "File", file)
+            patch.setenv("TORCHSHARDS_READS", "unmapped")
             return opener(*arguments, **options)
 
     return open_corpus

@@ -43,7 +43,13 @@ def run(options: argparse.Namespace) -> None:
         report(facts, as_json=True)
         return
     speeds, waits = facts.pop("speeds"), facts.pop("microseconds_in_next")
-    report({name: f"{value:,.1f}" for name, value in facts.items()}, as_json=False)
+    report(
+        {
+            name: value if isinstance(value, str) else f"{value:,.1f}"
+            for name, value in facts.items()
+        },
+        as_json=False,
+    )
     print()
     print_table(
         (f"[{options.batch_size}, {options.length}], shuffled", *_HEADINGS.values()),

@@ -16,6 +16,7 @@ from torchshards.common.extras import EXTRAS
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="show which back ends are active, and why")
     parser.set_defaults(run=run)
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="also say how these would be read")
     flags.add_json(parser)
 
 
@@ -28,6 +29,8 @@ def run(options: argparse.Namespace) -> int:
         "reader": reader,
         "threads": f"{machine.reader_threads()} for each loader, from {machine.usable_cpus()} "
         f"usable CPUs and {machine.local_ranks()} local rank(s)",
+        "read_memory": f"{machine.read_memory() / 2**30:,.1f} GiB by default",
+        **({f"reads of {path}": _reads(path) for path in options.paths} if works else {}),
         "cuda": _cuda() if works else "off: it needs the reader",
         "tokenizers": _tokenizers(),
         "extras": {
@@ -57,6 +60,19 @@ def _reader() -> tuple[str, bool]:
         f"native; {_C.simd_level()} SIMD, the best for this CPU; "
         f"up to {_C.mapping_budget():,} files mapped at once"
     ), True
+
+
+def _reads(location: str) -> str:
+    from torchshards.storage.cache.folder import cache_folder
+    from torchshards.storage.file_systems import checked_reads, describe_reads
+    from torchshards.storage.paths import absolute
+    from torchshards.storage.remote.path import is_remote
+
+    if is_remote(location):
+        return f"fetched in pieces into {cache_folder()}"
+    if not (path := absolute(location)).exists():
+        raise ValueError(f"{location}: no such file or folder. Check the path.")
+    return describe_reads(path, checked_reads(None))
 
 
 def _cuda() -> str:

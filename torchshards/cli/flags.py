@@ -37,13 +37,24 @@ def add_corpus(parser: argparse.ArgumentParser) -> None:
     add("--no-index", dest="use_index", action="store_false", help="find documents by --eos-id")
     add("--column", metavar="NAME", help="which column has the ids")
     add("--metadata", metavar="FILE", help="a token file's JSON sidecar")
+    add("--reads", metavar="HOW", help="hinted, explicit or unmapped (default: by file system)")
+    add("--verify-reads", action="store_true", help="check each read against block checksums")
 
 
 def open_corpus(options: argparse.Namespace, path: str | None = None) -> "Corpus":
     from torchshards.tokens import opening
 
     warn_of_mixed_splits([] if path else options.paths)
-    keys = ("dtype", "eos_id", "eos_first", "use_index", "column", "metadata")
+    keys = (
+        "dtype",
+        "eos_id",
+        "eos_first",
+        "use_index",
+        "column",
+        "metadata",
+        "reads",
+        "verify_reads",
+    )
     return opening.open(path or options.paths, **{key: getattr(options, key) for key in keys})
 
 

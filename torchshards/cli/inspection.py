@@ -21,7 +21,7 @@ from torchshards.tokens import columns
 from torchshards.tokens.boundaries import FromSeparator, boundaries_from_stored
 from torchshards.tokens.corpus import Corpus, reopened_with, subset_of
 from torchshards.tokens.row_kinds import Packed, Padded, Windows, kind_from_stored
-from torchshards.tokens.source import TokenSource, token_source
+from torchshards.tokens.source import TokenSource, has_files_of, token_source
 from torchshards.tokens.subsets import subset_from_stored
 from torchshards.tokens.view import CorpusView, view_of
 
@@ -121,6 +121,11 @@ def describe_step(run: Run, sources: Mapping[str, TokenSource], step: int) -> li
     return rows
 
 
+def saved_names_of(run: Run, corpus: Corpus) -> list[str]:
+    """The run's sources that are of this corpus's files."""
+    return [name for name, each in run.identities.items() if has_files_of(view_of(corpus), each)]
+
+
 def remake_sources(
     run: Run, corpora: list[Corpus], listed: Mapping[str, TokenSource]
 ) -> dict[str, TokenSource]:
@@ -128,18 +133,20 @@ def remake_sources(
 
     `listed` has those of a mixture file. Nothing else can say which documents a selection has.
     """
-    by_content = {corpus.fingerprint: corpus for corpus in corpora}
-    wanted = {identity["fingerprint"] for identity in run.identities.values()}
-    if unused := [view_of(corpus) for corpus in corpora if corpus.fingerprint not in wanted]:
+    matches = [(corpus, saved_names_of(run, corpus)) for corpus in corpora]
+    by_name = {name: corpus for corpus, names in matches for name in names}
+    if unused := [view_of(corpus) for corpus, names in matches if not names]:
         raise DataError(
             f"{unused[0].name}: is not data of the saved run. Give each source as one path or "
             "quoted glob, or give the mixture file."
         )
     sources = {}
     for name, identity in run.identities.items():
-        if (corpus := by_content.get(identity["fingerprint"])) is None:
+        if (corpus := by_name.get(name)) is None:
             continue
-        if name in listed and not differences_between(identity, listed[name].identity()):
+        if name in listed and not differences_between(
+            identity, listed[name].identity_like(identity)
+        ):
             sources[name] = listed[name]
             continue
         try:
@@ -163,7 +170,7 @@ def remake_sources(
             raise DataError(
                 f"the state's source {name!r} is damaged ({error!r}). Load an earlier state."
             ) from None
-        if differing := differences_between(identity, sources[name].identity()):
+        if differing := differences_between(identity, sources[name].identity_like(identity)):
             raise DataError(
                 f"{view_of(corpus).name}: does not give the saved run's rows: "
                 f"{'; '.join(differing)}. "
@@ -233,7 +240,7 @@ def length_histogram(view: CorpusView) -> list[dict[str, int]]:
 def waste(corpus: Corpus, length: int, with_documents: bool) -> dict[str, dict[str, Any]]:
     """For each kind of rows: the share that is padding, and the share of tokens left out."""
     # A corpus that is too short for one window is reported here, and not refused.
-    kinds = {"windows": Windows().native_rows(view_of(corpus).native, length, pad_id=0)}
+    kinds = {"windows": Windows().native_rows(view_of(corpus), length, pad_id=0)}
     if with_documents and corpus.num_tokens:
         kinds["padded, truncated"] = token_source(corpus, length, Padded()).native
         kinds["padded, split"] = token_source(corpus, length, Padded(overflow="split")).native

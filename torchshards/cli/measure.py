@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshards.loading.loader import Loader
+from torchshards.loading.loader import Loader, settings_of
 from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.formats.base import WIDTHS
 from torchshards.tokens.view import view_of
@@ -43,6 +43,8 @@ def measure(
     corpus = open_corpus()
     facts: dict[str, Any] = {"open_ms": _since(started)}
     with loader_of(corpus) as loader:
+        facts["reads"] = view_of(corpus).shards.files.describe_reads()
+        facts["read_ahead"] = "chunks of 1 MiB" if any(settings_of(loader).in_chunks) else "rows"
         for name in ("first_batch_ms", "resume_at_step_10^9_ms"):
             started = time.perf_counter()
             loader.seek(0 if name == "first_batch_ms" else 10**9)

@@ -29,7 +29,7 @@ def run_of(options: argparse.Namespace) -> tuple[Run, dict[str, TokenSource], in
 
 
 def _saved_run(options: argparse.Namespace) -> tuple[Run, dict[str, TokenSource], int]:
-    from torchshards.cli.inspection import remake_sources
+    from torchshards.cli.inspection import remake_sources, saved_names_of
     from torchshards.loading.mixture_file import read_mixture
     from torchshards.order import state
     from torchshards.tokens.corpus import whole_of
@@ -40,23 +40,24 @@ def _saved_run(options: argparse.Namespace) -> tuple[Run, dict[str, TokenSource]
     saved, step, _ = state.load_file(options.state)
     if any(identity["kind"] not in KINDS for identity in saved.identities.values()):
         raise ValueError("this state is of records or series, and this command is for tokens")
-    known = {identity["fingerprint"] for identity in saved.identities.values()}
     corpora = []
     listed: dict[str, TokenSource] = {}
     for path in options.paths:
         if path.endswith(".toml"):  # it may list sources that were added later
             listed |= read_mixture(path)[0]
             opened = (whole_of(cast("Corpus", source.corpus)) for source in listed.values())
-            corpora += [corpus for corpus in opened if corpus.fingerprint in known]
+            corpora += [corpus for corpus in opened if saved_names_of(saved, corpus)]
         else:
-            corpora.append(_open_as_saved(options, path, known))
+            corpora.append(_open_as_saved(options, path, saved))
     if not (sources := remake_sources(saved, corpora, listed)):
         raise ValueError(f"{options.paths[0]}: lists none of the saved run's data.")
     return saved, sources, saved.skips.unskipped(step)
 
 
-def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> Corpus:
+def _open_as_saved(options: argparse.Namespace, path: str, saved: Run) -> Corpus:
     """The sources of one run may each have been opened with other arguments."""
+    from torchshards.cli.inspection import saved_names_of
+
     opened: Corpus | None = None
     errors = []
     types = (options.dtype, None, "uint16", "uint32", "int32", "int64")
@@ -68,7 +69,7 @@ def _open_as_saved(options: argparse.Namespace, path: str, known: set[str]) -> C
                 opened = flags.open_corpus(tried, path)
         except DataError as error:
             errors.append(error)
-        if opened and opened.fingerprint in known:
+        if opened and saved_names_of(saved, opened):
             break
     if opened is None:
         raise errors[0]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +21,13 @@ _OWN_CGROUPS, _CGROUP_MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def usable_cpus() -> int:
     """The CPUs that this process may run on, or its cgroup's quota if that is less."""
     return min([len(os.sched_getaffinity(0)), *_cpu_quotas()])
+
+
+def read_memory() -> int:
+    """The default of that argument: a quarter of the machine's memory, or of its cgroup's limit."""
+    stated = _cgroup_settings("memory", ["memory.max"], ["memory.limit_in_bytes"])
+    limits = [int(text) for text in stated if text.isdecimal()]  # no limit is "max"
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits]) // 4
 
 
 def local_ranks() -> int:
@@ -57,25 +65,28 @@ def _count_in(*variables: str) -> int:
 
 
 def _cpu_quotas() -> list[int]:
-    """The quotas of this process's cgroups and of those above them, each rounded up to whole CPUs.
+    """Each is rounded up to whole CPUs."""
+    stated = _cgroup_settings("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    quotas = (re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", text) for text in stated)  # none: "max" or -1
+    return [-(-int(quota[1]) // int(quota[2])) for quota in quotas if quota]
+
+
+def _cgroup_settings(controller: str, v2_files: list[str], v1_files: list[str]) -> Iterator[str]:
+    """The joined texts of these files, for this process's cgroups and for those above them.
 
     In a container, the mount may begin partway down the listed path, so every parent is tried.
     """
-    quotas = []
     for line in _text_of(_OWN_CGROUPS).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
-        if not controllers:  # cgroup v2
-            mount, files = _CGROUP_MOUNT, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = _CGROUP_MOUNT / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        if not controllers:
+            mount, files = _CGROUP_MOUNT, v2_files
+        elif controller in controllers.split(","):
+            mount, files = _CGROUP_MOUNT / controller, v1_files
         else:
             continue
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
-            text = " ".join(_text_of(mount / folder / file).strip() for file in files)
-            if found := re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", text):  # no quota is "max" or -1
-                quotas.append(-(-int(found[1]) // int(found[2])))
-    return quotas
+            yield " ".join(_text_of(mount / folder / file).strip() for file in files)
 
 
 def _text_of(path: Path) -> str:

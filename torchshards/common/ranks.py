@@ -5,7 +5,7 @@ import os
 import torch.distributed
 from torch.utils.data import get_worker_info
 
-from torchshards.common import arguments
+from torchshards.common import arguments, machine
 from torchshards.common.errors import warn
 
 # What srun and the MPI launchers set to their number of tasks, and to the task's own number.
@@ -43,6 +43,19 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank >= world_size:
         raise ValueError(f"rank must be below world_size ({world_size}), not {rank}")
     return rank, world_size
+
+
+def count_machines(world_size: int) -> int:
+    """How many machines the data-parallel ranks are on. The job may have other ranks too."""
+    stated = os.environ.get("WORLD_SIZE", "")
+    in_job = (
+        torch.distributed.get_world_size()
+        if _has_joined()
+        else int(stated)
+        if stated.isdecimal()
+        else 0
+    )
+    return min(world_size, -(-max(world_size, in_job) // machine.local_ranks()))
 
 
 def warn_if_no_longer_alone(what: str) -> None:

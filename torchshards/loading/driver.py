@@ -27,6 +27,7 @@ from torchshards.order.skips import Skips
 from torchshards.order.timeline import NEVER, Cursor
 from torchshards.order.tracing import documents_at, steps_of, with_documents
 from torchshards.source import Batch
+from torchshards.storage.reading import in_parallel
 from torchshards.tokens.subsets import checked_numbers
 
 
@@ -62,7 +63,12 @@ class Driver:
         self.feeds.warn_if_out_overlaps()
         if run.shuffle.method is Method.BLOCK:
             next(iter(settings.sources.values())).check_block_shuffle()
-        warn_if_cache_is_too_small(settings.name, settings.sources.values(), run.shuffle)
+        warn_if_cache_is_too_small(
+            settings.name, settings.sources.values(), run.shuffle, settings.share_of_machine
+        )
+        sources = list(settings.sources.values())
+        files = sum(source.sampled_files for source in sources)
+        in_parallel(lambda source: source.take_local_samples(files), sources)
 
     def begin_loop(self) -> Iterator[Batch]:
         self._check_open()
@@ -116,7 +122,9 @@ class Driver:
                 f"step {step} had {step_rows} rows, which {settings.world_size} ranks "
                 "cannot share equally. Replay it on other ranks, or with `torchshards show`."
             )
-        schedule, end = run.schedule(settings.sources, step, settings.rank, settings.world_size)
+        schedule, end = run.schedule(
+            settings.sources, step, settings.rank, settings.world_size, settings.assign
+        )
         self._feed_end = min(end, run.skips.next_start(step), run.exclusions.next_start(step))
         self._next_batch = next_batch = self.feeds.start(
             schedule, batch_size, run.length_of(step), run.exclusions.begun_by(step)

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torchshards.dataset import ArrayRows
 from torchshards.loading.driver import Driver
 from torchshards.loading.feeds import check_device
 from torchshards.loading.mix import Mix
-from torchshards.loading.settings import Settings, check_rows
+from torchshards.loading.settings import Assign, Settings, check_rows
 from torchshards.order import state
 from torchshards.order.exclusions import Exclusions
 from torchshards.order.run import ONLY_SOURCE
@@ -65,6 +65,12 @@ class Loader:
             repeated, and make max_seqlen the row length. A batch with more segments is an error.
         check_ids: refuse a batch that holds an id outside the corpus's vocabulary, if its size is
             known.
+        assign: which rank gets which of a step's rows. All ranks must pass the same. "position"
+            is as under `batch_size`. With "locality", each machine keeps to its own share of the
+            data. "cost" evens out the work of attention within documents.
+        read_memory: how much of this machine's page cache may hold data that is read in large
+            chunks before it is needed. The default is a quarter of its memory. With 0, only
+            rows are read.
     """
 
     def __init__(
@@ -87,6 +93,8 @@ class Loader:
         out: Mapping[str, torch.Tensor] | None = None,
         max_segments: int | None = None,
         check_ids: bool = True,
+        assign: Assign = "position",
+        read_memory: int | str | None = None,
     ) -> None:
         rows, device = check_rows(rows), check_device(device)
         rank, found_world_size = resolve_rank(rank, world_size)
@@ -96,6 +104,8 @@ class Loader:
             raise TypeError('out= takes tensors by field, as in out={"input_ids": tensor}')
         if max_segments is not None:
             max_segments = arguments.integer("max_segments", max_segments, 1, 2**31 - 2)
+        if read_memory not in (None, 0):
+            read_memory = arguments.byte_count("read_memory", read_memory)
         settings = Settings(
             rows=rows,
             batch_size=dict(batch_size) if isinstance(batch_size, Mapping) else {0: batch_size},
@@ -114,6 +124,8 @@ class Loader:
             out=dict(out or {}),
             max_segments=max_segments,
             check_ids=arguments.flag("check_ids", check_ids),
+            assign=arguments.choice("assign", assign, get_args(Assign)),
+            read_memory=read_memory,
         )
         self._driver = Driver(settings, assumed_alone=world_size is None and found_world_size == 1)
 
@@ -251,6 +263,10 @@ class Loader:
         driver.move_to(*state.load(pickled.state_dict))
         if pickled.is_closed:
             driver.close()
+
+
+def settings_of(loader: Loader) -> Settings:
+    return loader._driver.settings
 
 
 def _warn_if_lightning_is_asking(unused_iterators: int) -> None:

@@ -12,7 +12,7 @@ from torchshards.common.errors import DataError, warn
 from torchshards.loading import mixture_schema as schema
 from torchshards.order.recipe import Recipe, make_recipe
 from torchshards.storage import paths
-from torchshards.storage.reading import read_bytes
+from torchshards.storage.reading import in_parallel, read_bytes
 from torchshards.storage.remote.path import is_remote
 from torchshards.tokens import opening
 from torchshards.tokens.conditions import Condition
@@ -52,11 +52,17 @@ def read_mixture(path: paths.PathLike) -> tuple[dict[str, TokenSource], Recipe]:
         for number, stage in enumerate(settings.get("stages", []), 1):
             place = f"{file}, stage {number}"
             _add_stage(stage, stages, lengths)
-        sources = {}
-        for name, table in tables.items():
-            place = f"{file}, source {name!r}"
-            sources[name] = _open_source(file.parent, lengths, table)
-        place = str(file)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{place}: {error}") from None
+
+    def open_source(name: str) -> TokenSource:
+        try:
+            return _open_source(file.parent, lengths, tables[name])
+        except (TypeError, ValueError) as error:
+            raise DataError(f"{file}, source {name!r}: {error}") from None
+
+    sources = dict(zip(tables, in_parallel(open_source, list(tables)), strict=True))
+    try:
         weights, max_epochs = (
             {name: table[key] for name, table in tables.items() if key in table}
             for key in ("weight", "max_epochs")
@@ -64,7 +70,7 @@ def read_mixture(path: paths.PathLike) -> tuple[dict[str, TokenSource], Recipe]:
         temperature = settings.get("temperature")
         recipe = make_recipe(sources, weights or None, temperature, stages, max_epochs)
     except (TypeError, ValueError) as error:
-        raise DataError(f"{place}: {error}") from None
+        raise DataError(f"{file}: {error}") from None
     _warn_of_repeats(file, tables, sources)
     return sources, recipe
 

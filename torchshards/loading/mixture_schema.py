@@ -32,6 +32,8 @@ class OpenOptions(TypedDict, total=False):
     vocab_size: int
     storage_options: dict[str, Any]
     loss_mask: bool | str
+    reads: str
+    verify_reads: Flag
 
 
 class ViewOptions(TypedDict, total=False):

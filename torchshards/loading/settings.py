@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from torchshards.common import arguments
+from torchshards.common import arguments, machine
 from torchshards.common.errors import DataError
+from torchshards.common.ranks import count_machines
 from torchshards.dataset import ArrayRows
+from torchshards.loading.chunk_reads import COPIES_WITH_LOCALITY, sources_in_chunks
 from torchshards.loading.mix import Mix, plan_of, recipe_of, sources_of
 from torchshards.order.changing import new_run
 from torchshards.order.curriculum import Curriculum
@@ -18,6 +20,8 @@ from torchshards.order.shuffles import Shuffle, ShuffleArgument
 from torchshards.records.cache import RecordCache
 from torchshards.source import Batch, BatchOptions, Collation, RowSource
 from torchshards.tokens.rows import Rows
+
+Assign = Literal["position", "locality", "cost"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Settings:
     out: Batch
     max_segments: int | None
     check_ids: bool
+    assign: str
+    read_memory: int | None  # None leaves it to the machine, which a copy may not share.
 
     def as_arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -54,14 +60,44 @@ class Settings:
         """What messages call the rows."""
         return "the Mix" if isinstance(self.rows, Mix) else self.sources[ONLY_SOURCE].name
 
+    @cached_property
+    def order(self) -> Shuffle:
+        return Shuffle.from_arguments(self.shuffle, self.shuffle_window)
+
     def new_run(self) -> Run:
-        shuffle = Shuffle.from_arguments(self.shuffle, self.shuffle_window)
-        return new_run(self.curriculum, shuffle, self.seed, plan_of(self.rows))
+        return new_run(self.curriculum, self.order, self.seed, plan_of(self.rows))
+
+    @property
+    def share_of_machine(self) -> float:
+        """About how much of the data that the job draws on at a time this machine needs."""
+        by_locality = self.assign == "locality"
+        return min(1, COPIES_WITH_LOCALITY / count_machines(self.world_size)) if by_locality else 1
+
+    @cached_property
+    def chunk_memory(self) -> int:
+        return machine.read_memory() if self.read_memory is None else self.read_memory
+
+    @cached_property
+    def in_chunks(self) -> tuple[bool, ...]:
+        return sources_in_chunks(
+            list(self.sources.values()),
+            self.order,
+            count_machines(self.world_size),
+            self.assign == "locality",
+            self.chunk_memory if self.threads else 0,
+        )
 
     def collation(self) -> Collation:
         sources = list(self.sources.values())
         options = BatchOptions(
-            self.fields, self.mask_boundaries, self.resident, self.max_segments, self.check_ids
+            self.fields,
+            self.mask_boundaries,
+            self.resident,
+            self.max_segments,
+            self.check_ids,
+            self.assign == "cost",
+            self.in_chunks,
+            self.chunk_memory,
         )
         return sources[0].collation(sources, options)
 

@@ -153,9 +153,10 @@ class _LazyIdentities(Mapping[str, dict[str, Any]]):
 
     def __init__(self, sources: Mapping[str, RowSource]) -> None:
         self._sources = sources
+        self._files = sum(source.sampled_files for source in sources.values())
 
     def __getitem__(self, name: str) -> dict[str, Any]:
-        return self._sources[name].identity()
+        return self._sources[name].identity_among(self._files)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sources)

@@ -15,8 +15,16 @@ from torchshards.order.recipe import first_few
 from torchshards.order.run import Run
 from torchshards.order.timeline import Cursor
 from torchshards.order.tracing import with_documents
+from torchshards.storage.reading import in_parallel
 from torchshards.tokens.row_kinds import ShuffledWindows, Windows
-from torchshards.tokens.source import HAS_MASKS, LATER_KEYS, TokenSource
+from torchshards.tokens.source import (
+    HAS_MASKS,
+    LATER_KEYS,
+    PROBES,
+    SAMPLED_KEYS,
+    TokenSource,
+    has_files_of,
+)
 
 
 def resume(
@@ -27,10 +35,11 @@ def resume(
     `name` is what messages call the wanted rows.
     """
     saved, step, cursor = state.load(state_dict)
-    _check_same_run(saved, wanted, name)
+    saved = _sampled_like(saved, wanted, curriculum)
+    _check_same_run(saved, wanted, curriculum, name)
     _check_same_numbering(saved, curriculum, name)
     _warn_if_masks_differ(saved, curriculum)
-    for old, new in _renamed_sources(saved, wanted):
+    for old, new in _renamed_sources(saved, curriculum):
         warn(
             f"{new!r} has the rows of the saved source {old!r}, but a new name starts afresh. "
             f"To carry on where it was, call it {old!r}."
@@ -40,6 +49,29 @@ def resume(
     if cursor != run.timeline.start_of(step):
         cursor = run.timeline.after(step)  # The saved offset may not fit a shorter epoch.
     return run, step, cursor
+
+
+def _sampled_like(saved: Run, wanted: Run, curriculum: Curriculum) -> Run:
+    """The saved run, with fingerprints that can be compared with those of the wanted one.
+
+    How many blocks are sampled depends on the release, and on the number of files in the run. Where
+    that differs, the saved samples are taken once more, and what matches gets the wanted form.
+    """
+
+    def converted(name: str) -> dict[str, Any]:
+        old, new = saved.identities[name], wanted.identities[name]
+        if old.get(PROBES) == new.get(PROBES):
+            return old
+        again = curriculum.sources[name].identity_like(old)
+        matching = {
+            key: new[key] for key in SAMPLED_KEYS if key in new and old.get(key) == again[key]
+        }
+        kept = {key: value for key, value in old.items() if key != PROBES}
+        return kept | matching | ({PROBES: new[PROBES]} if PROBES in new else {})
+
+    shared = [name for name in curriculum.sources if name in saved.identities]
+    found = dict(zip(shared, in_parallel(converted, shared), strict=True))
+    return replace(saved, identities={**saved.identities, **found})
 
 
 def _warn_if_masks_differ(saved: Run, curriculum: Curriculum) -> None:
@@ -68,9 +100,10 @@ def _with_new_sources(run: Run, saved: Run, curriculum: Curriculum, step: int) -
     exclusions = run.exclusions
     added = [name for name in curriculum.sources if name not in saved.identities]
     for old, name in product(saved.exclusions, added):
-        if run.identities[name].get("fingerprint") != saved.identities[old.source]["fingerprint"]:
+        view = with_documents(curriculum.sources, name).view
+        if not has_files_of(view, saved.identities[old.source]):
             continue
-        if with_documents(curriculum.sources, name).view.boundaries.to_stored() == old.boundaries:
+        if view.boundaries.to_stored() == old.boundaries:
             exclusions = exclusions.including(replace(old, source=name, step=step))
         else:
             warn(
@@ -93,7 +126,7 @@ def _check_same_numbering(saved: Run, curriculum: Curriculum, name: str) -> None
                 )
 
 
-def _check_same_run(saved: Run, wanted: Run, name: str) -> None:
+def _check_same_run(saved: Run, wanted: Run, curriculum: Curriculum, name: str) -> None:
     keep_one = "keep at least one saved source in the Mix, if only with a weight of 0"
     if differences := _differences(saved, wanted):
         _refuse_if_no_longer_shuffled(saved, wanted, name)
@@ -106,7 +139,7 @@ def _check_same_run(saved: Run, wanted: Run, name: str) -> None:
             f"saved run, or start a new one without the state.{new_data if has_new_data else ''}"
         )
     if saved.identities.keys().isdisjoint(wanted.identities):
-        renames = [f"{new!r} was {old!r}" for old, new in _renamed_sources(saved, wanted)]
+        renames = [f"{new!r} was {old!r}" for old, new in _renamed_sources(saved, curriculum)]
         example = f" ({first_few(renames)})" if renames else ""
         raise DataError(
             f"{name}: shares no source with the state: its sources were "
@@ -183,15 +216,19 @@ def differences_between(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> 
     ]
 
 
-def _renamed_sources(saved: Run, wanted: Run) -> list[tuple[str, str]]:
+def _renamed_sources(saved: Run, curriculum: Curriculum) -> list[tuple[str, str]]:
     """The old and the new name of each source whose rows have come back under another name."""
-    gone = {
-        _hash_of(identity): name
-        for name, identity in saved.identities.items()
-        if name not in wanted.identities
-    }
-    added = (name for name in wanted.identities if name not in saved.identities)
-    found = ((gone.get(_hash_of(wanted.identities[new])), new) for new in added)
+    gone = {name: each for name, each in saved.identities.items() if name not in curriculum.sources}
+    names = {_hash_of(identity): name for name, identity in gone.items()}
+    # Sampling takes requests, so a new source is compared only with old ones of its size.
+    examples = {(each.get("num_tokens"), each.get(PROBES)): each for each in gone.values()}
+    found = (
+        (names.get(_hash_of(source.identity_like(example))), new)
+        for new, source in curriculum.sources.items()
+        if new not in saved.identities
+        for (tokens, _), example in examples.items()
+        if tokens in (None, source.stored_tokens)
+    )
     return [(old, new) for old, new in found if old is not None]
 
 

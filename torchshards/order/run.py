@@ -8,6 +8,7 @@ from typing import Any
 
 from torchshards import _C
 from torchshards.common import arguments
+from torchshards.order import packed_plan
 from torchshards.order.exclusions import Exclusion, Exclusions
 from torchshards.order.lengths import Lengths, Standing
 from torchshards.order.mixture_plan import Plan
@@ -17,10 +18,12 @@ from torchshards.order.skips import Skips
 from torchshards.order.state_checksum import as_plain
 from torchshards.order.timeline import NEVER, Batching, Ramp, Timeline, find_step
 from torchshards.source import RowSource, sources_at_length
+from torchshards.tokens.fingerprints import MOST_PROBES
+from torchshards.tokens.source import PROBES
 
 ONLY_SOURCE = "rows"  # the name of plain rows, which are not in a Mix
-# States hold one of these, so that a release that knows nothing of exclusions refuses them.
-ORDER_VERSION, ORDER_VERSION_WITH_EXCLUSIONS = 1, 2
+# A state holds the lowest of these that can express it, so that a release too old for it says so.
+ORDER_VERSION, ORDER_VERSION_WITH_EXCLUSIONS, ORDER_VERSION_FOR_LARGE_RUNS = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Run:
             Shuffle.from_json(saved["shuffle"]),
             arguments.integer("seed", saved["seed"], 0, 2**64 - 1),
             identities,
-            None if saved["plan"] is None else Plan.from_json(saved["plan"]),
+            None if saved["plan"] is None else Plan.from_json(packed_plan.unpacked(saved["plan"])),
             {
                 arguments.integer("a pace", start): Batching.from_json(batching)
                 for start, batching in saved["paces"]
@@ -83,7 +86,7 @@ class Run:
             "shuffle": self.shuffle.to_json(),
             "seed": self.seed,
             "sources": identities,
-            "plan": self.plan and self.plan.to_json(),
+            "plan": self.plan and packed_plan.packed_if_long(self.plan.to_json()),
             "paces": [[start, batching.to_json()] for start, batching in self.ramp.items()],
             "legs": self.timeline.to_json(),
         }
@@ -92,6 +95,8 @@ class Run:
         if self.exclusions:
             saved["order_version"] = ORDER_VERSION_WITH_EXCLUSIONS
             saved["exclusions"] = [each.to_json() for each in self.exclusions]
+        if isinstance(saved["plan"], dict) or any(PROBES in each for each in identities.values()):
+            saved["order_version"] = ORDER_VERSION_FOR_LARGE_RUNS
         return saved
 
     @property
@@ -102,7 +107,12 @@ class Run:
         return self.lengths.at(self.timeline.start_of(step).position).length
 
     def schedule(
-        self, sources: Mapping[str, RowSource], step: int, rank: int, world_size: int
+        self,
+        sources: Mapping[str, RowSource],
+        step: int,
+        rank: int,
+        world_size: int,
+        assign: str = "position",
     ) -> tuple[_C.Schedule, int]:
         """One rank's rows from `step` on, and the first step that needs another schedule.
 
@@ -123,7 +133,8 @@ class Run:
         end = self.timeline.end_of_phase(step)
         if stop < NEVER:
             end = min(end, self.timeline.first_step_past(stop, earliest=step + 1))
-        return _C.Schedule(sequence, phase.from_step(step).steps, rank, world_size), end
+        steps = phase.from_step(step).steps
+        return _C.Schedule(sequence, steps, rank, world_size, getattr(_C.Assign, assign)), end
 
     def orders(self, sources: Mapping[str, RowSource], position: int) -> dict[str, _C.Order]:
         """Each source's order in the period of `position`. The sources must have its length."""
@@ -198,4 +209,6 @@ def _identity_from_json(saved: dict[str, Any]) -> dict[str, Any]:
     identity = as_plain(saved)
     if not isinstance(identity["kind"], str) or not isinstance(identity["fingerprint"], str):
         raise TypeError("a source's kind and fingerprint must be strings")
+    arguments.integer("a source's tokens", identity.get("num_tokens", 0))
+    arguments.integer("a source's probes", identity.get(PROBES, 0), 0, MOST_PROBES)
     return dict(identity)

@@ -136,9 +136,13 @@ def _key_of(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
 
 
-def warn_if_cache_is_too_small(name: str, sources: Iterable[RowSource], shuffle: Shuffle) -> None:
+def warn_if_cache_is_too_small(
+    name: str, sources: Iterable[RowSource], shuffle: Shuffle, share_of_machine: float = 1
+) -> None:
     cached = {use.files: (use, source) for source in sources if (use := source.cache_use)}.values()
-    needed = sum(use.fetched_bytes * shuffle.share_in_use(source) for use, source in cached)
+    needed = share_of_machine * sum(
+        use.fetched_bytes * shuffle.share_in_use(source) for use, source in cached
+    )
     if cached and needed > (limit := min(use.cache_limit for use, _ in cached)):
         is_block = shuffle.method is Method.BLOCK
         way_out = "Lower shuffle_window=" if is_block else 'Pass shuffle="block"'

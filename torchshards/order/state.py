@@ -5,7 +5,8 @@ from typing import Any
 
 from torchshards.common import arguments
 from torchshards.common.errors import DataError, warn
-from torchshards.order.run import ORDER_VERSION_WITH_EXCLUSIONS, Run
+from torchshards.order import packed_plan
+from torchshards.order.run import ORDER_VERSION_FOR_LARGE_RUNS, Run
 from torchshards.order.state_checksum import MAX_CHARACTERS, StateFormat
 from torchshards.order.timeline import Cursor
 from torchshards.storage.paths import PathLike, absolute
@@ -22,7 +23,7 @@ def save(run: Run, step: int, cursor: Cursor) -> dict[str, Any]:
     # The run is one string, so that the keys never vary. torch.distributed.checkpoint loads only
     # the keys that a fresh loader's state has, and would drop any others in silence.
     text = json.dumps(run.to_json(), separators=(",", ":"), sort_keys=True)
-    if excess := _excess(text):
+    if excess := _excess(text) or (run.plan and packed_plan.excess(run.plan)):
         warn(
             f"this state cannot be loaded again: {excess}. "
             "Use fewer sources, stages, skips or exclusions."
@@ -41,7 +42,7 @@ def load(state: Any) -> tuple[Run, int, Cursor]:
         saved = json.loads(contents["run"])
         if (
             arguments.integer("order_version", saved["order_version"], 1)
-            > ORDER_VERSION_WITH_EXCLUSIONS
+            > ORDER_VERSION_FOR_LARGE_RUNS
         ):
             raise _FORMAT.from_newer_release()
         run = Run.from_json(saved)

@@ -17,6 +17,7 @@ from torchshards.series.columns import (
     find_values,
 )
 from torchshards.series.decoding import Decoder, RecordBatch, check_decoded_size, decoded_size
+from torchshards.storage.file_systems import checked_reads, reads_for
 from torchshards.storage.pieces.decoded import DecodedPieces
 from torchshards.storage.reading import in_parallel
 from torchshards.tokens.formats import arrow_ipc
@@ -62,7 +63,8 @@ class SeriesFiles:
         path, identity, fields, batches = file
         values = find_values(path, fields, column)
         places = {field.name: place for place, field in enumerate(fields)}
-        mapped, native = _C.File(os.fsencode(path), identity, True), []
+        known, native = _C.KnownFile(os.fsencode(path), identity), []
+        mapped = _C.File(known, True, reads_for(path, checked_reads(None)))
         for number, headers in batches.items():
             buffers = values.buffers(headers.columns)
             for other in self.columns:

@@ -7,6 +7,8 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
+from torchshards.storage.block_checksums import BlockChecksums
+
 _TEMPORARY = re.compile(r"\.torchshards-[0-9a-f]{16}\.tmp")
 
 
@@ -17,11 +19,18 @@ class PendingFile:
         self._path = folder / f".torchshards-{secrets.token_hex(8)}.tmp"
         self._file = self._path.open("xb")
         self._hash = hashlib.sha256()
+        self._blocks = BlockChecksums()
         self._kept = False
+        self.size = 0
 
     def write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
+        self.size += self._file.write(data)
         self._hash.update(data)
+        self._blocks.update(data)
+
+    @property
+    def block_checksums(self) -> bytes:
+        return self._blocks.table()
 
     @property
     def sha256(self) -> str:

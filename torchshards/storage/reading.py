@@ -20,7 +20,7 @@ from torchshards.storage.remote.path import RemotePath
 Readable = Path | RemotePath | Compressed
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_THREADS, _PATIENCE_SECONDS = 16, 0.002
+_THREADS, _PATIENCE_SECONDS = 32, 0.002
 _LFS_POINTER_BYTES = range(126, 145)
 
 

@@ -27,7 +27,7 @@ from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
 from torchshards.text.tokenizers.load import load_tokenizer
 from torchshards.text.tokenizers.tokenizer import backend_of, warn_of_choices
-from torchshards.tokens.shards import sample_of
+from torchshards.tokens.files import sample_of
 
 _STATE = StateFormat(
     "torchshards-stream-state", "stream state", ("cursor", "worker", "worker_ended", "run")

@@ -48,8 +48,10 @@ class TokenCollation(Collation):
     def __init__(self, sources: Sequence[TokenRows], options: BatchOptions) -> None:
         self.fields = choose_fields(options.fields, USUAL_FIELDS, FIELDS)
         self._sources, self._options, self._length = sources, options, sources[0].length
-        self._needs_boundaries = options.mask_boundaries or any(
-            FIELDS[name].needs_boundaries for name in self.fields
+        self._needs_boundaries = (
+            options.mask_boundaries
+            or options.with_costs
+            or any(FIELDS[name].needs_boundaries for name in self.fields)
         )
         if self._needs_boundaries:
             for source in sources:
@@ -122,9 +124,12 @@ class TokenCollation(Collation):
 
     def _native_sources(self, resident: bool) -> _C.Sources:
         # Separators are looked for in the tokens that pass through the host. With a resident
-        # corpus none do, so it needs an index.
+        # corpus none do, and costs are of other ranks' rows too, so those need an index.
+        from_index = resident or self._options.with_costs
         rows = [
-            source.with_boundaries(from_index=resident) if self._needs_boundaries else source.native
+            source.with_boundaries(from_index=from_index)
+            if self._needs_boundaries
+            else source.native
             for source in self._sources
         ]
         largest_ids = [source.largest_id for source in self._sources if self._options.check_ids]
@@ -142,6 +147,8 @@ class TokenCollation(Collation):
             narrow=narrow,
             resident=narrow and self._options.resident,
             exclusions=self._exclusions,
+            in_chunks=self._options.in_chunks,
+            chunk_memory=self._options.chunk_memory,
         )
 
 

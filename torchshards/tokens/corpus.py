@@ -19,6 +19,7 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.reading import AnyPath
 from torchshards.tokens import columns
 from torchshards.tokens.boundaries import FromSeparator
+from torchshards.tokens.files import ReadOptions
 from torchshards.tokens.formats import masks
 from torchshards.tokens.formats.base import (
     Description,
@@ -59,12 +60,19 @@ class Corpus(CorpusFront):
         vocab_size: int | None = None,
         *,
         _view: CorpusView | None = None,
+        _options: ReadOptions | None = None,
     ) -> None:
         # A subset brings its own view, so that the files are not opened again.
         super().__init__(
             _view
             or CorpusView.of_files(
-                name, descriptions, eos_id, eos_first, cache or Cache.of(), vocab_size
+                name,
+                descriptions,
+                eos_id,
+                eos_first,
+                cache or Cache.of(),
+                vocab_size,
+                _options or ReadOptions(),
             )
         )
         self._reopen = reopen  # It makes this corpus again, in the process that unpickles it.
@@ -245,7 +253,7 @@ class Corpus(CorpusFront):
         return Rows(source)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._reopen, self._view.shards.stamp)
+        return _restore, (self._reopen, self._view.shards.fingerprints.stamp)
 
     def __repr__(self) -> str:
         count = None if self._view.shards.has_unread_indexes else self.num_documents
@@ -347,6 +355,6 @@ def in_memory(
 def _restore(reopen: Callable[[], Corpus], stamp: str) -> Corpus:
     corpus = reopen()
     view = view_of(corpus)
-    if view.shards.stamp != stamp:
+    if view.shards.fingerprints.stamp != stamp:
         raise DataError(f"{view.name}: changed after it was first opened. Open it again.")
     return corpus

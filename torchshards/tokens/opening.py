@@ -15,10 +15,12 @@ from torchshards.common import arguments
 from torchshards.common.errors import DataError, warn
 from torchshards.storage import paths
 from torchshards.storage.cache.folder import Cache
+from torchshards.storage.file_systems import Reads, checked_reads
 from torchshards.storage.listing import duplicates, selection
-from torchshards.storage.reading import AnyPath, is_file
+from torchshards.storage.reading import AnyPath, in_parallel, is_file
 from torchshards.storage.remote.path import RemotePath, is_remote, locate
 from torchshards.tokens.corpus import Corpus
+from torchshards.tokens.files import ReadOptions
 from torchshards.tokens.formats import finder
 from torchshards.tokens.formats.base import (
     WIDTHS,
@@ -28,6 +30,7 @@ from torchshards.tokens.formats.base import (
     SideIndex,
     TokenFile,
     details_of,
+    stated_files_of,
     with_details,
 )
 from torchshards.tokens.view import CorpusView, view_of
@@ -50,6 +53,8 @@ def open(
     cache_dir: paths.PathLike | None = None,
     cache_size: int | str | None = None,
     loss_mask: bool | str | None = None,
+    reads: Reads | None = None,
+    verify_reads: bool = False,
 ) -> Corpus:
     """Opens token files in place: a folder, file, prefix, glob or URL, or a list of those.
 
@@ -69,6 +74,10 @@ def open(
         cache_dir, cache_size: where remote and compressed data is kept, and how much ("200GB").
         loss_mask: by default, the masks that the files come with are applied. False leaves them
             out, True insists on one, and a name chooses a column of a Hugging Face dataset.
+        reads: how local files are read: "hinted" suits a local disk, "explicit" a shared file
+            system, and "unmapped" one where mmap is slow or missing. "auto", the default unless
+            TORCHSHARDS_READS is set, chooses between the first two.
+        verify_reads: compare every read of a prepared corpus with its block checksums.
     """
     given = [path] if isinstance(path, str | os.PathLike | RemotePath) else list(path)
     sources = [p if isinstance(p, RemotePath) else os.fsdecode(p) for p in given]
@@ -77,6 +86,7 @@ def open(
     if format is not None and not callable(format):
         raise TypeError("format= takes a describe function. Built-in formats are found by content.")
     cache = Cache.of(cache_dir, cache_size)
+    options = ReadOptions(checked_reads(reads), arguments.flag("verify_reads", verify_reads))
     eos_id = arguments.token_id("eos_id", eos_id)
     hints = Hints(
         None if dtype is None else dtype_name(dtype, tuple(WIDTHS)),
@@ -89,12 +99,15 @@ def open(
         if isinstance(loss_mask, str | None)
         else arguments.flag("loss_mask", loss_mask),
     )
-    descriptions, pinned, names = [], [], []
-    first_named: dict[tuple[str, ...], AnyPath] = {}
-    for source in sources:
+
+    def describe(source: str | RemotePath) -> tuple[AnyPath, str | None, list[Description]]:
         place = source if isinstance(source, RemotePath) else locate(source, storage_options, cache)
         glob = selection.pattern_of(source, place)
-        found = finder.describe(place, glob, hints, format)
+        return place, glob, finder.describe(place, glob, hints, format)
+
+    descriptions, pinned, names = [], [], []
+    first_named: dict[tuple[str, ...], AnyPath] = {}
+    for source, (place, glob, found) in zip(sources, in_parallel(describe, sources), strict=True):
         if not any(description.files for description in found):
             raise DataError(f"{place}: lists no token files. Check that it was written in full.")
         files = tuple(str(file.source) for description in found for file in description.files)
@@ -127,13 +140,24 @@ def open(
         cache_dir=cache_dir and cache.root,
         cache_size=cache_size,
         loss_mask=loss_mask,
+        reads=reads,
+        verify_reads=verify_reads,
     )
     if hints.loss_mask is False:
         descriptions = [
             with_details(each, replace(details_of(each), masks_are_off=True))
             for each in descriptions
         ]
-    corpus = Corpus(name, descriptions, eos_id, bool(eos_first), reopen, cache, hints.vocab_size)
+    corpus = Corpus(
+        name,
+        descriptions,
+        eos_id,
+        bool(eos_first),
+        reopen,
+        cache,
+        hints.vocab_size,
+        _options=options,
+    )
     if loss_mask and not view_of(corpus).native.has_loss_masks:
         raise DataError(
             f"{name}: has no loss mask for loss_mask={loss_mask!r}. Masks are read from prepared "
@@ -169,7 +193,15 @@ def _check_together(
             f"{repeated[0]}: is in more than one of the paths, so it is read twice. Narrow them.",
         )
     sources = [file.source for description in descriptions for file in description.files]
-    files = [source for source in sources if isinstance(source, AnyPath)]
+    # Comparing files takes a request for each, so those that opening has trusted are left out.
+    trusted = {
+        path
+        for description in descriptions
+        for file in description.files
+        for path, stated in stated_files_of(file).items()
+        if not stated.is_examined
+    }
+    files = [source for source in sources if isinstance(source, AnyPath) and source not in trusted]
     for duplicate in duplicates.among(files):
         hints.suspect(duplicate.kind, duplicate.message)
     if companions := selection.companions_among(files):

@@ -25,18 +25,17 @@ class RowKind(ABC):
     # The options are attributes of the same names. None of these names may change.
     name: ClassVar[str]
     identifying_options: ClassVar[tuple[str, ...]] = ()
-    needs_documents: ClassVar[bool] = True  # whether it reads every document's length at the start
+    needs_documents: ClassVar[bool] = True  # whether its rows depend on every document's length
     shuffles_documents: ClassVar[bool] = False  # see RowSource.shuffles_documents
     cache_remark: ClassVar[str] = ""  # see CacheUse.remark
     pad_id: int | None = None  # None leaves the choice to the corpus
     trim_to_multiple: int | None = None
 
-    def corpus_of(self, view: CorpusView) -> _C.Corpus:
-        """What `native_rows` is given."""
-        return view.indexed_and_checked() if self.needs_documents else view.native
-
     @abstractmethod
-    def native_rows(self, corpus: _C.Corpus, length: int, pad_id: int) -> _C.Rows: ...
+    def native_rows(
+        self, view: CorpusView, length: int, pad_id: int, with_index: bool = False
+    ) -> _C.Rows:
+        """With `with_index`, the rows find documents without reading tokens."""
 
     @abstractmethod
     def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
@@ -54,8 +53,12 @@ class Windows(RowKind):
     def __init__(self, *, across_files: bool = False) -> None:
         self.across_files = arguments.flag("across_files", across_files)
 
-    def native_rows(self, corpus: _C.Corpus, length: int, pad_id: int) -> _C.Rows:
-        return _C.windows(corpus, length, pad_id, self.across_files)
+    def native_rows(
+        self, view: CorpusView, length: int, pad_id: int, with_index: bool = False
+    ) -> _C.Rows:
+        return _C.windows(
+            view.indexed if with_index else view.native, length, pad_id, self.across_files
+        )
 
     def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
         joining_helps = (
@@ -81,11 +84,11 @@ class ShuffledWindows(RowKind):
     shuffles_documents = True
     strip_tokens = 2**20  # Saved runs depend on it. See csrc/order/strips.h.
 
-    def corpus_of(self, view: CorpusView) -> _C.Corpus:
+    def native_rows(
+        self, view: CorpusView, length: int, pad_id: int, with_index: bool = False
+    ) -> _C.Rows:
         view.check_boundaries()
-        return view.with_side_indexes
-
-    def native_rows(self, corpus: _C.Corpus, length: int, pad_id: int) -> _C.Rows:
+        corpus = view.indexed if with_index else view.with_side_indexes
         return _C.shuffled_windows(corpus, length, pad_id, self.strip_tokens)
 
     def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
@@ -134,12 +137,14 @@ class Padded(RowKind):
             raise ValueError("mask_prompt=True needs prompt_lengths=")
         self.min_completion = _length("min_completion", min_completion, 1)
 
-    def native_rows(self, corpus: _C.Corpus, length: int, pad_id: int) -> _C.Rows:
+    def native_rows(
+        self, view: CorpusView, length: int, pad_id: int, with_index: bool = False
+    ) -> _C.Rows:
         prompt = _C.Prompt(
             self.shortest_prompt, self.longest_prompt, self.min_completion, self.mask_prompt
         )
-        split, multiple = self.overflow == "split", self.trim_to_multiple or 0
-        return _C.padded(corpus, length, pad_id, split, self.min_length, multiple, prompt)
+        rule, plan = view.row_plan(length, self.overflow, self.min_length)
+        return _C.planned_rows(view.indexed, rule, plan, pad_id, self.trim_to_multiple or 0, prompt)
 
     def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
         if not rows.size:
@@ -156,8 +161,11 @@ class Packed(RowKind):
     def __init__(self, *, pad_id: int | None = None) -> None:
         self.pad_id = pad_id
 
-    def native_rows(self, corpus: _C.Corpus, length: int, pad_id: int) -> _C.Rows:
-        return _C.packed(corpus, length, pad_id)
+    def native_rows(
+        self, view: CorpusView, length: int, pad_id: int, with_index: bool = False
+    ) -> _C.Rows:
+        rule, plan = view.row_plan(length, "pack", 0)
+        return _C.planned_rows(view.indexed, rule, plan, pad_id, 0, _C.Prompt(0, 0, 1, False))
 
     def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
         if not rows.size:

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from torchshards import _C
 from torchshards.common import arguments
-from torchshards.source import BatchOptions, CacheUse, Collation, RowReader, RowSource
-from torchshards.tokens.boundaries import FromIndex
+from torchshards.source import BatchOptions, CacheUse, Collation, LocalUse, RowReader, RowSource
 from torchshards.tokens.collation import TokenCollation, token_row_reader
 from torchshards.tokens.row_kinds import MAX_LENGTH, RowKind
 from torchshards.tokens.view import CorpusFront, CorpusView, view_of
@@ -22,6 +21,8 @@ from torchshards.tokens.view import CorpusFront, CorpusView, view_of
 LATER_KEYS = ("document_lengths",)
 # This key may change within a run, since loss masks move no row.
 HAS_MASKS = "loss_masks"
+# How many blocks of each file went into SAMPLED_KEYS, if not the usual number. It may change too.
+PROBES, SAMPLED_KEYS = "probes", ("fingerprint", "boundaries")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class TokenSource(RowSource):
 
     @cached_property
     def native(self) -> _C.Rows:
-        return self.kind.native_rows(self.kind.corpus_of(self.view), self.length, self.pad_id)
+        return self.kind.native_rows(self.view, self.length, self.pad_id)
 
     @property
     def shuffles_documents(self) -> bool:
@@ -100,8 +101,19 @@ class TokenSource(RowSource):
             shards,
             shards.fetched_bytes,
             shards.cache.limit,
-            shards.piece_bytes,
+            shards.files.piece_bytes,
             self.kind.cache_remark,
+        )
+
+    @property
+    def local_use(self) -> LocalUse | None:
+        view, shards = self.view, self.view.shards
+        if not shards.local_bytes:
+            return None
+        is_reordered = not view.native.is_in_stored_order
+        used_share = min(1, self.native.num_tokens / max(1, view.whole.num_tokens))
+        return LocalUse(
+            shards, shards.local_bytes, used_share, is_reordered, shards.files.are_all_hinted
         )
 
     def check_boundaries(self) -> None:
@@ -112,9 +124,9 @@ class TokenSource(RowSource):
 
         Windows do that by looking for separators, unless there is an index or one is asked for.
         """
-        knows_documents = self.kind.needs_documents or self.shuffles_documents
-        if not knows_documents and (from_index or self.view.shards.has_unread_indexes):
-            return self.kind.native_rows(self.view.indexed, self.length, self.pad_id)
+        is_unread = self.view.shards.has_unread_indexes and not self.shuffles_documents
+        if not self.kind.needs_documents and (from_index or is_unread):
+            return self.kind.native_rows(self.view, self.length, self.pad_id, with_index=True)
         return self.native
 
     def exclusions(self, numbers: NDArray[np.int64]) -> _C.Exclusions:
@@ -140,15 +152,42 @@ class TokenSource(RowSource):
     def blocks(self) -> _C.Blocks:
         return self.native.blocks()
 
+    @property
+    def sampled_files(self) -> int:
+        return len(self.view.shards.counts)
+
     def identity(self) -> dict[str, Any]:
+        return self._identity(None)
+
+    def identity_among(self, files_in_run: int) -> dict[str, Any]:
+        return self._identity(self.view.shards.fingerprints.probes_among(files_in_run))
+
+    def identity_like(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        return self._identity(saved.get(PROBES))
+
+    def take_local_samples(self, files_in_run: int) -> None:
+        shards = self.view.shards
+        if shards.are_local and shards.paths:
+            probes = shards.fingerprints.probes_among(files_in_run)
+            shards.fingerprints.of_tokens(probes)
+            if self._depends_on_documents:
+                self.view.boundaries_sampled_with(probes)
+
+    @property
+    def _depends_on_documents(self) -> bool:
+        return self.kind.needs_documents or self.shuffles_documents or bool(self.view.subsets)
+
+    def _identity(self, probes: int | None) -> dict[str, Any]:
         """Enough to make these rows again from the files, which `torchshards show` does."""
-        view, kind = self.view, self.kind
+        view, kind, fingerprints = self.view, self.kind, self.view.shards.fingerprints
         identity: dict[str, Any] = {
             "num_tokens": view.num_tokens,
-            "fingerprint": view.shards.fingerprint,
+            "fingerprint": fingerprints.of_tokens(probes),
         }
-        if kind.needs_documents or kind.shuffles_documents or view.subsets:
-            identity["boundaries"] = view.boundaries.to_stored()
+        if probes is not None:
+            identity[PROBES] = probes
+        if self._depends_on_documents:
+            identity["boundaries"] = view.boundaries_sampled_with(probes).to_stored()
         if view.subsets:
             identity["subsets"] = view.stored_subsets
         if view.native.has_loss_masks:
@@ -159,12 +198,17 @@ class TokenSource(RowSource):
         identity["num_rows"] = len(self)
         # Fingerprints only sample a side index, or the tokens that separators are found in. Any
         # other index is hashed in full, or has a checksum that has been checked.
-        if kind.needs_documents and view.boundaries != FromIndex(side_fingerprint=""):
+        if kind.needs_documents and (fingerprints.side_indexes or not view.has_index):
             identity["document_lengths"] = f"{self.native.lengths_hash:016x}"
         return identity
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenSource, (self.corpus, self.kind, self.length, self.pad_id, self.later_lengths)
+
+
+def has_files_of(view: CorpusView, identity: Mapping[str, Any]) -> bool:
+    """Whether a saved source was of the files of this view."""
+    return bool(view.shards.fingerprints.of_tokens(identity.get(PROBES)) == identity["fingerprint"])
 
 
 def token_source(

@@ -17,7 +17,9 @@ from numpy.typing import NDArray
 from torchshards import _C
 from torchshards.common.errors import DataError, warn
 from torchshards.storage.cache.folder import Cache
+from torchshards.tokens import tables
 from torchshards.tokens.boundaries import Boundaries, FromIndex, FromSeparator
+from torchshards.tokens.files import ReadOptions
 from torchshards.tokens.formats.base import Description, Details, details_of
 from torchshards.tokens.shards import Shards
 from torchshards.tokens.subsets import Selected, Subset
@@ -52,6 +54,7 @@ class CorpusView:
         eos_first: bool,
         cache: Cache,
         vocab_size: int | None,
+        options: ReadOptions,
     ) -> CorpusView:
         """Opens the described files. `eos_id` and `vocab_size` are the user's, if they gave any."""
         eos_id = _agreed(name, "eos_id", descriptions, eos_id)
@@ -62,7 +65,7 @@ class CorpusView:
             vocab_size = agreed_size
         if len({found.tokenizer for found in descriptions} - {None}) > 1:
             warn(f"{name}: these corpora name different tokenizers. Check that their ids agree.")
-        shards = Shards([file for found in descriptions for file in found.files], cache)
+        shards = Shards([file for found in descriptions for file in found.files], cache, options)
         return cls(
             name,
             shards,
@@ -104,7 +107,7 @@ class CorpusView:
 
     @property
     def fingerprint(self) -> str:
-        fingerprint = self.shards.fingerprint
+        fingerprint = self.shards.fingerprints.of_tokens()
         for stored in self.stored_subsets:
             parts = [fingerprint, self.boundaries.to_stored(), *stored]
             fingerprint = hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:32]
@@ -134,7 +137,8 @@ class CorpusView:
         return None if None in stated else sum(filter(None, stated))
 
     def document_lengths(self) -> NDArray[np.int64]:
-        indexed = self.indexed_and_checked()
+        self.shards.check_indexes()  # It reads all of the index anyway.
+        indexed = self.indexed
         count = indexed.num_documents
         starts = indexed.document_starts(0, count) if count else np.zeros(1, np.uint64)
         return np.diff(starts).view(np.int64)
@@ -146,8 +150,11 @@ class CorpusView:
 
     @property
     def boundaries(self) -> Boundaries:
+        return self.boundaries_sampled_with(None)
+
+    def boundaries_sampled_with(self, probes: int | None) -> Boundaries:
         if self.has_index:
-            return FromIndex(self.shards.side_fingerprint)
+            return FromIndex(self.shards.fingerprints.of_side_indexes(probes))
         return FromSeparator(self.eos_id, self.eos_first)
 
     @cached_property
@@ -156,7 +163,10 @@ class CorpusView:
         if self.subsets:
             return self.native  # It was selected from an indexed corpus.
         self.check_boundaries()
-        return self.with_side_indexes.indexed()
+        if self.has_index:
+            return self.with_side_indexes
+        separator = self.boundaries.to_stored()
+        return tables.with_found_indexes(self.name, self.shards, self.with_side_indexes, separator)
 
     @cached_property
     def with_side_indexes(self) -> _C.Corpus:
@@ -165,10 +175,24 @@ class CorpusView:
             return self.native
         return self.native.with_indexes(self.shards.read_indexes())
 
-    def indexed_and_checked(self) -> _C.Corpus:
-        """`indexed`, for callers that read all of the index, and so can afford to check it all."""
-        self.shards.check_indexes()
-        return self.indexed
+    def row_plan(self, length: int, overflow: str, min_length: int) -> tuple[_C.RowRule, _C.File]:
+        """The rule of padded or packed rows, and their plan. See csrc/tokens/row_plan.h."""
+        rule = _C.RowRule(length, getattr(_C.Overflow, overflow), min_length)
+        separator = None if self.has_index else self.boundaries.to_stored()
+        return rule, tables.row_plan(
+            self.name,
+            self.shards,
+            self.indexed,
+            rule,
+            lambda: [
+                separator,
+                self.shards.indexed,
+                self.stored_subsets,
+                length,
+                overflow,
+                min_length,
+            ],
+        )
 
     def check_boundaries(self) -> None:
         """Raises if documents cannot be told apart, and warns if `eos_id` looks wrong."""

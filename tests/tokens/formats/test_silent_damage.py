@@ -14,6 +14,7 @@ from torchshards.tokens.formats import prepared
 from torchshards.tokens.view import view_of
 
 from support import sample_texts, write_tokens
+from support.damage import drop_block_checksums
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +98,9 @@ def test_a_flipped_bit_in_an_index_too_large_to_check_at_open(tmp_path, monkeypa
     ends = np.fromfile(path, "<u8")
     ends[150] ^= 1
     ends.tofile(path)
+    with pytest.raises(ts.DataError, match=f"{path.name}: the block at byte 0 does not match"):
+        read()
+    drop_block_checksums(tmp_path)
     with pytest.raises(ts.DataError, match=f"{path.name}: its checksum is not the manifest's"):
         read()
 

@@ -10,6 +10,7 @@ from typing import Protocol
 from torchshards import _C
 from torchshards.common.errors import DataError
 from torchshards.storage.cache.folder import Cache
+from torchshards.storage.pieces.checked import CheckedObject
 from torchshards.storage.pieces.compressed import Compressed
 from torchshards.storage.remote.path import RemotePath
 
@@ -24,7 +25,7 @@ class FetchedFile:
     Keep a reference to it for as long as `native` is read, or its pieces cannot be fetched.
     """
 
-    origin: RemotePath | Compressed
+    origin: RemotePath | Compressed | CheckedObject
     size: int
     stride: int
     overlap: int

@@ -21,7 +21,6 @@ from torchshards.text.prepare.tasks import Task
 from torchshards.text.tokenizers.simple import UserTokenizer
 from torchshards.text.tokenizers.tokenizer import Tokenizer
 from torchshards.tokens.formats import prepared
-from torchshards.tokens.formats.base import Hints
 
 # The recipe's other keys say how inputs are read and filtered, which may differ between calls.
 _KEYS_THAT_MUST_MATCH = ("tokenizer", "dtype", "bos_id", "eos_id", "bos", "eos")
@@ -41,7 +40,7 @@ def check_can_append(
                 " An object that cannot be pickled, or whose state changed, is never the same."
             )
         raise DataError(message)
-    prepared.describe(manifest.path, Hints())  # This raises if the corpus is damaged.
+    prepared.examine_every_shard(manifest)
 
 
 def was_appended_to(manifest: JsonFile, tasks: list[TaskResult]) -> bool:

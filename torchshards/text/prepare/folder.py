@@ -13,6 +13,7 @@ from typing import Any
 from torchshards.common.errors import DataError
 from torchshards.storage import json_files
 from torchshards.storage.atomic import PendingFile, remove_abandoned, write_atomically
+from torchshards.storage.block_checksums import table_bytes
 from torchshards.storage.json_files import JsonFile
 from torchshards.storage.lock import if_unused
 from torchshards.storage.reading import exists, is_folder, size_of
@@ -93,11 +94,11 @@ class Folder:
     def holds(self, shard: ShardEntry, width: int) -> bool:
         """Whether the shard's files are here, with the right sizes. A token has `width` bytes."""
         sizes = {
-            self.path / shard["tokens"]["path"]: shard["num_tokens"] * width,
-            self.path / shard["ends"]["path"]: shard["num_documents"] * 8,
+            self.path / entry["path"]: count * entry_bytes
+            for entry, count, entry_bytes in prepared.sized_files(shard, width)
         }
-        if mask := shard.get("loss_mask"):
-            sizes[self.path / mask["path"]] = (shard["num_tokens"] + 7) // 8
+        if table := shard.get("checksums"):
+            sizes[self.path / table["path"]] = sum(map(table_bytes, sizes.values()))
         are_here = all((self.path / file["path"]).is_file() for file in prepared.files_of(shard))
         return are_here and all(size_of(path) == size for path, size in sizes.items())
 

@@ -12,9 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchshards import _C
 from torchshards.storage.reading import AnyPath
 from torchshards.text.prepare.folder import Folder
-from torchshards.text.prepare.shard_writer import add_mask, add_metadata, add_origins
+from torchshards.text.prepare.shard_writer import (
+    add_checksums,
+    add_metadata,
+    add_origins,
+    packed_flags,
+)
 from torchshards.text.read.decoding import BUFFER_BYTES
 from torchshards.tokens.formats import prepared
 from torchshards.tokens.formats.prepared import FileEntry, ShardEntry
@@ -96,11 +102,16 @@ class EarlierShards:
             "tokens": tokens,
             "ends": self._folder.add_bytes(_ends(bounds), stem, ".ends"),
         }
-        self._copy_side_files(shard, rest, stem)
+        mask = self._copy_side_files(shard, rest, stem)
+        tables = (_C.block_checksums([data]) for data in (_ends(bounds), mask))
+        rest["checksums"] = add_checksums(self._folder, stem, pending.block_checksums, *tables)
         return rest
 
-    def _copy_side_files(self, shard: ShardEntry, rest: ShardEntry, stem: str) -> None:
-        """Gives `rest`, which has the last documents of `shard`, their origins, fields and mask."""
+    def _copy_side_files(self, shard: ShardEntry, rest: ShardEntry, stem: str) -> bytes:
+        """Gives `rest`, which has the last documents of `shard`, their origins, fields and mask.
+
+        Returns the mask's bytes, which are empty if there is none.
+        """
         folder, kept = self._folder, slice(-rest["num_documents"], None)
 
         def path_of(entry: FileEntry) -> AnyPath:
@@ -115,10 +126,13 @@ class EarlierShards:
             rest["metadata"] = add_metadata(
                 folder, stem, columns, shard["metadata"]["other_fields"]
             )
-        if mask := shard.get("loss_mask"):
-            packed = np.frombuffer(checked_bytes(path_of(mask), mask["sha256"]), np.uint8)
-            flags = np.unpackbits(packed, count=shard["num_tokens"], bitorder="little")
-            rest["loss_mask"] = add_mask(folder, stem, flags[-rest["num_tokens"] :])
+        if not (mask := shard.get("loss_mask")):
+            return b""
+        packed = np.frombuffer(checked_bytes(path_of(mask), mask["sha256"]), np.uint8)
+        flags = np.unpackbits(packed, count=shard["num_tokens"], bitorder="little")
+        data = packed_flags(flags[-rest["num_tokens"] :])
+        rest["loss_mask"] = folder.add_bytes(data, stem, ".mask")
+        return data
 
     def _bounds(self, shard: ShardEntry) -> NDArray[np.int64]:
         """Where each document starts, and where the last one ends."""

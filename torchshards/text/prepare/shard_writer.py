@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchshards import _C
 from torchshards.storage.atomic import PendingFile
 from torchshards.text.documents import Documents, Kept
 from torchshards.text.prepare.folder import Folder
@@ -51,7 +52,7 @@ class ShardWriter:
             if fitting.flags is not None:
                 flags = np.concatenate([self._odd_flags, fitting.flags])
                 whole, self._odd_flags = np.split(flags, [len(flags) // 8 * 8])
-                self._mask_bytes.append(_packed(whole))
+                self._mask_bytes.append(packed_flags(whole))
             self._tokens, self.num_documents = int(ends[count - 1]), self.num_documents + count
         return count
 
@@ -78,9 +79,11 @@ class ShardWriter:
                 name: joined(chunks) for name, chunks in self._chunks.items() if name in self._found
             }
             shard["metadata"] = add_metadata(folder, stem, columns, self._other_fields)
+        mask = b"".join([*self._mask_bytes, packed_flags(self._odd_flags)])
         if self._mask_bytes:
-            data = b"".join([*self._mask_bytes, _packed(self._odd_flags)])
-            shard["loss_mask"] = folder.add_bytes(data, stem, ".mask")
+            shard["loss_mask"] = folder.add_bytes(mask, stem, ".mask")
+        tables = [file.block_checksums for file in self._files]
+        shard["checksums"] = add_checksums(folder, stem, *tables, _C.block_checksums([mask]))
         return shard
 
     def discard(self) -> None:
@@ -100,9 +103,10 @@ def add_metadata(
     return MetadataEntry(**entry, columns=list(columns), other_fields=list(other_fields))
 
 
-def add_mask(folder: Folder, stem: str, flags: NDArray[Any]) -> FileEntry:
-    return folder.add_bytes(_packed(flags), stem, ".mask")
+def add_checksums(folder: Folder, stem: str, *tables: bytes) -> FileEntry:
+    """`tables` are the block checksums of the tokens, the ends and any mask."""
+    return folder.add_bytes(b"".join(tables), stem, ".checksums")
 
 
-def _packed(flags: NDArray[Any]) -> bytes:
+def packed_flags(flags: NDArray[Any]) -> bytes:
     return np.packbits(flags, bitorder="little").tobytes()

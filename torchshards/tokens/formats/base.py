@@ -3,7 +3,7 @@
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from torchshards.common.errors import DataError
 from torchshards.storage import json_files
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.json_files import JsonFile
+from torchshards.storage.pieces.checked import BlockTable
 from torchshards.storage.reading import AnyPath, Readable, is_file, read_bytes, size_of
 
 WIDTHS = {f"{sign}int{8 * width}": width for width in (1, 2, 4, 8) for sign in ("u", "")}
@@ -23,6 +24,8 @@ _USUAL_COLUMNS = ("input_ids", "tokens")
 _NOT_TOKENS = re.compile(r".*mask|(token_type|position|segment|word|document)_ids|labels?")
 # Opening checks this many bytes of indexes in full. Further entries are checked as they are used.
 INDEX_BYTES_TO_CHECK = 16 << 20
+# Of a prepared corpus with more shards than this, opening reads only the manifest.
+MOST_SHARDS_TO_EXAMINE = 8
 
 Result = TypeVar("Result")
 LoadEnds = Callable[[], NDArray[np.uint64]]
@@ -75,11 +78,14 @@ class SideIndex:
     load: LoadEnds | None = None
 
 
-class Checksums(NamedTuple):
-    """The SHA-256 digests of a prepared shard's files, for checks that are made after opening."""
+class StatedFile(NamedTuple):
+    """What a prepared corpus's manifest says of one of its files, for the checks after opening."""
 
-    tokens: str
-    ends: str | None  # None if the index was already checked at open
+    size: int
+    sha256: str
+    blocks: BlockTable | None  # Older corpora have no block checksums.
+    is_small: bool  # whether it is hashed whole: at open if it is examined, and else at first use
+    is_examined: bool  # whether opening has checked it
 
 
 class LossMask(NamedTuple):
@@ -123,18 +129,18 @@ class TokenFile:
     ends: AnyPath | SideIndex | ArrayLike | None = None
     _: KW_ONLY
     checksum: str | None = None
-    _checksums: Checksums | None = None
+    _stated: Mapping[AnyPath, StatedFile] = field(default_factory=dict, compare=False)
     _loss_masks: tuple[LossMask, ...] = ()
     _columns: tuple[Columns, ...] = ()
 
 
-def with_checksums(file: TokenFile, checksums: Checksums) -> TokenFile:
-    return replace(file, _checksums=checksums)
+def with_stated_files(file: TokenFile, stated: Mapping[AnyPath, StatedFile]) -> TokenFile:
+    return replace(file, _stated=stated)
 
 
-def checksums_of(file: TokenFile) -> Checksums | None:
+def stated_files_of(file: TokenFile) -> Mapping[AnyPath, StatedFile]:
     """A function, and not an attribute, so that it stays out of TokenFile's public interface."""
-    return file._checksums
+    return file._stated
 
 
 def with_loss_masks(file: TokenFile, masks: Sequence[LossMask]) -> TokenFile:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -18,23 +19,26 @@ import numpy as np
 
 from torchshards.common.errors import DataError
 from torchshards.storage import json_files
+from torchshards.storage.block_checksums import table_bytes
 from torchshards.storage.json_files import JsonFile
 from torchshards.storage.lock import mark_in_use
+from torchshards.storage.pieces.checked import BlockTable
 from torchshards.storage.reading import AnyPath, check_size, in_parallel, read_bytes
 from torchshards.tokens.formats.base import (
     INDEX_BYTES_TO_CHECK,
+    MOST_SHARDS_TO_EXAMINE,
     WIDTHS,
-    Checksums,
     Columns,
     Description,
     Details,
     Hints,
     LossMask,
+    StatedFile,
     TokenFile,
-    with_checksums,
     with_columns,
     with_details,
     with_loss_masks,
+    with_stated_files,
 )
 from torchshards.tokens.formats.prepared_columns import KeptColumns, OriginColumns, checked_bytes
 
@@ -70,6 +74,7 @@ class _OptionalFiles(TypedDict, total=False):
     origins: OriginsEntry
     metadata: MetadataEntry
     loss_mask: FileEntry
+    checksums: FileEntry  # the block checksums of the files of `sized_files`, end to end
 
 
 class ShardEntry(_OptionalFiles):
@@ -166,8 +171,24 @@ def path_of(manifest: JsonFile, entry: FileEntry) -> AnyPath:
 
 
 def files_of(shard: ShardEntry) -> list[FileEntry]:
-    optional = shard.get("origins"), shard.get("metadata"), shard.get("loss_mask")
+    optional = (
+        shard.get("origins"),
+        shard.get("metadata"),
+        shard.get("loss_mask"),
+        shard.get("checksums"),
+    )
     return [shard["tokens"], shard["ends"], *(entry for entry in optional if entry)]
+
+
+def sized_files(shard: ShardEntry, width: int) -> list[tuple[FileEntry, int, int]]:
+    """The tokens, the ends and any mask, each with its number of entries and their width."""
+    files = [
+        (shard["tokens"], shard["num_tokens"], width),
+        (shard["ends"], shard["num_documents"], 8),
+    ]
+    if mask := shard.get("loss_mask"):
+        files.append((mask, (shard["num_tokens"] + 7) // 8, 1))
+    return files
 
 
 def origins_of(shard: ShardEntry, path_of: Callable[[FileEntry], AnyPath]) -> OriginColumns | None:
@@ -210,42 +231,28 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     return None
 
 
+def examine_every_shard(manifest: JsonFile) -> None:
+    """Makes the checks that opening makes of a small corpus, however large this one is."""
+    _describe(manifest, None, None, Hints(), examine_all=True)
+
+
 def _describe(
-    manifest: JsonFile, snapshot: AnyPath | None, lease: object, hints: Hints
+    manifest: JsonFile,
+    snapshot: AnyPath | None,
+    lease: object,
+    hints: Hints,
+    examine_all: bool = False,
 ) -> Description:
     contents = contents_of(manifest)
-    dtype, shards, tokenizer = contents.dtype, contents.shards, contents.tokenizer
+    shards, tokenizer = contents.shards, contents.tokenizer
     tokens_in_shards = (shard["num_tokens"] for shard in shards)
     documents_in_shards = (shard["num_documents"] for shard in shards)
+    examine_all = examine_all or len(shards) <= MOST_SHARDS_TO_EXAMINE
     json_files.check_total(manifest.path, "num_tokens", contents.num_tokens, tokens_in_shards)
     json_files.check_total(
         manifest.path, "num_documents", contents.num_documents, documents_in_shards
     )
-    check_in_full = contents.num_documents * 8 <= INDEX_BYTES_TO_CHECK
-
-    def token_file(shard: ShardEntry) -> TokenFile:
-        tokens, ends = path_of(manifest, shard["tokens"]), path_of(manifest, shard["ends"])
-        check_size(tokens, shard["num_tokens"], WIDTHS[dtype], manifest.path)
-        check_size(ends, shard["num_documents"], 8, manifest.path)
-        _check_index(shard, tokens, ends, check_in_full)
-        tokens_checksum, ends_checksum = shard["tokens"]["sha256"], shard["ends"]["sha256"]
-        unchecked = Checksums(tokens_checksum, None if check_in_full else ends_checksum)
-        checksum = tokens_checksum + ends_checksum
-        file = TokenFile(tokens, dtype, [shard["num_tokens"]], ends=ends, checksum=checksum)
-        located = partial(path_of, manifest)
-        columns: list[Columns | None] = [
-            kept_columns_of(shard, located),
-            origins_of(shard, located),
-        ]
-        file = with_columns(file, [each for each in columns if each])
-        if (entry := shard.get("loss_mask")) and hints.loss_mask is not False:
-            check_size(located(entry), (shard["num_tokens"] + 7) // 8, 1, manifest.path)
-            if contents.num_tokens // 8 <= INDEX_BYTES_TO_CHECK:
-                checked_bytes(located(entry), entry["sha256"])
-            file = with_loss_masks(file, [LossMask(located(entry), 1, [shard["num_tokens"]])])
-        return with_checksums(file, unchecked)
-
-    files = in_parallel(token_file, shards)
+    files = in_parallel(partial(_token_file, manifest, contents, hints, examine_all), shards)
     description = Description(
         "torchshards",
         files,
@@ -261,6 +268,56 @@ def _describe(
         keep_alive=lease,
     )
     return with_details(description, details)
+
+
+def _token_file(
+    manifest: JsonFile, contents: Contents, hints: Hints, examine: bool, shard: ShardEntry
+) -> TokenFile:
+    located = partial(path_of, manifest)
+    sized = sized_files(shard, WIDTHS[contents.dtype])
+    tokens, ends, *masks = paths = [located(entry) for entry, _, _ in sized]
+    sizes = [count * width for _, count, width in sized]
+    are_small = (
+        False,
+        *(
+            total <= INDEX_BYTES_TO_CHECK
+            for total in (contents.num_documents * 8, contents.num_tokens // 8)
+        ),
+    )
+    table = located(shard["checksums"]) if "checksums" in shard else None
+    *table_offsets, table_size = accumulate(map(table_bytes, sizes), initial=0)
+    # A remote file with no block checksums is cached by its version, which has to be asked for.
+    examine = examine or not (table or isinstance(tokens, Path))
+    stated = {
+        path: StatedFile(
+            size,
+            entry["sha256"],
+            BlockTable(table, table_size, offset) if table else None,
+            is_small,
+            examine,
+        )
+        for path, size, (entry, _, _), offset, is_small in zip(
+            paths, sizes, sized, table_offsets, are_small, strict=False
+        )
+    }
+    if hints.loss_mask is False:
+        masks = []
+    if examine:
+        for path, (_, count, width) in zip([tokens, ends, *masks], sized, strict=False):
+            check_size(path, count, width, manifest.path)
+        if table:
+            check_size(table, table_size, 1, manifest.path)
+        _check_index(shard, tokens, ends, stated[ends].is_small)
+        for mask in masks:
+            if stated[mask].is_small:
+                checked_bytes(mask, stated[mask].sha256)
+
+    checksum = shard["tokens"]["sha256"] + shard["ends"]["sha256"]
+    file = TokenFile(tokens, contents.dtype, [shard["num_tokens"]], ends=ends, checksum=checksum)
+    columns: list[Columns | None] = [kept_columns_of(shard, located), origins_of(shard, located)]
+    file = with_columns(file, [each for each in columns if each])
+    file = with_loss_masks(file, [LossMask(mask, 1, [shard["num_tokens"]]) for mask in masks])
+    return with_stated_files(file, stated)
 
 
 def _check_index(shard: ShardEntry, tokens_path: AnyPath, path: AnyPath, in_full: bool) -> None:
