@@ -19,7 +19,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from shuffled_documents import MEAN_DOCUMENT_TOKENS, document_ends
+from large_corpora import prepared_documents
 from slow_file_system import mounted
 
 import torchshards as ts
@@ -33,16 +33,6 @@ ORDERS: dict[str, tuple[bool, Any]] = {
     "shuffled documents": (True, True),
 }
 Read = tuple[int, int, int]  # a file's number, an offset and a size
-
-
-def prepared_documents(tokens: int) -> Path:
-    """Random ids in documents of log-normal lengths, in 16 shards."""
-    folder = harness.DATA / f"prepared-{tokens}"
-    if not (folder / "manifest.json").exists():
-        ids = np.asarray(np.memmap(harness.random_tokens(tokens), np.uint16, "r"))
-        documents = np.split(ids, document_ends(tokens, MEAN_DOCUMENT_TOKENS)[:-1])
-        ts.prepare(iter(documents), folder, dtype="uint16", shard_size=tokens // 16 + 2**20)
-    return folder
 
 
 def open_loader(folder: Path, order: tuple[bool, Any], reads: str = "auto", **options: Any) -> Any:

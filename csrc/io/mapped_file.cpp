@@ -175,7 +175,10 @@ class MappedFile final : public File {
   void load(uint64_t offset, uint64_t size) const override {
     if (reads() == Reads::kExplicit) entry_.known->open()->load(offset, size);
     const std::shared_ptr<const Mapping> mapping = cache_.acquire(entry_);
-    if (reads() == Reads::kHinted) mapping->advise(offset, size);
+    if (reads() == Reads::kHinted) {
+      if (size == kHugePageBytes && offset % size == 0) mapping->read_as_huge_page(offset);
+      mapping->advise(offset, size);
+    }
     mapping->populate(offset, size);
     note_page_faults(size / kBytesMappedByAFault + 1);
   }

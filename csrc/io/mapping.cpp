@@ -38,6 +38,15 @@ void Mapping::advise(uint64_t offset, uint64_t count) const {
   }
 }
 
+void Mapping::read_as_huge_page(uint64_t offset) const {
+  // The advice goes to a second mapping of the same bytes, or every row's fault would read as much.
+  void* again = mremap(const_cast<uint8_t*>(data) + offset, 0, kHugePageBytes, MREMAP_MAYMOVE);
+  if (again == MAP_FAILED) return;
+  madvise(again, kHugePageBytes, MADV_RANDOM);
+  if (madvise(again, kHugePageBytes, MADV_HUGEPAGE) == 0) madvise(again, kPageBytes, kPopulateRead);
+  munmap(again, kHugePageBytes);
+}
+
 void Mapping::populate(uint64_t offset, uint64_t count) const {
   const uint64_t start = offset / kPageBytes * kPageBytes;
   if (madvise(const_cast<uint8_t*>(data) + start, offset + count - start, kPopulateRead) == 0)

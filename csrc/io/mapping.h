@@ -9,6 +9,8 @@
 
 namespace torchshards {
 
+constexpr uint64_t kHugePageBytes = 2 << 20;
+
 struct Mapping {
   const uint8_t* data = nullptr;
   uint64_t size = 0;
@@ -44,6 +46,9 @@ struct Mapping {
 
   // Starts reading these bytes from disk without waiting for them.
   void advise(uint64_t offset, uint64_t count) const;
+  // Reads the kHugePageBytes from `offset` into one huge page, if the file system has those. That
+  // takes a small part of the CPU time that hinted pages of 4 KiB do.
+  void read_as_huge_page(uint64_t offset) const;
   // Waits for these bytes, and maps them all at once, which is cheaper than a fault for each few.
   void populate(uint64_t offset, uint64_t count) const;
 };

@@ -18,20 +18,23 @@ long times_slept() {
 
 // Each thread may have a file open, so they are limited by the descriptors too.
 BackgroundReads::BackgroundReads(uint64_t cached_bytes)
-    : most_chunks_(cached_bytes / kChunkBytes + 1),
+    : most_cached_bytes_(cached_bytes),
       most_threads_(std::clamp<size_t>(descriptor_limit() / 8, 1, kMostThreads)) {}
 
 void BackgroundReads::request_chunks(const File& file, Range bytes, uint64_t step) {
   const std::lock_guard lock(mutex_);
-  for (uint64_t chunk = bytes.start / kChunkBytes; chunk * kChunkBytes < bytes.end(); ++chunk) {
-    if (!chunk_was_read_.try_emplace({file.serial(), chunk}, false).second) continue;
-    chunks_.emplace_back(file.serial(), chunk);
-    if (chunks_.size() > most_chunks_) {
-      chunk_was_read_.erase(chunks_.front());
-      chunks_.pop_front();
+  const uint64_t stride = chunk_bytes_of(file);
+  for (uint64_t start = bytes.start / stride * stride; start < bytes.end(); start += stride) {
+    const ChunkId id = chunk_at(file, start);
+    if (!chunk_was_read_.try_emplace(id, false).second) continue;
+    for (; cached_bytes_ > most_cached_bytes_; chunks_.pop_front()) {
+      chunk_was_read_.erase(chunks_.front().first);
+      cached_bytes_ -= chunks_.front().second;
     }
-    const uint64_t start = chunk * kChunkBytes;
-    enqueue({&file, {start, std::min(kChunkBytes, file.size() - start)}, true}, step);
+    const uint64_t size = std::min(stride, file.size() - start);
+    chunks_.emplace_back(id, size);
+    cached_bytes_ += size;
+    enqueue({&file, {start, size}, true}, step);
   }
 }
 
@@ -45,7 +48,7 @@ void BackgroundReads::request_row(const File& file, Range bytes, uint64_t step) 
 bool BackgroundReads::is_in_unread_chunk(const File& file, uint64_t offset) {
   if (unread_chunks_.load() == 0) return false;
   const std::lock_guard lock(mutex_);
-  const auto found = chunk_was_read_.find({file.serial(), offset / kChunkBytes});
+  const auto found = chunk_was_read_.find(chunk_at(file, offset));
   return found != chunk_was_read_.end() && !found->second;
 }
 
@@ -93,7 +96,7 @@ void BackgroundReads::add_thread_if_needed() {
 void BackgroundReads::finish(const Read& read, uint64_t step) {
   if (read.is_chunk) {
     --unread_chunks_;
-    const auto found = chunk_was_read_.find({read.file->serial(), read.bytes.start / kChunkBytes});
+    const auto found = chunk_was_read_.find(chunk_at(*read.file, read.bytes.start));
     if (found != chunk_was_read_.end()) found->second = true;
   }
   if (--unfinished_[step] > 0) return;

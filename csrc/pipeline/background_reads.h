@@ -1,7 +1,7 @@
 // Threads that read parts of local files into the page cache before the steps that need them.
 //
 // The page cache is the buffer, so the ranks on a machine share what any of them has read. A read
-// is either of a row's own bytes, or of a chunk: an aligned megabyte that later rows will use too.
+// is either of a row's own bytes, or of a chunk: an aligned range that later rows will use too.
 #pragma once
 
 #include <condition_variable>
@@ -18,7 +18,11 @@ namespace torchshards {
 
 class BackgroundReads {
  public:
+  // A smaller chunk wastes less where machines share a server, and a larger one fills a huge page.
   static constexpr uint64_t kChunkBytes = 1 << 20;
+  static uint64_t chunk_bytes_of(const File& file) {
+    return file.reads() == Reads::kHinted ? kHugePageBytes : kChunkBytes;
+  }
 
   // A chunk is not read again until `cached_bytes` of other chunks have been read after it.
   explicit BackgroundReads(uint64_t cached_bytes);
@@ -56,6 +60,9 @@ class BackgroundReads {
     size_t operator()(ChunkId id) const { return id.first * 0x9E3779B97F4A7C15 + id.second; }
   };
 
+  static ChunkId chunk_at(const File& file, uint64_t offset) {
+    return {file.serial(), offset / chunk_bytes_of(file)};
+  }
   static bool take(std::atomic<bool>& flag) { return flag.load() && flag.exchange(false); }
   // The caller of these three holds the mutex.
   void enqueue(Read read, uint64_t step);
@@ -63,13 +70,15 @@ class BackgroundReads {
   void finish(const Read& read, uint64_t step);
   void work();
 
-  const size_t most_chunks_, most_threads_;
+  const uint64_t most_cached_bytes_;
+  const size_t most_threads_;
   std::mutex mutex_;
   std::condition_variable queued_, finished_;
   std::multimap<uint64_t, Read> queue_;    // by step
   std::map<uint64_t, size_t> unfinished_;  // how many reads each step is still waiting for
   std::unordered_map<ChunkId, bool, ChunkHash> chunk_was_read_;
-  std::deque<ChunkId> chunks_;  // the same chunks, oldest first
+  std::deque<std::pair<ChunkId, uint64_t>> chunks_;  // the same with their sizes, oldest first
+  uint64_t cached_bytes_ = 0;
   std::vector<std::thread> threads_;
   size_t idle_threads_ = 0, useful_threads_ = kFewestThreads;
   bool stopping_ = false;

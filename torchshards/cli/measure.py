@@ -44,7 +44,9 @@ def measure(
     facts: dict[str, Any] = {"open_ms": _since(started)}
     with loader_of(corpus) as loader:
         facts["reads"] = view_of(corpus).shards.files.describe_reads()
-        facts["read_ahead"] = "chunks of 1 MiB" if any(settings_of(loader).in_chunks) else "rows"
+        facts["read_ahead"] = (
+            "whole chunks" if any(settings_of(loader).in_chunks) else "single rows"
+        )
         for name in ("first_batch_ms", "resume_at_step_10^9_ms"):
             started = time.perf_counter()
             loader.seek(0 if name == "first_batch_ms" else 10**9)

@@ -1,0 +1,71 @@
+"""How much assign="cost" shortens the slowest rank's attention, for rows of 32,768 tokens.
+
+    python benchmarks/attention_balance.py text.jsonl
+
+real_text.py makes the text. Each rank's time is that of causal attention within each segment of
+its batch, on the CPU, for one head of 64 dimensions. The ranks are timed one after another.
+"""
+
+import sys
+import tempfile
+import time
+from itertools import islice
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import torchshards as ts
+
+import harness
+
+LENGTH, RANKS, STEPS = 32768, 8, 12
+
+
+def attention_seconds(segments: list[int], queries: torch.Tensor) -> float:
+    start = time.perf_counter()
+    for length in segments:
+        part = queries[:, :, :length]
+        scaled_dot_product_attention(part, part, part, is_causal=True)
+    return time.perf_counter() - start
+
+
+def segments_by_step(rows: ts.Rows, batch_size: int, assign: str) -> list[list[list[int]]]:
+    """For each step and rank, the lengths of the batch's segments."""
+    options = {"world_size": RANKS, "assign": assign, "fields": ["cu_seqlens"], "epochs": None}
+    loaders = [ts.Loader(rows, batch_size, rank=rank, **options) for rank in range(RANKS)]
+    return [
+        [batch["cu_seqlens"].diff().tolist() for batch in step]
+        for step in islice(zip(*loaders, strict=False), STEPS)
+    ]
+
+
+def compare(title: str, rows: ts.Rows, batch_size: int) -> None:
+    queries = torch.randn(1, 1, LENGTH, 64)
+    steps = {assign: segments_by_step(rows, batch_size, assign) for assign in ("position", "cost")}
+    timed: dict[str, list[float]] = {assign: [] for assign in steps}
+    for step in range(STEPS):
+        for assign in list(steps)[:: 1 if step % 2 else -1]:
+            timed[assign].append(max(attention_seconds(r, queries) for r in steps[assign][step]))
+    modelled = {
+        assign: sum(max(np.square(rank).sum() for rank in step) for step in its_steps)
+        for assign, its_steps in steps.items()
+    }
+    print(
+        f"  {title}, {batch_size} rows a rank: {sum(timed['position']):.1f} s by position and "
+        f"{sum(timed['cost']):.1f} s by cost, {1 - sum(timed['cost']) / sum(timed['position']):.0%} "
+        f"less; by squared lengths, {1 - modelled['cost'] / modelled['position']:.0%} less",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    print(harness.describe_machine())
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = ts.prepare(sys.argv[1], scratch, "gpt2")
+        print(f"\nThe slowest of {RANKS} ranks, summed over {STEPS} steps")
+        for batch_size in (2, 4):
+            compare(
+                "shuffled documents", corpus.windows(LENGTH, shuffle_documents=True), batch_size
+            )
+            compare("packed", corpus.packed(LENGTH), batch_size)
