@@ -51,10 +51,11 @@ def compare(title: str, rows: ts.Rows, batch_size: int) -> None:
         assign: sum(max(np.square(rank).sum() for rank in step) for step in its_steps)
         for assign, its_steps in steps.items()
     }
+    before, after = sum(timed["position"]), sum(timed["cost"])
     print(
-        f"  {title}, {batch_size} rows a rank: {sum(timed['position']):.1f} s by position and "
-        f"{sum(timed['cost']):.1f} s by cost, {1 - sum(timed['cost']) / sum(timed['position']):.0%} "
-        f"less; by squared lengths, {1 - modelled['cost'] / modelled['position']:.0%} less",
+        f"  {title}, {batch_size} rows a rank: {before:.1f} s by position and {after:.1f} s by "
+        f"cost, {1 - after / before:.0%} less; by squared lengths, "
+        f"{1 - modelled['cost'] / modelled['position']:.0%} less",
         flush=True,
     )
 

@@ -27,7 +27,7 @@ import torchshards as ts
 import harness
 from loading import BATCH, LENGTH, MILLION_TOKENS_A_STEP
 
-TOKENS, ROUNDS, MEBIBYTE = 2**31, 5, 1 << 20
+TOKENS, ROUNDS, MEBIBYTE = 2**31, 3, 1 << 20
 ORDERS: dict[str, tuple[bool, Any]] = {
     "block shuffle": (False, "block"),
     "shuffled documents": (True, True),
@@ -79,7 +79,7 @@ def large_reads(folder: Path) -> dict[str, Callable[[Path], None]]:
 
 @contextmanager
 def evicted(folder: Path) -> Iterator[Path]:
-    for path in folder.glob("shard-*"):
+    for path in (*token_files(folder), *folder.glob("*.ends")):
         harness.evict(path)
     yield folder
 

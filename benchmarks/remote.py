@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from large_corpora import prepared_documents
 
 import torchshards as ts
 from torchshards.dataset import source_of
@@ -28,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.servers import S3Server, find_weed
 
 TOKENS, FILES, BATCH, LENGTH = 2**29, 16, 32, 2048
-SIZE = 2 * TOKENS
+SIZE, ROUNDS = 2 * TOKENS, 5
 
 
 def count_reads(sizes: list[int]) -> None:
@@ -51,9 +52,9 @@ def traffic() -> None:
         tempfile.TemporaryDirectory(dir=harness.DATA) as scratch,
         S3Server(find_weed(), Path(scratch)) as server,
     ):
-        keys = [f"bucket/data/{number}.bin" for number in range(FILES)]
-        for key, part in zip(keys, np.split(matrix, FILES), strict=True):
-            server.files.pipe(key, part.tobytes())
+        folder = prepared_documents(TOKENS, FILES)
+        server.put(folder, "bucket/data")
+        keys = [f"bucket/data/{path.name}" for path in sorted(folder.glob("*.bin"))]
         target = Path(scratch, "target")
 
         def download(threads: int, part_bytes: int) -> float:
@@ -73,7 +74,8 @@ def traffic() -> None:
             start = time.perf_counter()
             options = {"storage_options": server.options, "cache_size": SIZE // 4}
             rows = ts.open("s3://bucket/data", cache_dir=target, **options).windows(LENGTH)
-            with ts.Loader(rows, BATCH, shuffle="block", fields=["input_ids", "row_ids"]) as loader:
+            fields = ["input_ids", "row_ids"] if check else None
+            with ts.Loader(rows, BATCH, shuffle="block", fields=fields) as loader:
                 for batch in loader:
                     if check:
                         assert np.array_equal(batch["input_ids"], matrix[batch["row_ids"]])
@@ -98,10 +100,10 @@ def traffic() -> None:
         }
         timed(partial(epoch, check=True))
         facts.clear()
-        samples = harness.interleave(cases, 7)
+        samples = harness.interleave(cases, ROUNDS)
     harness.show("1 GiB in 16 objects, opening included, MB/s", samples)
     best = harness.best(samples, "download")
-    harness.compare(f"over {best}", samples["torchshards"], samples[best], "0.7")
+    harness.compare(f"over {best}", samples["torchshards"], samples[best], "0.8")
     harness.show("The epoch (target: at most 1.1 of the corpus)", facts, 3)
 
 

@@ -67,7 +67,9 @@ def sources() -> None:
 
 _RANK = """
 import json, re, sys, time, torchshards as ts
-def private(): return sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\\s*(\\d+)", open("/proc/self/status").read()))) / 1e3
+def private():
+    status = open("/proc/self/status").read()
+    return sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\\s*(\\d+)", status))) / 1e3
 ts.Loader
 before, start = private(), time.perf_counter()
 corpus = ts.open(sys.argv[1], cache_dir=sys.argv[2])
@@ -110,8 +112,8 @@ def plans() -> None:
             size = sum(path.stat().st_size for path in Path(cache).rglob("*")) / 1e6
         seconds, memories = zip(*later, strict=True)
         print(
-            f"  {rows}: the first takes {built:.1f} s and {memory:.0f} MB, and stores {size:,.0f} MB."
-            f"\n    Later ones take {harness.spread(seconds, 2)} s, which is "
+            f"  {rows}: the first takes {built:.1f} s and {memory:.0f} MB, and stores "
+            f"{size:,.0f} MB.\n    Later ones take {harness.spread(seconds, 2)} s, which is "
             f"1/{built / np.median(seconds):.0f} (target 1/20), and {harness.spread(memories)} MB "
             "(target 100)",
             flush=True,

@@ -131,6 +131,8 @@ class CheckedFile final : public File {
   }
 
   [[noreturn]] void throw_damaged(const std::string& cause) const {
+    file_->forget_content();
+    if (checks_.table) checks_.table->forget_content();
     invalidate();
     throw DataError(name() + ": " + cause + ". " + checks_.way_out);
   }

@@ -81,6 +81,8 @@ class File {
 
   // Called after a read has failed, so that a restored file is read afresh.
   virtual void invalidate() const {}
+  // Called when its content has proved wrong, so that the right one does not count as a change.
+  virtual void forget_content() const {}
 
   const std::string& name() const { return name_; }
   uint64_t size() const { return size_; }

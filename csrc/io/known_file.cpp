@@ -33,7 +33,7 @@ KnownFile::KnownFile(std::string path, FileIdentity identity)
     : path_(std::move(path)), size_(identity.size), identity_(identity) {}
 
 KnownFile::KnownFile(std::string path, uint64_t stated_size)
-    : path_(std::move(path)), size_(stated_size) {}
+    : path_(std::move(path)), size_(stated_size), is_only_stated_(true) {}
 
 void KnownFile::check(const OpenFile& opened) const { checked_identity(opened); }
 
@@ -43,6 +43,11 @@ uint64_t KnownFile::sample(uint32_t probes) const {
   const FileIdentity sampled = opened.identify(probes);
   if (checked_identity(opened).probes < probes) remember(sampled);
   return sampled.sample;
+}
+
+void KnownFile::forget() const {
+  const std::lock_guard lock(known_files->mutex);
+  if (is_only_stated_) identity_.reset();
 }
 
 FileIdentity KnownFile::checked_identity(const OpenFile& opened) const {

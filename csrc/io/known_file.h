@@ -23,6 +23,8 @@ class KnownFile {
   void check(const OpenFile& opened) const;
   // See FileIdentity::sample. Later checks use the largest sample that has been taken.
   uint64_t sample(uint32_t probes) const;
+  // If it was identified when it was first opened, that is done again at its next use.
+  void forget() const;
 
   // Opening is a request to a shared file system, so the files that were opened last stay open.
   // They take at most an eighth of the process's descriptors. The result has not been checked.
@@ -36,6 +38,7 @@ class KnownFile {
 
   const std::string path_;
   const uint64_t size_;
+  const bool is_only_stated_ = false;
   mutable std::optional<FileIdentity> identity_;
   mutable std::shared_ptr<const OpenFile> opened_;
 };

@@ -192,6 +192,7 @@ class MappedFile final : public File {
     cache_.evict(entry_);
     entry_.known->close();
   }
+  void forget_content() const override { entry_.known->forget(); }
 
  private:
   // The cache is created here and not by a reader thread, which a fork could interrupt halfway.

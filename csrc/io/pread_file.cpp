@@ -41,6 +41,7 @@ class UnmappedFile final : public File {
   }
 
   void invalidate() const override { file_->close(); }
+  void forget_content() const override { file_->forget(); }
 
  private:
   const std::shared_ptr<const KnownFile> file_;

@@ -53,3 +53,9 @@ def drop_block_checksums(folder):
     for shard in manifest["shards"]:
         (folder / shard.pop("checksums")["path"]).unlink()
     (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def flip_bit(path, bit):
+    data = bytearray(path.read_bytes())
+    data[bit // 8] ^= 1 << bit % 8
+    path.write_bytes(data)
