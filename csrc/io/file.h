@@ -21,7 +21,7 @@ using OnPiece = std::function<void(const Pieces& file, uint64_t number)>;
 
 class File;
 
-// How a local file is read. docs/storage.md says which suits which file system.
+// How a local file is read. docs/clusters.md says which suits which file system.
 enum class Reads {
   kHinted,    // The kernel is asked to read ahead, and rows are copied from a mapping.
   kExplicit,  // Threads read ahead with pread(), and rows are copied from a mapping.
@@ -111,6 +111,9 @@ class File {
 // A local file that is mapped on first use. See mapped_file.h for the limits on mappings.
 std::shared_ptr<File> make_mapped_file(std::shared_ptr<const KnownFile> file, Access access,
                                        Reads reads);
+
+// A local file that is mapped now and stays mapped, so that it can be read even once it is deleted.
+std::shared_ptr<File> make_pinned_file(const std::string& path);
 
 // Bytes that are already in memory. `owner` keeps them alive.
 std::shared_ptr<File> make_memory_file(std::string name, const void* data, uint64_t size,

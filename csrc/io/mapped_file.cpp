@@ -41,6 +41,12 @@ size_t default_budget() {
   return std::clamp<size_t>(limit / 4, 16, 65536);
 }
 
+[[noreturn]] void throw_unmappable(const std::string& path, int error) {
+  if (error == EIO) throw DataError(path + ": its end cannot be read. Check the disk.");
+  throw DataError(path + ": cannot be mapped (" + describe_errno(error) +
+                  "). Raise `ulimit -v`, or open the corpus with reads=\"unmapped\".");
+}
+
 std::atomic<uint64_t> evictions{0};
 
 // The files that are mapped now. The oldest is evicted first, because under a shuffle recent use
@@ -147,11 +153,7 @@ class MappingCache {
       file.known->close();  // so that a restored file is opened afresh
       throw;
     }
-    if (error == EIO) throw DataError(path + ": its end cannot be read. Check the disk.");
-    if (error) {
-      throw DataError(path + ": cannot be mapped (" + describe_errno(error) +
-                      "). Raise `ulimit -v`, or open it with reads=\"unmapped\".");
-    }
+    if (error) throw_unmappable(path, error);
     return mapping;
   }
 
@@ -223,6 +225,14 @@ class MemoryFile final : public File {
 std::shared_ptr<File> make_mapped_file(std::shared_ptr<const KnownFile> file, Access access,
                                        Reads reads) {
   return std::make_shared<MappedFile>(std::move(file), access, reads);
+}
+
+std::shared_ptr<File> make_pinned_file(const std::string& path) {
+  const OpenFile opened(path);
+  install_bus_handler();
+  const auto mapping = map_file(opened.descriptor(), opened.size(), Access::kDense);
+  if (!mapping) throw_unmappable(path, errno);
+  return std::make_shared<MemoryFile>(path, *mapping, mapping);
 }
 
 std::shared_ptr<File> make_memory_file(std::string name, const void* data, uint64_t size,

@@ -29,8 +29,9 @@ class UnmappedFile final : public File {
     const auto began = std::chrono::steady_clock::now();
     const auto opened = file_->open();
     uint8_t* buffer = (*make_buffer)();
-    const bool is_complete = opened->read(offset, size, buffer);
+    bool is_complete = false;
     try {
+      is_complete = opened->read(offset, size, buffer);
       file_->check(*opened);  // This comes last, so that a change during the read is noticed too.
     } catch (...) {
       invalidate();

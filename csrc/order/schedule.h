@@ -109,10 +109,14 @@ class Schedule {
 
   uint64_t batch_size() const { return batch_size_; }
 
-  // Whether a loop over the loader may end between these steps.
-  bool may_end_between(uint64_t step, uint64_t later) const {
+  // Whether the loop over the loader may end before `later`, when a thread is reading `step`. What
+  // is costly to fetch for the next epoch waits until the consumer must have entered it. The ring's
+  // threads start on it earlier than that.
+  bool may_end_before(uint64_t later, uint64_t step) const {
+    constexpr uint64_t kBeyondRing = 32;
     return steps_.remainder() != Remainder::kCarryOver &&
-           steps_.start_of(step).epoch != steps_.start_of(later).epoch;
+           steps_.start_of(step - std::min(step, kBeyondRing)).epoch !=
+               steps_.start_of(later).epoch;
   }
 
   // `costs_of` is needed only for Assign::kCost.

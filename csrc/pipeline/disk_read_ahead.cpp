@@ -35,6 +35,7 @@ DiskReadAhead::DiskReadAhead(Settings settings)
     : background_(settings.may_start_threads
                       ? std::make_unique<BackgroundReads>(settings.chunk_memory)
                       : nullptr),
+      schedule_(settings.schedule),
       rows_{settings.row_steps, std::max<uint64_t>(64, 8 * settings.row_steps)},
       chunks_{settings.chunk_steps,
               background_ && settings.chunk_steps ? 64 + 2 * settings.chunk_steps : 0},
@@ -55,21 +56,29 @@ std::optional<uint64_t> DiskReadAhead::Horizon::claim(uint64_t first, uint64_t l
 void DiskReadAhead::announce_due(uint64_t step, const Announce& announce) {
   try {
     uint64_t last_of_rows = step + rows_.distance;
-    if (chunks_.is_on(step)) {
-      for (int turn = 0; turn < kStepsAtOnce; ++turn) {
-        const auto due =
-            chunks_.claim(step, step + (background_->has_backlog() ? 0 : chunks_.distance));
-        if (due) announce(*due, advice_for_chunks(*due));
-      }
-      // A row that is announced before its chunk would be read twice.
-      last_of_rows = std::min(last_of_rows, chunks_.next.load() - 1);
-    }
+    if (chunks_.is_on(step)) last_of_rows = std::min(last_of_rows, announce_chunks(step, announce));
     for (int turn = 0; turn < kStepsAtOnce && rows_.is_on(step); ++turn) {
       if (const auto due = rows_.claim(step, last_of_rows)) announce(*due, advice_for_rows(*due));
     }
   } catch (const DataError&) {
     // The step that has the fault reports it, and not an earlier one.
   }
+}
+
+// Gives the last step whose rows may be announced. One that came before its chunk would be read
+// twice.
+uint64_t DiskReadAhead::announce_chunks(uint64_t step, const Announce& announce) {
+  for (int turn = 0; turn < kStepsAtOnce; ++turn) {
+    if (const uint64_t next = std::max(step, chunks_.next.load());
+        schedule_->may_end_before(next, step)) {
+      if (next <= step + rows_.distance) rows_.keep_on(step);  // Rows bridge the gap.
+      return UINT64_MAX;
+    }
+    const auto due =
+        chunks_.claim(step, step + (background_->has_backlog() ? 0 : chunks_.distance));
+    if (due) announce(*due, advice_for_chunks(*due));
+  }
+  return chunks_.next.load() - 1;
 }
 
 Advice DiskReadAhead::advice_for_chunks(uint64_t step) {

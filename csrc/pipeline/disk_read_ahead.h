@@ -9,6 +9,7 @@
 // not write to.
 #pragma once
 
+#include "order/schedule.h"
 #include "pipeline/background_reads.h"
 
 namespace torchshards {
@@ -20,6 +21,7 @@ class DiskReadAhead {
     uint64_t batch_size = 1;
     uint64_t chunk_memory = 0;  // see BackgroundReads
     bool may_start_threads = false;
+    const Schedule* schedule = nullptr;  // needed for chunks
   };
   // Has the rows of a step advised in that way.
   using Announce = std::function<void(uint64_t step, const Advice&)>;
@@ -54,10 +56,12 @@ class DiskReadAhead {
   };
 
   void announce_due(uint64_t step, const Announce& announce);
+  uint64_t announce_chunks(uint64_t step, const Announce& announce);
   Advice advice_for_chunks(uint64_t step);
   Advice advice_for_rows(uint64_t step);
 
   const std::unique_ptr<BackgroundReads> background_;  // null if it may start no threads
+  const Schedule* const schedule_;
   Horizon rows_, chunks_;
   const uint64_t misses_to_read_rows_;
 };

@@ -21,12 +21,7 @@ void PieceFetchAhead::before(uint64_t step) {
   next_ = std::max(next_, current_);
   // Nothing else is requested during step 0, so that the first batch waits only for its own pieces.
   for (; next_ <= current_ + (current_ ? most_steps_ : 0) && wanted_bytes_ < budget_; ++next_) {
-    // The loop may end with this epoch, so the next one's pieces are not requested until the
-    // consumer must have entered it. The ring's threads start on it earlier than that.
-    constexpr uint64_t kBeyondRing = 32;
-    if (next_ > current_ &&
-        schedule_.may_end_between(current_ - std::min(current_, kBeyondRing), next_))
-      break;
+    if (next_ > current_ && schedule_.may_end_before(next_, current_)) break;
     try {
       advise_(next_, [this](const Pieces& file, uint64_t number) { note(file, number); });
     } catch (const DataError&) {

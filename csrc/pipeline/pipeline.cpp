@@ -11,7 +11,7 @@ Pipeline::Pipeline(Request request, Schedule schedule, const std::vector<Staging
       disk_read_ahead_({std::max<uint64_t>(1, request_.disk_ahead_rows / request_.batch_size),
                         (request_.chunk_ahead_rows + request_.batch_size - 1) / request_.batch_size,
                         request_.batch_size, request_.chunk_memory,
-                        /*may_start_threads=*/threads > 0}),
+                        /*may_start_threads=*/threads > 0, &schedule_}),
       piece_fetch_ahead_(make_piece_fetch_ahead()),
       // With pieces, a consumer that helped could end up waiting for a later step's download while
       // its own step is ready.
@@ -20,8 +20,8 @@ Pipeline::Pipeline(Request request, Schedule schedule, const std::vector<Staging
           /*consumer_helps=*/!piece_fetch_ahead_) {}
 
 void Pipeline::stop() {
+  disk_read_ahead_.stop();  // first, since the ring's threads may be waiting for its reads
   ring_.stop();
-  disk_read_ahead_.stop();
 }
 
 // Worker 0 is the consumer, which fills steps while it would otherwise wait.

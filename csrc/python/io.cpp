@@ -147,6 +147,7 @@ void bind_files(py::module_& module) {
              });
              return py::bytes(bytes);
            })
+      .def_static("pinned", make_pinned_file)
       .def_static("remote",
                   [](std::string name, std::string prefix, uint64_t size, uint64_t stride,
                      uint64_t overlap, uint64_t handle) {

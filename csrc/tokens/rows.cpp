@@ -94,7 +94,12 @@ class PlannedRows : public Rows {
 
   void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t, const Tracks*,
                          std::vector<uint64_t>& rows) const override {
-    const uint64_t first = own_rows_before(reader, document.number, document.tokens.start);
+    const RowPlan::Bucket bucket = plan_.bucket_of_document(reader, document.number);
+    uint64_t starts[RowPlan::kBucketSize + 1], first = bucket.first_row;
+    corpus_->document_starts(reader, bucket.documents, starts);
+    for (uint64_t i = 0; i < document.number - bucket.documents.start; ++i) {
+      first += rule_.own_rows(starts[i + 1] - starts[i]);
+    }
     for (uint64_t i = 0; i < rule_.own_rows(document.tokens.count); ++i) rows.push_back(first + i);
     if (const auto bin = plan_.bin_of(reader, document.number))
       rows.push_back(plan_.num_own_rows() + *bin);
@@ -115,15 +120,18 @@ class PlannedRows : public Rows {
     throw DataError("The document index changed while in use. Open the corpus again.");
   }
 
-  // How many of the documents' own rows start before a token, which lies in `document`.
-  uint64_t own_rows_before(Reader& reader, uint64_t document, uint64_t position) const {
-    const RowPlan::Bucket bucket = plan_.bucket_of_document(reader, document);
+  // How many of the documents' own rows start before a token. Saved runs depend on which side the
+  // rows of empty documents at that very token fall.
+  uint64_t own_rows_before(Reader& reader, uint64_t position) const {
+    const RowPlan::Bucket bucket =
+        plan_.bucket_of_document(reader, corpus_->document_at(reader, position));
     uint64_t starts[RowPlan::kBucketSize + 1], rows = bucket.first_row;
     corpus_->document_starts(reader, bucket.documents, starts);
-    const uint64_t last = document - bucket.documents.start;
-    for (uint64_t i = 0; i < last; ++i) rows += rule_.own_rows(starts[i + 1] - starts[i]);
-    return rows + std::min(rule_.own_rows(starts[last + 1] - starts[last]),
-                           (position - starts[last] + shape_.length - 1) / shape_.length);
+    for (uint64_t i = 0; i < bucket.documents.count && starts[i] < position; ++i) {
+      rows += std::min(rule_.own_rows(starts[i + 1] - starts[i]),
+                       (position - starts[i] - 1) / shape_.length + 1);
+    }
+    return rows;
   }
 
   const RowRule rule_;
@@ -156,9 +164,8 @@ class Padded final : public PlannedRows {
 
   Blocks blocks(const Poll& poll) const override {
     Reader reader;
-    return blocks_in_order(*this, poll, [&](uint64_t position) {
-      return own_rows_before(reader, corpus_->document_at(reader, position), position);
-    });
+    return blocks_in_order(*this, poll,
+                           [&](uint64_t position) { return own_rows_before(reader, position); });
   }
 
  private:

@@ -54,6 +54,8 @@ def test_the_sources_of_a_mix_share_the_memory(holes):
     sizes = {"large": 100 * GIB, "small": GIB, "middling": 3 * GIB}
     rows = {name: holes(size).windows(2048, shuffle_documents=True) for name, size in sizes.items()}
     assert in_chunks(ts.Mix(rows), read_memory=7 * GIB) == (False, True, True)
+    truly_shuffled = {str(size): holes(size * GIB).windows(2048) for size in (3, 4, 5)}
+    assert in_chunks(ts.Mix(truly_shuffled)) == (True, True, False)
 
 
 def test_a_sparse_selection_is_read_by_rows(tmp_path):

@@ -121,6 +121,7 @@ def good_calls(s):
         (s.known.sample, 2),
         *[(_C.File, s.known, True, reads) for reads in _C.Reads.__members__.values()],
         (s.file.read, 10, 10),
+        (_C.File.pinned, b"tokens.bin"),
         (s.file.checked, 200, s.checksums, 0, _C.CheckedBlocks.once, "", "Restore it."),
         (_C.Index.of_some_ends, s.ends, 1, 3),
         (s.bare.write_ends, 0, len),

@@ -99,3 +99,13 @@ def test_bad_arguments(counting):
         ts.Loader(counting(8), 1, shuffle_window=5)
     with pytest.raises(ValueError, match="needs a Loader"):
         ts.BatchSampler(8, 1, shuffle="block")
+
+
+@pytest.mark.parametrize(
+    ("overflow", "released"), [("truncate", "188e476af08f3680"), ("split", "0ae70863996d1aed")]
+)
+def test_empty_documents_at_the_edges_of_blocks_keep_their_released_order(overflow, released):
+    documents = [each for n in range(2400) for each in [np.ones(512, int)] + [[]] * (n % 3 == 0)]
+    rows = ts.from_tokens(documents).padded(200, overflow=overflow)
+    loader = ts.Loader(rows, 100, shuffle="block", shuffle_window=2, fields=["row_ids"])
+    assert sha256_int64(np.concatenate(row_ids(loader)))[:16] == released

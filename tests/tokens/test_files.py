@@ -12,6 +12,7 @@ import torchshards as ts
 from torchshards import _C
 
 from support import row_ids, run_python, write_tokens
+from support.foreign import write_megatron
 
 
 def test_counts_and_last_windows_are_exact_past_32_bits(tmp_path):
@@ -154,3 +155,14 @@ def test_a_cut_file_is_read_again_once_it_has_been_restored(tmp_path):
         corpus.tokens(0, 1)
     write_tokens(tmp_path / "whole", range(9000)).rename(path)
     assert corpus.tokens(8999).tolist() == [8999]
+
+
+def test_the_side_files_of_many_files_are_found_by_one_listing(tmp_path, monkeypatch):
+    for number in range(20):
+        write_tokens(tmp_path / f"{number}.bin", range(100 + number, 200))
+    write_megatron(tmp_path / "20", np.arange(70_000, 70_010, dtype="i4"), [10])
+    asked, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **more: asked.append(path) or stat(path, **more))
+    assert ts.open(tmp_path).tokens()[-1] == 70_009
+    monkeypatch.undo()
+    assert sum(not os.path.exists(path) for path in set(asked)) < 20

@@ -3,6 +3,10 @@
 Weights are stored as whole numbers in proportion, so changing one of them can rescale all the
 others. Each list of numbers is therefore predicted from the one before, by one ratio, and only the
 errors are kept. Those are mostly zeros, which compress to almost nothing.
+
+The JSON is [names, revisions]. A revision is [start, stages, caps], and a stage is
+[start, weights]. Weights and caps are each [numerator, denominator, an error for each name], or []
+if there are none.
 """
 
 import base64

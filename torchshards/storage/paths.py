@@ -9,7 +9,10 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
@@ -19,6 +22,10 @@ from torchshards.common.errors import DataError, warn
 PathLike = str | os.PathLike[str]
 Named = TypeVar("Named")
 _DEEPEST_FOLDER = 128  # a server that follows a loop of links has folders without end
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_FILES_WORTH_A_LISTING = 16
+_listings: ContextVar[dict[str, set[str]] | None] = ContextVar("listings", default=None)
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _FILE_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]*\Z")
 
@@ -55,8 +62,36 @@ def absolute_pattern(pattern: PathLike) -> str:
     return os.path.join(glob.escape(os.getcwd()), os.path.expanduser(pattern))
 
 
+def with_listings(
+    work: Callable[[Item], Result], files: Iterable[object]
+) -> Callable[[Item], Result]:
+    """Gives `work`, in which `status` takes a name's absence from one listing of its folder.
+
+    Formats ask for half a dozen names beside each file, and each is a request to a shared file
+    system. Only folders that hold many of `files` are listed, since any other may be huge.
+    """
+    listings = dict(_listings.get() or {})
+    for folder, count in Counter(str(f.parent) for f in files if isinstance(f, Path)).items():
+        if count >= _FILES_WORTH_A_LISTING:
+            with suppress(OSError):  # Looking names up works without a listing.
+                listings[folder] = {"", ".", "..", *map(str.casefold, os.listdir(folder))}
+
+    def work_with_listings(item: Item) -> Result:
+        token = _listings.set(listings)
+        try:
+            return work(item)
+        finally:
+            _listings.reset(token)
+
+    return work_with_listings
+
+
 def status(path: PathLike) -> os.stat_result | None:
     """Follows links. None only if nothing has that name."""
+    if listings := _listings.get():
+        folder, name = os.path.split(path)
+        if folder in listings and name.casefold() not in listings[folder]:
+            return None
     try:
         return os.stat(path)
     except ValueError:  # no file name holds a NUL

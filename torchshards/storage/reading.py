@@ -1,6 +1,8 @@
 """Small reads, such as of headers, from local or remote files. Every failure is a DataError."""
 
+import os
 import stat
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,7 @@ Readable = Path | RemotePath | Compressed
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _THREADS, _PATIENCE_SECONDS = 32, 0.002
+_spare_threads = threading.Semaphore(2 * _THREADS)
 _LFS_POINTER_BYTES = range(126, 145)
 
 
@@ -59,7 +62,10 @@ def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[R
 
 
 def _in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    pool = ThreadPoolExecutor(_THREADS)
+    """Calls may be nested, and each thread may have a file open, so all share one allowance."""
+    allowance = _spare_threads
+    count = sum(allowance.acquire(blocking=False) for _ in range(min(_THREADS, len(items))))
+    pool = ThreadPoolExecutor(max(1, count))
     try:
         size = max(1, len(items) // (8 * _THREADS))
         groups = [items[start : start + size] for start in range(0, len(items), size)]
@@ -68,6 +74,16 @@ def _in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[R
         ]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+        for _ in range(count):
+            allowance.release()
+
+
+def _renew_spare_threads() -> None:
+    global _spare_threads
+    _spare_threads = threading.Semaphore(2 * _THREADS)
+
+
+os.register_at_fork(after_in_child=_renew_spare_threads)
 
 
 def unreadable(path: Readable, error: OSError) -> DataError:

@@ -62,6 +62,10 @@ class Files:
     def are_all_hinted(self) -> bool:
         return all(reads == _C.Reads.hinted for reads in self._reads.values())
 
+    @property
+    def may_map(self) -> bool:
+        return self._options.reads != "unmapped"
+
     def describe_reads(self) -> str:
         ways = {describe_reads(path, self._options.reads) for path in self._examples}
         fetched = [f"fetched in pieces into {self._cache.root}"] if self.fetched else []
@@ -111,14 +115,21 @@ class Files:
             return self._known[path].sample(probes)
         return sample_of(path, probes)
 
-    def stamp_of(self, path: AnyPath, with_times: bool) -> str:
-        """Tells whether a file has changed, without a request. Times make that certain."""
+    def stamp_of(self, path: AnyPath) -> str:
+        """Tells without a request whether a file has changed. A copy has the same stamp."""
         if stated := self._stated.get(path):
             return stated.sha256
         if isinstance(path, RemotePath):
-            return path.cache_key if with_times else path.version
-        identity = self._identities[path]
-        return f"{identity.size} {identity.sample} {identity.stamp if with_times else ''}"
+            return path.version
+        return f"{self._identities[path].size} {self._identities[path].sample}"
+
+    def version_of(self, path: AnyPath) -> str:
+        """Changes with any write to a file, even one that no sample or manifest would show."""
+        if isinstance(path, Path):
+            identity = self._identities.get(path) or _C.identify(os.fsencode(path), 0)
+            return f"{self.stamp_of(path)} {identity.stamp}"
+        stated = self._stated.get(path)
+        return stated.sha256 if stated and stated.blocks else path.cache_key  # Pieces are checked.
 
 
 def sample_of(path: AnyPath, probes: int) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from torchshards.storage.reading import AnyPath, in_parallel
 from torchshards.tokens.files import Files
-from torchshards.tokens.formats.base import MOST_SHARDS_TO_EXAMINE
+from torchshards.tokens.formats.base import MOST_SHARDS_TO_EXAMINE, StatedFile
 
 _PROBES_IN_ALL, _FEWEST_PROBES, MOST_PROBES = 1024, 3, 256
 _PROBES_BESIDE_CHECKSUMS = 32
@@ -23,23 +23,26 @@ Ingredient = str | AnyPath | Callable[[], NDArray[Any]]
 class Fingerprints:
     """`probes` is how many blocks are sampled in each file. None stands for the usual number."""
 
-    def __init__(self, files: Files, shard_count: int, have_checksums: bool) -> None:
+    def __init__(self, files: Files, stated: list[StatedFile | None]) -> None:
+        """`stated` has what a manifest says of each shard's tokens, if one does."""
         self.ingredients: list[Ingredient] = []
         self.side_indexes: list[AnyPath] = []
-        self._files, self._shard_count, self._have_checksums = files, shard_count, have_checksums
-        self._usual_probes = _share_of(_PROBES_IN_ALL, shard_count)
+        self._files, self._stated = files, stated
+        self._usual_probes = _share_of(_PROBES_IN_ALL, len(stated))
         self._sampled: dict[tuple[bool, int], str] = {}
 
     def probes_among(self, shards_in_run: int) -> int | None:
         """The probes for a state. All of a run's sources share one budget of them."""
         if not self.side_indexes and not any(isinstance(p, AnyPath) for p in self.ingredients):
             return None  # Tokens in memory are hashed whole.
-        if not self._have_checksums:
+        if not all(self._stated):
             probes = _share_of(_PROBES_IN_ALL, shards_in_run)
-        elif self._shard_count <= MOST_SHARDS_TO_EXAMINE:
-            probes = _share_of(_PROBES_BESIDE_CHECKSUMS, shards_in_run)
+        elif len(self._stated) > MOST_SHARDS_TO_EXAMINE and all(
+            s and s.blocks for s in self._stated
+        ):
+            probes = 0  # Block checksums show at first use whether each is the manifest's file.
         else:
-            probes = 0
+            probes = _share_of(_PROBES_BESIDE_CHECKSUMS, shards_in_run)
         return None if probes == self._usual_probes else probes
 
     def of_tokens(self, probes: int | None = None) -> str:
@@ -52,13 +55,15 @@ class Fingerprints:
     @cached_property
     def stamp(self) -> str:
         """Tells another process whether the files have changed, with no further request."""
-        return _hash(self.ingredients, lambda path: self._files.stamp_of(path, with_times=False))
+        return _hash(self.ingredients, self._files.stamp_of)
 
     @cached_property
     def cache_key(self) -> str:
         """It changes with any write to the files, even one that no sample would show."""
         everything = [*self.ingredients, *self.side_indexes]
-        return _hash(everything, lambda path: self._files.stamp_of(path, with_times=True))
+        paths = [part for part in everything if isinstance(part, AnyPath)]
+        versions = dict(zip(paths, in_parallel(self._files.version_of, paths), strict=True))
+        return _hash(everything, versions.__getitem__)
 
     def _with_samples(self, of_side_indexes: bool, probes: int | None) -> str:
         count = self._usual_probes if probes is None else probes

@@ -105,9 +105,13 @@ def open(
         glob = selection.pattern_of(source, place)
         return place, glob, finder.describe(place, glob, hints, format)
 
+    local = [
+        paths.absolute(each) for each in sources if isinstance(each, str) and not is_remote(each)
+    ]
+    described = in_parallel(paths.with_listings(describe, local), sources)
     descriptions, pinned, names = [], [], []
     first_named: dict[tuple[str, ...], AnyPath] = {}
-    for source, (place, glob, found) in zip(sources, in_parallel(describe, sources), strict=True):
+    for source, (place, glob, found) in zip(sources, described, strict=True):
         if not any(description.files for description in found):
             raise DataError(f"{place}: lists no token files. Check that it was written in full.")
         files = tuple(str(file.source) for description in found for file in description.files)

@@ -60,12 +60,13 @@ class Shards:
         block = 1 << ((self.local_bytes + self.fetched_bytes) // _FEWEST_BLOCKS).bit_length() >> 1
         self._block_bytes = max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, block))
 
-        self.fingerprints = Fingerprints(self.files, len(files), all(map(stated_files_of, files)))
+        of_tokens = [stated[_path_of(f.source)] if stated_files_of(f) else None for f in files]
+        self.fingerprints = Fingerprints(self.files, of_tokens)
         self._runs = hashlib.sha256()
         self._loads: dict[int, tuple[AnyPath, LoadEnds]] = {}
         self.counts: list[int] = []  # of each file's tokens
         self._unchecked_indexes: dict[int, tuple[AnyPath, str]] = {}  # with their SHA-256
-        checksums = [stated[_path_of(f.source)].sha256 if stated_files_of(f) else "" for f in files]
+        checksums = [each.sha256 if each else "" for each in of_tokens]
         self.native = _C.with_checksums([self._open(file) for file in files], checksums)
         self.runs_hash = self._runs.hexdigest()  # of where in the files the tokens lie
 

@@ -58,6 +58,6 @@ def _table(
     if not shards.paths:  # Tokens in memory are never written to a disk, nor is anything of them.
         return built.in_memory(name, build).file
     key = json.dumps([shards.fingerprints.cache_key, shards.runs_hash, settings])
-    table = built.in_cache(shards.cache, name, key, build)
+    table = built.in_cache(shards.cache, name, key, build, shards.files.may_map)
     shards.leases.append(table.lease)
     return table.file

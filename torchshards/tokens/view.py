@@ -40,6 +40,7 @@ class CorpusView:
     pad_id: int | None
     vocab_size: int | None
     tokenizer_name: str | None
+    native_separator: str  # what `native` looks for, even if `eos_id` has been assigned since
     # The choices that led from all the documents to this view. None stands for a `Selected`.
     subsets: tuple[Subset | None, ...] = ()
     parent_whole: CorpusView | None = None
@@ -76,6 +77,7 @@ class CorpusView:
             pad_id,
             vocab_size,
             descriptions[0].tokenizer,
+            FromSeparator(eos_id, eos_first).to_stored(),
         )
 
     def select(self, subset: Subset | Selected) -> CorpusView:
@@ -165,8 +167,9 @@ class CorpusView:
         self.check_boundaries()
         if self.has_index:
             return self.with_side_indexes
-        separator = self.boundaries.to_stored()
-        return tables.with_found_indexes(self.name, self.shards, self.with_side_indexes, separator)
+        return tables.with_found_indexes(
+            self.name, self.shards, self.with_side_indexes, self.native_separator
+        )
 
     @cached_property
     def with_side_indexes(self) -> _C.Corpus:
@@ -178,7 +181,7 @@ class CorpusView:
     def row_plan(self, length: int, overflow: str, min_length: int) -> tuple[_C.RowRule, _C.File]:
         """The rule of padded or packed rows, and their plan. See csrc/tokens/row_plan.h."""
         rule = _C.RowRule(length, getattr(_C.Overflow, overflow), min_length)
-        separator = None if self.has_index else self.boundaries.to_stored()
+        separator = None if self.has_index else self.native_separator
         return rule, tables.row_plan(
             self.name,
             self.shards,

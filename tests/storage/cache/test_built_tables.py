@@ -1,7 +1,9 @@
 """Row plans and found indexes are built once into the cache, and never used for other data."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,6 +96,39 @@ def test_a_change_that_no_sample_shows_gets_new_tables(data, open_cached):
     write_tokens(data / "2.bin", tokens)
     os.utime(data / "2.bin", (5, 5))
     assert first_steps(open_cached().packed(16)) == in_memory(KINDS["packed"], data)
+
+
+def test_an_assigned_eos_id_does_not_misname_a_table(data, open_cached):
+    corpus = open_cached()
+    corpus.eos_id = 501
+    corpus.packed(16)
+    expected = in_memory(KINDS["packed"], data, eos_id=501)
+    assert first_steps(open_cached(eos_id=501).packed(16)) == expected
+
+
+def test_a_stored_plan_does_not_vouch_for_an_index_that_has_changed(
+    open_cached, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("torchshards.tokens.formats.prepared.INDEX_BYTES_TO_CHECK", 0)
+    folder = tmp_path / "prepared"
+    ts.prepare(iter([[5, 6, 7, 8]] * 2000), folder, dtype="uint16", workers=1)
+    ts.open(folder, cache_dir=tmp_path / "cache").packed(16)
+    flip_bit(path := next(folder.glob("*.ends")), 64 * 700)
+    with pytest.raises(ts.DataError, match=f"{path.name}: its checksum"):
+        ts.open(folder, cache_dir=tmp_path / "cache").packed(16)
+
+
+def test_a_run_outlives_the_deletion_of_its_tables(data, open_cached, tmp_path):
+    rows = open_cached().packed(16)
+    shutil.rmtree(tmp_path / "cache")
+    assert first_steps(rows) == in_memory(KINDS["packed"], data)
+
+
+def test_unmapped_reads_map_no_table(data, open_cached, tmp_path):
+    rows = open_cached(reads="unmapped").packed(16)
+    assert first_steps(rows) == in_memory(KINDS["packed"], data)
+    readable = [line for line in Path("/proc/self/maps").read_text().splitlines() if " r" in line]
+    assert not any(str(tmp_path / "cache") in line for line in readable)
 
 
 def test_a_damaged_table_is_refused_and_a_short_one_is_built_again(open_cached, tmp_path):

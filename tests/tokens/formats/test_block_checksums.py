@@ -116,11 +116,7 @@ def test_fetched_pieces_are_always_checked_and_a_damaged_one_is_not_cached(serve
     assert epoch(ts.open(server.manifest)) == expected
 
 
-@pytest.mark.parametrize("has_checksums", [True, False])
-def test_opening_and_a_state_need_only_the_manifest(folder, has_checksums):
-    if not has_checksums:
-        drop_block_checksums(folder)
-
+def test_opening_and_a_state_need_only_the_manifest(folder):
     def state():
         return ts.Loader(ts.open(folder).windows(100, shuffle_documents=True), 4).state_dict()
 
@@ -166,6 +162,14 @@ def test_a_small_index_with_no_block_checksums_is_hashed_when_it_is_first_used(f
     corpus = ts.open(folder)
     with pytest.raises(ts.DataError, match=f"{path.name}: its checksum is not the manifest's"):
         corpus.document(21)
+
+
+def test_a_state_samples_shards_that_have_no_block_checksums(folder):
+    drop_block_checksums(folder)
+    state = ts.Loader(ts.open(folder).windows(100), 4).state_dict()
+    shutil.copy(shard_file(folder, 3), shard_file(folder, 2))
+    with pytest.raises(ts.DataError, match="fingerprint was"):
+        ts.Loader(ts.open(folder).windows(100), 4).load_state_dict(state)
 
 
 def test_an_append_examines_every_shard(folder):

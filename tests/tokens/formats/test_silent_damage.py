@@ -42,9 +42,9 @@ def zero(path, start, stop):
 @pytest.mark.slow
 def test_a_zeroed_shard_is_refused_whichever_of_its_zeros_are_read(many_shards):
     path = ts.open(many_shards).files[123]
-    zero(path, 1000, 9000)
+    zero(path, 2100, 8000)  # Its first and last blocks would be refused at first use.
     corpus, first = ts.open(many_shards), 123 * 10_001
-    for start, stop in [(0, 10_001), (900, 1001), (8999, 9100), (5000, 5001), (-500, 1500)]:
+    for start, stop in [(0, 10_001), (2000, 2101), (7999, 8100), (5000, 5001), (-500, 2500)]:
         with pytest.raises(ts.DataError, match=f"{path.name}: has a run of zeros"):
             corpus.tokens(first + start, first + stop)
     assert corpus.tokens(0, first).min() > 0

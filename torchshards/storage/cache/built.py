@@ -21,7 +21,6 @@ from torchshards.storage.atomic import PendingFile
 from torchshards.storage.block_checksums import table_bytes
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.cache.turns import take_turn
-from torchshards.storage.file_systems import reads_for
 from torchshards.storage.lock import if_unused, mark_in_use
 
 Write = Callable[[bytes], object]
@@ -40,23 +39,26 @@ def in_memory(name: str, build: Callable[[Write], None]) -> Table:
     return Table(_C.File.in_memory(os.fsencode(name), np.frombuffer(content, np.uint8)))
 
 
-def in_cache(cache: Cache, name: str, key: str, build: Callable[[Write], None]) -> Table:
+def in_cache(
+    cache: Cache, name: str, key: str, build: Callable[[Write], None], may_map: bool
+) -> Table:
     """`key` must change with anything that changes the table. `name` is for messages."""
     path = cache.root / "tables-v1" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
-        if table := _opened(path):
+        if table := _opened(path, may_map):
             return table
         work = path.with_suffix(".work")
         work.mkdir(parents=True, exist_ok=True)
         with take_turn(work / "lock", f"building {name}") as turn:
-            if table := _opened(path):
+            if table := _opened(path, may_map):
                 return table
             # Only the lock's holder can know that nobody is writing these.
             for abandoned in work.glob(".*.tmp") if turn.descriptor is not None else ():
                 abandoned.unlink()
             _store(path, work, build)
-            table = _opened(path)
-        _evict(path.parent, cache.limit)
+            table = _opened(path, may_map)
+        with suppress(OSError):  # Another user's tables may not be ours to delete.
+            _evict(path.parent, cache.limit)
         if table:
             return table
         cause = "the file vanished"
@@ -79,7 +81,7 @@ def _store(path: Path, work: Path, build: Callable[[Write], None]) -> None:
         pending.discard()
 
 
-def _opened(path: Path) -> Table | None:
+def _opened(path: Path, may_map: bool) -> Table | None:
     """None if the file is missing or has the wrong size."""
     lease = mark_in_use(path)
     try:
@@ -93,7 +95,12 @@ def _opened(path: Path) -> Table | None:
         return None
     with suppress(OSError):  # Another user's file can be read all the same.
         os.utime(path.with_suffix(".work"))
-    whole = _C.File(_C.KnownFile(os.fsencode(path), file_size), False, reads_for(path, "auto"))
+    name = os.fsencode(path)
+    whole = (
+        _C.File.pinned(name)
+        if may_map
+        else _C.File(_C.KnownFile(name, file_size), False, _C.Reads.unmapped)
+    )
     way_out = "This file of the cache is damaged. Delete it, and it is built again."
     return Table(whole.checked(size, whole, size, _C.CheckedBlocks.once, "", way_out), lease)
 

@@ -156,7 +156,8 @@ class _Finder:
     def describe_all(self, found: Sequence[AnyPath]) -> list[Description]:
         """Paths that lead to the same tokens, such as a file and its sidecar, count once."""
         # The first path is described alone, since that caches the manifests that the others share.
-        groups = [self.describe_path(found[0]), *in_parallel(self.describe_path, found[1:])]
+        describe = paths.with_listings(self.describe_path, found)
+        groups = [describe(found[0]), *in_parallel(describe, found[1:])]
         descriptions = {
             tuple(str(file.source) for file in description.files): description
             for group in groups
