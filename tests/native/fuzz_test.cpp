@@ -8,6 +8,7 @@
 #include <random>
 #include <set>
 
+#include "io/mapped_file.h"
 #include "steps.h"
 #include "token_specs.h"
 #include "tokens/previewing.h"
@@ -469,8 +470,8 @@ struct Run {
 
   // One stager for all, since it must also work after it has thrown.
   void read(Stager& stager, const Draws& draws) const {
-    attempt([&] { advise_rows(run.spec, stager.finder(), draws); });
-    attempt([&] { attention_costs(*run.spec.sources, stager.finder(), draws); });
+    attempt([&] { advise_rows(spec, stager.finder(), draws); });
+    attempt([&] { attention_costs(*spec.sources, stager.finder(), draws); });
     attempt([&] { stage_for_a_device(stager, draws); });
     if (!spec.resident) attempt([&] { expand(stager, draws); });
     attempt([&] { fetch(draws); });

@@ -5,6 +5,7 @@
 #include <fstream>
 #include <random>
 
+#include "io/mapped_file.h"
 #include "steps.h"
 #include "tokens/collator.h"
 

@@ -136,7 +136,9 @@ def test_uncached_rows_are_read_ahead_and_nothing_else_is_read(tmp_path, shuffle
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     before = resource.getrusage(resource.RUSAGE_SELF)
-    with ts.Loader(rows, 32, shuffle=shuffle, fields=["input_ids"], threads=1) as loader:
+    with ts.Loader(
+        rows, 32, shuffle=shuffle, fields=["input_ids"], threads=1, read_memory=0
+    ) as loader:
         assert all(batch["input_ids"].all() for batch in islice(loader, 250))
     after = resource.getrusage(resource.RUSAGE_SELF)
     read, used = (after.ru_inblock - before.ru_inblock) * 512, 250 * 32 * 4096
