@@ -3,7 +3,8 @@
     python benchmarks/attention_balance.py text.jsonl
 
 real_text.py makes the text. Each rank's time is that of causal attention within each segment of
-its batch, on the CPU, for one head of 64 dimensions. The ranks are timed one after another.
+its batch, on the CPU, for one head of 16 dimensions. Of each step's ranks, the two with the largest
+sums of squared lengths are timed, one after the other.
 """
 
 import sys
@@ -19,7 +20,7 @@ import torchshards as ts
 
 import harness
 
-LENGTH, RANKS, STEPS = 32768, 8, 12
+LENGTH, RANKS, STEPS, TIMED_STEPS = 32768, 8, 200, 8
 
 
 def attention_seconds(segments: list[int], queries: torch.Tensor) -> float:
@@ -28,6 +29,10 @@ def attention_seconds(segments: list[int], queries: torch.Tensor) -> float:
         part = queries[:, :, :length]
         scaled_dot_product_attention(part, part, part, is_causal=True)
     return time.perf_counter() - start
+
+
+def squared_lengths(segments: list[int]) -> int:
+    return int(np.square(segments).sum())
 
 
 def segments_by_step(rows: ts.Rows, batch_size: int, assign: str) -> list[list[list[int]]]:
@@ -41,14 +46,15 @@ def segments_by_step(rows: ts.Rows, batch_size: int, assign: str) -> list[list[l
 
 
 def compare(title: str, rows: ts.Rows, batch_size: int) -> None:
-    queries = torch.randn(1, 1, LENGTH, 64)
+    queries = torch.randn(1, 1, LENGTH, 16)
     steps = {assign: segments_by_step(rows, batch_size, assign) for assign in ("position", "cost")}
     timed: dict[str, list[float]] = {assign: [] for assign in steps}
-    for step in range(STEPS):
+    for step in range(TIMED_STEPS):
         for assign in list(steps)[:: 1 if step % 2 else -1]:
-            timed[assign].append(max(attention_seconds(r, queries) for r in steps[assign][step]))
+            busiest = sorted(steps[assign][step], key=squared_lengths)[-2:]
+            timed[assign].append(max(attention_seconds(rank, queries) for rank in busiest))
     modelled = {
-        assign: sum(max(np.square(rank).sum() for rank in step) for step in its_steps)
+        assign: sum(max(map(squared_lengths, step)) for step in its_steps)
         for assign, its_steps in steps.items()
     }
     before, after = sum(timed["position"]), sum(timed["cost"])
@@ -64,7 +70,9 @@ if __name__ == "__main__":
     print(harness.describe_machine())
     with tempfile.TemporaryDirectory() as scratch:
         corpus = ts.prepare(sys.argv[1], scratch, "gpt2")
-        print(f"\nThe slowest of {RANKS} ranks, summed over {STEPS} steps")
+        print(
+            f"\nThe slowest of {RANKS} ranks, timed for {TIMED_STEPS} steps and modelled for {STEPS}"
+        )
         for batch_size in (2, 4):
             compare(
                 "shuffled documents", corpus.windows(LENGTH, shuffle_documents=True), batch_size
