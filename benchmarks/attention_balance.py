@@ -70,9 +70,7 @@ if __name__ == "__main__":
     print(harness.describe_machine())
     with tempfile.TemporaryDirectory() as scratch:
         corpus = ts.prepare(sys.argv[1], scratch, "gpt2")
-        print(
-            f"\nThe slowest of {RANKS} ranks, timed for {TIMED_STEPS} steps and modelled for {STEPS}"
-        )
+        print(f"\nThe slowest of {RANKS} ranks: {TIMED_STEPS} steps timed and {STEPS} modelled")
         for batch_size in (2, 4):
             compare(
                 "shuffled documents", corpus.windows(LENGTH, shuffle_documents=True), batch_size
