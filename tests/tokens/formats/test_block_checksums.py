@@ -116,6 +116,12 @@ def test_fetched_pieces_are_always_checked_and_a_damaged_one_is_not_cached(serve
     assert epoch(ts.open(server.manifest)) == expected
 
 
+@pytest.mark.timeout(60)
+def test_a_piece_never_waits_for_its_own_lock_to_fetch_its_checksums(server, folder, monkeypatch):
+    monkeypatch.setattr("torchshards.storage.cache.folder._LOCKS", 1)
+    assert epoch(ts.open(server.manifest)) == epoch(ts.open(folder))
+
+
 def test_opening_and_a_state_need_only_the_manifest(folder):
     def state():
         return ts.Loader(ts.open(folder).windows(100, shuffle_documents=True), 4).state_dict()

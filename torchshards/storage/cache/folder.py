@@ -82,14 +82,20 @@ class Cache:
         digest = hashlib.sha256(os.fsencode(f"{_boot()}{_PIECE_FORMAT} {key}")).hexdigest()
         return f"{self.folder}/{digest[:32]}-"
 
-    def fill(self, piece: Path, size: int, produce: Callable[[], list[bytes]]) -> None:
-        """Stores a piece unless it is there. Of many processes that ask, only one produces it."""
+    def fill(
+        self, piece: Path, size: int, produce: Callable[[], list[bytes]], lock_set: str = ""
+    ) -> None:
+        """Stores a piece unless it is there. Of many processes that ask, only one produces it.
+
+        `produce` runs under a lock that other pieces of the `lock_set` share, so it must not fill
+        one of those.
+        """
         if _charged(size) > self.limit:
             raise DataError(
                 f"{self.root}: a cache of {self.limit:,} bytes cannot hold a piece of {size:,}. "
                 f"{_WAY_OUT}."
             )
-        lock = self.folder / "locks" / str(zlib.crc32(piece.name.encode()) % _LOCKS)
+        lock = self.folder / "locks" / f"{lock_set}{zlib.crc32(piece.name.encode()) % _LOCKS}"
         try:
             lock.parent.mkdir(parents=True, exist_ok=True)  # the user may have cleared the cache
             with ExitStack() as fetching:
@@ -108,7 +114,12 @@ class Cache:
             raise self._unusable(error) from None
 
     def fill_with_checksums(
-        self, prefix: str, number: int, size: int, produce: Callable[[], list[bytes]]
+        self,
+        prefix: str,
+        number: int,
+        size: int,
+        produce: Callable[[], list[bytes]],
+        lock_set: str = "",
     ) -> None:
         """Like `fill`, but appends the checksums that csrc/io/piece_checksums.h describes."""
 
@@ -116,15 +127,19 @@ class Cache:
             parts = produce()
             return [*parts, _C.piece_checksums(os.fsencode(prefix), number, parts)]
 
-        self.fill(Path(f"{prefix}{number}"), _C.size_with_checksums(size), produce_with_checksums)
+        piece = Path(f"{prefix}{number}")
+        self.fill(piece, _C.size_with_checksums(size), produce_with_checksums, lock_set)
 
     def remembered(self, key: str, size: int, produce: Callable[[], bytes]) -> bytes:
-        """Caches something small, such as a header, that every rank would otherwise fetch."""
+        """Caches something small, such as a header, that every rank would otherwise fetch.
+
+        It has locks of its own, since the fetch of a piece uses it for that piece's checksums.
+        """
         if size and _charged(size) <= self.limit // 16:
             prefix = self.prefix(key)
             piece = Path(f"{prefix}0")
             for _ in range(2):
-                self.fill_with_checksums(prefix, 0, size, lambda: [produce()])
+                self.fill_with_checksums(prefix, 0, size, lambda: [produce()], "small-")
                 with suppress(OSError):  # evicted already, or on a bad part of the disk
                     stored = piece.read_bytes()
                     data = stored[:size]
