@@ -18,8 +18,9 @@ PUBLIC = {
     "head num_documents num_tokens packed padded select split summary tokens windows",
     "DataError": "",
     "Description": "eos_first eos_id pad_id tokenizer vocab_size",
-    "Loader": "batch_size close documents_at exclude load_state_dict progress rank rows seek skip "
-    "state_dict step steps_of threads world_size",
+    "EvalLoader": "reduce tally",
+    "Loader": "accumulation batch_size close documents_at exclude is_accumulating load_state_dict "
+    "progress rank rows seek skip state_dict step steps_of threads world_size",
     "Mix": "from_toml set_epoch sources weights",
     "RecordCache": "convert get get_many get_or_compute keys num_shards put rows",
     "Rows": "corpus fill num_tokens pad_id",

@@ -81,6 +81,8 @@ class Schedule:
         rank: int,
         world_size: int,
         assign: Assign = ...,
+        micro_batches: int = ...,
+        taken: int = ...,
     ) -> None: ...
 
 def simd_levels() -> list[str]: ...
@@ -274,13 +276,28 @@ class Overflow:
     pack: ClassVar[Overflow]
 
 class RowRule:
-    def __init__(self, length: int, overflow: Overflow, min_length: int, /) -> None: ...
+    def __init__(
+        self,
+        length: int,
+        overflow: Overflow,
+        min_length: int,
+        pad_to_multiple: int,
+        max_documents: int,
+        /,
+    ) -> None: ...
 
 ROW_PLAN_VERSION: int
 
 def write_row_plan(corpus: Corpus, rule: RowRule, write: Callable[[bytes], object], /) -> None: ...
 def planned_rows(
-    corpus: Corpus, rule: RowRule, plan: File, pad_id: int, trim_to_multiple: int, prompt: Prompt, /
+    corpus: Corpus,
+    rule: RowRule,
+    plan: File,
+    pad_id: int,
+    trim_to_multiple: int,
+    prompt: Prompt,
+    predicts_across_splits: bool,
+    /,
 ) -> Rows: ...
 def with_checksums(shards: Sequence[Shard], sha256s: Sequence[str], /) -> list[Shard]: ...
 

@@ -6,6 +6,7 @@ from .loading.attention import block_mask as block_mask
 from .loading.attention import document_mask_mod as document_mask_mod
 from .loading.attention import padding_free_kwargs as padding_free_kwargs
 from .loading.attention import varlen_kwargs as varlen_kwargs
+from .loading.evaluation import EvalLoader as EvalLoader
 from .loading.loader import Loader as Loader
 from .loading.mix import Mix as Mix
 from .loading.ops import gather as gather

@@ -87,60 +87,72 @@ class Steps {
   Cursor origin_;
 };
 
+// How a rank's rows of each step are divided into micro-batches, for gradient accumulation.
+struct Accumulation {
+  uint64_t micro_batches = 1;
+  uint64_t taken = 0;  // of the first step's, before the schedule begins
+};
+
+// Numbers one rank's batches from 0. Without accumulation, each is a step.
 class Schedule {
  public:
   using Sequence = std::variant<Order, std::shared_ptr<Mixture>>;
   using CostsOf = std::function<std::vector<uint64_t>(const Draws&)>;
 
   Schedule(Sequence sequence, Steps steps, uint64_t rank, uint64_t world_size,
-           Assign assign = Assign::kPosition)
+           Assign assign = Assign::kPosition, Accumulation accumulation = {})
       : sequence_(std::move(sequence)),
         steps_(steps),
         rank_(rank),
-        assign_(world_size > 1 ? assign : Assign::kPosition) {
+        assign_(world_size > 1 ? assign : Assign::kPosition),
+        accumulation_(accumulation) {
     require(assign_ == Assign::kPosition || steps.step_rows() <= UINT32_MAX,
             "too many rows to assign");
     require(rank < world_size && steps.step_rows() % world_size == 0, "ranks must share equally");
-    batch_size_ = steps.step_rows() / world_size;
+    rank_rows_ = steps.step_rows() / world_size;
+    require(accumulation.taken < accumulation.micro_batches &&
+                rank_rows_ % accumulation.micro_batches == 0,
+            "micro-batches must share equally");
+    batch_size_ = rank_rows_ / accumulation.micro_batches;
     const Order* order = std::get_if<Order>(&sequence_);
     require(order ? order->size == steps.epoch_rows() : std::get<1>(sequence_) != nullptr,
             "the order and the steps must be of the same rows");
   }
 
   uint64_t batch_size() const { return batch_size_; }
+  uint64_t step_rows() const { return steps_.step_rows(); }
+  uint64_t step_of(uint64_t batch) const {
+    return (batch + accumulation_.taken) / accumulation_.micro_batches;
+  }
 
-  // Whether the loop over the loader may end before `later`, when a thread is reading `step`. What
+  // Whether the loop over the loader may end before `later`, when a thread is reading `batch`. What
   // is costly to fetch for the next epoch waits until the consumer must have entered it. The ring's
   // threads start on it earlier than that.
-  bool may_end_before(uint64_t later, uint64_t step) const {
+  bool may_end_before(uint64_t later, uint64_t batch) const {
     constexpr uint64_t kBeyondRing = 32;
     return steps_.remainder() != Remainder::kCarryOver &&
-           steps_.start_of(step - std::min(step, kBeyondRing)).epoch !=
-               steps_.start_of(later).epoch;
+           steps_.start_of(step_of(batch - std::min(batch, kBeyondRing))).epoch !=
+               steps_.start_of(step_of(later)).epoch;
   }
 
   // `costs_of` is needed only for Assign::kCost.
-  void draw(uint64_t step, Draws& draws, const CostsOf& costs_of = nullptr) const {
-    if (assign_ == Assign::kPosition)
-      return draw_part(step, rank_ * batch_size_, batch_size_, draws);
-    draw_part(step, 0, steps_.step_rows(), draws);
-    const Share share{rank_, batch_size_, draws.rows.size()};
-    draws.keep(assign_ == Assign::kCost ? assign_by_cost(costs_of(draws), share)
-                                        : assign_by_locality(homes_of(draws), share));
-  }
-
- private:
-  std::vector<Home> homes_of(const Draws& draws) const {
-    const Order* only = std::get_if<Order>(&sequence_);
-    std::vector<Home> homes(draws.rows.size());
-    for (size_t i = 0; i < homes.size(); ++i) {
-      const Order& order = only ? *only : std::get<1>(sequence_)->order_of(draws.sources[i]);
-      homes[i] = order.home_of(draws[i], draws.block_areas[i]);
+  void draw(uint64_t batch, Draws& draws, const CostsOf& costs_of = nullptr) const {
+    const uint64_t step = step_of(batch);
+    const uint64_t micro_batch = (batch + accumulation_.taken) % accumulation_.micro_batches;
+    if (assign_ == Assign::kPosition) {
+      return draw_part(step, rank_ * rank_rows_ + micro_batch * batch_size_, batch_size_, draws);
     }
-    return homes;
+    draw_part(step, 0, steps_.step_rows(), draws);
+    const Share share{rank_, rank_rows_, draws.rows.size()};
+    const std::vector<uint32_t> own = assign_ == Assign::kCost
+                                          ? assign_by_cost(costs_of(draws), share)
+                                          : assign_by_locality(homes_of(draws), share);
+    const uint64_t first = std::min<uint64_t>(own.size(), micro_batch * batch_size_);
+    const uint64_t end = std::min<uint64_t>(own.size(), first + batch_size_);
+    draws.keep({own.begin() + first, own.begin() + end});
   }
 
-  // Up to `count` consecutive rows of a step, after its first `skipped`.
+  // Up to `count` consecutive rows of a step, after its first `skipped`, whichever rank has them.
   void draw_part(uint64_t step, uint64_t skipped, uint64_t count, Draws& draws) const {
     const Cursor start = steps_.start_of(step);
     const uint64_t size = steps_.epoch_rows();
@@ -162,10 +174,22 @@ class Schedule {
     }
   }
 
+ private:
+  std::vector<Home> homes_of(const Draws& draws) const {
+    const Order* only = std::get_if<Order>(&sequence_);
+    std::vector<Home> homes(draws.rows.size());
+    for (size_t i = 0; i < homes.size(); ++i) {
+      const Order& order = only ? *only : std::get<1>(sequence_)->order_of(draws.sources[i]);
+      homes[i] = order.home_of(draws[i], draws.block_areas[i]);
+    }
+    return homes;
+  }
+
   Sequence sequence_;
   Steps steps_;
-  uint64_t rank_, batch_size_;
+  uint64_t rank_, rank_rows_, batch_size_;
   Assign assign_;
+  Accumulation accumulation_;
 };
 
 }  // namespace torchshards

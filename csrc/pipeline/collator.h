@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "io/reader.h"
 #include "order/mixture.h"
@@ -21,6 +22,10 @@ class Collator {
   virtual std::vector<uint64_t> costs_of(const Draws&) {
     throw std::invalid_argument("these rows have no cost");
   }
+  // For Request::step_targets_output: how many targets of these rows count in the loss.
+  virtual int64_t count_targets(const Draws&) {
+    throw std::invalid_argument("these rows have no targets");
+  }
   // Writes every output of the step. If there are too few draws, filler rows complete the batch.
   virtual void collate(const Draws& draws, Step& step) = 0;
 };
@@ -38,6 +43,8 @@ struct Request {
   uint64_t chunk_ahead_rows = 0, chunk_memory = 0;
   // How far ahead pieces are fetched or decoded. No bytes means that there are no pieces.
   uint64_t piece_ahead_bytes = 0, piece_ahead_rows = 0;
+  // The output, if any, that the pipeline sets to the targets of all ranks' rows of the step.
+  std::optional<size_t> step_targets_output = std::nullopt;
 };
 
 }  // namespace torchshards

@@ -56,6 +56,19 @@ void Pipeline::draw(uint64_t step, Worker& worker) const {
                  [&](const Draws& all) { return worker.collator->costs_of(all); });
 }
 
+// Every rank counts the whole step for itself, so that none has to wait for another.
+int64_t Pipeline::step_targets(uint64_t number, Worker& worker) const {
+  const uint64_t step = schedule_.step_of(number), rows = schedule_.batch_size();
+  if (worker.counted_step == step) return worker.step_targets;
+  int64_t total = 0;
+  for (uint64_t first = 0; first < schedule_.step_rows(); first += rows) {
+    schedule_.draw_part(step, first, rows, worker.draws);
+    total += worker.collator->count_targets(worker.draws);
+  }
+  worker.counted_step = step;
+  return worker.step_targets = total;
+}
+
 void Pipeline::fill(uint64_t number, size_t worker_number) {
   Worker& worker = workers_[worker_number];
   if (piece_fetch_ahead_) piece_fetch_ahead_->before(number);
@@ -66,6 +79,9 @@ void Pipeline::fill(uint64_t number, size_t worker_number) {
   draw(number, worker);
   step(number).begin(worker_number);
   worker.collator->collate(worker.draws, step(number));
+  if (const auto output = request_.step_targets_output) {
+    step(number).value(*output).number = step_targets(number, worker);
+  }
   disk_read_ahead_.after(number);
 }
 

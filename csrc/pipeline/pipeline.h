@@ -1,7 +1,8 @@
 // Reads a schedule's steps ahead of their use, for any kind of rows.
 //
 // For each step, a thread asks the schedule which rows it has, announces the rows of later steps to
-// the disk or the network, and has its collator write the batch into a slot of the ring.
+// the disk or the network, and has its collator write the batch into a slot of the ring. Here and
+// in the ring, a step is one batch, even where that is only a micro-batch of the run's step.
 #pragma once
 
 #include "pipeline/collator.h"
@@ -28,12 +29,15 @@ class Pipeline {
   struct alignas(64) Worker {  // a cache line each, since every thread writes to its own
     std::unique_ptr<Collator> collator;
     Draws draws = {};
+    uint64_t counted_step = UINT64_MAX;
+    int64_t step_targets = 0;  // of that step
   };
 
   std::vector<Worker> make_workers(size_t threads) const;
   std::vector<Step> make_slots(const std::vector<Staging>& stagings) const;
   std::unique_ptr<PieceFetchAhead> make_piece_fetch_ahead() const;
   void draw(uint64_t step, Worker& worker) const;
+  int64_t step_targets(uint64_t number, Worker& worker) const;
   void fill(uint64_t number, size_t worker_number);
 
   const Request request_;

@@ -93,9 +93,14 @@ void bind_schedule(py::module_& module) {
       .value("locality", Assign::kLocality)
       .value("cost", Assign::kCost);
   py::class_<Schedule>(module, "Schedule")
-      .def(py::init<Schedule::Sequence, Steps, uint64_t, uint64_t, Assign>(), py::arg("sequence"),
-           py::arg("steps"), py::arg("rank"), py::arg("world_size"),
-           py::arg("assign") = Assign::kPosition);
+      .def(py::init([](Schedule::Sequence sequence, Steps steps, uint64_t rank, uint64_t world_size,
+                       Assign assign, uint64_t micro_batches, uint64_t taken) {
+             return Schedule(std::move(sequence), steps, rank, world_size, assign,
+                             {micro_batches, taken});
+           }),
+           py::arg("sequence"), py::arg("steps"), py::arg("rank"), py::arg("world_size"),
+           py::arg("assign") = Assign::kPosition, py::arg("micro_batches") = 1,
+           py::arg("taken") = 0);
 }
 
 }  // namespace

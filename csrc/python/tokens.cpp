@@ -71,19 +71,21 @@ void bind_rows(py::module_& module) {
       .value("truncate", RowRule::Overflow::kTruncate)
       .value("split", RowRule::Overflow::kSplit)
       .value("pack", RowRule::Overflow::kPack);
-  py::class_<RowRule>(module, "RowRule").def(py::init<uint32_t, RowRule::Overflow, uint64_t>());
+  py::class_<RowRule>(module, "RowRule")
+      .def(py::init<uint32_t, RowRule::Overflow, uint64_t, uint32_t, uint32_t>());
   module.attr("ROW_PLAN_VERSION") = kRowPlanVersion;
   module.def("write_row_plan",
              [](const Corpus& corpus, const RowRule& rule, const py::function& write) {
                without_gil([&] { write_row_plan(corpus, rule, poll_signals, writing_to(write)); });
              });
-  module.def("planned_rows",
-             [](std::shared_ptr<Corpus> corpus, const RowRule& rule, std::shared_ptr<File> plan,
-                int64_t pad_id, uint32_t trim, const Prompt& prompt) {
-               return make_without_gil([&] {
-                 return make_planned_rows(corpus, {rule.length, pad_id, trim, prompt}, rule, plan);
-               });
-             });
+  module.def("planned_rows", [](std::shared_ptr<Corpus> corpus, const RowRule& rule,
+                                std::shared_ptr<File> plan, int64_t pad_id, uint32_t trim,
+                                const Prompt& prompt, bool predicts_across_splits) {
+    return make_without_gil([&] {
+      return make_planned_rows(corpus, {rule.length, pad_id, trim, prompt, predicts_across_splits},
+                               rule, plan);
+    });
+  });
 }
 
 py::array_t<uint8_t> narrow_bytes(const Sources& sources, size_t source, uint64_t start,

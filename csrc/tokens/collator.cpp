@@ -8,6 +8,29 @@ namespace {
 // A pipeline's thread keeps many mappings at hand, because the shared cache of them takes a lock.
 constexpr int kThreadMappingBits = 10, kFetcherMappingBits = 5;
 
+// Counts the targets of any rank's rows. As for a resident corpus, it stages them with no token.
+class TargetCounter {
+ public:
+  explicit TargetCounter(const TokenSpec& spec)
+      : spec_(for_counting(spec)), stager_(spec_, kThreadMappingBits) {}
+
+  int64_t count(const Draws& draws) {
+    stager_.stage(draws, nullptr);
+    return stager_.batch_number(kNumTargets);
+  }
+
+ private:
+  static TokenSpec for_counting(TokenSpec spec) {
+    spec.fields = {};
+    spec.fields[kNumTargets] = spec.resident = true;
+    spec.validate();
+    return spec;
+  }
+
+  const TokenSpec spec_;
+  Stager stager_;
+};
+
 class TokenCollator : public Collator {
  public:
   explicit TokenCollator(const TokenSpec& spec) : spec_(spec), stager_(spec_, kThreadMappingBits) {
@@ -29,6 +52,11 @@ class TokenCollator : public Collator {
     return attention_costs(*spec_.sources, stager_.finder(), draws);
   }
 
+  int64_t count_targets(const Draws& draws) final {
+    if (!counter_) counter_ = std::make_unique<TargetCounter>(spec_);
+    return counter_->count(draws);
+  }
+
  protected:
   const TokenSpec spec_;
   Stager stager_;
@@ -36,6 +64,8 @@ class TokenCollator : public Collator {
  private:
   // Fetching pieces is left to PieceFetchAhead, which keeps to a budget.
   void advise_disk_only() { stager_.reader().set_advice(Advice::for_disk_only()); }
+
+  std::unique_ptr<TargetCounter> counter_;
 };
 
 // Expands the fields on the CPU. Output n is the field `fields[n]`.
@@ -122,11 +152,12 @@ std::vector<Field> choose_fields(TokenSpec& spec, const std::vector<std::string>
   return fields;
 }
 
-Output output_of(Field field) {
+void add_output(Request& request, Field field) {
   const FieldInfo& info = kFields[field];
-  return {std::string(info.name),
-          info.per == Per::kBatch ? Output::Kind::kNumber : Output::Kind::kArray,
-          std::string(info.dtype), info.item_bytes};
+  if (field == kStepTargets) request.step_targets_output = request.outputs.size();
+  request.outputs.push_back({std::string(info.name),
+                             info.per == Per::kBatch ? Output::Kind::kNumber : Output::Kind::kArray,
+                             std::string(info.dtype), info.item_bytes});
 }
 
 Request request_without_outputs(const TokenSpec& spec) {
@@ -151,7 +182,7 @@ Request token_request(TokenSpec spec, const std::vector<std::string>& names) {
   const std::vector<Field> fields = choose_fields(spec, names);
   Request request = request_without_outputs(spec);
   for (const Field field : fields) {
-    request.outputs.push_back(output_of(field));
+    add_output(request, field);
     request.usual_step_bytes += Step::aligned(spec.usual_field_bytes(field));
   }
   request.make_collator = [=] { return std::make_unique<ExpandingCollator>(spec, fields); };
@@ -162,7 +193,7 @@ Request narrow_token_request(TokenSpec spec, const std::vector<std::string>& nam
   choose_fields(spec, names);
   Request request = request_without_outputs(spec);
   request.outputs.push_back({"staged", Output::Kind::kArray, "uint8", 1});
-  for (const Field field : batch_numbers_in(spec)) request.outputs.push_back(output_of(field));
+  for (const Field field : batch_numbers_in(spec)) add_output(request, field);
   request.usual_step_bytes = spec.usual_narrow_bytes();
   request.make_collator = [=] { return std::make_unique<NarrowCollator>(spec); };
   return request;

@@ -38,6 +38,7 @@ constexpr FieldInfo kFields[] = {
     {"max_seqlen", "int64", 8, Per::kBatch, true},
     {"loss_mask", "bool", 1, Per::kToken, false},
     {"num_targets", "int64", 8, Per::kBatch, false},
+    {"step_targets", "int64", 8, Per::kBatch, false},
 };
 
 using Field = int;  // a place in kFields
@@ -57,6 +58,7 @@ constexpr Field kInputIds = find_field("input_ids"), kTargets = find_field("targ
                 kRowIds = find_field("row_ids"), kSourceIds = find_field("source_ids"),
                 kPromptLengths = find_field("prompt_lengths"),
                 kCuSeqlens = find_field("cu_seqlens"), kMaxSeqlen = find_field("max_seqlen"),
-                kLossMask = find_field("loss_mask"), kNumTargets = find_field("num_targets");
+                kLossMask = find_field("loss_mask"), kNumTargets = find_field("num_targets"),
+                kStepTargets = find_field("step_targets");
 
 }  // namespace torchshards

@@ -13,8 +13,10 @@ class BestFit {
   // Small enough for 16-bit item numbers and for the work to stay in cache.
   static constexpr uint32_t kGroupSize = 1 << 16;
 
-  explicit BestFit(uint32_t capacity)
+  // A bin that holds `max_items` counts as full.
+  BestFit(uint32_t capacity, uint32_t max_items)
       : capacity_(capacity),
+        max_items_(max_items),
         newest_with_room_(capacity + 1),
         rooms_(capacity / 64 + 1),
         room_words_(capacity / 4096 + 1) {}
@@ -42,9 +44,9 @@ class BestFit {
       } else {
         bin = take_bin(room);
       }
-      if (room > sizes[item]) offer_bin(bin, room - sizes[item]);
       bin_of_[item] = bin;
       ++bin_counts_[bin];
+      if (room > sizes[item] && bin_counts_[bin] < max_items_) offer_bin(bin, room - sizes[item]);
     }
 
     uint32_t start = 0;
@@ -114,7 +116,7 @@ class BestFit {
     room_words_[room / 4096] |= bit(room / 64);
   }
 
-  uint32_t capacity_, most_items_ = 0;
+  uint32_t capacity_, max_items_, most_items_ = 0;
   // For each amount of free room, a linked stack of the bins that have exactly that much.
   std::vector<uint32_t> newest_with_room_, older_with_room_;
   // A bit for each stack that is not empty, and a bit for each word of those that is not zero.

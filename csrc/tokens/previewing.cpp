@@ -60,13 +60,13 @@ std::vector<uint64_t> attention_costs(const Sources& sources, RowFinder& finder,
       if (rows.parts_span_documents()) {
         rows.corpus().find_document_starts(finder.reader, part.tokens, nullptr, 0, ends);
       }
-      ends.push_back(part.tokens.end());
+      ends.push_back(part.tokens.end() + part.padding);
       uint64_t start = part.tokens.start;
       for (const uint64_t end : ends) {
         costs[number] += (end - start) * (end - start);
         start = end;
       }
-      padding -= std::min(padding, part.tokens.count);
+      padding -= std::min(padding, part.tokens.count + part.padding);
     }
     // Padding is a segment too, unless the batch is trimmed to its longest row.
     if (!rows.shape().trim_to_multiple) costs[number] += padding * padding;

@@ -29,9 +29,15 @@ void copy_bytes(Reader& reader, const File& file, uint64_t offset, uint64_t size
 
 }  // namespace
 
+void RowRule::validate() const {
+  require(length > 0 && length <= kMaxRowLength, "row length out of range");
+  require(pad_to_multiple > 0 && length % pad_to_multiple == 0, "the multiple must divide a row");
+  require(max_documents > 0, "a row must have room for a document");
+}
+
 void write_row_plan(const Corpus& corpus, RowRule rule, const Poll& poll, const WriteBytes& write) {
   constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
-  require(rule.length > 0 && rule.length <= kMaxRowLength, "row length out of range");
+  rule.validate();
   const bool packs = rule.overflow == RowRule::Overflow::kPack;
   RowPlan::Totals totals{corpus.num_documents(), 0, 0, 0};
   std::vector<RowPlan::GroupEntry> groups;
@@ -41,7 +47,7 @@ void write_row_plan(const Corpus& corpus, RowRule rule, const Poll& poll, const 
     written += table.size() * sizeof table[0];
   };
 
-  BestFit packer(packs ? rule.length : 1);
+  BestFit packer(packs ? rule.length : 1, rule.max_documents);
   std::vector<uint64_t> lengths, bucket_starts;
   std::vector<uint32_t> remainders;
   for (uint64_t first = 0; first < corpus.num_documents(); first += kGroupSize) {
@@ -54,7 +60,7 @@ void write_row_plan(const Corpus& corpus, RowRule rule, const Poll& poll, const 
       if (i % RowPlan::kBucketSize == 0) bucket_starts.push_back(own_rows);
       const uint64_t length = lengths[i], rows = rule.own_rows(length);
       own_rows += rows;
-      remainders[i] = static_cast<uint32_t>(length - rows * rule.length);
+      remainders[i] = static_cast<uint32_t>(rule.padded(length - rows * rule.length));
       totals.tokens += packs ? length : std::min(length, rows * rule.length);
       totals.lengths_hash = (totals.lengths_hash + length) * kOddMultiplier;
     }

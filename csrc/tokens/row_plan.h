@@ -21,6 +21,14 @@ struct RowRule {
   uint32_t length;
   Overflow overflow;
   uint64_t min_length = 0;  // Shorter documents have no rows of their own.
+  // These two are for bins.
+  uint32_t pad_to_multiple = 1, max_documents = UINT32_MAX;
+
+  void validate() const;
+  uint64_t padded(uint64_t tokens) const {
+    if (pad_to_multiple == 1) return tokens;  // saves a division for each document
+    return (tokens + pad_to_multiple - 1) / pad_to_multiple * pad_to_multiple;
+  }
 
   uint64_t own_rows(uint64_t tokens) const {
     if (tokens < min_length) return 0;

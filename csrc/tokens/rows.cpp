@@ -82,7 +82,10 @@ class PlannedRows : public Rows {
       : Rows(std::move(corpus), shape),
         rule_(rule),
         plan_(std::move(plan), corpus_->num_documents()) {
+    rule.validate();
     require(rule.length == shape.length, "the rule is for another length");
+    require(!shape.predicts_across_splits || rule.overflow != RowRule::Overflow::kTruncate,
+            "truncated documents are not split");
     size_ = plan_.num_own_rows() + plan_.num_bins();
     num_tokens_ = plan_.totals().tokens;
     lengths_hash_ = plan_.totals().lengths_hash;
@@ -90,6 +93,7 @@ class PlannedRows : public Rows {
     max_parts_ = rule.overflow == RowRule::Overflow::kPack
                      ? std::max<uint32_t>(1, static_cast<uint32_t>(plan_.totals().most_in_a_bin))
                      : 2;
+    if (rule.pad_to_multiple > 1) max_parts_ *= 2;  // Each part's padding is staged like a part.
   }
 
   void find_rows_holding(Reader& reader, DocumentPlace document, uint64_t, const Tracks*,
@@ -118,6 +122,12 @@ class PlannedRows : public Rows {
       row -= rows;
     }
     throw DataError("The document index changed while in use. Open the corpus again.");
+  }
+
+  // `rest` is what find_own_row() gave.
+  NextToken next_after_own_row(Range rest) const {
+    const bool has_next = shape_.predicts_across_splits && rest.count > shape_.length;
+    return {has_next ? rest.start + shape_.length : NextToken::kNone};
   }
 
   // How many of the documents' own rows start before a token. Saved runs depend on which side the
@@ -151,7 +161,7 @@ class Padded final : public PlannedRows {
     const uint64_t head = std::min<uint64_t>(rest.count, shape_.length) - keeps_eos;
     if (head) parts.push_back({{rest.start, head}, true});
     if (keeps_eos) parts.push_back({{last, 1}, head == 0});
-    return {};
+    return next_after_own_row(rest);
   }
 
   NextToken outline(RowFinder& finder, const Draw& draw,
@@ -159,7 +169,7 @@ class Padded final : public PlannedRows {
     const Range rest = find_own_row(finder.reader, draw.row);
     parts.push_back({{rest.start, std::min<uint64_t>(rest.count, shape_.length)}, true});
     if (may_keep_eos(rest)) parts.push_back({{rest.end() - 1, 1}, false});
-    return {};
+    return next_after_own_row(rest);
   }
 
   Blocks blocks(const Poll& poll) const override {
@@ -185,14 +195,17 @@ class Packed final : public PlannedRows {
                    std::vector<RowPart>& parts) const override {
     Reader& reader = finder.reader;
     if (draw.row < plan_.num_own_rows()) {
-      parts.push_back({{find_own_row(reader, draw.row).start, shape_.length}, true});
-      return {};
+      const Range rest = find_own_row(reader, draw.row);
+      parts.push_back({{rest.start, shape_.length}, true});
+      return next_after_own_row(rest);
     }
     const uint64_t first = plan_.read_bin(reader, draw.row - plan_.num_own_rows(), finder.bin);
     for (const uint16_t number : finder.bin) {
       const Range document = corpus_->document(reader, first + number);
       const uint64_t remainder = document.count % shape_.length;
-      if (remainder) parts.push_back({{document.end() - remainder, remainder}, true});
+      const auto padding = static_cast<uint32_t>(rule_.padded(remainder) - remainder);
+      if (remainder)
+        parts.push_back({{document.end() - remainder, remainder}, true, false, padding});
     }
     return {};
   }

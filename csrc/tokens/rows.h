@@ -16,6 +16,7 @@ struct RowPart {
   Range tokens;
   bool starts_document;
   bool is_excluded = false;  // whether padding stands in its place
+  uint32_t padding = 0;      // after the tokens, in the same segment
 };
 
 struct DocumentPlace {
@@ -63,6 +64,9 @@ struct RowShape {
   int64_t pad_id = 0;
   uint32_t trim_to_multiple = 0;  // 0: every batch is `length` wide
   Prompt prompt = {};
+  // Whether a row that ends in the middle of a split document has the next token as its last
+  // target.
+  bool predicts_across_splits = false;
 };
 
 class Rows {

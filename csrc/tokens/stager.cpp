@@ -79,7 +79,7 @@ Batch Stager::stage(const Draws& draws, void* tokens, const Outputs* out) {
   if (!needs_tables) return batch;
   rows_.push_back({-1, -1, 0, 0, static_cast<int32_t>(spans_.size() - 1)});
   segment_starts_.push_back(filled_);
-  if (spec_.max_segments && spec_.fields[kCuSeqlens]) pad_segments();
+  if (spec_.max_segments && spec_.fields[kCuSeqlens]) add_empty_segments();
   batch.rows = rows_.data();
   batch.segment_starts = segment_starts_.data();
   batch.num_segments = static_cast<int32_t>(segment_starts_.size() - 1);
@@ -131,15 +131,16 @@ int32_t Stager::locate(const Draws& draws) {
     const Rows& rows = *sources.rows[draws.sources[number]];
     const size_t first = parts_.size();
     const NextToken next = rows.locate(finder_, draws[number], parts_);
-    uint64_t length = 0;
+    uint64_t length = 0, padding = 0;
     for (size_t i = first; i < parts_.size(); ++i) {
       rows.corpus().prefetch_runs(parts_[i].tokens.start, /*first_round=*/true);
       length += parts_[i].tokens.count;
+      padding += parts_[i].padding;
     }
-    if (length > sources.length) {
+    if (length + padding > sources.length) {
       throw DataError("The document index changed while in use. Open the corpus again.");
     }
-    longest = std::max(longest, length);
+    longest = std::max(longest, length + padding);
     rows_are_full_ = rows_are_full_ && length == sources.length;
     Located& row = located_.emplace_back();
     row.rows = &rows, row.first_part = first, row.end_part = parts_.size();
@@ -186,6 +187,7 @@ void Stager::mark_excluded(const Draws& draws) {
           at += count;
         });
       });
+      parts_.back().padding = whole.padding;
     }
     row.first_part = first, row.end_part = parts_.size();
     rows_are_full_ = rows_are_full_ && row.excluded == 0;
@@ -209,7 +211,7 @@ void Stager::find_flags(int32_t width) {
       const bool with_next = row.next && i + 1 == row.end_part;
       const bool next_follows = with_next && row.next.position == tokens.end();
       flags_.add(reader(), corpus, {tokens.start, tokens.count + next_follows}, number, column);
-      column += tokens.count;
+      column += tokens.count + parts_[i].padding;
       if (with_next && !next_follows) {
         flags_.add(reader(), corpus, {row.next.position, 1}, number, column);
       }
@@ -239,7 +241,7 @@ void Stager::find_extents(const Draws& draws) {
       if (!parts_[i].is_excluded) {
         gatherer_.add(reader(), corpus, largest_id, tokens, next_follows, number, column);
       }
-      column += static_cast<uint32_t>(tokens.count);
+      column += static_cast<uint32_t>(tokens.count) + parts_[i].padding;
       if (with_next && !next_follows) {
         gatherer_.add(reader(), corpus, largest_id, {row.next.position, 0}, true, number, column);
       }
@@ -265,7 +267,7 @@ inline void Stager::add_parts(const Located& row, uint64_t resident_start, const
       } else {
         pad_to(end, row.rows->shape().pad_id);
       }
-      unscored_until_ = std::max(unscored_until_, filled_ + 1);  // Padding predicts nothing.
+      pad_segment(part.padding, row.rows->shape().pad_id);
       continue;
     }
     const bool with_next = row.next && number + 1 == row.end_part;
@@ -292,6 +294,7 @@ inline void Stager::add_parts(const Located& row, uint64_t resident_start, const
       row_next = static_cast<int64_t>(spec_.resident ? resident_start + row.next.position
                                                      : source + part.tokens.count);
     }
+    if (part.padding) pad_segment(part.padding, row.rows->shape().pad_id);
   }
 
   // A span's last target is the next span's first label.
@@ -323,8 +326,15 @@ inline void Stager::pad_to(int32_t end, int64_t pad_id) {
   filled_ = end;
 }
 
+// Ends the present segment with `count` more elements of padding, which may be none.
+inline void Stager::pad_segment(uint32_t count, int64_t pad_id) {
+  if (count) spans_.push_back({kNoToken, pad_id, filled_, filled_ - segment_starts_.back(), -1, 0});
+  filled_ += static_cast<int32_t>(count);
+  unscored_until_ = std::max(unscored_until_, filled_ + 1);  // Padding predicts nothing.
+}
+
 // The segments that are added are empty, which attention kernels pass over.
-void Stager::pad_segments() {
+void Stager::add_empty_segments() {
   const size_t segments = segment_starts_.size() - 1;
   if (segments > spec_.max_segments) {
     throw DataError(
@@ -355,6 +365,7 @@ void Stager::append_tables(void* slot) const {
 }
 
 int64_t Stager::batch_number(Field field) const {
+  if (field == kStepTargets) return 0;  // The pipeline writes it, from all of the step's rows.
   return field == kMaxSeqlen ? max_seqlen() : num_targets();
 }
 

@@ -42,7 +42,8 @@ class Stager {
   void add_parts(const Located& row, uint64_t resident_start, const uint8_t* tokens);
   void add_span(int64_t source, uint64_t length, bool starts_document);
   void pad_to(int32_t end, int64_t pad_id);
-  void pad_segments();
+  void pad_segment(uint32_t count, int64_t pad_id);
+  void add_empty_segments();
   int32_t max_seqlen() const;
   int64_t num_targets() const;
 

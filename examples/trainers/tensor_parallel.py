@@ -22,15 +22,7 @@ model = parallelize_module(
 )
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
 # Only the data dimension shares out rows.
-data = mesh["data"]
-loader = ts.Loader(
-    job.make_mix(),
-    4,
-    epochs=None,
-    fields=job.FIELDS,
-    rank=data.get_local_rank(),
-    world_size=data.size(),
-)
+loader = ts.Loader(job.make_mix(), 4, epochs=None, fields=job.FIELDS, group=mesh)
 
 checkpoint = {"model": model, "loader": loader}
 if finished := sorted(job.options.folder.glob("step-*/.metadata")):

@@ -273,7 +273,11 @@ std::shared_ptr<Rows> random_rows(const Known& known, uint32_t length) {
   if (one_in(known.corpus->has_index() ? 3 : 1) && !one_in(wild_one_in)) {
     return make_windows(known.corpus, shape, flag);
   }
-  if (one_in(2)) return plan_rows(known.corpus, shape, RowRule::Overflow::kPack);
+  if (one_in(2)) {
+    const uint32_t multiple = wild32(length % 4 == 0 ? 4 : length % 3 == 0 ? 3 : 1);
+    return plan_rows(known.corpus, shape, RowRule::Overflow::kPack, 0, multiple,
+                     wild32(1 + below(9)));
+  }
   return plan_rows(known.corpus, shape, padded_overflow(flag), wild(below(3)));
 }
 

@@ -29,7 +29,9 @@ NONSENSE = object()
 FIELDS = [name for name, *_ in _C.token_fields()]
 
 
-PACK, SPLIT = (_C.RowRule(10, overflow, 0) for overflow in (_C.Overflow.pack, _C.Overflow.split))
+PACK, SPLIT = (
+    _C.RowRule(10, overflow, 0, 1, 10) for overflow in (_C.Overflow.pack, _C.Overflow.split)
+)
 
 
 def plan_of(corpus, rule):
@@ -40,7 +42,7 @@ def plan_of(corpus, rule):
 
 def planned(corpus, rule, prompt=None):
     prompt = prompt or _C.Prompt(0, 0, 1, False)
-    return _C.planned_rows(corpus, rule, plan_of(corpus, rule), 0, 0, prompt)
+    return _C.planned_rows(corpus, rule, plan_of(corpus, rule), 0, 0, prompt, False)
 
 
 def samples():
@@ -110,7 +112,7 @@ def good_calls(s):
         (s.steps.start_of, 3),
         (s.steps.after, 3),
         (_C.Schedule, s.order, s.steps, 1, 2),
-        (_C.Schedule, s.mixture, s.steps, 1, 2, _C.Assign.locality),
+        (_C.Schedule, s.mixture, s.steps, 1, 2, _C.Assign.locality, 2, 1),
         (_C.set_simd_level, _C.simd_level()),
         (_C.identify, b"tokens.bin", 2),
         (_C.hold_open, descriptor),
@@ -153,8 +155,8 @@ def good_calls(s):
         (_C.Prompt, 1, 3, 1, True),
         (_C.shuffled_windows, s.bare, 10, 0, 4),
         (_C.windows, s.corpus, 10, 0, True),
-        (_C.RowRule, 10, _C.Overflow.truncate, 2),
-        (_C.planned_rows, s.corpus, PACK, s.plan, 0, 4, s.prompt),
+        (_C.RowRule, 10, _C.Overflow.truncate, 2, 5, 3),
+        (_C.planned_rows, s.corpus, PACK, s.plan, 0, 4, s.prompt, True),
         (_C.Sources, [s.rows, s.packed], [99, 99], 10),
         (s.sources.rows_of_step, s.schedule, 3),
         (s.sources.narrow_bytes, 1, 5, 5),

@@ -6,8 +6,10 @@
 namespace torchshards {
 
 inline std::shared_ptr<Rows> plan_rows(std::shared_ptr<const Corpus> corpus, RowShape shape,
-                                       RowRule::Overflow overflow, uint64_t min_length = 0) {
-  const RowRule rule{shape.length, overflow, min_length};
+                                       RowRule::Overflow overflow, uint64_t min_length = 0,
+                                       uint32_t pad_to_multiple = 1,
+                                       uint32_t max_documents = UINT32_MAX) {
+  const RowRule rule{shape.length, overflow, min_length, pad_to_multiple, max_documents};
   const auto plan = std::make_shared<std::string>();
   write_row_plan(
       *corpus, rule, [] {},

@@ -8,7 +8,7 @@ MASK = 2**64 - 1
 FIELDS = (
     *("input_ids", "targets", "labels", "attention_mask", "lengths", "position_ids"),
     *("document_ids", "cu_seqlens", "max_seqlen", "row_ids", "source_ids", "prompt_lengths"),
-    *("loss_mask", "num_targets"),
+    *("loss_mask", "num_targets", "step_targets"),
 )
 
 
@@ -49,7 +49,7 @@ def prompt_length(seed, epoch, row, length, shortest, longest, min_completion):
 
 
 # A row is (cells, following): each cell is (token, its document's name), and `following` is the
-# cell after the row, if that is its last target.
+# cell after the row, if that is its last target. The token None is padding within a document.
 
 
 def cells_of(document, name):
@@ -97,15 +97,22 @@ def padded(documents, length, eos_id=None, overflow="truncate", min_length=0):
     return [(cells_of(row, 0), None) for row in rows]
 
 
-def packed(documents, length):
+def packed(documents, length, pad_to_multiple=1, max_documents=None):
     rows, rests = [], []
     for number, document in enumerate(documents):
         whole = len(document) // length * length
         rows += [cells_of(document[i : i + length], number) for i in range(0, whole, length)]
-        rests.append(cells_of(document[whole:], number))
+        rests.append(
+            cells_of(document[whole:] + [None] * (-len(document) % pad_to_multiple), number)
+        )
     bins = []
     for time, rest in enumerate(sorted(filter(None, rests), key=len, reverse=True)):
-        fitting = [bin_ for bin_ in bins if len(bin_["cells"]) + len(rest) <= length]
+        fitting = [
+            bin_
+            for bin_ in bins
+            if len(bin_["cells"]) + len(rest) <= length
+            and len({name for _, name in bin_["cells"]}) != max_documents
+        ]
         if not fitting:
             bins.append({"cells": [], "time": time})
         chosen = max(fitting or bins[-1:], key=lambda bin_: (len(bin_["cells"]), bin_["time"]))
@@ -127,8 +134,9 @@ def batch(rows, ids, width, pad_id, mask_boundaries=False, prompts=None, mask_pr
                 starts.append(number * width + i)
                 document += 1
             positions.append(0 if is_first else positions[-1] + 1)
-            documents.append(document)
+            documents.append(-1 if token is None else document)
             hidden = (mask_boundaries and is_first) or (mask_prompt and i < prompt)
+            hidden = hidden or token is None or (i and cells[i - 1][0] is None)
             labels.append(-100 if hidden else token)
         last_target = -100
         if following and not (mask_boundaries and following[1] != cells[-1][1]):
@@ -136,18 +144,19 @@ def batch(rows, ids, width, pad_id, mask_boundaries=False, prompts=None, mask_pr
         padding = width - len(cells)
         if padding:
             starts.append(number * width + len(cells))
-        out["input_ids"].append([token for token, _ in cells] + [pad_id] * padding)
+        tokens = [token for token, _ in cells] + [None] * padding
+        out["input_ids"].append([pad_id if token is None else token for token in tokens])
         out["labels"].append(labels + [-100] * padding)
         out["targets"].append(([*labels, last_target] + [-100] * padding)[1:])
-        out["attention_mask"].append([True] * len(cells) + [False] * padding)
+        out["attention_mask"].append([token is not None for token in tokens])
         out["position_ids"].append(positions + list(range(padding)))
         out["document_ids"].append(documents + [-1] * padding)
-        out["lengths"].append(len(cells))
+        out["lengths"].append(width - tokens.count(None))
         out["row_ids"].append(row_id)
         out["source_ids"].append(0 if row_id >= 0 else -1)
         out["prompt_lengths"].append(prompt)
     out["loss_mask"] = [[target != -100 for target in row] for row in out["targets"]]
-    out["num_targets"] = sum(map(sum, out["loss_mask"]))
+    out["num_targets"] = out["step_targets"] = sum(map(sum, out["loss_mask"]))
     out["cu_seqlens"] = [*starts, len(ids) * width]
     out["max_seqlen"] = max(end - start for start, end in pairwise(out["cu_seqlens"]))
     return out
@@ -176,7 +185,7 @@ def masked_and_excluded(batch, untrained, excluded, pad_id):
     out["lengths"] = list(map(sum, out["attention_mask"]))
     out["prompt_lengths"] = list(map(min, batch["prompt_lengths"], out["lengths"]))
     out["loss_mask"] = [[target != -100 for target in row] for row in out["targets"]]
-    out["num_targets"] = sum(map(sum, out["loss_mask"]))
+    out["num_targets"] = out["step_targets"] = sum(map(sum, out["loss_mask"]))
     return out
 
 

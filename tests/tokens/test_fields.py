@@ -1,5 +1,6 @@
 """Every field of every kind of rows, on every path, against plain Python."""
 
+import math
 import tempfile
 from itertools import islice
 from pathlib import Path
@@ -117,8 +118,11 @@ def check_one_case(make_loader, kind, draw, folder):
         options["across_files"] = draw(st.booleans())
         expected_rows = reference.windows(files, length, **options)
     elif kind == "packed":
+        divisors = [n for n in range(1, length + 1) if length % n == 0]
+        options["pad_to_multiple"] = draw(st.just(1) | st.sampled_from(divisors))
+        options["max_documents"] = draw(st.none() | st.integers(1, 5))
+        expected_rows = reference.packed(documents, length, **options)
         options["pad_id"] = draw(st.integers(-1, 3))
-        expected_rows = reference.packed(documents, length)
     else:
         options["overflow"] = draw(st.sampled_from(["truncate", "split"]))
         options["min_length"] = draw(st.integers(0, 4))
@@ -131,7 +135,9 @@ def check_one_case(make_loader, kind, draw, folder):
     assume(expected_rows)
     rows = getattr(corpus, kind)(length, **options)
     assert len(rows) == len(expected_rows)
-    assert rows.num_tokens == sum(len(cells) for cells, _ in expected_rows)
+    assert rows.num_tokens == sum(
+        token is not None for cells, _ in expected_rows for token, _ in cells
+    )
 
     fields = draw(
         st.just(reference.FIELDS) | st.lists(st.sampled_from(reference.FIELDS), min_size=1)
@@ -213,11 +219,14 @@ def test_types_and_a_worked_example(make_loader):
         "max_seqlen": 3,
         "loss_mask": [[1, 1, 0, 1, 0], [1, 0, 0, 0, 0]],
         "num_targets": 4,
+        "step_targets": 4,
         "row_ids": [0, 1],
         "source_ids": [0, 0],
         "prompt_lengths": [0, 0],
     }
-    assert type(batch.pop("max_seqlen")) is type(batch.pop("num_targets")) is int
+    assert {type(batch.pop(name)) for name in ("max_seqlen", "num_targets", "step_targets")} == {
+        int
+    }
     special = {"attention_mask": torch.bool, "loss_mask": torch.bool, "cu_seqlens": torch.int32}
     for name, tensor in batch.items():
         assert tensor.dtype == special.get(name, torch.int64) and tensor.is_contiguous()
@@ -365,6 +374,7 @@ def test_loss_masks_and_exclusions_change_only_their_own_tokens(make_loader, dat
                 ("windows", {}),
                 ("windows", {"shuffle_documents": True}),
                 ("packed", {}),
+                ("packed", {"pad_to_multiple": math.gcd(length, 12), "max_documents": 3}),
                 ("padded", {"overflow": "split", "trim_to_multiple": 4}),
                 ("padded", {"prompt_lengths": (1, 9), "mask_prompt": True}),
             ]

@@ -17,14 +17,21 @@ EXTRAS = {
 }
 
 
-def require(module: str, purpose: str) -> Any:
-    """Imports `module`. If it is missing, the error says what needs it and how to install it."""
+def require(module: str, purpose: str, extra: str | None = None) -> Any:
+    """Imports `module`. If it is missing, the error says what needs it and how to install it.
+
+    `extra` is the one to name, if the package's own is not in EXTRAS or has another purpose.
+    """
     package = module.partition(".")[0]
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != package:
             raise
+        if extra:
+            raise ImportError(
+                f"{purpose} needs an extra: pip install 'torchshards[{extra}]'"
+            ) from None
         if package not in EXTRAS:  # a required dependency, missing if run from a checkout
             raise ImportError(f"{purpose} needs {module}: pip install {module}") from None
         raise ImportError(

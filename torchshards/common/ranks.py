@@ -1,6 +1,7 @@
 """Which of the data-parallel processes this one is."""
 
 import os
+from typing import Any, TypeAlias
 
 import torch.distributed
 from torch.utils.data import get_worker_info
@@ -16,11 +17,55 @@ _LAUNCHER_VARIABLES = {
     "MV2_COMM_WORLD_SIZE": "MV2_COMM_WORLD_RANK",
     "PMI_SIZE": "PMI_RANK",
 }
+# The usual names of a DeviceMesh's dimensions. Ranks along the first kind take different rows, and
+# partners along the second take the same ones.
+_DATA_DIMENSIONS = ("dp", "data", "batch", "ddp", "fsdp", "replicate", "shard")
+_PARTNER_DIMENSIONS = ("tp", "tensor", "model", "cp", "context", "sp", "sequence", "pp", "pipeline")
+
+Group: TypeAlias = "torch.distributed.ProcessGroup | torch.distributed.device_mesh.DeviceMesh"
 
 
-def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def data_groups(group: Group) -> list[Any]:
+    """The process groups along which rows are shared out, the outermost first."""
+    if isinstance(group, torch.distributed.ProcessGroup):
+        return [group]
+    if not isinstance(group, torch.distributed.device_mesh.DeviceMesh):
+        raise TypeError(
+            f"group must be a DeviceMesh, or a process group that this rank is in, not {group!r}"
+        )
+    names = group.mesh_dim_names or ("",) * group.ndim
+    found = [group.get_group(n) for n, name in enumerate(names) if _shares_rows(name, names)]
+    if not found and group.size() < torch.distributed.get_world_size():
+        raise ValueError(
+            f"the mesh {names} has no data-parallel dimension, so all ranks would read the same "
+            "rows. Pass the whole mesh, or its data-parallel part."
+        )
+    return found
+
+
+def _shares_rows(name: str, names: tuple[str, ...]) -> bool:
+    words = set(name.lower().split("_"))
+    is_data, is_partner = words & {*_DATA_DIMENSIONS}, words & {*_PARTNER_DIMENSIONS}
+    if (is_data and is_partner) or not (is_data or is_partner or len(names) == 1):
+        raise ValueError(
+            f"cannot tell whether ranks along the dimension {name!r} of the mesh {names} take "
+            'different rows. Pass the data-parallel part alone, as in mesh["dp"], or its group.'
+        )
+    return not is_partner
+
+
+def resolve_rank(
+    rank: int | None, world_size: int | None, group: "Group | None" = None
+) -> tuple[int, int]:
     """What is not given comes from torch.distributed, then RANK and WORLD_SIZE, then 0 and 1."""
-    joined = _has_joined()
+    if group is not None:
+        if rank is not None or world_size is not None:
+            raise ValueError("give either group, or rank and world_size")
+        rank, world_size = 0, 1
+        for each in data_groups(group):
+            rank, world_size = rank * each.size() + each.rank(), world_size * each.size()
+        return rank, world_size
+    joined = has_joined()
     if joined and (rank is None) != (world_size is None):
         _warn_if_half_given(rank, world_size)
     if world_size is None:
@@ -50,7 +95,7 @@ def count_machines(world_size: int) -> int:
     stated = os.environ.get("WORLD_SIZE", "")
     in_job = (
         torch.distributed.get_world_size()
-        if _has_joined()
+        if has_joined()
         else int(stated)
         if stated.isdecimal()
         else 0
@@ -60,7 +105,7 @@ def count_machines(world_size: int) -> int:
 
 def warn_if_no_longer_alone(what: str) -> None:
     """Warns if a process group has started since `what` took the world size to be 1."""
-    if _has_joined() and (count := torch.distributed.get_world_size()) > 1:
+    if has_joined() and (count := torch.distributed.get_world_size()) > 1:
         warn(
             f"this {what} was made before torch.distributed was initialised, so all {count} ranks "
             "read the same rows. Make it after init_process_group, or pass world_size=1."
@@ -103,7 +148,7 @@ def _warn_if_half_given(rank: int | None, world_size: int | None) -> None:
         )
 
 
-def _has_joined() -> bool:
+def has_joined() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 

@@ -52,14 +52,14 @@ class Driver:
         # is below `_feed_end`. The feed ends before any skip, so it never has to jump.
         self._next_batch: Callable[[], Batch] | None = None
         self._feed_end = 0
+        self._micro_batches = 1  # in each step of the running feed
         self._first_batch_at = self._seconds_waited = 0.0
         self._check_ahead()
 
     def _check_ahead(self) -> None:
         """Reports now what would otherwise go wrong only once batches are read."""
         settings, run = self.settings, self.wanted
-        shapes = settings.curriculum.shapes()
-        self.feeds.check((rows // settings.world_size, length) for rows, length in shapes)
+        self.feeds.check(settings.batch_shapes())
         self.feeds.warn_if_out_overlaps()
         if run.shuffle.method is Method.BLOCK:
             next(iter(settings.sources.values())).check_block_shuffle()
@@ -97,7 +97,10 @@ class Driver:
             if next_batch is None or passes.step >= self._feed_end or has_forked:
                 next_batch = self._start_feed()
             batch = next_batch()
-            passes.step += 1
+            if passes.taken + 1 < self._micro_batches:
+                passes.taken += 1
+            else:
+                passes.step, passes.taken = passes.step + 1, 0
         except BaseException:
             self._stop_feed()  # The next attempt reads this step again, so no step is ever lost.
             raise
@@ -116,16 +119,26 @@ class Driver:
             warn_if_copied_to_workers()
         settings, run, step = self.settings, self.passes.run, self.passes.step
         step_rows = run.timeline.phase_of(step).batching.step_rows
-        batch_size, left_over = divmod(step_rows, settings.world_size)
+        self._micro_batches, next_change = settings.micro_batches.at(run, step)
+        batch_size, left_over = divmod(step_rows, settings.world_size * self._micro_batches)
         if left_over:
+            each = f" with {self._micro_batches} micro-batches each" * (self._micro_batches > 1)
             raise ValueError(
-                f"step {step} had {step_rows} rows, which {settings.world_size} ranks "
+                f"step {step} had {step_rows} rows, which {settings.world_size} ranks{each} "
                 "cannot share equally. Replay it on other ranks, or with `torchshards show`."
             )
         schedule, end = run.schedule(
-            settings.sources, step, settings.rank, settings.world_size, settings.assign
+            settings.sources,
+            step,
+            settings.rank,
+            settings.world_size,
+            settings.assign,
+            self._micro_batches,
+            self.passes.taken,
         )
-        self._feed_end = min(end, run.skips.next_start(step), run.exclusions.next_start(step))
+        self._feed_end = min(
+            end, next_change, run.skips.next_start(step), run.exclusions.next_start(step)
+        )
         self._next_batch = next_batch = self.feeds.start(
             schedule, batch_size, run.length_of(step), run.exclusions.begun_by(step)
         )
@@ -138,13 +151,26 @@ class Driver:
     def next_batch_size(self) -> int:
         run = self.passes.run
         phase = run.timeline.phase_of(run.skips.unskipped(self.passes.step))
-        return phase.batching.step_rows // self.settings.world_size
+        return phase.batching.step_rows // self.settings.world_size // self.next_accumulation()
+
+    def next_accumulation(self) -> int:
+        run = self.passes.run
+        return self.settings.micro_batches.at(run, run.skips.unskipped(self.passes.step))[0]
+
+    def batches_in_pass(self) -> int:
+        passes = self.passes
+        return self.settings.micro_batches.count_within(passes.run, passes.start(), passes.end)
 
     def seek(self, step: int) -> None:
         run = self.passes.run
         self.move_to(run, step, run.timeline.start_of(step))
 
     def skip(self, start: int, stop: int) -> None:
+        if self.passes.taken and start <= self.passes.step < stop:
+            raise ValueError(
+                f"step {self.passes.step} cannot be skipped, since some of its micro-batches have "
+                "been handed out. Call skip between steps, or start from the next one."
+            )
         self.passes.run.skips.add(start, stop)
         self.wanted.skips.add(start, stop)
         if max(start, self.passes.step) < stop:
@@ -155,10 +181,11 @@ class Driver:
         if np.isscalar(numbers) or getattr(numbers, "ndim", None) == 0:
             numbers = [numbers]
         checked = np.unique(checked_numbers(numbers, whole.indexed.num_documents, "exclude"))
-        new = Exclusion(passes.step, name, whole.boundaries.to_stored(), checked)
+        step = passes.step + (passes.taken > 0)  # A step that has begun stays as it was counted.
+        new = Exclusion(step, name, whole.boundaries.to_stored(), checked)
         passes.run = replace(passes.run, exclusions=passes.run.exclusions.including(new))
         self.wanted = replace(self.wanted, exclusions=self.wanted.exclusions.including(new))
-        self._feed_end = min(self._feed_end, passes.step)  # What was read ahead may hold them.
+        self._feed_end = min(self._feed_end, step)  # What was read ahead may hold them.
 
     def documents_at(self, step: int) -> dict[str, NDArray[np.int64]]:
         sources = {
@@ -176,6 +203,10 @@ class Driver:
     def state_dict(self) -> dict[str, Any]:
         passes = self.passes
         return state.save(passes.run, passes.step, passes.cursor())
+
+    def state_before(self, step: int) -> dict[str, Any]:
+        run = self.passes.run
+        return state.save(run, step, run.timeline.start_of(step))
 
     def load_state_dict(self, state_dict: Any) -> None:
         self.move_to(*resume(state_dict, self.wanted, self.settings.curriculum, self.settings.name))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from torchshards.common import arguments, machine
 from torchshards.common.errors import warn
-from torchshards.common.ranks import resolve_rank
+from torchshards.common.ranks import Group, resolve_rank
 from torchshards.dataset import ArrayRows
 from torchshards.loading.driver import Driver
 from torchshards.loading.feeds import check_device
@@ -37,6 +37,7 @@ class _Pickled(NamedTuple):
     assumed_alone: bool
     maker_pid: int
     is_closed: bool
+    taken: int = 0  # micro-batches of the state's step
 
 
 class Loader:
@@ -44,17 +45,17 @@ class Loader:
 
     Args:
         batch_size: rows on this rank. Step s takes positions [s * G, (s + 1) * G) of the order,
-            where G = batch_size * world_size, and rank r the r-th contiguous part of those.
-            To ramp it up, map the run's tokens so far to a size: {0: 8, 1e9: 16}.
+            where G = batch_size * accumulation * world_size, and rank r the r-th contiguous part
+            of those. To ramp it up, map the run's tokens so far to a size: {0: 8, 1e9: 16}.
         shuffle: a new permutation each epoch, or False; "block" for object storage and slow disks;
             or "affine" for runs that began with it.
         shuffle_window: how many tokens of each source the block shuffle draws on at a time.
         epochs: how many one `for` loop runs. None is endless, and batches run across epoch ends.
         drop_last: drop the rows that do not fill an epoch's last step, or fill it with masked rows.
         fields: any of input_ids, targets, labels, attention_mask, lengths, position_ids,
-            document_ids, cu_seqlens, max_seqlen, loss_mask, num_targets, row_ids, source_ids and
-            prompt_lengths. The default is input_ids and targets, or for records and series, all
-            that they have.
+            document_ids, cu_seqlens, max_seqlen, loss_mask, num_targets, step_targets, row_ids,
+            source_ids and prompt_lengths. The default is input_ids and targets, or for records and
+            series, all that they have.
         mask_boundaries: put -100 wherever a token would be predicted from another document.
         rank, world_size: default to torch.distributed, then RANK and WORLD_SIZE, then 0 and 1.
         threads: background reader threads. With 0, the caller's thread does all the reading.
@@ -71,6 +72,10 @@ class Loader:
         read_memory: how much of this machine's page cache may hold data that is read in large
             chunks before it is needed. The default is a quarter of its memory. With 0, only
             rows are read.
+        accumulation: how many batches make one optimizer step, or a ramp of that. A loop gives
+            these micro-batches one by one, while `step`, `seek`, `skip` and states count steps.
+        group: a DeviceMesh or a data-parallel process group, in place of `rank` and `world_size`.
+            Tensor-, context- and pipeline-parallel partners then get the same rows.
     """
 
     def __init__(
@@ -95,9 +100,11 @@ class Loader:
         check_ids: bool = True,
         assign: Assign = "position",
         read_memory: int | str | None = None,
+        accumulation: int | Mapping[float, int] = 1,
+        group: "Group | None" = None,
     ) -> None:
         rows, device = check_rows(rows), check_device(device)
-        rank, found_world_size = resolve_rank(rank, world_size)
+        rank, found_world_size = resolve_rank(rank, world_size, group)
         if threads is None:
             threads = machine.reader_threads()
         if isinstance(out, torch.Tensor):
@@ -108,7 +115,7 @@ class Loader:
             read_memory = arguments.byte_count("read_memory", read_memory)
         settings = Settings(
             rows=rows,
-            batch_size=dict(batch_size) if isinstance(batch_size, Mapping) else {0: batch_size},
+            batch_size=_as_ramp(batch_size),
             seed=arguments.seed(seed),
             shuffle=shuffle,
             shuffle_window=shuffle_window,
@@ -126,8 +133,10 @@ class Loader:
             check_ids=arguments.flag("check_ids", check_ids),
             assign=arguments.choice("assign", assign, get_args(Assign)),
             read_memory=read_memory,
+            accumulation=_as_ramp(accumulation),
         )
-        self._driver = Driver(settings, assumed_alone=world_size is None and found_world_size == 1)
+        is_assumed = world_size is None and group is None
+        self._driver = Driver(settings, assumed_alone=is_assumed and found_world_size == 1)
 
     @property
     def rows(self) -> Rows | ArrayRows | Mix:
@@ -137,6 +146,16 @@ class Loader:
     def batch_size(self) -> int:
         """The rows of the next batch, on this rank."""
         return self._driver.next_batch_size()
+
+    @property
+    def accumulation(self) -> int:
+        """How many micro-batches the step of the next batch has."""
+        return self._driver.next_accumulation()
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether the step of the last batch has micro-batches still to come."""
+        return self._driver.passes.taken > 0
 
     @property
     def rank(self) -> int:
@@ -152,15 +171,15 @@ class Loader:
 
     @property
     def step(self) -> int:
-        """How many steps the run has handed out or skipped."""
+        """How many steps the run has handed out in full, or skipped."""
         return self._driver.passes.step
 
     def __len__(self) -> int:
-        """The steps in one whole `for` loop, on every rank."""
+        """The batches in one whole `for` loop, on every rank."""
         if self._driver.settings.epochs is None:
             _warn_if_lightning_is_asking(self._driver.loops.unused_iterators)
             raise TypeError("a Loader with epochs=None is endless and has no length")
-        return self._driver.passes.length()
+        return self._driver.batches_in_pass()
 
     def __bool__(self) -> bool:
         return True
@@ -204,7 +223,7 @@ class Loader:
         return self._driver.steps_of(arguments.integer("number", number, None), source, before)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out: small, JSON, and equal on all ranks."""
+        """The position after the last whole step handed out: small, JSON, equal on all ranks."""
         return self._driver.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -245,6 +264,7 @@ class Loader:
             driver.assumed_alone,
             driver.maker_pid,
             driver.is_closed,
+            driver.passes.taken,
         )
         return vars(self) | {"_driver": pickled}
 
@@ -261,12 +281,22 @@ class Loader:
             driver.skip(start, stop)
         driver.wanted = replace(driver.wanted, exclusions=pickled.own_exclusions)
         driver.move_to(*state.load(pickled.state_dict))
+        driver.passes.taken = pickled.taken
         if pickled.is_closed:
             driver.close()
 
 
 def settings_of(loader: Loader) -> Settings:
     return loader._driver.settings
+
+
+def state_before(loader: Loader, step: int) -> dict[str, Any]:
+    """The state from which a step that has been handed out would come again."""
+    return loader._driver.state_before(step)
+
+
+def _as_ramp(given: int | Mapping[float, int]) -> dict[float, int]:
+    return dict(given) if isinstance(given, Mapping) else {0: given}
 
 
 def _warn_if_lightning_is_asking(unused_iterators: int) -> None:
@@ -280,5 +310,5 @@ def _warn_if_lightning_is_asking(unused_iterators: int) -> None:
     if is_imported and unused_iterators >= 2:
         warn(
             "Lightning takes a batch early from a Loader with epochs=None, so every resume "
-            "would lose one. Use one long pass, such as epochs=1000 with max_steps."
+            "would lose one. Use torchshards.integrations.lightning.DataModule."
         )

@@ -51,9 +51,12 @@ class WindowsOptions(TypedDict, total=False):
 
 class PackedOptions(TypedDict, total=False):
     pad_id: int
+    pad_to_multiple: int
+    max_documents: int
 
 
-class PaddedOptions(PackedOptions, total=False):
+class PaddedOptions(TypedDict, total=False):
+    pad_id: int
     overflow: str
     min_length: int
     trim_to_multiple: int

@@ -13,8 +13,9 @@ from torchshards.common.ranks import count_machines
 from torchshards.dataset import ArrayRows
 from torchshards.loading.chunk_reads import COPIES_WITH_LOCALITY, sources_in_chunks
 from torchshards.loading.mix import Mix, plan_of, recipe_of, sources_of
+from torchshards.order.accumulation import Accumulation
 from torchshards.order.changing import new_run
-from torchshards.order.curriculum import Curriculum
+from torchshards.order.curriculum import Curriculum, in_force
 from torchshards.order.run import ONLY_SOURCE, Run
 from torchshards.order.shuffles import Shuffle, ShuffleArgument
 from torchshards.records.cache import RecordCache
@@ -47,6 +48,7 @@ class Settings:
     check_ids: bool
     assign: str
     read_memory: int | None  # None leaves it to the machine, which a copy may not share.
+    accumulation: dict[float, int]
 
     def as_arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -102,14 +104,31 @@ class Settings:
         return sources[0].collation(sources, options)
 
     @cached_property
+    def batch_sizes(self) -> dict[int, int]:
+        return self._ramp("batch_size", self.batch_size)
+
+    @cached_property
+    def micro_batches(self) -> Accumulation:
+        return Accumulation(self._ramp("accumulation", self.accumulation))
+
+    def _ramp(self, name: str, given: Mapping[float, int]) -> dict[int, int]:
+        ramp = arguments.by_tokens(name, given)
+        arguments.check_rows_apart(name, ramp, self.rows.length)
+        if 0 not in ramp:
+            raise ValueError(f"a ramp of {name} must start at 0 tokens")
+        return {start: arguments.integer(name, value, 1) for start, value in ramp.items()}
+
+    def batch_shapes(self) -> list[tuple[int, int]]:
+        """The rows and the length of every batch that this rank is asked for."""
+        sizes, lengths = self.batch_sizes, self.curriculum.lengths
+        return [(in_force(sizes, at), in_force(lengths, at)) for at in {*sizes, *lengths}]
+
+    @cached_property
     def curriculum(self) -> Curriculum:
-        sizes = arguments.by_tokens("batch_size", self.batch_size)
-        arguments.check_rows_apart("batch_size", sizes, self.rows.length)
-        if 0 not in sizes:
-            raise ValueError("a batch_size ramp must start at 0 tokens")
+        sizes, counts = self.batch_sizes, self.micro_batches.by_tokens
         step_rows = {
-            start: arguments.integer("batch_size", size, 1) * self.world_size
-            for start, size in sizes.items()
+            start: in_force(sizes, start) * in_force(counts, start) * self.world_size
+            for start in sorted({*sizes, *counts})
         }
         recipe = recipe_of(self.rows)
         curriculum = Curriculum(
@@ -127,8 +146,10 @@ class Settings:
                 usable_rows = min(usable_rows, plan.end)
             if usable_rows < step_rows:
                 at_length = f" of {length:,} tokens" if len(curriculum.lengths) > 1 else ""
+                accumulates = max(self.micro_batches.by_tokens.values()) > 1
                 raise DataError(
-                    f"{self.name}: one step needs {step_rows:,} rows (batch_size "
+                    f"{self.name}: one step needs {step_rows:,} rows "
+                    f"({'batch_size times accumulation' if accumulates else 'batch_size'} "
                     f"{step_rows // self.world_size} x world_size {self.world_size}), but there "
                     f"are {usable_rows:,}{at_length}. "
                     "Use a smaller batch or shorter rows, drop_last=False or epochs=None."

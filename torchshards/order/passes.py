@@ -18,7 +18,8 @@ class Passes:
 
     def __init__(self, run: Run, step: int, cursor: Cursor, epochs: int | None) -> None:
         self.run = run
-        self.step = step  # The next step. Whoever takes a batch adds one to it.
+        self.step = step  # The next step. Whoever takes its last batch adds one to it.
+        self.taken = 0  # how many micro-batches of that step have been handed out
         self._epochs = epochs
         self._run_end = run.end()
         self._is_run_over = False  # whether a loop has ended at `_run_end`
@@ -29,11 +30,10 @@ class Passes:
             return self._entry_cursor
         return self.run.timeline.after(self.step)
 
-    def length(self) -> int:
-        """How many batches the whole of the present pass has, even if it was entered part way."""
+    def start(self) -> int:
+        """The first step of the present pass, even if it was entered part way."""
         assert self._epochs is not None
-        first = min(self._first_step_of(self._end_epoch - self._epochs, earliest=0), self.end)
-        return self.end - first - self.run.skips.count_within(first, self.end)
+        return min(self._first_step_of(self._end_epoch - self._epochs, earliest=0), self.end)
 
     def has_given_last_batch(self) -> bool:
         """Whether the pass is still open, though its last batch has been taken."""

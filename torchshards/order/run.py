@@ -113,10 +113,13 @@ class Run:
         rank: int,
         world_size: int,
         assign: str = "position",
+        micro_batches: int = 1,
+        taken: int = 0,
     ) -> tuple[_C.Schedule, int]:
         """One rank's rows from `step` on, and the first step that needs another schedule.
 
-        The schedule numbers its steps from 0, and knows nothing of skips.
+        The schedule numbers its batches from 0, and knows nothing of skips. Each step has
+        `micro_batches` of them, and it leaves out the first `taken`.
         """
         phase, first = self.timeline.phase_of(step), self.timeline.start_of(step).position
         later_periods = self.lengths.periods[self.lengths.number_at(first) + 1 :]
@@ -134,7 +137,8 @@ class Run:
         if stop < NEVER:
             end = min(end, self.timeline.first_step_past(stop, earliest=step + 1))
         steps = phase.from_step(step).steps
-        return _C.Schedule(sequence, steps, rank, world_size, getattr(_C.Assign, assign)), end
+        dealing = getattr(_C.Assign, assign)
+        return _C.Schedule(sequence, steps, rank, world_size, dealing, micro_batches, taken), end
 
     def orders(self, sources: Mapping[str, RowSource], position: int) -> dict[str, _C.Order]:
         """Each source's order in the period of `position`. The sources must have its length."""

@@ -124,8 +124,9 @@ class TokenCollation(Collation):
 
     def _native_sources(self, resident: bool) -> _C.Sources:
         # Separators are looked for in the tokens that pass through the host. With a resident
-        # corpus none do, and costs are of other ranks' rows too, so those need an index.
-        from_index = resident or self._options.with_costs
+        # corpus none do. Costs and a step's targets are of other ranks' rows too.
+        counts_documents = self._options.mask_boundaries and "step_targets" in self.fields
+        from_index = resident or self._options.with_costs or counts_documents
         rows = [
             source.with_boundaries(from_index=from_index)
             if self._needs_boundaries

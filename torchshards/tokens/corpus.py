@@ -208,9 +208,23 @@ class Corpus(CorpusFront):
         )
         return self._rows(length, kind)
 
-    def packed(self, length: int, *, pad_id: int | None = None) -> Rows:
-        """Whole documents, best-fit packed. Only those longer than a row are split."""
-        return self._rows(length, Packed(pad_id=pad_id))
+    def packed(
+        self,
+        length: int,
+        *,
+        pad_id: int | None = None,
+        pad_to_multiple: int | None = None,
+        max_documents: int | None = None,
+    ) -> Rows:
+        """Whole documents, best-fit packed. Only those longer than a row are split.
+
+        Args:
+            pad_to_multiple: pad each document to a multiple of this, within its own segment.
+                Context parallelism needs twice its number of ranks.
+            max_documents: the most documents in one row.
+        """
+        kind = Packed(pad_id=pad_id, pad_to_multiple=pad_to_multiple, max_documents=max_documents)
+        return self._rows(length, kind)
 
     def select(self, which: Any) -> Corpus:
         """Some of the documents, as a corpus. No token is copied.

@@ -17,6 +17,7 @@ FIELDS = {
     for number, (name, dtype, per, needs_boundaries) in enumerate(_C.token_fields())
 }
 USUAL_FIELDS = ("input_ids", "targets")
+IGNORE_INDEX = -100  # a target or a label that does not count in the loss
 
 
 def shapes(rows: int, width: int, num_segments: int) -> tuple[tuple[int, ...], ...]:

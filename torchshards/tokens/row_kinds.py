@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.common.errors import DataError, warn
+from torchshards.tokens.tables import RowRule
 from torchshards.tokens.view import CorpusView
 
 MAX_LENGTH = 2**24
@@ -30,6 +31,9 @@ class RowKind(ABC):
     cache_remark: ClassVar[str] = ""  # see CacheUse.remark
     pad_id: int | None = None  # None leaves the choice to the corpus
     trim_to_multiple: int | None = None
+    pad_to_multiple: int | None = None
+    # An EvalLoader sets it, so that a document that is split into rows loses no target.
+    predicts_across_splits = False
 
     @abstractmethod
     def native_rows(
@@ -42,7 +46,9 @@ class RowKind(ABC):
         """Raises if there are no rows, and may warn of tokens that they leave out."""
 
     def stored_options(self) -> dict[str, Any]:
-        return {option: getattr(self, option) for option in self.identifying_options}
+        """Those that are None are left out, as they are in states from before they existed."""
+        options = {option: getattr(self, option) for option in self.identifying_options}
+        return {option: value for option, value in options.items() if value is not None}
 
 
 class Windows(RowKind):
@@ -143,8 +149,8 @@ class Padded(RowKind):
         prompt = _C.Prompt(
             self.shortest_prompt, self.longest_prompt, self.min_completion, self.mask_prompt
         )
-        rule, plan = view.row_plan(length, self.overflow, self.min_length)
-        return _C.planned_rows(view.indexed, rule, plan, pad_id, self.trim_to_multiple or 0, prompt)
+        rule = RowRule(length, self.overflow, self.min_length)
+        return _planned_rows(self, view, rule, pad_id, prompt)
 
     def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
         if not rows.size:
@@ -156,16 +162,33 @@ class Padded(RowKind):
 
 class Packed(RowKind):
     name = "packed"
+    identifying_options = ("pad_to_multiple", "max_documents")
     cache_remark = "packed rows need 65,536 documents at a time"
+    max_documents: int | None = None
 
-    def __init__(self, *, pad_id: int | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        pad_id: int | None = None,
+        pad_to_multiple: int | None = None,
+        max_documents: int | None = None,
+    ) -> None:
         self.pad_id = pad_id
+        if pad_to_multiple is not None and _length("pad_to_multiple", pad_to_multiple, 1) > 1:
+            self.pad_to_multiple = int(pad_to_multiple)
+        if max_documents is not None:
+            self.max_documents = _length("max_documents", max_documents, 1)
 
     def native_rows(
         self, view: CorpusView, length: int, pad_id: int, with_index: bool = False
     ) -> _C.Rows:
-        rule, plan = view.row_plan(length, "pack", 0)
-        return _C.planned_rows(view.indexed, rule, plan, pad_id, 0, _C.Prompt(0, 0, 1, False))
+        multiple = self.pad_to_multiple or 1
+        if length % multiple:
+            raise ValueError(
+                f"a row of {length:,} tokens is no multiple of pad_to_multiple={multiple:,}"
+            )
+        rule = RowRule(length, "pack", 0, multiple, self.max_documents)
+        return _planned_rows(self, view, rule, pad_id, _C.Prompt(0, 0, 1, False))
 
     def check(self, view: CorpusView, length: int, rows: _C.Rows) -> None:
         if not rows.size:
@@ -187,6 +210,15 @@ def kind_from_stored(identity: Mapping[str, Any]) -> RowKind:
     """The kind of rows in a saved identity. Options that are not saved get their defaults."""
     kind = KINDS[identity["kind"]]
     return kind(**{name: identity[name] for name in kind.identifying_options if name in identity})
+
+
+def _planned_rows(
+    kind: RowKind, view: CorpusView, rule: RowRule, pad_id: int, prompt: _C.Prompt
+) -> _C.Rows:
+    plan, trim = view.row_plan(rule), kind.trim_to_multiple or 0
+    return _C.planned_rows(
+        view.indexed, rule.native, plan, pad_id, trim, prompt, kind.predicts_across_splits
+    )
 
 
 def _length(name: str, value: Any, least: int) -> int:

@@ -2,31 +2,26 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchshards import _C
 from torchshards.common import machine
-from torchshards.common.errors import DataError
 from torchshards.text.tokenizers.base import NOT_TEXT
-from torchshards.text.tokenizers.load import load_tokenizer, stored_tokenizer
-from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of
-from torchshards.tokens.formats import prepared
+from torchshards.text.tokenizers.tokenizer import Tokenizer
 from torchshards.tokens.formats.base import as_ids
-from torchshards.tokens.shards import Shards
+from torchshards.tokens.spelling import tokenizer_and_pieces
 from torchshards.tokens.view import CorpusView
 
 _TOKENS_IN_A_JOB, _MOST_DOCUMENTS_IN_A_JOB = 1 << 23, 1 << 18
 _JOBS_AT_A_TIME, _TOKENS_TO_SAMPLE = 256, 1 << 16
-_last_used: WeakKeyDictionary[Shards, tuple[Any, Tokenizer, list[bytes]]] = WeakKeyDictionary()
 
 
 def find(view: CorpusView, sought: Any, tokenizer: Any = None) -> NDArray[np.int64]:
     """The sorted numbers of the view's documents that hold `sought`."""
     if isinstance(sought, str):
-        search = _for_text(sought, *_tokenizer_and_pieces(view, tokenizer))
+        search = _for_text(sought, *tokenizer_and_pieces(view, tokenizer))
     else:
         search = _for_ids(view, as_ids(sought, "what is to be found"))
     indexed = view.indexed
@@ -69,23 +64,3 @@ def _for_text(text: str, tokenizer: Tokenizer, pieces: list[bytes]) -> _C.Search
     if not spelled:
         raise ValueError(f"find needs some text, and {tokenizer.name} makes none of {text!r}")
     return _C.Search.for_bytes(spelled, pieces)
-
-
-def _tokenizer_and_pieces(view: CorpusView, given: Any) -> tuple[Tokenizer, list[bytes]]:
-    """They take longer to load than a small corpus takes to search, so the last are kept."""
-    if view.shards not in _last_used or _last_used[view.shards][0] != given:
-        tokenizer = _stored_tokenizer(view) if given is None else load_tokenizer(given)
-        _last_used[view.shards] = given, tokenizer, backend_of(tokenizer).pieces()
-    return _last_used[view.shards][1:]
-
-
-def _stored_tokenizer(view: CorpusView) -> Tokenizer:
-    manifest = (path := view.details[0].manifest) and prepared.load_manifest(path)
-    if manifest and manifest.content.get("tokenizer"):
-        return stored_tokenizer(manifest)
-    if view.descriptions[0].format == "memory" and view.tokenizer_name:
-        return load_tokenizer(view.tokenizer_name)
-    raise DataError(
-        f"{view.name}: has no stored tokenizer, which finding text needs. Pass tokenizer=, or "
-        "look for ids."
-    )

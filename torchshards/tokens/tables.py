@@ -6,7 +6,7 @@ Large ones are built once into the cache, and every rank maps them. Small ones s
 import json
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,21 @@ from torchshards.tokens.shards import Shards
 
 # Below these sizes, building takes about a tenth of a second.
 FEWEST_TOKENS_TO_CACHE, FEWEST_DOCUMENTS_TO_CACHE = 1 << 26, 1 << 22
+
+
+class RowRule(NamedTuple):
+    """How documents become padded or packed rows. See csrc/tokens/row_plan.h."""
+
+    length: int
+    overflow: str
+    min_length: int = 0
+    pad_to_multiple: int = 1
+    max_documents: int | None = None
+
+    @property
+    def native(self) -> _C.RowRule:
+        overflow, most = getattr(_C.Overflow, self.overflow), self.max_documents or self.length
+        return _C.RowRule(self.length, overflow, self.min_length, self.pad_to_multiple, most)
 
 
 def with_found_indexes(name: str, shards: Shards, corpus: _C.Corpus, separator: str) -> _C.Corpus:

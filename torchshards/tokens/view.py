@@ -178,23 +178,15 @@ class CorpusView:
             return self.native
         return self.native.with_indexes(self.shards.read_indexes())
 
-    def row_plan(self, length: int, overflow: str, min_length: int) -> tuple[_C.RowRule, _C.File]:
-        """The rule of padded or packed rows, and their plan. See csrc/tokens/row_plan.h."""
-        rule = _C.RowRule(length, getattr(_C.Overflow, overflow), min_length)
+    def row_plan(self, rule: tables.RowRule) -> _C.File:
+        """The plan of padded or packed rows."""
         separator = None if self.has_index else self.native_separator
-        return rule, tables.row_plan(
+        return tables.row_plan(
             self.name,
             self.shards,
             self.indexed,
-            rule,
-            lambda: [
-                separator,
-                self.shards.indexed,
-                self.stored_subsets,
-                length,
-                overflow,
-                min_length,
-            ],
+            rule.native,
+            lambda: [separator, self.shards.indexed, self.stored_subsets, *rule],
         )
 
     def check_boundaries(self) -> None:

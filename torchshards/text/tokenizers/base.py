@@ -13,6 +13,10 @@ from torchshards.common.errors import DataError
 NOT_TEXT = b"\xff"
 
 
+class NoSpellingError(DataError):
+    """Nothing says which bytes some ids stand for."""
+
+
 class Encoded(NamedTuple):
     """The tokens of several documents in one array, and the length of each document."""
 
@@ -71,9 +75,9 @@ class Backend(ABC):
 
     def pieces(self) -> list[bytes]:
         """The bytes that each id stands for in the middle of a text."""
-        raise DataError(
+        raise NoSpellingError(
             "a tokenizer object does not say which bytes its ids stand for, so text cannot be "
-            "found with it. Look for ids, or pass a tokenizer.json."
+            "found or counted with it. Look for ids, or pass a tokenizer.json."
         )
 
     def encode_with_special_tokens(self, texts: Sequence[str]) -> Encoded:

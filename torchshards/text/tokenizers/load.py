@@ -19,6 +19,7 @@ from torchshards.text.tokenizers import (
     special,
     tiktoken_encodings,
 )
+from torchshards.text.tokenizers.base import NoSpellingError
 from torchshards.text.tokenizers.definition import Definition
 from torchshards.text.tokenizers.tokenizer import Tokenizer, with_ids
 from torchshards.tokens.formats import prepared
@@ -127,7 +128,7 @@ def stored_tokenizer(manifest: json_files.JsonFile) -> Tokenizer:
     contents = prepared.contents_of(manifest)
     entry = contents.tokenizer
     if entry is None or entry.kind == simple.UserBackend.kind:
-        raise DataError(
+        raise NoSpellingError(
             f"{manifest.path}: was prepared from ids or with a tokenizer object, so no tokenizer "
             "is stored with it. Use the one that made the ids."
         )
