@@ -58,6 +58,14 @@ clean:
 	  $(BIN)/pip install --quiet --no-deps --upgrade --target .venv/tokenizers-1 'tokenizers==1.*'
 	touch $@
 
+# torchtitan pins other versions of some packages, so each release has an environment over ours.
+.venv/torchtitan-%/ready: .venv/dev
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	  > $$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/development.pth
+	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts torchtitan==$*
+	touch $@
+
 # Like a bare GPU machine: only what gpu.sh needs is installed, and what it wants lies there as wheels.
 packages = $(shell awk -F '[()]' '/^$(1)=/ { print $$2 }' tests/gpu.sh)
 .venv/cuda/ready: tests/gpu.sh

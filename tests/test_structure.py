@@ -13,7 +13,7 @@ PACKAGE = ROOT / "torchshards"
 LAYERS = [
     *("_C", "_cuda", "__version__", "common", "storage", "source", "dataset"),
     *("tokens.formats", "text.tokenizers"),  # A corpus finds text with its stored tokenizer.
-    *("tokens", "records", "series", "order", "loading", "text", "cli", "__main__"),
+    *("tokens", "records", "series", "order", "loading", "text", "integrations", "cli", "__main__"),
 ]
 NATIVE_LAYERS = [
     "include",

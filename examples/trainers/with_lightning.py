@@ -4,7 +4,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-import torchshards as ts
+from torchshards.integrations.lightning import DataModule
 
 import job
 
@@ -13,11 +13,6 @@ class Model(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.model = job.make_model()
-
-    def train_dataloader(self) -> ts.Loader:
-        # Made here, where the rank is known. It is one long pass, and not epochs=None: from a
-        # loader with no length Lightning takes a batch early, which a checkpoint would lose.
-        return ts.Loader(job.make_mix(), 4, epochs=1000, fields=job.FIELDS)
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return job.loss_of(self.model, batch, self.global_step)
@@ -41,4 +36,5 @@ trainer = lightning.Trainer(
     logger=False,
 )
 saved = job.options.folder / "saved.ckpt"
-trainer.fit(Model(), ckpt_path=saved if saved.exists() else None)
+data = DataModule(job.make_mix(), 4, fields=job.FIELDS)
+trainer.fit(Model(), data, ckpt_path=saved if saved.exists() else None)

@@ -109,10 +109,10 @@ def run_python(code, *arguments, **options):
     return output
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, *arguments, python=sys.executable):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
