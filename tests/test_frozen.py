@@ -51,6 +51,17 @@ def test_a_version_1_state_resumes_on_the_same_rows(name):
     assert take(reader) == saved["next"]
 
 
+def padded_packing():
+    rows = ts.open(FROZEN / "corpus-v1").packed(64, pad_to_multiple=8, max_documents=2)
+    return ts.Loader(rows, 1, seed=7, epochs=None, accumulation=2, fields=FIELDS)
+
+
+def test_a_state_of_padded_packing_resumes_on_the_same_micro_batches():
+    saved = json.loads((FROZEN / "padded-packing-v2.json").read_text())
+    (loader := padded_packing()).load_state_dict(saved["state"])
+    assert take(loader) == saved["next"]
+
+
 def test_a_version_1_corpus_opens_verifies_and_needs_no_rebuild(tmp_path):
     texts = [json.loads(line)["text"] for line in (FROZEN / "text.jsonl").read_text().splitlines()]
     assert texts_of(ts.open(FROZEN / "corpus-v1")) == texts

@@ -3,7 +3,11 @@ from itertools import islice
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 
 import torchshards as ts
 from torchshards.integrations.lightning import DataModule
@@ -76,6 +80,17 @@ def test_a_bare_loaders_checkpoint_goes_on_and_that_of_other_data_is_warned_of(t
     assert resumed == steps_of(rows, 2, 5, epochs=9)
     with pytest.warns(UserWarning, match="starts from row 0"):
         fit(Model(), rows, 1, tmp_path / "other.ckpt", max_steps=5)
+
+
+def test_steps_and_epochs_that_are_not_the_loaders_are_refused(counting):
+    rows, scheduler = counting(20), GradientAccumulationScheduler({0: 3})
+    with pytest.raises(ValueError, match="limit_train_batches a multiple of 3"):
+        fit(Model(), rows, 3, max_steps=4, limit_train_batches=4)
+    with pytest.raises(ValueError, match="accumulate_grad_batches has changed"):
+        fit(Model(), rows, 1, max_steps=4, callbacks=[scheduler], enable_checkpointing=False)
+    scheduled = ts.from_tokens([range(400)]).windows({0: 4, 100: 8}, shuffle_documents=True)
+    with pytest.raises(ValueError, match="Leave out epochs="):
+        fit(Model(), scheduled, 1, data={"epochs": 1}, max_epochs=2)
 
 
 def test_a_finished_run_can_be_made_longer(tmp_path, counting):

@@ -81,6 +81,8 @@ def test_padded_documents_have_real_and_padded_bounds():
     assert batch["loss_mask"] == [[1, 1, 0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0]]
     assert batch["cu_seqlens_padded"] == [[0, 4, 12, 16]] and batch["max_seqlen"] == [8]
     assert batch["cu_seqlens"] == [[0, 3, 8, 12]]
+    options = {"document_masks": True, "pad_to_multiple": 4}
+    assert plain(next(ValidationLoader(rows.corpus, 16, 1, 1, **options, **ALONE))) == batch
     batch = plain(next(TrainLoader(rows, 2, 2, document_masks=True, **ALONE)))
     assert batch["cu_seqlens"] == batch["cu_seqlens_padded"] == [[0, 4, 12, *[16] * 14]] * 2
 

@@ -13,6 +13,17 @@ from support import sample_texts
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
+class Wrapper(torch.nn.Module):
+    """It takes no keywords for the loss, so it gives the mean of its own batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = llama()
+
+    def forward(self, input_ids, labels=None, position_ids=None):
+        return self.inner(input_ids, labels=labels, position_ids=position_ids, use_cache=False)
+
+
 def llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -22,9 +33,9 @@ def llama():
     return transformers.LlamaForCausalLM(config)
 
 
-def trainer_of(folder, rows, kind=Trainer, settings=(), **options):
+def trainer_of(folder, rows, kind=Trainer, settings=(), model=None, **options):
     """Gives it, and the list to which it adds the first token of each row that it trains on."""
-    model, seen = llama(), []
+    model, seen = model or llama(), []
 
     def note(module, _, inputs):
         seen.extend(inputs["input_ids"][:, 0].tolist() if module.training else [])
@@ -108,16 +119,42 @@ def test_other_datasets_work_as_they_do_in_the_plain_trainer(tmp_path, rows):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("make_model", [llama, Wrapper])
 @pytest.mark.parametrize("kind", ["packed", "padded"])
-def test_losses_are_those_of_documents_run_one_by_one(tmp_path, kind):
+def test_losses_are_those_of_documents_run_one_by_one(tmp_path, kind, make_model):
     corpus, model = ts.from_texts(sample_texts(12, words=5), "bytes"), llama()
     documents = [corpus.document(n)[None] for n in range(12)]
     nats = sum(model(d, labels=d).loss.item() * (d.numel() - 1) for d in documents)
     expected = pytest.approx(nats / (corpus.num_tokens - 12), rel=1e-5)
     settings = {"gradient_accumulation_steps": 7, "max_steps": 1}
-    trainer, _ = trainer_of(tmp_path, getattr(corpus, kind)(96), settings=settings)
+    rows = getattr(corpus, kind)(96)
+    trainer, _ = trainer_of(tmp_path, rows, settings=settings, model=make_model())
     assert trainer.evaluate(corpus)["eval_loss"] == expected
     assert trainer.train().training_loss == expected
+    assert all(weights.isfinite().all() for weights in trainer.model.parameters())
+
+
+def test_a_model_that_cannot_part_documents_is_warned_of(tmp_path, rows):
+    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=257))
+    with pytest.warns(UserWarning, match="names no position_ids"):
+        trainer_of(tmp_path, rows.corpus.packed(8), model=bloom)[0].get_train_dataloader()
+
+
+def test_a_new_run_starts_where_the_user_put_the_loader(tmp_path, rows):
+    trainer, seen = trainer_of(tmp_path, rows, settings={"max_steps": 1})
+    next(iter(trainer.get_train_dataloader()))
+    trainer.train()
+    trainer.loader.seek(4)
+    trainer.train()
+    steps = [
+        b["input_ids"][:, 0].tolist()
+        for b in ts.Loader(rows, 4, seed=42, epochs=2, drop_last=False)
+    ]
+    assert seen == steps[0] + steps[4]
+    trainer, _ = trainer_of(tmp_path, rows)
+    trainer.loader.skip(1, 2)
+    with pytest.raises(ValueError, match="Set max_steps"):
+        trainer.train()
 
 
 def test_the_last_target_of_a_window_is_trained_on(tmp_path):
@@ -133,4 +170,6 @@ def test_the_wrong_kind_of_data_is_named(tmp_path, rows):
     with pytest.raises(TypeError, match="Pass rows"):
         trainer_of(tmp_path, rows.corpus, settings={"max_steps": 1})[0].train()
     with pytest.raises(TypeError, match="takes a corpus"):
-        trainer_of(tmp_path, rows)[0].evaluate(rows)
+        trainer_of(tmp_path, rows, eval_dataset={"a": rows})
+    with pytest.raises(TypeError, match="Call evaluate"):
+        trainer_of(tmp_path, rows)[0].predict(rows.corpus)

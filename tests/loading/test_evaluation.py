@@ -38,9 +38,12 @@ def pairs_in(batch):
     st.tuples(st.integers(1, 5), st.integers(1, 4)),
     st.sampled_from(LAYOUTS),
     st.booleans(),
+    st.integers(0, 3),
 )
-def test_every_target_is_scored_once(lengths, length, sizes, layout, has_masks):
+def test_every_target_is_scored_once(lengths, length, sizes, layout, has_masks, most):
     assume(all(max(each) > 1 for each in lengths))
+    if layout.get("packed") and most:
+        layout = layout | {"pad_to_multiple": math.gcd(length, 4), "max_documents": most}
     (size, ranks), sources = sizes, [numbered(each) for each in lengths]
     with no_warnings_shown():
         corpora = {

@@ -8,7 +8,7 @@ from torchshards.common import extras
 from torchshards.common.errors import warn
 from torchshards.integrations.steps import TrainedSteps
 from torchshards.loading.evaluation import EvalLoader
-from torchshards.loading.loader import Loader, settings_of
+from torchshards.loading.loader import Loader, has_equal_epochs, settings_of
 from torchshards.loading.mix import Mix
 from torchshards.source import Batch
 from torchshards.tokens.corpus import Corpus
@@ -78,6 +78,11 @@ class DataModule(lightning.LightningDataModule):
                 **self._data_rank(),
                 **self._loader_options,
             )
+            if settings_of(loader).epochs and not has_equal_epochs(loader):
+                raise ValueError(
+                    "Lightning gives all epochs the first one's number of steps, which a schedule "
+                    "of lengths or batch sizes changes. Leave out epochs=, and set max_steps."
+                )
             self._batches, saved, self._saved = _Batches(loader, trainer), self._saved, None
             if saved:
                 self._batches.load_state_dict(saved)
@@ -121,8 +126,23 @@ class _Batches:
     def __iter__(self) -> Iterator[Batch]:
         if self.trainer.global_step and not (self._is_loaded or self.loader.step):
             warn("the checkpoint has no state of this DataModule, so the data starts from row 0")
-        yield from self._steps
+        for batch in self._steps:
+            self._check_that_steps_agree()
+            yield batch
         self.trainer.should_stop = True  # A capped Mix is used up.
+
+    def _check_that_steps_agree(self) -> None:
+        trainer, accumulation = self.trainer, self.loader.accumulation
+        if trainer.accumulate_grad_batches != accumulation:
+            raise ValueError(
+                f"accumulate_grad_batches has changed from {accumulation}, so Lightning's steps "
+                "are no longer the Loader's. Keep it fixed, and give batch_size a ramp instead."
+            )
+        if trainer.num_training_batches % accumulation:
+            raise ValueError(
+                f"an epoch of {trainer.num_training_batches} batches would end part way through a "
+                f"step. Make limit_train_batches a multiple of {accumulation}."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return self._steps.state_dict() | {"accumulation": self.loader.accumulation}

@@ -99,7 +99,7 @@ class ValidationLoader:
 
     Args:
         rows_per_validation: what Megatron takes each time on all ranks, which is eval_iters times
-            the global batch size.
+            the global batch size of evaluation.
         eval_options: more arguments of the EvalLoader.
     """
 
@@ -120,6 +120,7 @@ class ValidationLoader:
         on_all_ranks = micro_batch_size * self.loader.world_size
         rows = arguments.integer("rows_per_validation", rows_per_validation, on_all_ranks)
         self._count, self._attention_mask = rows // on_all_ranks, attention_mask
+        self._pads_documents = (options.get("pad_to_multiple") or 1) > 1
         self._batches: Iterator[Batch] = iter(())
         if self._count < len(self.loader):
             warn(
@@ -134,7 +135,7 @@ class ValidationLoader:
         if (batch := next(self._batches, None)) is None:
             self._batches = islice(then_empty_batches(self.loader), self._count)
             batch = next(self._batches)
-        return _with_megatron_keys(batch, self._attention_mask, pads_documents=False)
+        return _with_megatron_keys(batch, self._attention_mask, self._pads_documents)
 
 
 def _with_ranks(options: dict[str, Any]) -> dict[str, Any]:

@@ -65,6 +65,8 @@ class DataLoader(_Base):  # type: ignore[misc]
                 else opening.open(path)
             )
             batch_size = self._rows_in(tokens, length)
+            if self.max_num_documents:
+                shared["max_documents"] = max(1, self.max_num_documents // batch_size)
             self.loader = EvalLoader(corpora, length, batch_size, packed=True, **shared)
             return
         rows: Rows | Mix = (

@@ -1,5 +1,6 @@
 """The Hugging Face Trainer, on rows or a Mix. See docs/trainers.md."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -7,15 +8,16 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from torchshards.common import extras
-from torchshards.common.errors import DataError
+from torchshards.common.errors import DataError, warn
 from torchshards.integrations.steps import TrainedSteps
 from torchshards.loading.attention import padding_free_kwargs
-from torchshards.loading.evaluation import EvalLoader
-from torchshards.loading.loader import Loader, settings_of
+from torchshards.loading.evaluation import EvalLoader, check_corpus
+from torchshards.loading.loader import Loader, has_equal_epochs, settings_of
 from torchshards.loading.mix import Mix, sources_of
 from torchshards.order.run import ONLY_SOURCE
 from torchshards.source import Batch, field_names
 from torchshards.tokens.corpus import Corpus
+from torchshards.tokens.fields import IGNORE_INDEX
 from torchshards.tokens.row_kinds import Packed
 from torchshards.tokens.rows import Rows
 from torchshards.tokens.source import TokenSource
@@ -36,29 +38,36 @@ class Trainer(transformers.Trainer):
     Args:
         loader_options: more arguments of the Loader, such as `{"assign": "locality"}`. Batches
             also hold any `fields` that it names.
-        eval_length: the length of the rows to evaluate on. By default, that of `train_dataset`.
+        eval_options: more arguments of the EvalLoader. Its `length` defaults to that of training.
     """
 
     def __init__(
         self,
         *args: Any,
         loader_options: Mapping[str, Any] | None = None,
-        eval_length: int | None = None,
+        eval_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._loader_options, self._eval_length = dict(loader_options or {}), eval_length
-        self._loader: Loader | None = None
-        self._first_step: int | None = None  # where the loader was when it was first handed out
+        self._loader_options = dict(loader_options or {})
+        self._eval_options = dict(eval_options or {})
+        self._batches: _Batches | None = None
         self._evaluating: tuple[EvalLoader, list[torch.Tensor]] | None = None
         self.add_callback(LoaderState())
+        given = self.eval_dataset
+        for each in given.values() if isinstance(given, Mapping) else [given]:
+            if isinstance(each, Rows | Mix):
+                check_corpus(each)  # now, and not after hours of training
 
     @property
     def loader(self) -> Loader:
         """The Loader of `train_dataset`, as for `skip` and `exclude`."""
-        if self._loader is None or self._loader.rows is not self.train_dataset:
-            self._loader, self._first_step = self._make_loader(), None
-        return self._loader
+        return self._training_batches().loader
+
+    def _training_batches(self) -> "_Batches":
+        if self._batches is None or self._batches.dataset is not self.train_dataset:
+            self._batches = _Batches(self, self._make_loader())
+        return self._batches
 
     def _make_loader(self) -> Loader:
         args, rows = self.args, self.train_dataset
@@ -95,10 +104,23 @@ class Trainer(transformers.Trainer):
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Rows | Mix | Corpus):
             return super().get_train_dataloader()
-        loader = self.loader
-        if self._first_step is None:
-            self._first_step = loader.step
-        return _Batches(self, loader, self._first_step)
+        if self.args.max_steps <= 0 and not has_equal_epochs(self.loader):
+            raise ValueError(
+                "the Trainer gives all epochs the first one's number of steps, which skips and "
+                "schedules of lengths or batch sizes change. Set max_steps, not num_train_epochs."
+            )
+        if settings_of(self.loader).mask_boundaries and "position_ids" not in self._parameters():
+            warn(
+                f"{type(self.model).__name__}.forward names no position_ids, so documents in one "
+                "row may see each other. Use padded rows, or if that is meant, "
+                'loader_options={"mask_boundaries": False}.'
+            )
+        return self._training_batches()
+
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        model: Any = self.model
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT
+        return inspect.signature(inner.forward).parameters
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Batches):
@@ -113,10 +135,42 @@ class Trainer(transformers.Trainer):
             # Eager and SDPA attention would build a mask over the whole of one long row.
             for name in ("input_ids", "labels", "position_ids", "seq_idx"):
                 inputs[name] = inputs[name].reshape(batch["input_ids"].shape)
+            parameters = self._parameters()
+            if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
+                inputs = {name: value for name, value in inputs.items() if name in parameters}
+                inputs.setdefault("labels", batch["labels"])  # A compute_loss_func takes them.
         # The Trainer counts shift_labels if they are there, so the loss must be of those too.
         if self.model_accepts_loss_kwargs and not (self.compute_loss_func or self.label_smoother):
             inputs["shift_labels"] = batch["targets"]
         return inputs | {name: batch[name] for name in self._extra_fields()}
+
+    def _takes_mean_losses(self) -> bool:
+        """Whether the Trainer would weigh all micro-batches alike, whatever their targets."""
+        is_ours = isinstance(self.train_dataset, Rows | Mix)
+        return is_ours and not (self.model_accepts_loss_kwargs or self.compute_loss_func)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if batches and self._takes_mean_losses():
+            own = torch.stack([_count_labels(batch) for batch in batches]).sum()
+            count = self.accelerator.reduce(own.to(device, torch.float32), "mean")
+        return batches, count
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if return_outputs or num_items_in_batch is None or not self._takes_mean_losses():
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        own = _count_labels(inputs)
+        mean: Any = super().compute_loss(model, inputs)  # It is NaN if there are only filler rows.
+        # The Trainer then divides by the micro-batches, and averages over the ranks.
+        weight = own * self.current_gradient_accumulation_steps / num_items_in_batch.clamp(min=1e-9)
+        return mean.where(own > 0, 0) * weight
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, Corpus | Rows | Mix):
+            raise TypeError("predict keeps every logit, so it takes no corpus. Call evaluate.")
+        return super().get_test_dataloader(test_dataset)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         corpus: Any = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -124,16 +178,15 @@ class Trainer(transformers.Trainer):
             corpus = self.eval_dataset[corpus]
         if not isinstance(corpus, Corpus | Rows | Mix):
             return super().get_eval_dataloader(eval_dataset)
-        length = self._eval_length or getattr(self.train_dataset, "length", None)
-        if length is None:
-            raise ValueError("there are no training rows to take a length from. Pass eval_length=.")
+        options: dict[str, Any] = {
+            "length": getattr(self.train_dataset, "length", None),
+            "batch_size": self.args.eval_batch_size,
+            "trim_to_multiple": _EVAL_WIDTH_MULTIPLE,
+        } | self._eval_options
+        if options["length"] is None:
+            raise ValueError('there are no training rows. Pass eval_options={"length": 2048}.')
         return EvalLoader(
-            corpus,  # type: ignore[arg-type]
-            length,
-            self.args.eval_batch_size,
-            trim_to_multiple=_EVAL_WIDTH_MULTIPLE,
-            fields=["input_ids"],
-            **self._data_rank(),
+            check_corpus(corpus), packed=False, fields=["input_ids"], **self._data_rank(), **options
         )
 
     def evaluation_loop(
@@ -172,19 +225,39 @@ class Trainer(transformers.Trainer):
         return None, None, None
 
 
+def _count_labels(inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return (inputs["labels"][:, 1:] != IGNORE_INDEX).sum()
+
+
 class _Batches:
     """Stands for the training DataLoader. The Trainer takes `len` batches as each of its epochs."""
 
-    def __init__(self, trainer: Trainer, loader: Loader, first_step: int) -> None:
-        self.dataset, self.loader, self.first_step = loader.rows, loader, first_step
-        self.steps = TrainedSteps(loader, lambda: trainer.state.global_step)
-        self._model_inputs = trainer.model_inputs
+    def __init__(self, trainer: Trainer, loader: Loader) -> None:
+        self.dataset, self.loader, self._trainer = loader.rows, loader, trainer
+        self._first_step = self._reached = 0  # of the steps that have been taken through this
+        self.begin()
+
+    def begin(self, saved: Mapping[str, Any] | None = None) -> None:
+        """A new run gets back what was taken before it, unless the user has moved the Loader."""
+        loader = self.loader
+        if saved:
+            loader.load_state_dict(saved)
+        else:
+            if loader.step != self._reached:
+                self._first_step = loader.step
+            loader.seek(self._first_step)
+        self._reached = loader.step
+        self.steps = TrainedSteps(loader, lambda: self._trainer.state.global_step)
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._model_inputs, self.steps)
+        if self.loader.step != self._reached:
+            self._first_step = self.loader.step
+        for batch in self.steps:
+            self._reached = self.loader.step
+            yield self._trainer.model_inputs(batch)
 
 
 class LoaderState(transformers.TrainerCallback, transformers.trainer_callback.ExportableState):
@@ -201,15 +274,13 @@ class LoaderState(transformers.TrainerCallback, transformers.trainer_callback.Ex
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         batches = kwargs["train_dataloader"]
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {}).get("loader")
-        self._steps = batches.steps if isinstance(batches, _Batches) else None
-        if self._steps is None:
+        self._steps = None
+        if not isinstance(batches, _Batches):
             return
-        if state.global_step and saved:
-            batches.loader.load_state_dict(saved)
-        elif state.global_step and not args.ignore_data_skip:
+        if state.global_step and not saved and not args.ignore_data_skip:
             raise DataError(
                 "the checkpoint was saved without a torchshards loader, so it does not say where "
                 "the data had got to. To go on from the first row, set ignore_data_skip=True."
             )
-        else:
-            batches.loader.seek(batches.first_step)  # An earlier call of `train` may have moved it.
+        batches.begin(saved if state.global_step else None)
+        self._steps = batches.steps

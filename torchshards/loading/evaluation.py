@@ -24,7 +24,7 @@ from torchshards.order.run import ONLY_SOURCE
 from torchshards.source import Batch, field_names
 from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.fields import IGNORE_INDEX
-from torchshards.tokens.row_kinds import Packed, Padded
+from torchshards.tokens.row_kinds import Packed, Padded, RowKind
 from torchshards.tokens.rows import Rows
 from torchshards.tokens.source import token_source
 from torchshards.tokens.spelling import byte_counts
@@ -46,6 +46,7 @@ class EvalLoader:
         packed: put several documents in a row. The model must then keep attention within each.
         trim_to_multiple: take the longest documents first, and narrow each batch to its longest
             row, rounded up to this. That saves most of the padding, with any model.
+        pad_to_multiple, max_documents: as for `Corpus.packed`. They need `packed`.
         fields: as for a Loader, except for labels. Batches always have targets and source_ids.
         tokenizer: the one that made the ids, to count bytes where none is stored with them.
         rank, world_size, group, device, threads, max_segments: as for a Loader.
@@ -62,6 +63,8 @@ class EvalLoader:
         group: "Group | None" = None,
         packed: bool = False,
         trim_to_multiple: int | None = None,
+        pad_to_multiple: int | None = None,
+        max_documents: int | None = None,
         fields: Iterable[str] | None = None,
         tokenizer: Any = None,
         device: str | int | torch.device = "cpu",
@@ -71,6 +74,14 @@ class EvalLoader:
         self._corpora = dict(corpus) if isinstance(corpus, Mapping) else {ONLY_SOURCE: corpus}
         if arguments.flag("packed", packed) and trim_to_multiple is not None:
             raise ValueError("packed rows are full, so there is nothing for trim_to_multiple to do")
+        if not packed and (pad_to_multiple or max_documents):
+            raise ValueError("pad_to_multiple and max_documents need packed=True")
+        kind = (
+            Packed(pad_to_multiple=pad_to_multiple, max_documents=max_documents)
+            if packed
+            else Padded(overflow="split", min_length=2, trim_to_multiple=trim_to_multiple)
+        )
+        kind.predicts_across_splits = True
         wanted = field_names(fields) or _USUAL_FIELDS
         if "labels" in wanted:
             raise ValueError(
@@ -78,7 +89,7 @@ class EvalLoader:
                 "targets, which transformers takes as shift_labels."
             )
         rows = {
-            name: _rows_with_every_target(each, length, packed, trim_to_multiple)
+            name: _rows_with_every_target(each, length, kind)
             for name, each in self._corpora.items()
         }
         self.rank, self.world_size = resolve_rank(rank, world_size, group)
@@ -108,8 +119,7 @@ class EvalLoader:
     def __iter__(self) -> Iterator[Batch]:
         if self._assumed_alone:
             warn_if_no_longer_alone("EvalLoader")
-        with self._make_loader() as loader:
-            yield from loader
+        return iter(self._make_loader())
 
     def tally(self, batch: Mapping[str, Any], losses: torch.Tensor) -> torch.Tensor:
         """One batch's sums for each source, to give to `reduce`. It does not wait for the device.
@@ -191,26 +201,22 @@ class EvalLoader:
         return counts
 
 
-def _rows_with_every_target(
-    corpus: Corpus, length: int, packed: bool, trim_to_multiple: int | None
-) -> Rows:
+def check_corpus(corpus: object) -> Corpus:
     if not isinstance(corpus, Corpus):
         raise TypeError(
             f"evaluation takes a corpus, or several by name, not {type(corpus).__name__}. It makes "
             "rows of its own, so that no target is left out."
         )
-    lengths = corpus.document_lengths()
+    return corpus
+
+
+def _rows_with_every_target(corpus: Corpus, length: int, kind: RowKind) -> Rows:
+    lengths = check_corpus(corpus).document_lengths()
     if lengths.max(initial=0) < 2:
         raise DataError(
             f"{view_of(corpus).name}: has no document of two tokens or more, so there is nothing "
             "to predict. Check the data."
         )
-    if trim_to_multiple is not None:
+    if kind.trim_to_multiple:
         corpus = corpus.select(np.argsort(-lengths, kind="stable"))
-    kind = (
-        Packed()
-        if packed
-        else Padded(overflow="split", min_length=2, trim_to_multiple=trim_to_multiple)
-    )
-    kind.predicts_across_splits = True
     return Rows(token_source(corpus, length, kind))

@@ -290,6 +290,12 @@ def settings_of(loader: Loader) -> Settings:
     return loader._driver.settings
 
 
+def has_equal_epochs(loader: Loader) -> bool:
+    """Whether no schedule or skip makes one epoch take more steps than another."""
+    driver = loader._driver
+    return len(set(driver.settings.curriculum.shapes())) == 1 and not list(driver.passes.run.skips)
+
+
 def state_before(loader: Loader, step: int) -> dict[str, Any]:
     """The state from which a step that has been handed out would come again."""
     return loader._driver.state_before(step)

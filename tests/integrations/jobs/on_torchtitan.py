@@ -86,6 +86,8 @@ def check_other_settings():
     if not IS_0_3:
         with pytest.raises(ts.DataError, match="more than max_num_documents=1"):
             next(iter(build(dataset_path="train", max_num_documents=1)))
+        capped = build(dataset_path="train", max_num_documents=2, validation=True, repeat=False)
+        assert {int((b.positions == 0)[~b.padding_mask].sum()) for b in capped} <= {1, 2}
         batch = next(iter(build(dataset_path="train", num_mtp_layers=2)))
         assert batch.loss_token_counts.shape == batch.routing_token_counts.shape == (3,)
 
