@@ -109,13 +109,21 @@ class Trainer(transformers.Trainer):
                 "the Trainer gives all epochs the first one's number of steps, which skips and "
                 "schedules of lengths or batch sizes change. Set max_steps, not num_train_epochs."
             )
-        if settings_of(self.loader).mask_boundaries and "position_ids" not in self._parameters():
-            warn(
-                f"{type(self.model).__name__}.forward names no position_ids, so documents in one "
-                "row may see each other. Use padded rows, or if that is meant, "
-                'loader_options={"mask_boundaries": False}.'
-            )
+        if settings_of(self.loader).mask_boundaries:
+            self._warn_if_documents_are_not_parted()
         return self._training_batches()
+
+    def _warn_if_documents_are_not_parted(self) -> None:
+        if "position_ids" not in self._parameters():
+            cause = f"{type(self.model).__name__}.forward names no position_ids"
+        elif self.get_cp_size() > 1:
+            cause = "accelerate's context parallelism has only a causal mask"
+        else:
+            return
+        warn(
+            f"{cause}, so documents in one row may see each other. Use padded rows, or if that is "
+            'meant, loader_options={"mask_boundaries": False}.'
+        )
 
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         model: Any = self.model
