@@ -1,4 +1,4 @@
-# `make demo`, `make quick`, `make test` and `make test-cuda` do all of their own set-up, in .venv.
+# `make demo`, `make quick` and the `make test` targets do all of their own set-up, in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -9,7 +9,7 @@ WITHOUT_VENV := PATH="$(subst $(BIN):,,$(PATH))"
 PARALLEL_PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
   --no-loadscope-reorder
 
-.PHONY: demo quick test test-cuda lint format setup gpu clean
+.PHONY: demo quick test test-trainers test-cuda lint format setup gpu clean
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
@@ -20,8 +20,12 @@ quick: setup
 
 test: setup
 	$(PARALLEL_PYTEST) -m "not torchrun"
-	$(BIN)/python -m pytest -m torchrun
+	$(BIN)/python -m pytest -m torchrun --ignore tests/integrations
 	PYTHONPATH=.venv/tokenizers-1 $(BIN)/python -m pytest tests/text/tokenizers
+
+# Whole runs of real trainers, killed and resumed. torchtitan needs Python 3.11 or later, and 2 GB.
+test-trainers: setup .venv/torchtitan-0.3.0/ready .venv/torchtitan-0.4.0/ready
+	$(BIN)/python -m pytest -m torchrun tests/integrations
 
 # The GPU tests on a simulated runtime. It needs nvcc from CUDA 13, and 5 GB for torch's CUDA build.
 test-cuda: .venv/cuda/ready

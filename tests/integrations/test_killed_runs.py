@@ -20,7 +20,7 @@ def python_of(environment):
     python = ROOT / ".venv" / environment / "bin/python"
     if not python.exists():
         assert not os.environ.get("CI"), f"{environment} is missing"
-        pytest.skip(f"needs `make .venv/{environment}/ready`, and Python 3.11 or later")
+        pytest.skip(f"needs {environment}, which `make test-trainers` installs")
     return python
 
 

@@ -373,12 +373,18 @@ Schedule random_schedule(const Sources& sources, uint64_t batch_size) {
                             random_interval(change, INT64_MAX, orders.size())});
   }
   const uint64_t world_size = wild(1 + below(3)), offset = below(orders[0].size);
+  const uint64_t micro_batches = 1 + below(3);
   const Steps steps{wild(orders[0].size),
-                    wild(batch_size * world_size),
+                    wild(batch_size * micro_batches * world_size),
                     static_cast<Remainder>(below(3)),
                     {wild(0), wild(offset), wild(offset)}};
   attempt([&] { CHECK(steps.after(wild(below(9))).offset <= steps.epoch_rows()); });
-  return {sequence, steps, wild(below(world_size)), world_size};
+  return {sequence,
+          steps,
+          wild(below(world_size)),
+          world_size,
+          Assign::kPosition,
+          {micro_batches, wild(below(micro_batches))}};
 }
 
 // Sources, and reads of them that are checked against the tokens known.
@@ -397,6 +403,9 @@ struct Run {
     for (const RowPart& part : parts) {
       for (uint64_t at = part.tokens.start; at < part.tokens.end(); ++at, ++length) {
         CHECK(length < width && (!ids || static_cast<uint64_t>(ids[length]) == tokens[at]));
+      }
+      for (const size_t end = length + part.padding; length < end; ++length) {
+        CHECK(length < width && (!ids || ids[length] == rows.shape().pad_id));
       }
     }
     for (size_t i = length; ids && i < width; ++i) CHECK(ids[i] == rows.shape().pad_id);

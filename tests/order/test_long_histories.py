@@ -50,6 +50,12 @@ def long_ramp(size):
     assert [row for step in row_ids(loader, size) for row in step][:size] == list(range(size))
 
 
+def long_ramp_of_accumulation(size):
+    ramp = {3 * step: 1 + step % 2 for step in range(size)}
+    loader = ts.Loader(ROWS, 1, accumulation=ramp, shuffle=False, fields=["row_ids"], threads=0)
+    assert row_ids(loader, size) == [[row] for row in range(size)]
+
+
 def many_capped_sources(size):
     rows = ts.from_tokens([range(500)]).windows(1)
     mix = ts.Mix({str(n): rows for n in range(size)}, range(1, size + 1), max_epochs=1)
@@ -60,7 +66,9 @@ def many_capped_sources(size):
     assert list(loader) == []
 
 
-@pytest.mark.parametrize("work", [many_skips, long_ramp, many_capped_sources])
+@pytest.mark.parametrize(
+    "work", [many_skips, long_ramp, long_ramp_of_accumulation, many_capped_sources]
+)
 def test_four_times_as_much_takes_about_four_times_the_work(work):
     assert lines_run_by(work, 400) < 5 * lines_run_by(work, 100)
 

@@ -15,7 +15,7 @@ from torchshards.loading.chunk_reads import COPIES_WITH_LOCALITY, sources_in_chu
 from torchshards.loading.mix import Mix, plan_of, recipe_of, sources_of
 from torchshards.order.accumulation import Accumulation
 from torchshards.order.changing import new_run
-from torchshards.order.curriculum import Curriculum, in_force
+from torchshards.order.curriculum import Curriculum, in_pairs
 from torchshards.order.run import ONLY_SOURCE, Run
 from torchshards.order.shuffles import Shuffle, ShuffleArgument
 from torchshards.records.cache import RecordCache
@@ -120,16 +120,12 @@ class Settings:
 
     def batch_shapes(self) -> list[tuple[int, int]]:
         """The rows and the length of every batch that this rank is asked for."""
-        sizes, lengths = self.batch_sizes, self.curriculum.lengths
-        return [(in_force(sizes, at), in_force(lengths, at)) for at in {*sizes, *lengths}]
+        return list(in_pairs(self.batch_sizes, self.curriculum.lengths).values())
 
     @cached_property
     def curriculum(self) -> Curriculum:
-        sizes, counts = self.batch_sizes, self.micro_batches.by_tokens
-        step_rows = {
-            start: in_force(sizes, start) * in_force(counts, start) * self.world_size
-            for start in sorted({*sizes, *counts})
-        }
+        pairs = in_pairs(self.batch_sizes, self.micro_batches.by_tokens)
+        step_rows = {at: size * count * self.world_size for at, (size, count) in pairs.items()}
         recipe = recipe_of(self.rows)
         curriculum = Curriculum(
             self.sources, recipe, step_rows, self.epochs is None, self.drop_last

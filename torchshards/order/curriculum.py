@@ -33,11 +33,7 @@ class Curriculum:
 
     def shapes(self) -> list[tuple[int, int]]:
         """The rows and the length of every step that is asked for."""
-        shapes = [(self.step_rows[0], self.lengths[0])]
-        for at in sorted({*self.step_rows, *self.lengths} - {0}):
-            rows, length = shapes[-1]
-            shapes.append((self.step_rows.get(at, rows), self.lengths.get(at, length)))
-        return shapes
+        return list(in_pairs(self.step_rows, self.lengths).values())
 
     def ramp(self, period: Period, tokens: int) -> Ramp:
         """The batch sizes of a period, in which the run has reached `tokens`."""
@@ -64,6 +60,14 @@ class Curriculum:
                 "max_epochs": recipe and {name: str(n) for name, n in recipe.max_epochs.items()},
             }
         )[:32]
+
+
+def in_pairs(first: Mapping[int, int], second: Mapping[int, int]) -> dict[int, tuple[int, int]]:
+    """What two schedules hold from each count of tokens at which either changes."""
+    pairs, pair = {}, (first[0], second[0])
+    for at in sorted({*first, *second}):
+        pairs[at] = pair = first.get(at, pair[0]), second.get(at, pair[1])
+    return pairs
 
 
 def in_force(schedule: Mapping[int, Value], tokens: int) -> Value:

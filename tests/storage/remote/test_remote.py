@@ -393,7 +393,8 @@ def test_a_killed_process_leaves_nothing_in_the_way(http, counting_url, tmp_path
     abandoned.write_bytes(bytes(9999))
     http.fault = lambda path: None
     check_epoch(ts.open(counting_url, cache_size=QUARTER).windows(LENGTH))
-    assert not list(abandoned.parent.glob("*.part"))
+    assert not abandoned.exists()
+    wait_until(lambda: not list(abandoned.parent.glob("*.part")))  # A fetch ahead may be running.
 
 
 @pytest.mark.slow
