@@ -392,15 +392,16 @@ struct Run {
   std::vector<Known> corpora;
   TokenSpec spec;
 
-  // The row's tokens, and then its padding up to `width`.
+  // The row's tokens, and its padding up to `width`. It gives the number of tokens.
   size_t check_row(const Draws& draws, size_t number, const int64_t* ids, size_t width) const {
     const Rows& rows = *spec.sources->rows[draws.sources[number]];
     const Numbers& tokens = corpora[draws.sources[number]].tokens;
     std::vector<RowPart> parts;
     RowFinder finder;
     rows.locate(finder, draws[number], parts);
-    size_t length = 0;
+    size_t length = 0, padding = 0;
     for (const RowPart& part : parts) {
+      padding += part.padding;
       for (uint64_t at = part.tokens.start; at < part.tokens.end(); ++at, ++length) {
         CHECK(length < width && (!ids || static_cast<uint64_t>(ids[length]) == tokens[at]));
       }
@@ -410,7 +411,7 @@ struct Run {
     }
     for (size_t i = length; ids && i < width; ++i) CHECK(ids[i] == rows.shape().pad_id);
     ++seen.rows;
-    return length;
+    return length - padding;
   }
 
   void fetch(const Draws& draws) const {

@@ -70,6 +70,7 @@ def many_capped_sources(size):
     "work", [many_skips, long_ramp, long_ramp_of_accumulation, many_capped_sources]
 )
 def test_four_times_as_much_takes_about_four_times_the_work(work):
+    work(3)  # The first use imports modules, whose lines would count.
     assert lines_run_by(work, 400) < 5 * lines_run_by(work, 100)
 
 
