@@ -6,9 +6,11 @@ Each rank notes the rows of every step in the folder, so that runs can be compar
 """
 
 import argparse
+import atexit
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -26,6 +28,9 @@ parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--die-at", type=int, help="be killed at this step, as if pre-empted")
 options = parser.parse_args()
 options.folder.mkdir(parents=True, exist_ok=True)
+# gloo's threads free the last collective's tensors a moment after it has returned. That needs the
+# GIL, and a thread that asks for it while Python shuts down aborts the process.
+atexit.register(time.sleep, 0.5)
 
 
 def make_mix() -> ts.Mix:

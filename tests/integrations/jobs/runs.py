@@ -43,7 +43,7 @@ def sample_in_the_manual(trainer):
 
 
 def finish():
-    """On a busy machine, gloo's threads can abort Python's ordinary exit."""
+    """gloo's threads can abort Python's ordinary exit, if they are still freeing tensors."""
     torch.distributed.barrier()
     os._exit(0)
 
