@@ -13,6 +13,10 @@ namespace torchshards {
 
 constexpr int kRowPlanVersion = 1;
 
+constexpr size_t round_up(size_t value, size_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
 // How documents become rows. A document's own rows hold nothing else. With kPack, what those leave
 // of each document is packed into bins, and each bin is one more row.
 struct RowRule {
@@ -27,7 +31,7 @@ struct RowRule {
   void validate() const;
   uint64_t padded(uint64_t tokens) const {
     if (pad_to_multiple == 1) return tokens;  // saves a division for each document
-    return (tokens + pad_to_multiple - 1) / pad_to_multiple * pad_to_multiple;
+    return round_up(tokens, pad_to_multiple);
   }
 
   uint64_t own_rows(uint64_t tokens) const {

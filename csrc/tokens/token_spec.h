@@ -7,10 +7,6 @@
 
 namespace torchshards {
 
-constexpr size_t round_up(size_t value, size_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
-
 // The rows that batches are drawn from: one source, or those of a mixture.
 struct Sources {
   // Reading an id above a source's largest is an error. If `largest` is empty, every id is

@@ -11,16 +11,21 @@ from torch.nn.functional import pad
 from torchshards.common import arguments, extras
 from torchshards.common.errors import DataError, warn
 from torchshards.common.ranks import resolve_rank
-from torchshards.integrations.steps import all_batches, state_between_steps, then_empty_batches
+from torchshards.integrations.steps import (
+    all_batches,
+    micro_batches_in_step,
+    row_kinds,
+    state_between_steps,
+    then_empty_batches,
+)
 from torchshards.loading.evaluation import EvalLoader
 from torchshards.loading.loader import Loader
-from torchshards.loading.mix import Mix, sources_of
+from torchshards.loading.mix import Mix
 from torchshards.source import Batch
 from torchshards.storage.paths import PathLike
 from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.fields import IGNORE_INDEX
 from torchshards.tokens.rows import Rows
-from torchshards.tokens.source import TokenSource
 
 
 class TrainLoader:
@@ -49,18 +54,12 @@ class TrainLoader:
         options: dict[str, Any] = {"epochs": None} | _with_ranks(loader_options)
         if global_batch_size is not None:
             on_all_ranks = micro_batch_size * options["world_size"]
-            options["accumulation"], left_over = divmod(global_batch_size, on_all_ranks)
-            if left_over:
-                raise ValueError(
-                    f"global_batch_size={global_batch_size} is no multiple of the {on_all_ranks} "
-                    "rows in a micro-batch on all ranks"
-                )
+            options["accumulation"] = micro_batches_in_step(
+                "global_batch_size", global_batch_size, on_all_ranks, "rows"
+            )
         self.loader = Loader(rows, micro_batch_size, fields=_fields(document_masks), **options)
         self._attention_mask, self._batches = attention_mask, all_batches(self.loader)
-        self._pads_documents = any(
-            isinstance(source, TokenSource) and source.kind.pad_to_multiple
-            for source in sources_of(rows).values()
-        )
+        self._pads_documents = any(kind.pad_to_multiple for kind in row_kinds(rows))
 
     def __iter__(self) -> "TrainLoader":
         return self

@@ -6,9 +6,27 @@ from typing import Any
 
 from torchshards.loading.evaluation import EvalLoader
 from torchshards.loading.loader import Loader, state_before
+from torchshards.loading.mix import Mix, sources_of
 from torchshards.order.passes import UsedUpError
 from torchshards.source import Batch
 from torchshards.tokens.fields import IGNORE_INDEX
+from torchshards.tokens.row_kinds import RowKind
+from torchshards.tokens.rows import Rows
+from torchshards.tokens.source import TokenSource
+
+
+def row_kinds(rows: Rows | Mix) -> list[RowKind]:
+    return [each.kind for each in sources_of(rows).values() if isinstance(each, TokenSource)]
+
+
+def micro_batches_in_step(name: str, step_size: int, on_all_ranks: int, unit: str) -> int:
+    """`name` is the trainer's for `step_size`, and `on_all_ranks` is the size of a micro-batch."""
+    if step_size % on_all_ranks:
+        raise ValueError(
+            f"{name}={step_size:,} is no multiple of the {on_all_ranks:,} {unit} in a micro-batch "
+            "on all ranks"
+        )
+    return step_size // on_all_ranks
 
 
 def all_batches(loader: Loader) -> Iterator[Batch]:

@@ -8,7 +8,12 @@ import torch
 
 from torchshards.common import extras
 from torchshards.common.errors import DataError
-from torchshards.integrations.steps import all_batches, state_between_steps, then_empty_batches
+from torchshards.integrations.steps import (
+    all_batches,
+    micro_batches_in_step,
+    state_between_steps,
+    then_empty_batches,
+)
 from torchshards.loading.evaluation import EvalLoader
 from torchshards.loading.loader import Loader
 from torchshards.loading.mix import Mix, recipe_of, sources_of
@@ -75,10 +80,15 @@ class DataLoader(_Base):  # type: ignore[misc]
             else opening.open(path).windows(length, shuffle_documents=True)
         )
         lengths = lengths_of(sources_of(rows), recipe_of(rows))
+        accumulation, step_tokens = 1, config.num_tokens_per_train_step
+        if step_tokens > 0:
+            accumulation = micro_batches_in_step(
+                "num_tokens_per_train_step", step_tokens, tokens * dp_world_size, "tokens"
+            )
         self.loader = Loader(
             rows,
             {start: self._rows_in(tokens, each) for start, each in lengths.items()},
-            accumulation=self._microbatches_in_step(tokens * dp_world_size),
+            accumulation=accumulation,
             seed=config.seed,
             shuffle={"rows": True, "block": "block", "none": False}[config.shuffle],  # type: ignore[arg-type]
             assign=config.assign,
@@ -95,15 +105,6 @@ class DataLoader(_Base):  # type: ignore[misc]
                 f"of {tokens:,} with a context of {self._length:,}. Change one of the three."
             )
         return tokens // length
-
-    def _microbatches_in_step(self, tokens_on_all_ranks: int) -> int:
-        step_tokens = self._config.num_tokens_per_train_step
-        if step_tokens > 0 and step_tokens % tokens_on_all_ranks:
-            raise ValueError(
-                f"num_tokens_per_train_step={step_tokens:,} is no multiple of the "
-                f"{tokens_on_all_ranks:,} tokens in a microbatch on all ranks"
-            )
-        return max(1, step_tokens // tokens_on_all_ranks)
 
     def __iter__(self) -> Iterator[Any]:
         loader = self.loader

@@ -9,18 +9,17 @@ from torch.nn.functional import cross_entropy
 
 from torchshards.common import extras
 from torchshards.common.errors import DataError, warn
-from torchshards.integrations.steps import TrainedSteps
+from torchshards.integrations.steps import TrainedSteps, row_kinds
 from torchshards.loading.attention import padding_free_kwargs
 from torchshards.loading.evaluation import EvalLoader, check_corpus
 from torchshards.loading.loader import Loader, has_equal_epochs, settings_of
-from torchshards.loading.mix import Mix, sources_of
+from torchshards.loading.mix import Mix
 from torchshards.order.run import ONLY_SOURCE
 from torchshards.source import Batch, field_names
 from torchshards.tokens.corpus import Corpus
 from torchshards.tokens.fields import IGNORE_INDEX
 from torchshards.tokens.row_kinds import Packed
 from torchshards.tokens.rows import Rows
-from torchshards.tokens.source import TokenSource
 
 if TYPE_CHECKING:
     import transformers
@@ -78,13 +77,11 @@ class Trainer(transformers.Trainer):
             )
         if args.auto_find_batch_size:
             raise ValueError("auto_find_batch_size cannot change a Loader. Set the size yourself.")
-        sources = sources_of(rows).values()
-        is_packed = any(isinstance(s, TokenSource) and isinstance(s.kind, Packed) for s in sources)
         options: dict[str, Any] = {
             "batch_size": args.train_batch_size,
             "seed": args.seed if args.data_seed is None else args.data_seed,
             "drop_last": args.dataloader_drop_last,
-            "mask_boundaries": is_packed,
+            "mask_boundaries": any(isinstance(kind, Packed) for kind in row_kinds(rows)),
         } | self._loader_options
         boundary_fields = _BOUNDARY_FIELDS if options["mask_boundaries"] else ()
         options["fields"] = (*_FIELDS, *boundary_fields, *self._extra_fields())

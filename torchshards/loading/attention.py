@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchshards.common import arguments
+from torchshards.tokens.fields import IGNORE_INDEX
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -39,7 +40,7 @@ def padding_free_kwargs(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "input_ids": input_ids.reshape(1, -1),
         # Right even without mask_boundaries: in one row, each row's start follows another's end.
-        "labels": labels.masked_fill(position_ids == 0, -100).reshape(1, -1),
+        "labels": labels.masked_fill(position_ids == 0, IGNORE_INDEX).reshape(1, -1),
         "position_ids": position_ids.reshape(1, -1),
         "cu_seq_lens_q": cu_seqlens,
         "cu_seq_lens_k": cu_seqlens,

@@ -24,7 +24,8 @@ class Accumulation:
             return bisect_right(self._starts, tokens)
 
         begun = counts_begun(step)
-        end = find_step(step, lambda later: counts_begun(later) > begun)
+        is_last = begun == len(self._starts)
+        end = NEVER if is_last else find_step(step, lambda later: counts_begun(later) > begun)
         return self.by_tokens[self._starts[begun - 1]], end
 
     def count_within(self, run: Run, first: int, end: int) -> int:

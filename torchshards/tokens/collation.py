@@ -124,7 +124,8 @@ class TokenCollation(Collation):
 
     def _native_sources(self, resident: bool) -> _C.Sources:
         # Separators are looked for in the tokens that pass through the host. With a resident
-        # corpus none do. Costs and a step's targets are of other ranks' rows too.
+        # corpus none do. Costs and a step's targets are of other ranks' rows too. So those need
+        # an index.
         counts_documents = self._options.mask_boundaries and "step_targets" in self.fields
         from_index = resident or self._options.with_costs or counts_documents
         rows = [
