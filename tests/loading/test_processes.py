@@ -56,6 +56,12 @@ loader = ts.Loader(ts.from_tokens([range(2**20)]).windows(2**12), 256, epochs=No
 batches = iter(loader)
 kept = next(batches)
 """
+# These batches hold no tensor. torch itself aborts if a daemon thread frees one as Python exits.
+IN_A_DAEMON_THREAD = """
+counts = ts.Loader(loader.rows, 256, epochs=None, threads=2, fields=["num_targets"])
+threading.Thread(target=lambda: all(counts), daemon=True).start()
+time.sleep(0.1)
+"""
 
 
 @pytest.mark.parametrize(
@@ -63,10 +69,7 @@ kept = next(batches)
     [
         ("", 0),
         ("for batch in batches: raise KeyError('in the loop')", 1),
-        (
-            "threading.Thread(target=lambda: all(batches), daemon=True).start(); time.sleep(0.1)",
-            0,
-        ),
+        (IN_A_DAEMON_THREAD, 0),
         ("print('ready', flush=True)\nfor batch in batches: pass", -signal.SIGINT),
     ],
     ids=["no close", "exception", "daemon thread", "ctrl-c"],
