@@ -14,7 +14,7 @@ import torch
 
 import torchshards as ts
 
-CONTEXT, HORIZON = 96, 16
+HISTORY, FUTURE = 96, 16
 
 
 def waves(generator: np.random.Generator) -> Iterator[np.ndarray]:
@@ -28,26 +28,39 @@ def walks(generator: np.random.Generator) -> Iterator[np.ndarray]:
         yield generator.normal(0, 0.03, generator.integers(80, 400)).cumsum()
 
 
+def errors(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    return (model(batch["history"]) - batch["future"])[batch["future_observed"]].square()
+
+
 def main(folder: Path) -> None:
-    sources = {}
+    series = {}
     for make in (waves, walks):
         target = folder / make.__name__
         if not target.exists():
             ts.write_series(target, make(np.random.default_rng(0)), compression="lz4")
-        sources[make.__name__] = ts.open_series(target).padded(CONTEXT + HORIZON, keep="random")
+        series[make.__name__] = ts.open_series(target)
 
-    model = torch.nn.Linear(CONTEXT, HORIZON)
+    # The last 16 steps of each series are held out. Padding and missing values are 0.
+    options = {"min_history": 32, "holdout": FUTURE, "missing": 0}
+    training = {
+        name: each.windows(HISTORY, FUTURE, random_shift=True, **options)
+        for name, each in series.items()
+    }
+    model = torch.nn.Linear(HISTORY, FUTURE)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    with ts.Loader(ts.Mix(sources, weights=[3, 1]), batch_size=64, epochs=None) as loader:
+    with ts.Loader(ts.Mix(training, weights=[3, 1]), batch_size=64, epochs=None) as loader:
         for batch in islice(loader, 300):
-            past, future = batch["values"].nan_to_num().split([CONTEXT, HORIZON], dim=-1)
-            loss = (model(past) - future)[batch["observed"][..., CONTEXT:]].square().mean()
+            loss = errors(model, batch).mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             if loader.step % 100 == 0 or loader.step == 1:
                 print(f"step {loader.step}: loss {loss:.4f}")
-        print({name: f"{s['epochs']} cycles" for name, s in loader.progress()["sources"].items()})
+
+    for name, each in series.items():
+        held_out = each.windows(HISTORY, FUTURE, split="validation", **options)
+        batches = ts.Loader(held_out, 256, shuffle=False, drop_last=False)
+        print(f"{name}: held-out error {torch.cat([errors(model, b) for b in batches]).mean():.4f}")
 
 
 if __name__ == "__main__":

@@ -22,17 +22,19 @@ PUBLIC = {
     "Loader": "accumulation batch_size close documents_at exclude is_accumulating load_state_dict "
     "progress rank rows seek skip state_dict step steps_of threads world_size",
     "Mix": "from_toml set_epoch sources weights",
-    "RecordCache": "convert get get_many get_or_compute keys num_shards put rows",
-    "Rows": "corpus fill num_tokens pad_id",
+    "RecordCache": "convert get get_many get_or_compute keys num_shards put put_many rows",
+    "Rows": "attach corpus fill num_tokens pad_id",
     "Samples": "close load_state_dict progress state_dict take",
-    "Series": "fingerprint padded",
-    "TextStream": "load_state_dict set_epoch state_dict",
+    "Series": "fingerprint lengths padded windows",
+    "StreamMix": "batches load_state_dict state_dict",
+    "TextStream": "batches load_state_dict set_epoch state_dict",
     "TokenFile": "checksum ends run_offsets",
     "Tokenizer": "bos_id decode encode eos_id pad_id",
 }
 FUNCTIONS = """
-    block_mask build_vocabulary document_mask_mod from_texts from_tokens gather include_paths
-    load_tokenizer open open_series padding_free_kwargs prepare stream varlen_kwargs write_series
+    block_mask build_vocabulary document_mask_mod fill_cache from_texts from_tokens gather
+    include_paths load_tokenizer open open_series padding_free_kwargs prepare stream
+    varlen_kwargs write_series
 """
 PUBLIC |= dict.fromkeys(FUNCTIONS.split())
 

@@ -15,6 +15,7 @@ class Remainder:
     carry_over: ClassVar[Remainder]
 
 class Blocks:
+    def __init__(self, sizes: ArrayLike, /) -> None: ...
     def __len__(self) -> int: ...
 
 class Order:
@@ -22,6 +23,7 @@ class Order:
     def __init__(self, size: int, shuffle: Shuffle, seed: int, source: int = 0) -> None: ...
     @overload
     def __init__(self, blocks: Blocks, window: int, seed: int, source: int, /) -> None: ...
+    def grown(self, drawn: int, epoch: int, parts: Sequence[Order]) -> Order: ...
     @staticmethod
     def of_documents(
         tokens: int,
@@ -256,7 +258,14 @@ class Exclusions:
     def __init__(self, corpus: Corpus, documents: ArrayLike, /) -> None: ...
 
 class Prompt:
-    def __init__(self, shortest: int, longest: int, min_completion: int, masked: bool) -> None: ...
+    def __init__(
+        self,
+        shortest: int,
+        longest: int,
+        min_completion: int,
+        masked: bool,
+        is_drawn_within_row: bool = False,
+    ) -> None: ...
 
 class Rows:
     @property
@@ -289,6 +298,7 @@ class RowRule:
 ROW_PLAN_VERSION: int
 
 def write_row_plan(corpus: Corpus, rule: RowRule, write: Callable[[bytes], object], /) -> None: ...
+def listed_rows(corpus: Corpus, length: int, pad_id: int, bounds: ArrayLike, /) -> Rows: ...
 def planned_rows(
     corpus: Corpus,
     rule: RowRule,
@@ -297,6 +307,7 @@ def planned_rows(
     trim_to_multiple: int,
     prompt: Prompt,
     predicts_across_splits: bool,
+    keeps_eos: bool,
     /,
 ) -> Rows: ...
 def with_checksums(shards: Sequence[Shard], sha256s: Sequence[str], /) -> list[Shard]: ...
@@ -311,6 +322,7 @@ class Sources:
     def narrow_bytes(self, source: int, start: int, count: int, /) -> NDArray[np.uint8]: ...
 
 class Request:
+    def __init__(self, batch_size: int, /) -> None: ...
     def outputs(self) -> dict[str, str | None]: ...
     @property
     def usual_step_bytes(self) -> int: ...
@@ -372,6 +384,9 @@ def count_intact(entries: bytes, /) -> int: ...
 def read_record(
     path: bytes, key: int, offset: int, size: int, types: dict[str, Any], /
 ) -> tuple[NDArray[np.uint8], int, _Fields | None]: ...
+def check_record(
+    path: bytes, key: int, offset: int, record: NDArray[np.uint8], types: dict[str, Any], /
+) -> tuple[NDArray[np.uint8], int, _Fields | None]: ...
 def record_fields(
     path: bytes, key: int, offset: int, record: NDArray[np.uint8], types: dict[str, Any], /
 ) -> _Fields: ...
@@ -395,13 +410,15 @@ class WantedField:
         item_bytes: int,
         dimensions: int,
         pad: bytes,
-        pad_length: int,
+        pad_shape: Sequence[int],
+        usual_shape: Sequence[int],
         /,
     ) -> None: ...
 
 class RecordContent:
     values: ClassVar[RecordContent]
     lengths: ClassVar[RecordContent]
+    shapes: ClassVar[RecordContent]
     keys: ClassVar[RecordContent]
     row_ids: ClassVar[RecordContent]
     source_ids: ClassVar[RecordContent]
@@ -410,8 +427,8 @@ class RecordOutput:
     def __init__(self, name: bytes, content: RecordContent, field: int, /) -> None: ...
 
 def record_request(
+    rows: Request,
     sources: Sequence[RecordTable],
-    batch_size: int,
     fields: Sequence[WantedField],
     outputs: Sequence[RecordOutput],
     ahead_bytes: int,
@@ -424,6 +441,17 @@ class ListLevel:
 class SeriesColumn:
     def __init__(self, name: str, dtype: str, item_bytes: int, is_text: bool, /) -> None: ...
 
+class StepTimes:
+    def __init__(
+        self,
+        start_column: int,
+        frequency_column: int,
+        frequency: str,
+        list: ListLevel,
+        list_tick: int,
+        /,
+    ) -> None: ...
+
 class ArrowBatch:
     def __init__(
         self,
@@ -433,7 +461,10 @@ class ArrowBatch:
         rows: int,
         channels: ListLevel,
         steps: ListLevel,
-        value_bytes: int,
+        value_type: int,
+        ticks: Sequence[int],
+        times: StepTimes,
+        is_remote: bool,
         /,
     ) -> None: ...
 
@@ -446,18 +477,49 @@ class SeriesTable:
         largest_bytes: int,
         /,
     ) -> None: ...
-    def blocks(self) -> Blocks: ...
+    def time_of_step(self, row: int, step: int, tick: int, /) -> int | None: ...
     def read(self, row: int, /) -> tuple[NDArray[np.floating[Any]], list[bytes | str | None]]: ...
 
-def series_fields() -> list[str]: ...
+class WindowRule:
+    def __init__(
+        self,
+        history: int,
+        future: int,
+        stride: int,
+        min_history: int,
+        holdout: int,
+        is_validation: bool,
+        is_shifted: bool,
+    ) -> None: ...
+
+class SeriesWindows:
+    def __init__(self, rule: WindowRule, lengths: ArrayLike, /) -> None: ...
+    def first_row(self, series: int, /) -> int: ...
+    def series_of(self, row: int, /) -> int: ...
+    def split(self, row: int, series: int, length: int, /) -> int | None: ...
+
+class SeriesShape:
+    def __init__(
+        self,
+        batch_size: int,
+        length: int,
+        channels: int,
+        bfloat16: bool,
+        compact: bool,
+        future: int,
+        missing: float,
+        ticks: dict[str, int],
+        moves_start: bool,
+    ) -> None: ...
+
+def is_frequency(name: str, /) -> bool: ...
+def series_fields(of_windows: bool, /) -> list[str]: ...
 def series_request(
-    sources: Sequence[tuple[SeriesTable, str]],
+    sources: Sequence[tuple[SeriesTable, str, SeriesWindows | None]],
+    shape: SeriesShape,
     fields: Sequence[str],
-    batch_size: int,
-    length: int,
-    channels: int,
-    bfloat16: bool,
-    compact: bool,
-    ahead_bytes: int,
+    cached_ahead_bytes: int,
+    decoded_ahead_bytes: int,
     ahead_rows: int,
+    /,
 ) -> Request: ...

@@ -7,6 +7,7 @@ from .loading.attention import document_mask_mod as document_mask_mod
 from .loading.attention import padding_free_kwargs as padding_free_kwargs
 from .loading.attention import varlen_kwargs as varlen_kwargs
 from .loading.evaluation import EvalLoader as EvalLoader
+from .loading.filling import fill_cache as fill_cache
 from .loading.loader import Loader as Loader
 from .loading.mix import Mix as Mix
 from .loading.ops import gather as gather
@@ -20,6 +21,7 @@ from .text.prepare.functions import from_texts as from_texts
 from .text.prepare.functions import prepare as prepare
 from .text.stream import TextStream as TextStream
 from .text.stream import stream as stream
+from .text.streaming.mix import StreamMix as StreamMix
 from .text.tokenizers.compact import CompactVocabulary as CompactVocabulary
 from .text.tokenizers.load import load_tokenizer as load_tokenizer
 from .text.tokenizers.tokenizer import Tokenizer as Tokenizer

@@ -30,7 +30,7 @@ def source_of(rows: SourceDataset[Any]) -> RowSource:
 
 
 class ArrayRows(SourceDataset[dict[str, Any]]):
-    """Rows for a Loader or a Mix, from `RecordCache.rows` or `Series.padded`.
+    """Rows for a Loader or a Mix, from `RecordCache.rows`, `Series.padded` or `Series.windows`.
 
     As a Dataset, it gives each row's dict as it is stored, with no padding.
     """
@@ -45,3 +45,16 @@ class ArrayRows(SourceDataset[dict[str, Any]]):
 
     def __repr__(self) -> str:
         return f"<ArrayRows: {len(self):,} of {self._source.name}>"
+
+
+class RecordsFront(Dataset[dict[str, Any]]):
+    """The part of `RecordCache` that rows of tokens call, since they cannot import records."""
+
+    def _attached_to(self, rows: RowSource, **options: Any) -> RowSource:
+        raise NotImplementedError
+
+
+def with_records(rows: RowSource, cache: RecordsFront, **options: Any) -> RowSource:
+    if not isinstance(cache, RecordsFront):
+        raise TypeError(f"attach takes a ts.RecordCache, not {type(cache).__name__}")
+    return cache._attached_to(rows, **options)

@@ -21,8 +21,12 @@ Batch = dict[str, Any]
 # Takes each row's source number, row number and the key of its epoch, and gives the rows as a
 # Dataset does.
 RowReader = Callable[[list[int], list[int], list[int]], list[Any]]
+# By field, a size for its first dimension, or a size or None for each dimension.
+PadLengths = Mapping[str, int | Sequence[int | None]]
 # Every kind of rows offers these fields.
 ORIGIN_FIELDS = ("row_ids", "source_ids")
+# The key of `RowSource.window` in an identity. Saved states hold it, so it cannot be reworded.
+WINDOW_KEY = "the window that memory= allows"
 
 
 class RowSource(ABC):
@@ -45,6 +49,10 @@ class RowSource(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """What a saved position depends on. A state resumes only where this is unchanged."""
+
+    def extends(self, saved: Mapping[str, Any]) -> bool:
+        """Whether its first rows are those of a saved identity, which is not its own."""
+        return False
 
     # These four keep the requests that states cost from growing with the number of files.
 
@@ -83,6 +91,10 @@ class RowSource(ABC):
     def blocks(self) -> _C.Blocks:
         """The groups of rows that are stored together, for the block shuffle."""
 
+    def blocks_between(self, first: int, stop: int) -> _C.Blocks:
+        """Those of some rows, counted from `first`. Only a source that `extends` is asked."""
+        raise NotImplementedError
+
     def check_block_shuffle(self) -> None:  # noqa: B027
         """Raises if these rows have no blocks. It is quick, where finding them may not be."""
 
@@ -108,6 +120,13 @@ class RowSource(ABC):
     def tokens_in(self, rows: int) -> int:
         """How many tokens this many rows count as in `Loader.progress`."""
         return rows * self.length
+
+    def check_mixing(self, sources: Mapping[str, RowSource]) -> None:  # noqa: B027
+        """Raises if they cannot be mixed. It is called on one source of each class among them."""
+
+    def sharing_memory(self, sources: Sequence[Any], memory: int) -> Sequence[ArraySource]:
+        """The same sources, which together keep at most that many bytes decoded."""
+        raise ValueError("memory= is for a Mix of series. Leave it out.")
 
     def doubt_about_mixing(self, sources: Sequence[Any]) -> str | None:
         """A warning, if the sources can be mixed but probably should not be."""
@@ -257,5 +276,5 @@ def out_shape_error(field: str, given: Sequence[int], needed: Sequence[int]) -> 
     return ValueError(
         f"out[{field!r}] has the shape {tuple(given)}, but the next batch needs {tuple(needed)}. "
         "Correct it, or leave this field out of out=. If batches differ in shape, channels= fixes "
-        "that of series, and pad_lengths= the first dimension of records."
+        "that of series, and pad_lengths= that of records."
     )

@@ -30,6 +30,11 @@ class Collator {
   virtual void collate(const Draws& draws, Step& step) = 0;
 };
 
+// How far ahead of their steps pieces are asked for. No bytes means that there are none.
+struct PiecesAhead {
+  uint64_t bytes = 0, rows = 0;
+};
+
 // The batches that a pipeline is asked to make.
 struct Request {
   size_t batch_size = 0;
@@ -41,8 +46,8 @@ struct Request {
   uint64_t disk_ahead_rows = 256;
   // The same for whole chunks, or 0 if none are read, and how many bytes of them stay cached.
   uint64_t chunk_ahead_rows = 0, chunk_memory = 0;
-  // How far ahead pieces are fetched or decoded. No bytes means that there are no pieces.
-  uint64_t piece_ahead_bytes = 0, piece_ahead_rows = 0;
+  // Cached pieces take room on the disk and decoded ones in memory, so each kind has its own limit.
+  PiecesAhead cached_ahead = {}, decoded_ahead = {};
   // The output, if any, that the pipeline sets to the targets of all ranks' rows of the step.
   std::optional<size_t> step_targets_output = std::nullopt;
 };

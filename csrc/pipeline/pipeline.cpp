@@ -12,12 +12,13 @@ Pipeline::Pipeline(Request request, Schedule schedule, const std::vector<Staging
                         (request_.chunk_ahead_rows + request_.batch_size - 1) / request_.batch_size,
                         request_.batch_size, request_.chunk_memory,
                         /*may_start_threads=*/threads > 0, &schedule_}),
-      piece_fetch_ahead_(make_piece_fetch_ahead()),
+      fetch_ahead_(make_fetch_ahead(request_.cached_ahead, /*for_decoded=*/false)),
+      decode_ahead_(make_fetch_ahead(request_.decoded_ahead, /*for_decoded=*/true)),
       // With pieces, a consumer that helped could end up waiting for a later step's download while
       // its own step is ready.
       ring_(
           slots_.size(), threads, [this](uint64_t step, size_t worker) { fill(step, worker); },
-          /*consumer_helps=*/!piece_fetch_ahead_) {}
+          /*consumer_helps=*/!fetch_ahead_ && !decode_ahead_) {}
 
 void Pipeline::stop() {
   disk_read_ahead_.stop();  // first, since the ring's threads may be waiting for its reads
@@ -27,6 +28,7 @@ void Pipeline::stop() {
 // Worker 0 is the consumer, which fills steps while it would otherwise wait.
 std::vector<Pipeline::Worker> Pipeline::make_workers(size_t threads) const {
   require(request_.batch_size == schedule_.batch_size(), "the schedule has another batch size");
+  require(request_.make_collator != nullptr, "the request is for no rows");
   require(threads < 1 << 16, "too many threads");
   std::vector<Worker> workers;
   while (workers.size() <= threads) workers.push_back({request_.make_collator()});
@@ -40,14 +42,18 @@ std::vector<Step> Pipeline::make_slots(const std::vector<Staging>& stagings) con
   return slots;
 }
 
-std::unique_ptr<PieceFetchAhead> Pipeline::make_piece_fetch_ahead() const {
-  if (!request_.piece_ahead_bytes) return nullptr;
+std::unique_ptr<PieceFetchAhead> Pipeline::make_fetch_ahead(PiecesAhead ahead,
+                                                            bool for_decoded) const {
+  if (!ahead.bytes) return nullptr;
   const auto worker = std::make_shared<Worker>(Worker{request_.make_collator()});
   return std::make_unique<PieceFetchAhead>(
-      schedule_, request_.piece_ahead_bytes, request_.piece_ahead_rows / request_.batch_size + 1,
-      [this, worker](uint64_t step, const OnPiece& on_piece) {
+      schedule_, ahead.bytes, ahead.rows / request_.batch_size + 1,
+      [this, worker, for_decoded](uint64_t step, const OnPiece& on_piece) {
+        const OnPiece on_own_kind = [&](const Pieces& file, uint64_t number) {
+          if (file.are_decoded() == for_decoded) on_piece(file, number);
+        };
         draw(step, *worker);
-        worker->collator->advise(worker->draws, Advice::for_pieces_only(on_piece));
+        worker->collator->advise(worker->draws, Advice::for_pieces_only(on_own_kind));
       });
 }
 
@@ -71,7 +77,8 @@ int64_t Pipeline::step_targets(uint64_t number, Worker& worker) const {
 
 void Pipeline::fill(uint64_t number, size_t worker_number) {
   Worker& worker = workers_[worker_number];
-  if (piece_fetch_ahead_) piece_fetch_ahead_->before(number);
+  if (fetch_ahead_) fetch_ahead_->before(number);
+  if (decode_ahead_) decode_ahead_->before(number);
   disk_read_ahead_.before(number, [&](uint64_t ahead, const Advice& advice) {
     draw(ahead, worker);
     worker.collator->advise(worker.draws, advice);

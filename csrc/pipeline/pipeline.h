@@ -35,7 +35,7 @@ class Pipeline {
 
   std::vector<Worker> make_workers(size_t threads) const;
   std::vector<Step> make_slots(const std::vector<Staging>& stagings) const;
-  std::unique_ptr<PieceFetchAhead> make_piece_fetch_ahead() const;
+  std::unique_ptr<PieceFetchAhead> make_fetch_ahead(PiecesAhead ahead, bool for_decoded) const;
   void draw(uint64_t step, Worker& worker) const;
   int64_t step_targets(uint64_t number, Worker& worker) const;
   void fill(uint64_t number, size_t worker_number);
@@ -45,8 +45,8 @@ class Pipeline {
   std::vector<Worker> workers_;
   std::vector<Step> slots_;
   DiskReadAhead disk_read_ahead_;
-  std::unique_ptr<PieceFetchAhead> piece_fetch_ahead_;  // null if all files are local and plain
-  Ring ring_;                                           // last: its threads use all of the above
+  std::unique_ptr<PieceFetchAhead> fetch_ahead_, decode_ahead_;  // null with no such pieces
+  Ring ring_;  // last: its threads use all of the above
 };
 
 }  // namespace torchshards

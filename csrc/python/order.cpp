@@ -17,6 +17,26 @@ Order order_of_documents(uint64_t tokens, uint32_t length, uint32_t track_bits, 
   return {tokens / length, Shuffle::kNone, seed, source, nullptr, tracked};
 }
 
+Order grown_order(Order order, uint64_t drawn, uint64_t epoch, std::vector<Order> parts) {
+  uint128 rows = 0;
+  for (const Order& part : parts) rows += part.size;
+  require(parts.empty() || rows == order.size, "the parts must hold every row");
+  order.grown = std::make_shared<GrownEpoch>(GrownEpoch{drawn, epoch, std::move(parts)});
+  return order;
+}
+
+// Blocks of consecutive rows. Empty ones are left out.
+BlockList blocks_of_sizes(const Numbers& sizes) {
+  auto blocks = std::make_shared<Blocks>();
+  uint64_t first = 0;
+  for (const uint64_t size : to_vector(sizes)) {
+    require(size <= INT64_MAX - first, "too many rows");
+    if (size) blocks->push_back({first, size});
+    first += size;
+  }
+  return {blocks};
+}
+
 void bind_shuffles(py::module_& module) {
   py::enum_<Shuffle>(module, "Shuffle")
       .value("none", Shuffle::kNone)
@@ -27,9 +47,9 @@ void bind_shuffles(py::module_& module) {
       .value("fill", Remainder::kFill)
       .value("carry_over", Remainder::kCarryOver);
 
-  py::class_<BlockList>(module, "Blocks").def("__len__", [](const BlockList& list) {
-    return list.blocks->size();
-  });
+  py::class_<BlockList>(module, "Blocks")
+      .def(py::init(&blocks_of_sizes))
+      .def("__len__", [](const BlockList& list) { return list.blocks->size(); });
   py::class_<Order>(module, "Order")
       .def(py::init([](const BlockList& list, uint64_t window, uint64_t seed, uint64_t source) {
         const auto blocks = std::make_shared<BlockOrder>(list.blocks, window);
@@ -40,6 +60,7 @@ void bind_shuffles(py::module_& module) {
       .def_static("of_documents", order_of_documents, py::arg("tokens"), py::arg("length"),
                   py::arg("track_bits"), py::arg("drawn"), py::arg("epoch"), py::arg("served"),
                   py::arg("repeats_first"), py::arg("seed"), py::arg("source"))
+      .def("grown", grown_order, py::arg("drawn"), py::arg("epoch"), py::arg("parts"))
       .def("key", &Order::key)
       .def("rows", [](const Order& order, uint64_t epoch, uint64_t first, uint64_t count) {
         require(first < order.size && count <= order.size - first, "positions out of range");

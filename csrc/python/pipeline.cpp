@@ -161,6 +161,7 @@ py::dict describe_outputs(const Request& request) {
 
 void bind_pipeline(py::module_& module) {
   py::class_<Request>(module, "Request")
+      .def(py::init([](size_t batch_size) { return Request{batch_size}; }))
       .def("outputs", describe_outputs)
       .def_readonly("usual_step_bytes", &Request::usual_step_bytes);
   py::class_<PythonPipeline>(module, "Pipeline")

@@ -28,6 +28,13 @@ py::list list_fields(const RecordPlace& place, const py::array& record, const py
   return list;
 }
 
+// Its bytes, its checksum, and its fields unless it is compressed.
+py::tuple describe_record(const RecordPlace& place, const py::array& record,
+                          const RecordHeader& header, const py::dict& types) {
+  return py::make_tuple(record, header.checksum,
+                        header.codec ? py::object(py::none()) : list_fields(place, record, types));
+}
+
 // A field is its name in UTF-8, kind, type name, item size, shape, and its values: a buffer, or the
 // address of a tensor that the caller keeps alive.
 py::bytes encode_record(int64_t key, const py::list& given) {
@@ -96,7 +103,6 @@ void bind_records(py::module_& module) {
     }
     return count;
   });
-  // Its bytes, its checksum, and its fields unless it is compressed.
   module.def("read_record", [](const std::string& path, int64_t key, uint64_t offset, uint64_t size,
                                const py::dict& types) {
     const RecordPlace place{path, key, offset, size};
@@ -111,10 +117,15 @@ void bind_records(py::module_& module) {
     const py::capsule owner(room.release(),
                             [](void* held) { delete[] static_cast<uint8_t*>(held); });
     const py::array_t<uint8_t> record(static_cast<py::ssize_t>(size), start, owner);
-    return py::make_tuple(
-        record, header.checksum,
-        header.codec ? py::object(py::none()) : list_fields(place, record, types));
+    return describe_record(place, record, header, types);
   });
+  // Like read_record, for bytes that were downloaded.
+  module.def("check_record",
+             [](const std::string& path, int64_t key, uint64_t offset,
+                const py::array_t<uint8_t, py::array::c_style>& record, const py::dict& types) {
+               const RecordPlace place{path, key, offset, static_cast<uint64_t>(record.size())};
+               return describe_record(place, record, check_record(place, record.data()), types);
+             });
   module.def("record_fields",
              [](const std::string& path, int64_t key, uint64_t offset,
                 const py::array_t<uint8_t, py::array::c_style>& record, const py::dict& types) {
@@ -132,21 +143,24 @@ void bind_records(py::module_& module) {
                            all_packed};
       }));
   py::class_<WantedField>(module, "WantedField")
-      .def(py::init<std::string, std::string, uint32_t, uint32_t, std::string, uint64_t>());
+      .def(py::init<std::string, std::string, uint32_t, uint32_t, std::string,
+                    std::vector<uint64_t>, std::vector<uint64_t>>());
   py::enum_<RecordOutput::Content>(module, "RecordContent")
       .value("values", RecordOutput::Content::kValues)
       .value("lengths", RecordOutput::Content::kLengths)
+      .value("shapes", RecordOutput::Content::kShapes)
       .value("keys", RecordOutput::Content::kKeys)
       .value("row_ids", RecordOutput::Content::kRowIds)
       .value("source_ids", RecordOutput::Content::kSourceIds);
   py::class_<RecordOutput>(module, "RecordOutput")
       .def(py::init<std::string, RecordOutput::Content, size_t>());
-  module.def("record_request", [](const std::vector<std::shared_ptr<RecordTable>>& sources,
-                                  size_t batch_size, std::vector<WantedField> fields,
-                                  std::vector<RecordOutput> outputs, uint64_t ahead) {
-    return record_request({sources.begin(), sources.end()}, batch_size, std::move(fields),
-                          std::move(outputs), ahead);
-  });
+  module.def(
+      "record_request",
+      [](const Request& rows, const std::vector<std::shared_ptr<RecordTable>>& sources,
+         std::vector<WantedField> fields, std::vector<RecordOutput> outputs, uint64_t ahead) {
+        return record_request(rows, {sources.begin(), sources.end()}, std::move(fields),
+                              std::move(outputs), ahead);
+      });
 }
 
 }  // namespace torchshards

@@ -49,8 +49,9 @@ std::vector<Shard> with_checksums(std::vector<Shard> shards,
 
 void bind_rows(py::module_& module) {
   py::class_<Prompt>(module, "Prompt")
-      .def(py::init<uint32_t, uint32_t, uint32_t, bool>(), py::arg("shortest"), py::arg("longest"),
-           py::arg("min_completion"), py::arg("masked"));
+      .def(py::init<uint32_t, uint32_t, uint32_t, bool, bool>(), py::arg("shortest"),
+           py::arg("longest"), py::arg("min_completion"), py::arg("masked"),
+           py::arg("is_drawn_within_row") = false);
 
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows")
       .def_property_readonly("size", &Rows::size)
@@ -78,12 +79,17 @@ void bind_rows(py::module_& module) {
              [](const Corpus& corpus, const RowRule& rule, const py::function& write) {
                without_gil([&] { write_row_plan(corpus, rule, poll_signals, writing_to(write)); });
              });
+  module.def("listed_rows", [](std::shared_ptr<Corpus> corpus, uint32_t length, int64_t pad_id,
+                               const Numbers& bounds) {
+    return make_listed_rows(std::move(corpus), {length, pad_id}, to_vector(bounds));
+  });
   module.def("planned_rows", [](std::shared_ptr<Corpus> corpus, const RowRule& rule,
                                 std::shared_ptr<File> plan, int64_t pad_id, uint32_t trim,
-                                const Prompt& prompt, bool predicts_across_splits) {
+                                const Prompt& prompt, bool predicts_across_splits, bool keeps_eos) {
     return make_without_gil([&] {
-      return make_planned_rows(corpus, {rule.length, pad_id, trim, prompt, predicts_across_splits},
-                               rule, plan);
+      return make_planned_rows(
+          corpus, {rule.length, pad_id, trim, prompt, predicts_across_splits, keeps_eos}, rule,
+          plan);
     });
   });
 }

@@ -49,14 +49,27 @@ class Padder {
 
 class RecordCollator final : public Collator {
  public:
-  RecordCollator(std::vector<std::shared_ptr<const RecordTable>> sources, size_t batch_size,
+  RecordCollator(const Request& rows, std::vector<std::shared_ptr<const RecordTable>> sources,
                  std::vector<WantedField> fields, std::vector<RecordOutput> outputs)
-      : sources_(std::move(sources)),
-        batch_size_(batch_size),
+      : rows_(rows.make_collator ? rows.make_collator() : nullptr),
+        sources_(std::move(sources)),
+        batch_size_(rows.batch_size),
+        first_output_(rows.outputs.size()),
         wanted_(std::move(fields)),
         outputs_(std::move(outputs)) {}
 
+  std::vector<uint64_t> costs_of(const Draws& draws) override {
+    return rows_ ? rows_->costs_of(draws) : Collator::costs_of(draws);
+  }
+
+  int64_t count_targets(const Draws& draws) override {
+    return rows_ ? rows_->count_targets(draws) : Collator::count_targets(draws);
+  }
+
   void advise(const Draws& draws, const Advice& advice) override {
+    if (rows_) rows_->advise(draws, advice);
+    // Chunks of tokens are read much further ahead than records would stay in the page cache.
+    if (advice.is_for_chunks) return;
     for (size_t i = 0; i < draws.rows.size(); ++i) {
       const RecordTable& source = *sources_.at(draws.sources[i]);
       const RecordTable::Entry& entry = source.rows.at(draws.rows[i]);
@@ -67,20 +80,24 @@ class RecordCollator final : public Collator {
   }
 
   void collate(const Draws& draws, Step& step) override {
+    if (rows_) rows_->collate(draws, step);
     records_.resize(draws.rows.size());
     keys_.clear();
     for (size_t i = 0; i < records_.size(); ++i) {
       read(*sources_.at(draws.sources[i]), draws.rows[i], records_[i]);
     }
-    for (size_t output = 0; output < outputs_.size(); ++output) {
-      const size_t field = outputs_[output].field;
-      switch (outputs_[output].content) {
+    for (size_t number = 0; number < outputs_.size(); ++number) {
+      const size_t field = outputs_[number].field, output = first_output_ + number;
+      switch (outputs_[number].content) {
         case Content::kValues:
           wanted_[field].dtype.empty() ? write_texts(field, step.value(output).texts)
                                        : write_padded(field, step, output);
           break;
         case Content::kLengths:
           step.write_per_row(output, batch_size_, lengths_of(field), 0);
+          break;
+        case Content::kShapes:
+          write_shapes(field, step, output);
           break;
         case Content::kKeys:
           step.write_per_row(output, batch_size_, keys_, -1);
@@ -138,14 +155,19 @@ class RecordCollator final : public Collator {
       record.wanted.push_back(&match(place, record, wanted));
   }
 
-  static const RecordField& match(const RecordPlace& place, const Record& record,
+  static const RecordField& match(const RecordPlace& place, Record& record,
                                   const WantedField& wanted) {
     const auto refuse = [&](const std::string& fault) {
       return DataError(place.path + ": the record of key " + std::to_string(place.key) + " " +
                        fault);
     };
-    for (const RecordField& field : record.fields) {
+    for (RecordField& field : record.fields) {
       if (field.name != wanted.name) continue;
+      if (field.kind == Kind::kList && !field.bytes && wanted.dimensions) {
+        field.shape.resize(wanted.dimensions, 0);  // An empty list has no type or depth of its own.
+        field.dtype = wanted.dtype, field.item_bytes = wanted.item_bytes;
+        if (!std::count(field.shape.begin(), field.shape.end(), 0)) field.shape.back() = 0;
+      }
       if (wanted.dtype.empty() ? field.kind != Kind::kText
                                : field.kind == Kind::kText || field.dtype != wanted.dtype ||
                                      field.item_bytes != wanted.item_bytes ||
@@ -153,19 +175,34 @@ class RecordCollator final : public Collator {
         throw refuse("has another type or number of dimensions in '" + wanted.name +
                      "' than the first record. Leave that field out with fields=.");
       }
-      if (wanted.pad_length && field.shape[0] > wanted.pad_length) {
-        throw refuse("has " + std::to_string(field.shape[0]) + " entries in '" + wanted.name +
-                     "'. Raise its pad_lengths=.");
+      for (size_t axis = 0; axis < wanted.pad_shape.size(); ++axis) {
+        if (wanted.pad_shape[axis] && field.shape[axis] > wanted.pad_shape[axis]) {
+          throw refuse("has " + std::to_string(field.shape[axis]) + " entries in '" + wanted.name +
+                       "', along dimension " + std::to_string(axis) + ". Raise its pad_lengths=.");
+        }
       }
       return field;
     }
     throw refuse("has no field '" + wanted.name + "'. Leave that field out with fields=.");
   }
 
+  // Along the first dimension that is padded to a fixed size, or else along the very first.
   std::vector<uint64_t> lengths_of(size_t field) const {
+    const std::vector<uint64_t>& sizes = wanted_[field].pad_shape;
+    const auto fixed = std::find_if(sizes.begin(), sizes.end(), [](uint64_t size) { return size; });
+    const size_t axis = fixed == sizes.end() ? 0 : fixed - sizes.begin();
     std::vector<uint64_t> lengths;
-    for (const Record& record : records_) lengths.push_back(record.wanted[field]->shape[0]);
+    for (const Record& record : records_) lengths.push_back(record.wanted[field]->shape[axis]);
     return lengths;
+  }
+
+  void write_shapes(size_t field, Step& step, size_t output) const {
+    const size_t dimensions = wanted_[field].dimensions;
+    auto* out = static_cast<int64_t*>(step.allocate(output, {batch_size_, dimensions}));
+    std::fill_n(out, batch_size_ * dimensions, 0);
+    for (const Record& record : records_) {
+      out = std::copy_n(record.wanted[field]->shape.begin(), dimensions, out);
+    }
   }
 
   void write_texts(size_t field, std::vector<std::optional<std::string>>& texts) const {
@@ -186,7 +223,10 @@ class RecordCollator final : public Collator {
       }
     }
     check_padding(field, row_shape);
-    if (wanted.pad_length) row_shape[0] = wanted.pad_length;
+    if (rows_ && records_.empty()) row_shape = wanted.usual_shape;
+    for (size_t axis = 0; axis < wanted.pad_shape.size(); ++axis) {
+      if (wanted.pad_shape[axis]) row_shape[axis] = wanted.pad_shape[axis];
+    }
     Step::Shape shape{batch_size_};
     shape.insert(shape.end(), row_shape.begin(), row_shape.end());
 
@@ -204,9 +244,10 @@ class RecordCollator final : public Collator {
   void check_padding(size_t number, const Step::Shape& shape) const {
     if (records_.empty()) return;
     constexpr double kUsualBytes = 1 << 28, kMostGrowth = 100;
+    const std::vector<uint64_t>& fixed = wanted_[number].pad_shape;
     double padded = wanted_[number].item_bytes;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
-      const bool is_padded_to_fixed_length = axis == 0 && wanted_[number].pad_length;
+      const bool is_padded_to_fixed_length = axis < fixed.size() && fixed[axis];
       padded *= std::max<uint64_t>(shape[axis], is_padded_to_fixed_length);
     }
     size_t largest = 0;
@@ -219,8 +260,9 @@ class RecordCollator final : public Collator {
     }
   }
 
+  const std::unique_ptr<Collator> rows_;  // of the rows that the records are attached to, if any
   const std::vector<std::shared_ptr<const RecordTable>> sources_;
-  const size_t batch_size_;
+  const size_t batch_size_, first_output_;
   const std::vector<WantedField> wanted_;
   const std::vector<RecordOutput> outputs_;
   std::vector<Record> records_;
@@ -230,7 +272,7 @@ class RecordCollator final : public Collator {
 Output output_of(const RecordOutput& output, const std::vector<WantedField>& fields) {
   require(output.content >= Content::kValues && output.content <= Content::kSourceIds,
           "records have no such content");
-  if (output.content == Content::kLengths) {
+  if (output.content == Content::kLengths || output.content == Content::kShapes) {
     const WantedField& field = fields.at(output.field);
     require(field.dimensions && !field.dtype.empty(), "only an array has a length");
   }
@@ -242,23 +284,24 @@ Output output_of(const RecordOutput& output, const std::vector<WantedField>& fie
 
 }  // namespace
 
-Request record_request(std::vector<std::shared_ptr<const RecordTable>> sources, size_t batch_size,
+Request record_request(Request rows, std::vector<std::shared_ptr<const RecordTable>> sources,
                        std::vector<WantedField> fields, std::vector<RecordOutput> outputs,
                        uint64_t decode_ahead_bytes) {
   for (const auto& source : sources) require(source != nullptr, "a source is missing");
   for (const WantedField& field : fields) {
     require(field.dtype.empty() || (field.item_bytes && field.pad.size() == field.item_bytes),
             "a pad is one item");
-    require(!field.pad_length || (field.dimensions && !field.dtype.empty()),
-            "only an array has a length");
+    require(field.pad_shape.size() <= field.dimensions, "a pad has too many sizes");
+    require(!rows.make_collator || field.usual_shape.size() == field.dimensions, "wrong shape");
+    require(!field.dtype.empty() || !field.dimensions, "a text has no dimensions");
   }
-  Request request{batch_size};
+  Request request = rows;
+  request.usual_step_bytes = 0;  // Only the records can tell.
   for (const RecordOutput& output : outputs) request.outputs.push_back(output_of(output, fields));
   request.make_collator = [=] {
-    return std::make_unique<RecordCollator>(sources, batch_size, fields, outputs);
+    return std::make_unique<RecordCollator>(rows, sources, fields, outputs);
   };
-  request.piece_ahead_bytes = decode_ahead_bytes;
-  request.piece_ahead_rows = 256;
+  if (decode_ahead_bytes) request.decoded_ahead = {decode_ahead_bytes, 256};
   return request;
 }
 

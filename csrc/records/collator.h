@@ -23,20 +23,25 @@ struct RecordTable {
 struct WantedField {
   std::string name, dtype;  // an empty dtype for text
   uint32_t item_bytes, dimensions;
-  std::string pad;      // one item
-  uint64_t pad_length;  // of the first dimension, or 0 for the batch's longest
+  std::string pad;  // one item
+  // The sizes of its first dimensions. Those that are 0 or left out take the batch's largest.
+  std::vector<uint64_t> pad_shape;
+  // Beside other rows, a batch of fillers alone has this shape for each, so that it fits theirs.
+  std::vector<uint64_t> usual_shape = {};
 };
 
 // One entry of a batch of records.
 struct RecordOutput {
-  enum class Content { kValues, kLengths, kKeys, kRowIds, kSourceIds };
+  enum class Content { kValues, kLengths, kShapes, kKeys, kRowIds, kSourceIds };
 
   std::string name;
   Content content;
-  size_t field;  // whose values or lengths it holds, as a place among the wanted fields
+  size_t field;  // whose values or sizes it holds, as a place among the wanted fields
 };
 
-Request record_request(std::vector<std::shared_ptr<const RecordTable>> sources, size_t batch_size,
+// The batches of `rows`, with the outputs of their records after their own. Record n of a source
+// belongs to its row n. For batches of records alone, `rows` has nothing but a batch size.
+Request record_request(Request rows, std::vector<std::shared_ptr<const RecordTable>> sources,
                        std::vector<WantedField> fields, std::vector<RecordOutput> outputs,
                        uint64_t decode_ahead_bytes);
 

@@ -42,6 +42,11 @@ RecordHeader read_record(const RecordPlace& place, const MakeBuffer& make_buffer
   if (!make_growing_file(place.path)->view(place.offset, place.size, &make_record).bytes) {
     place.throw_damaged(record ? "is cut short" : "lies outside the file");
   }
+  return check_record(place, record);
+}
+
+RecordHeader check_record(const RecordPlace& place, const uint8_t* record) {
+  if (place.size < sizeof(RecordHeader)) place.throw_damaged("is cut short");
   RecordHeader header;
   std::memcpy(&header, record, sizeof header);
   if (std::memcmp(header.magic, "TSR1", 4) != 0 || header.codec > 1 ||

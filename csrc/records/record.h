@@ -21,7 +21,7 @@ struct RecordHeader {
 constexpr size_t kRecordAlignment = 64;
 
 // In the order of Kind in torchshards/records/codec.py.
-enum class Kind : uint8_t { kTensor, kArray, kScalar, kText, kBytes, kNumpyScalar, kCount };
+enum class Kind : uint8_t { kTensor, kArray, kScalar, kText, kBytes, kNumpyScalar, kList, kCount };
 
 struct RecordField {
   std::string_view name, dtype;
@@ -46,6 +46,8 @@ void advise_record(const RecordPlace& place);
 // from a damaged index cannot exhaust memory: `make_buffer` is not called for a huge, impossible
 // one.
 RecordHeader read_record(const RecordPlace& place, const MakeBuffer& make_buffer);
+// Checks the `place.size` bytes of a record that was read another way, and returns its header.
+RecordHeader check_record(const RecordPlace& place, const uint8_t* record);
 // Parses the table of fields of a record that is not compressed.
 void find_fields(const RecordPlace& place, const uint8_t* record, size_t size,
                  std::vector<RecordField>& fields);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/errors.h"
+#include "base/intervals.h"
 #include "base/simd.h"
 
 namespace torchshards {
@@ -74,10 +75,18 @@ SeriesTable::SeriesTable(std::vector<ArrowBatch> all, std::vector<SeriesColumn> 
     require(batch.rows > 0 && batch.rows <= INT64_MAX - first_rows.back(), "rows out of range");
     require(batch.buffers.size() == ArrowBatch::kColumns + 3 * columns.size(), "wrong buffers");
     require(batch.value_type < ArrowBatch::kValueTypes, "no such type of values");
-    for (const ListLevel level : {batch.channels, batch.steps}) {
+    for (const ListLevel level : {batch.channels, batch.steps, batch.times.list}) {
       require(!level.offset_bytes || is_offset_size(level.offset_bytes),
               "offsets are 4 or 8 bytes");
     }
+    const auto is_tick = [](int64_t tick) { return tick >= 0 && tick <= kNanosecondsInDay; };
+    require(batch.ticks.size() == columns.size() && is_tick(batch.times.list_tick) &&
+                std::all_of(batch.ticks.begin(), batch.ticks.end(), is_tick),
+            "each column needs its tick");
+    const int start = batch.times.start_column, frequency = batch.times.frequency_column;
+    require(
+        (start < 0 || batch.ticks.at(start)) && (frequency < 0 || columns.at(frequency).is_text),
+        "a start is a time, and a frequency is text");
     first_rows.push_back(first_rows.back() + batch.rows);
   }
   for (int number = 0; number < static_cast<int>(columns.size()); ++number) {
@@ -269,8 +278,9 @@ void SeriesRow::prefetch(Reader& reader, uint64_t channel, uint64_t first) const
 }
 
 bool SeriesRow::copy_item(Reader& reader, size_t column, void* out) const {
-  const size_t buffer = ArrowBatch::kColumns + 3 * column,
-               size = table_->columns[column].item_bytes;
+  const size_t buffer = ArrowBatch::kColumns + 3 * column;
+  const int64_t tick = batch_->ticks[column];
+  const size_t size = tick ? bytes_of_time(tick) : table_->columns[column].item_bytes;
   if (!is_valid(reader, buffer, row_)) return false;
   if (size == 0) {
     *static_cast<bool*>(out) = bit(reader, buffer + 1, row_);
@@ -289,6 +299,65 @@ std::optional<std::string> SeriesRow::text(Reader& reader, size_t column) const 
   read(reader, buffer + 2, bounds_[0], text.size(), 1,
        [&](const uint8_t* at) { std::memcpy(text.data(), at, text.size()); });
   return text;
+}
+
+Nanoseconds SeriesRow::read_time(Reader& reader, size_t buffer, uint64_t index,
+                                 int64_t tick) const {
+  const auto read_as = [&](auto number) {
+    read(reader, buffer, index, 1, sizeof number,
+         [&](const uint8_t* at) { std::memcpy(&number, at, sizeof number); });
+    return Nanoseconds{number} * tick;
+  };
+  return bytes_of_time(tick) == 4 ? read_as(int32_t{}) : read_as(int64_t{});
+}
+
+std::optional<Nanoseconds> SeriesRow::time(Reader& reader, size_t column) const {
+  const size_t buffer = ArrowBatch::kColumns + 3 * column;
+  if (!is_valid(reader, buffer, row_)) return std::nullopt;
+  return read_time(reader, buffer + 1, row_, batch_->ticks[column]);
+}
+
+std::optional<int64_t> SeriesRow::time_of_step(Reader& reader, uint64_t step, int64_t tick) const {
+  const StepTimes& times = batch_->times;
+  if (times.list_tick) {
+    find_bounds(reader, ArrowBatch::kTimes, times.list, row_, 1);
+    const uint64_t first = bounds_[0], count = bounds_[1] - first;
+    if (count != length_) {
+      refuse("has " + std::to_string(count) + " timestamps for " + std::to_string(length_) +
+             " steps. Correct them, or leave the starts out with fields=");
+    }
+    if (step >= count || !is_valid(reader, ArrowBatch::kTimesValid, first + step)) return {};
+    return in_ticks_or_refuse(
+        read_time(reader, ArrowBatch::kTimeValues, first + step, times.list_tick), tick);
+  }
+  require(times.start_column >= 0, "these series have no start");
+  const std::optional<Nanoseconds> start = time(reader, times.start_column);
+  if (!start) return std::nullopt;
+  return in_ticks_or_refuse(frequency(reader, tick).after(*start, step), tick);
+}
+
+const Frequency& SeriesRow::frequency(Reader& reader, int64_t tick) const {
+  const int column = batch_->times.frequency_column;
+  const std::optional<std::string> own = column < 0 ? std::nullopt : text(reader, column);
+  const std::string& name = own ? *own : batch_->times.frequency;
+  if (!frequency_ || name != frequency_name_) frequency_ = Frequency::parse(frequency_name_ = name);
+  if (!frequency_) {
+    refuse("has the frequency '" + name.substr(0, 40) +
+           "', which is not known. Pass frequency= to open_series, or leave the starts out with "
+           "fields=");
+  }
+  if (!frequency_->is_multiple_of(tick)) {
+    refuse("has the frequency '" + name + "'. Pass a finer time_unit= to open_series");
+  }
+  return *frequency_;
+}
+
+int64_t SeriesRow::in_ticks_or_refuse(std::optional<Nanoseconds> time, int64_t tick) const {
+  const std::optional<int64_t> ticks = time ? in_ticks(*time, tick) : std::nullopt;
+  if (!ticks) {
+    refuse("has a time that does not fit in int64. Pass time_unit=\"s\" to every open_series");
+  }
+  return *ticks;
 }
 
 void SeriesRow::refuse(const std::string& fault) const {

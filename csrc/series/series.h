@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "io/reader.h"
-#include "order/blocks.h"
+#include "series/times.h"
 
 namespace torchshards {
 
@@ -16,10 +16,21 @@ struct ListLevel {
 };
 
 // A column other than the values. `item_bytes` is the size of an item, or for text, of an offset.
+// For times it counts for nothing, since each record batch has its own unit.
 struct SeriesColumn {
   std::string name, dtype;
   uint32_t item_bytes;  // 0 for bools, which are bits
   bool is_text;
+};
+
+// How a record batch tells the time of each step. Columns are -1 where there is none.
+struct StepTimes {
+  int start_column = -1;
+  int frequency_column = -1;
+  std::string frequency = {};  // for rows that have none in a column
+  // Instead of those, a list may hold the time of each step, as in Chronos's files.
+  ListLevel list = {};
+  int64_t list_tick = 0;  // 0 if there is no such list
 };
 
 // One record batch.
@@ -36,6 +47,9 @@ struct ArrowBatch {
     kValuesValid,
     kValues,
     kShapes,  // the int64 numbers of the shapes, in a flattened batch only
+    kTimes,   // the offsets of StepTimes::list,
+    kTimesValid,
+    kTimeValues,  // and its items
     kColumns
   };
   // In the order of VALUE_TYPES in torchshards/series/columns.py.
@@ -62,6 +76,10 @@ struct ArrowBatch {
   uint64_t rows;
   ListLevel channels, steps;  // a flat column has a fixed single channel
   uint32_t value_type;
+  // For each column of times, the nanoseconds in its unit, and else 0.
+  std::vector<int64_t> ticks = {};
+  StepTimes times = {};
+  bool is_remote = false;
 };
 
 struct SeriesTable {
@@ -97,6 +115,10 @@ class SeriesRow {
   // Copies the row's item in a fixed-width column. For a null, it returns false and writes nothing.
   bool copy_item(Reader& reader, size_t column, void* out) const;
   std::optional<std::string> text(Reader& reader, size_t column) const;
+  std::optional<Nanoseconds> time(Reader& reader, size_t column) const;
+  // The time of one of its steps, in units of `tick` nanoseconds. Nothing if its start is null.
+  std::optional<int64_t> time_of_step(Reader& reader, uint64_t step, int64_t tick) const;
+  int64_t in_ticks_or_refuse(std::optional<Nanoseconds> time, int64_t tick) const;
   // Throws a DataError that names this row.
   [[noreturn]] void refuse(const std::string& fault) const;
 
@@ -112,6 +134,8 @@ class SeriesRow {
   // Sets `bounds_` to the starts of lists [first, first + count].
   void find_bounds(Reader& reader, size_t buffer, ListLevel level, uint64_t first,
                    uint64_t count) const;
+  Nanoseconds read_time(Reader& reader, size_t buffer, uint64_t index, int64_t tick) const;
+  const Frequency& frequency(Reader& reader, int64_t tick) const;
   // Both set `starts_` and `length_`, and return whether any channel is not null.
   bool find_nested_channels(Reader& reader);
   bool find_flattened_channels(Reader& reader);
@@ -126,6 +150,9 @@ class SeriesRow {
   uint64_t stored_bytes_ = 0;     // the size of one value in the file
   std::vector<uint64_t> starts_;  // each channel's first value, or kNull
   mutable std::vector<uint64_t> bounds_;
+  // The frequency that was parsed last, which the next row most likely has too.
+  mutable std::string frequency_name_;
+  mutable std::optional<Frequency> frequency_;
 };
 
 }  // namespace torchshards

@@ -170,8 +170,8 @@ Request request_without_outputs(const TokenSpec& spec) {
     request.chunk_ahead_rows = 2 * kTokensAhead / sources.length;
     request.chunk_memory = spec.chunk_memory;
   }
-  request.piece_ahead_bytes = spec.fetch_ahead_bytes;
-  request.piece_ahead_rows = spec.fetch_ahead_bytes / sources.length / sources.token_bytes;
+  request.cached_ahead = {spec.fetch_ahead_bytes,
+                          spec.fetch_ahead_bytes / sources.length / sources.token_bytes};
   return request;
 }
 

@@ -74,6 +74,36 @@ class Windows final : public Rows {
   std::vector<uint64_t> file_starts_, first_rows_;
 };
 
+class ListedRows final : public Rows {
+ public:
+  ListedRows(std::shared_ptr<const Corpus> corpus, RowShape shape, std::vector<uint64_t> bounds)
+      : Rows(std::move(corpus), shape), bounds_(std::move(bounds)) {
+    require(!bounds_.empty() && bounds_.back() <= corpus_->num_tokens() &&
+                std::adjacent_find(bounds_.begin(), bounds_.end(), std::greater_equal()) ==
+                    bounds_.end(),
+            "rows must lie in order within the corpus");
+    size_ = bounds_.size() - 1;
+  }
+
+  NextToken locate(RowFinder&, const Draw& draw, std::vector<RowPart>& parts) const override {
+    const uint64_t start = bounds_[draw.row], end = bounds_[draw.row + 1];
+    const Range tokens{start, std::min<uint64_t>(end - start, shape_.length)};
+    parts.push_back({tokens, true});
+    return {tokens.end() < end ? tokens.end() : NextToken::kNone};
+  }
+
+  void find_rows_holding(Reader&, DocumentPlace, uint64_t, const Tracks*,
+                         std::vector<uint64_t>&) const override {
+    throw std::invalid_argument("a stream's documents have no numbers");
+  }
+
+  Blocks blocks(const Poll&) const override { return {{0, size_}}; }
+  bool parts_span_documents() const override { return true; }
+
+ private:
+  const std::vector<uint64_t> bounds_;
+};
+
 // Rows that are made of whole documents or their parts. Documents' own rows are numbered first.
 class PlannedRows : public Rows {
  public:
@@ -182,8 +212,9 @@ class Padded final : public PlannedRows {
   uint32_t eos_id() const { return corpus_->separator()->id; }
 
   bool may_keep_eos(Range document) const {
-    return rule_.overflow == RowRule::Overflow::kTruncate && document.count > shape_.length &&
-           corpus_->separator() && !corpus_->separator()->comes_first;
+    return shape_.keeps_eos && rule_.overflow == RowRule::Overflow::kTruncate &&
+           document.count > shape_.length && corpus_->separator() &&
+           !corpus_->separator()->comes_first;
   }
 };
 
@@ -226,13 +257,15 @@ class Packed final : public PlannedRows {
 }  // namespace
 
 uint32_t Prompt::length(uint64_t epoch_key, uint64_t row, uint32_t row_length) const {
+  const uint32_t cap = row_length - std::min(row_length, min_completion);
+  const uint32_t highest = is_drawn_within_row ? std::min(longest, cap) : longest;
   uint32_t drawn = shortest;
-  if (longest > shortest) {
+  if (highest > shortest) {
     constexpr uint64_t kStream = 0x70726F6D7074;  // "prompt", to differ from the shuffle's keys
     const uint64_t random = derive_key(derive_key(epoch_key, kStream), row);
-    drawn += static_cast<uint32_t>(below(uint64_t{longest} - shortest + 1, random));
+    drawn += static_cast<uint32_t>(below(uint64_t{highest} - shortest + 1, random));
   }
-  return std::min(drawn, row_length - std::min(row_length, min_completion));
+  return std::min(drawn, cap);
 }
 
 Rows::Rows(std::shared_ptr<const Corpus> corpus, RowShape shape)
@@ -244,6 +277,11 @@ Rows::Rows(std::shared_ptr<const Corpus> corpus, RowShape shape)
 std::shared_ptr<Rows> make_windows(std::shared_ptr<const Corpus> corpus, RowShape shape,
                                    bool across_files) {
   return std::make_shared<Windows>(std::move(corpus), shape, across_files);
+}
+
+std::shared_ptr<Rows> make_listed_rows(std::shared_ptr<const Corpus> corpus, RowShape shape,
+                                       std::vector<uint64_t> bounds) {
+  return std::make_shared<ListedRows>(std::move(corpus), shape, std::move(bounds));
 }
 
 std::shared_ptr<Rows> make_planned_rows(std::shared_ptr<const Corpus> corpus, RowShape shape,

@@ -55,6 +55,8 @@ struct Prompt {
   uint32_t shortest = 0, longest = 0;
   uint32_t min_completion = 1;
   bool masked = false;  // whether the prompt is left out of the loss
+  // Whether the range is narrowed to the row before the draw. Otherwise the draw is capped.
+  bool is_drawn_within_row = false;
 
   uint32_t length(uint64_t epoch_key, uint64_t row, uint32_t row_length) const;
 };
@@ -67,6 +69,7 @@ struct RowShape {
   // Whether a row that ends in the middle of a split document has the next token as its last
   // target.
   bool predicts_across_splits = false;
+  bool keeps_eos = true;  // whether a truncated document still ends with its end-of-text id
 };
 
 class Rows {
@@ -117,6 +120,11 @@ std::shared_ptr<Rows> make_windows(std::shared_ptr<const Corpus> corpus, RowShap
 // Windows over documents that are shuffled anew each epoch. See Strips for `strip_tokens`.
 std::shared_ptr<Rows> make_shuffled_windows(std::shared_ptr<const Corpus> corpus, RowShape shape,
                                             uint32_t strip_tokens);
+
+// Rows that lie end to end, as a stream hands them over. Row n is in [bounds[n], bounds[n + 1]).
+// If that is longer than a row, the token after the row is its last target.
+std::shared_ptr<Rows> make_listed_rows(std::shared_ptr<const Corpus> corpus, RowShape shape,
+                                       std::vector<uint64_t> bounds);
 
 // Padded or packed rows. `plan` has what write_row_plan() gave for this corpus and rule.
 std::shared_ptr<Rows> make_planned_rows(std::shared_ptr<const Corpus> corpus, RowShape shape,

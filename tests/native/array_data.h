@@ -50,8 +50,8 @@ inline Buffer make_record(uint64_t row, uint32_t codec) {
 inline Request request_records(RecordTable source, size_t batch_size, uint64_t decode_ahead_bytes) {
   using Content = RecordOutput::Content;
   return record_request(
-      {std::make_shared<RecordTable>(std::move(source))}, batch_size,
-      {{"x", "int32", 4, 2, std::string("\1\0\0\x80", 4), 0}, {"name", "", 0, 0, "", 0}},
+      {batch_size}, {std::make_shared<RecordTable>(std::move(source))},
+      {{"x", "int32", 4, 2, std::string("\1\0\0\x80", 4), {}}, {"name", "", 0, 0, "", {}}},
       {{"row_ids", Content::kRowIds, 0},
        {"source_ids", Content::kSourceIds, 0},
        {"keys", Content::kKeys, 0},
@@ -100,7 +100,7 @@ inline Buffers make_batch_buffers(uint64_t number) {
 // Its buffers lie end to end in a file, or with `is_compressed` come as a piece.
 inline ArrowBatch make_batch(uint64_t number, const Buffers& buffers, bool is_compressed) {
   const uint32_t type = number % 2 ? ArrowBatch::kInt64 : ArrowBatch::kFloat32;
-  ArrowBatch batch{"a batch", nullptr, {}, kArrowBatchRows, {4, 0}, {8, 0}, type};
+  ArrowBatch batch{"a batch", nullptr, {}, kArrowBatchRows, {4, 0}, {8, 0}, type, {0}};
   const auto bytes = std::make_shared<Buffer>();
   for (const Buffer& buffer : buffers) {
     batch.buffers.emplace_back(bytes->size(), buffer.size());
@@ -119,7 +119,9 @@ inline Request request_series(std::vector<ArrowBatch> batches, const Pieces& pie
   const auto source = std::make_shared<SeriesTable>(std::move(batches), columns, pieces);
   large_fields.insert(large_fields.end(),
                       {"row_ids", "source_ids", "lengths", "channels", "offsets", "name"});
-  return series_request({{source, keep}}, shape, large_fields, decode_ahead_bytes, 64);
+  Request request = series_request({{source, keep}}, shape, large_fields);
+  request.decoded_ahead = {decode_ahead_bytes, 64};
+  return request;
 }
 
 inline Pieces new_pieces() {

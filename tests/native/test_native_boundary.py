@@ -42,7 +42,7 @@ def plan_of(corpus, rule):
 
 def planned(corpus, rule, prompt=None):
     prompt = prompt or _C.Prompt(0, 0, 1, False)
-    return _C.planned_rows(corpus, rule, plan_of(corpus, rule), 0, 0, prompt, False)
+    return _C.planned_rows(corpus, rule, plan_of(corpus, rule), 0, 0, prompt, False, True)
 
 
 def samples():
@@ -156,7 +156,7 @@ def good_calls(s):
         (_C.shuffled_windows, s.bare, 10, 0, 4),
         (_C.windows, s.corpus, 10, 0, True),
         (_C.RowRule, 10, _C.Overflow.truncate, 2, 5, 3),
-        (_C.planned_rows, s.corpus, PACK, s.plan, 0, 4, s.prompt, True),
+        (_C.planned_rows, s.corpus, PACK, s.plan, 0, 4, s.prompt, True, False),
         (_C.Sources, [s.rows, s.packed], [99, 99], 10),
         (s.sources.rows_of_step, s.schedule, 3),
         (s.sources.narrow_bytes, 1, 5, 5),

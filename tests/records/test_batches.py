@@ -51,7 +51,7 @@ FIELDS = ["logits", "logits_lengths", "ids", "ids_lengths", "score", "note", "ke
 
 @pytest.mark.parametrize("threads", [0, 2])
 def test_batches_are_padded_in_every_dimension(cache, threads, monkeypatch):
-    monkeypatch.setattr(batches, "_UNPACKED_BYTES", 5000)  # less than a batch
+    monkeypatch.setattr(batches, "UNPACKED_BYTES", 5000)  # less than a batch
     rows = cache.rows(pad_values={"ids": -100}, pad_lengths={"ids": 300})
     found = list(ts.Loader(rows, 6, drop_last=False, fields=FIELDS, threads=threads))
     for batch in found:
@@ -137,7 +137,7 @@ def test_bad_arguments_are_refused_at_once(tmp_path, counting):
         (lambda: ts.Loader(cache, 1, fields=["y"]), "The fields are x, keys"),
         (lambda: ts.Loader(cache.rows(pad_values={"x": -1}), 1), "holds uint8"),
         (lambda: ts.Loader(cache.rows(pad_lengths={"y": 1}), 1), "names 'y'"),
-        (lambda: ts.Loader(cache, 1, shuffle="block"), "get_many"),
+        (lambda: ts.Loader(cache, 1, shuffle="block"), "attach"),
         (lambda: ts.Loader(cache, 1, mask_boundaries=True), "only for tokens"),
         (lambda: ts.Mix({"a": cache.rows(), "b": counting(3, 1)}), "not both"),
     ]:

@@ -164,7 +164,7 @@ def test_everything_comes_back_as_what_it_was(tmp_path):
 @pytest.mark.parametrize(
     "record",
     [
-        *({"x": bad} for bad in (None, [1], {}, 2**63, np.array([None]), np.zeros(1, "i4,i4"))),
+        *({"x": bad} for bad in (None, (1,), {}, 2**63, np.array([None]), np.zeros(1, "i4,i4"))),
         {"x": torch.eye(2).to_sparse()},
         {1: 1},
         [1],

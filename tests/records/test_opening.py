@@ -61,7 +61,7 @@ def test_a_cache_that_an_earlier_version_made_for_a_file_url_is_not_lost(tmp_pat
         assert ts.RecordCache(url).get(1) == {"x": 3}
 
 
-@pytest.mark.parametrize("path", ["", "file://", "s3://b/k", "HTTPS://h/k", Path("s3://b/k")])
+@pytest.mark.parametrize("path", ["", "file://", "HTTPS://h/k", Path("s3://b/k")])
 def test_other_urls_and_empty_paths_are_refused(path):
     with pytest.raises(ValueError, match="needs a path"):
         ts.RecordCache(path)

@@ -27,14 +27,14 @@ def test_no_thread_decodes_once_python_exits(tmp_path):
         import torchshards as ts
         from torchshards.series.decoding import Decoder
 
-        def decode_until_exit(decoder, number, decode=Decoder.decode):
+        def decode_until_exit(decoder, number, downloaded, decode=Decoder.decode):
             if number:
                 inside.append(number)
                 started.set()
                 is_exiting.wait()
                 time.sleep(0.2)
                 inside.remove(number)
-            return decode(decoder, number)
+            return decode(decoder, number, downloaded)
 
         Decoder.decode = decode_until_exit
         series = ts.open_series(sys.argv[1])

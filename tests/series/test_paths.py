@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet
 import pytest
 import torch
 
@@ -41,7 +39,7 @@ def test_a_file_url_is_understood(tmp_path, start):
     assert firsts(f"{start}{tmp_path}/my%20series") == firsts(f"{start}{tmp_path}/my*/b*") == [4]
 
 
-@pytest.mark.parametrize("path", ["", "file://", "s3://b/k", "S3://b/k", Path("gs://b/k")])
+@pytest.mark.parametrize("path", ["", "file://", "S3://b/k", Path("gs://b/k")])
 def test_other_urls_and_empty_paths_are_refused(path):
     write_arrow("a.arrow", {"values": [[1.0]]})
     for use in (lambda: ts.open_series(path), lambda: ts.write_series(path, [[1]])):
@@ -91,10 +89,10 @@ def test_what_is_not_arrow_is_named(content, message):
             read("a.arrow")
 
 
-def test_parquet_is_named():
-    pa.parquet.write_table(pa.table({"values": [[1.0]]}), "a.parquet")
-    with pytest.raises(ts.DataError, match="is a Parquet file, not an Arrow IPC file"):
-        ts.open_series("a.parquet")
+def test_another_format_is_named():
+    Path("a.arrow").write_bytes(b"%PDF-1.4" + bytes(99))
+    with pytest.raises(ts.DataError, match="is a PDF, not an Arrow IPC file"):
+        ts.open_series("a.arrow")
 
 
 def test_held_out_series_are_not_merged_in_silence():

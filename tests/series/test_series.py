@@ -165,7 +165,7 @@ def test_null_rows_and_channels_and_fixed_channels(tmp_path):
         ({"values": [[1.0, 2.0]], "num_channels": [2]}, "num_channels is 2"),
         ({"values": [[1.0, 2.0]], "length": [1]}, "length is 1"),
         ({"values": [["1", "2"]]}, "floats or integers"),
-        ({"target": [[1.0]]}, "has target. Choose with column="),
+        ({"sales": [[1.0]]}, "has sales. Choose with column="),
     ],
 )
 def test_what_could_be_misread_is_refused(tmp_path, columns, message):
@@ -195,10 +195,10 @@ def test_each_compressed_file_is_decoded_about_once_an_epoch_within_the_budget(
     )
     decode, decoded, held, budget = Decoder.decode, [], [], 1_600_000  # a quarter of it all
 
-    def counted(decoder, number):
+    def counted(decoder, number, downloaded):
         decoded.append(number)
         held.append(series._reader.files._pieces._bytes)
-        return decode(decoder, number)
+        return decode(decoder, number, downloaded)
 
     monkeypatch.setattr(Decoder, "decode", counted)
     series = ts.open_series(tmp_path, memory=budget)
@@ -211,7 +211,8 @@ def test_each_compressed_file_is_decoded_about_once_an_epoch_within_the_budget(
     assert np.mean([len(set((batch["row_ids"] // 20).tolist())) for batch in batches]) > 6
     assert len(decoded) <= 1.15 * 160 and budget / 2 < max(held) <= budget
     with pytest.raises(ts.DataError, match="memory="):
-        ts.Loader(ts.open_series(tmp_path).padded(4), 16).load_state_dict(loader.state_dict())
+        smaller = ts.open_series(tmp_path, memory=budget // 2).padded(4)
+        ts.Loader(smaller, 16).load_state_dict(loader.state_dict())
     with pytest.raises(ts.DataError, match="memory="):
         ts.open_series(tmp_path, memory="100KB")
 

@@ -160,7 +160,7 @@ def test_retry_after_may_be_a_date():
 def test_a_server_cannot_ask_for_pauses_without_end(http, pauses, asked, count):
     http.fault = lambda path: (429, {"Retry-After": asked})
     with pytest.raises(ts.DataError, match="429 and asks for a pause"):
-        ts.open(f"{http.url}/a.bin")
+        locate(f"{http.url}/a.bin", None, Cache.of()).stat()  # ts.open may ask from other threads.
     assert len(pauses) == count
 
 

@@ -35,10 +35,15 @@ def add_corpus(parser: argparse.ArgumentParser) -> None:
     add("--eos-id", type=int, metavar="ID", help="the id that parts documents")
     add("--eos-first", action="store_true", default=None, help="that id comes before each document")
     add("--no-index", dest="use_index", action="store_false", help="find documents by --eos-id")
-    add("--column", metavar="NAME", help="which column has the ids")
+    add("--column", metavar="NAME", help="which column has the ids, or a series' values")
     add("--metadata", metavar="FILE", help="a token file's JSON sidecar")
     add("--reads", metavar="HOW", help="hinted, explicit or unmapped (default: by file system)")
     add("--verify-reads", action="store_true", help="check each read against block checksums")
+
+
+def add_series(parser: argparse.ArgumentParser) -> None:
+    help_text = "the files hold time series, though they could be tokens"
+    parser.add_argument("--series", action="store_true", help=help_text)
 
 
 def open_corpus(options: argparse.Namespace, path: str | None = None) -> "Corpus":

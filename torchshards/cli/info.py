@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from torchshards.cli import flags, records
+from torchshards.cli import flags, records, series
 from torchshards.cli.output import print_table, report
 
 if TYPE_CHECKING:
@@ -11,9 +11,10 @@ if TYPE_CHECKING:
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("info", help="describe a corpus or a record cache")
+    parser = commands.add_parser("info", help="describe a corpus, series or a record cache")
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
+    flags.add_series(parser)
     parser.add_argument("--length", type=flags.amount, default=2048, help="of rows (default: 2048)")
     flags.add_json(parser)
 
@@ -49,7 +50,11 @@ def run(options: argparse.Namespace) -> None:
     if records.is_cache(options):
         report(records.describe(options.paths[0]), options.json)
         return
-    corpus = flags.open_corpus(options)
+    corpus, opened_series = series.corpus_or_series(options)
+    if corpus is None:
+        assert opened_series is not None
+        report(series.describe(opened_series), options.json)
+        return
     view = view_of(corpus)
     length = arguments.integer("--length", options.length, 1, MAX_LENGTH)
     has_documents = view.has_index or corpus.eos_id is not None

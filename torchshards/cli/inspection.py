@@ -12,7 +12,6 @@ from torchshards.common.errors import DataError, warn
 from torchshards.order.changing import new_run
 from torchshards.order.curriculum import Curriculum
 from torchshards.order.recipe import Recipe
-from torchshards.order.resuming import differences_between
 from torchshards.order.run import Run
 from torchshards.order.shuffles import Shuffle
 from torchshards.order.timeline import find_step
@@ -21,7 +20,7 @@ from torchshards.tokens import columns
 from torchshards.tokens.boundaries import FromSeparator, boundaries_from_stored
 from torchshards.tokens.corpus import Corpus, reopened_with, subset_of
 from torchshards.tokens.row_kinds import Packed, Padded, Windows, kind_from_stored
-from torchshards.tokens.source import TokenSource, has_files_of, token_source
+from torchshards.tokens.source import TokenSource, differences_between, has_files_of, token_source
 from torchshards.tokens.subsets import subset_from_stored
 from torchshards.tokens.view import CorpusView, view_of
 

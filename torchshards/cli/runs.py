@@ -28,6 +28,18 @@ def run_of(options: argparse.Namespace) -> tuple[Run, dict[str, TokenSource], in
     return _saved_run(options) if options.state else _planned_run(options)
 
 
+def saved_run_of_series(options: argparse.Namespace) -> tuple[Run, int] | None:
+    """If the state is of series: its run, and the step that is asked for."""
+    from torchshards.common import arguments
+    from torchshards.order import state
+
+    saved, step, _ = state.load_file(options.state)
+    if not all(identity["kind"].startswith("series") for identity in saved.identities.values()):
+        return None
+    step = saved.skips.unskipped(step) if options.step is None else options.step
+    return saved, arguments.integer("--step", step)
+
+
 def _saved_run(options: argparse.Namespace) -> tuple[Run, dict[str, TokenSource], int]:
     from torchshards.cli.inspection import remake_sources, saved_names_of
     from torchshards.loading.mixture_file import read_mixture

@@ -5,22 +5,24 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from torchshards.cli import flags, runs
+from torchshards.cli import flags, runs, series
 from torchshards.cli.output import in_words, printable, report
 
 if TYPE_CHECKING:
+    from torchshards.tokens.corpus import Corpus
     from torchshards.tokens.view import CorpusView
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "show",
-        help="print documents, or the batch at a step",
+        help="print documents or series, or the batch at a step",
         description="With --state, give each source's data as one PATH, or the mixture file. "
         "With a mixture file alone, give --step and --batch-size.",
     )
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
+    flags.add_series(parser)
     add = parser.add_argument
     add("--document", type=int, default=0, metavar="N", help="the first one to print (default: 0)")
     add(
@@ -35,10 +37,18 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     decode = _decoder(options.tokenizer)
+    if options.state and (saved := runs.saved_run_of_series(options)):
+        series.show_step(*saved, options)
+        return
     if options.state or options.step is not None or options.paths[0].endswith(".toml"):
         facts = _step(options, decode)
     else:
-        facts = _documents(options, decode)
+        corpus, opened_series = series.corpus_or_series(options)
+        if corpus is None:
+            assert opened_series is not None
+            series.show(opened_series, options)
+            return
+        facts = _documents(corpus, options, decode)
     if options.json:
         report(facts, as_json=True)
         return
@@ -98,11 +108,11 @@ def _decoder(name: str | None) -> Decode:
     return decode
 
 
-def _documents(options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
+def _documents(corpus: "Corpus", options: argparse.Namespace, decode: Decode) -> dict[str, Any]:
     from torchshards.cli.inspection import add_metadata, origin_of
     from torchshards.tokens.view import view_of
 
-    view = view_of(flags.open_corpus(options))
+    view = view_of(corpus)
     indexed, documents = view.indexed, []
     if not 0 <= options.document < indexed.num_documents:
         raise ValueError(f"there is no document {options.document:,} of {indexed.num_documents:,}")

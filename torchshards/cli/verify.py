@@ -4,14 +4,15 @@ import argparse
 import sys
 from typing import Any
 
-from torchshards.cli import flags, records
+from torchshards.cli import flags, records, series
 from torchshards.cli.output import printable, report
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("verify", help="check a corpus or a record cache in full")
+    parser = commands.add_parser("verify", help="check a corpus, series or a record cache in full")
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
+    flags.add_series(parser)
     parser.add_argument("--vocab-size", type=int, metavar="N", help="where the files do not say")
     flags.add_json(parser)
 
@@ -21,12 +22,18 @@ def run(options: argparse.Namespace) -> int:
     from torchshards.tokens.verify import count_untrained, find_faults
     from torchshards.tokens.view import view_of
 
-    counts = {}
-    if records.is_cache(options):
+    counts: dict[str, int] = {}
+    corpus, opened_series = (
+        (None, None) if records.is_cache(options) else series.corpus_or_series(options)
+    )
+    if opened_series is not None:
+        counts, faults = series.find_faults(opened_series)
+        amount, checked = f"{len(opened_series):,} series", {"checksums": False, "shapes": True}
+    elif corpus is None:
         count, faults = records.find_faults(options.paths[0])
         amount, checked = f"{count:,} records", {"checksums": True, "index": True}
     else:
-        view = view_of(flags.open_corpus(options))
+        view = view_of(corpus)
         size = view.num_tokens * view.native.width
         with progress.bar("Verifying", size, sys.stderr.isatty()) as advance:
             faults = find_faults(view, options.vocab_size, advance)
@@ -45,8 +52,9 @@ def run(options: argparse.Namespace) -> int:
         print(*map(printable, faults), sep="\n", file=sys.stderr)
     else:
         print(f"OK: read {amount}. Checked: {', '.join(['sizes', *done])}.")
-        if counts:
-            print(f"Documents with nothing to train on: {counts['nothing_to_train_on']:,}.")
+        for name, count in counts.items():
+            subject = "documents_with_" * (name == "nothing_to_train_on") + name
+            print(f"{subject.replace('_', ' ').capitalize()}: {count:,}.")
         if missing := [name for name in checked if name not in done]:
             print(f"Not known for these files, so not checked: {', '.join(missing)}.")
     return 1 if faults else 0

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def bar(title: str, total: int | None, show: bool) -> Iterator[Callable[[int], object]]:
-    """Gives a function that any thread may call with a number of bytes done."""
+def bar(
+    title: str, total: int | None, show: bool, unit: str = "B"
+) -> Iterator[Callable[[int], object]]:
+    """Gives a function that any thread may call with a number of units done."""
     if not show:
         yield lambda count: None
         return
@@ -16,7 +18,7 @@ def bar(title: str, total: int | None, show: bool) -> Iterator[Callable[[int], o
 
     lock = threading.Lock()
     interval = 0.1 if sys.stderr.isatty() else 10  # a log file keeps every redraw
-    with tqdm(desc=title, total=total, unit="B", unit_scale=True, mininterval=interval) as meter:
+    with tqdm(desc=title, total=total, unit=unit, unit_scale=True, mininterval=interval) as meter:
 
         def advance(count: int) -> None:
             with lock:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from torchshards.common import arguments
 from torchshards.dataset import ArrayRows, source_of
 from torchshards.loading.accelerate_check import is_accelerate_starting_a_loop
 from torchshards.loading.dataset_epoch import DatasetEpoch
@@ -35,6 +36,8 @@ class Mix(Dataset[Any]):
         stages: other weights from later on, by the number of tokens (rows times length) so far.
         max_epochs: how often a source may be used, by name or for all. It then drops out, and the
             others keep their proportions. When none is left, the mix ends.
+        memory: for compressed series, how much all sources together keep decoded, as in "2GiB".
+            By default, each keeps what its own `open_series` allows.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Mix(Dataset[Any]):
         temperature: float | None = None,
         stages: Mapping[float, Weights] | None = None,
         max_epochs: Mapping[str, float] | float | None = None,
+        memory: int | str | None = None,
     ) -> None:
         if not isinstance(sources, Mapping):
             raise TypeError('a Mix takes its sources by name, as in {"web": rows, "code": more}')
@@ -53,13 +57,18 @@ class Mix(Dataset[Any]):
                 raise TypeError(
                     f"the source {name!r} is a {type(rows).__name__}: "
                     "pass corpus.windows(T), corpus.padded(T), corpus.packed(T), "
-                    "series.padded(T) or cache.rows()"
+                    "series.padded(T), series.windows(H, F) or cache.rows()"
                 )
         inner = {name: source_of(rows) for name, rows in sources.items()}
         if isinstance(weights, Recipe):  # It comes from a file or a pickle, and has been checked.
             self._recipe = weights
         else:
             self._recipe = make_recipe(inner, weights, temperature, stages, max_epochs)
+        if memory is not None:
+            listed = list(inner.values())
+            shared = listed[0].sharing_memory(listed, arguments.byte_count("memory", memory))
+            sources = dict(zip(inner, map(ArrayRows, shared), strict=True))
+            inner = dict(zip(inner, shared, strict=True))
         self._rows, self._reader = dict(sources), MixReader(inner, self._recipe)
         self.length = self._reader.length
 

@@ -63,6 +63,8 @@ class PaddedOptions(TypedDict, total=False):
     prompt_lengths: int | tuple[int, int]
     min_completion: int
     mask_prompt: Flag
+    keep_eos: Flag
+    prompt_within_row: Flag
 
 
 class Stage(TypedDict, total=False):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchshards.common.errors import warn
 from torchshards.order.curriculum import Curriculum, in_force
+from torchshards.order.growth import extent_of, with_growth_at
 from torchshards.order.lengths import Lengths
 from torchshards.order.mixture_plan import Plan
 from torchshards.order.run import ONLY_SOURCE, Run
@@ -35,9 +36,14 @@ def continued(saved: Run, step: int, cursor: Cursor, wanted: Run, curriculum: Cu
     run = saved
     if not saved.is_of_tokens:  # Series may be padded to any length, which moves no row.
         run = saved = replace(saved, lengths=wanted.lengths)
-    if not _asks_for_the_same(saved, wanted, curriculum):
+    has_grown = not saved.is_of_tokens and any(
+        extent_of(saved.identities.get(name, identity)) != extent_of(identity)
+        for name, identity in wanted.identities.items()
+    )
+    if has_grown or not _asks_for_the_same(saved, wanted, curriculum):
         tokens = saved.lengths.tokens_at(saved.timeline.after(step).position)
-        run = _at_length(saved, step, cursor, curriculum, tokens)
+        run = saved if saved.is_of_tokens else _grown(saved, wanted, cursor)
+        run = _at_length(run, step, cursor, curriculum, tokens)
         run = _with_later_lengths(run, step, curriculum, tokens)
         run = replace(
             run,
@@ -53,6 +59,26 @@ def continued(saved: Run, step: int, cursor: Cursor, wanted: Run, curriculum: Cu
         skips=Skips([*run.skips, *wanted.skips]),
         exclusions=run.exclusions.with_those_of(wanted.exclusions, step),
     )
+
+
+def _grown(saved: Run, wanted: Run, cursor: Cursor) -> Run:
+    """The saved run, whose sources have the wanted rows from `cursor` on."""
+    identities, growths = {**saved.identities, **wanted.identities}, []
+    drawn = saved.drawn_at(cursor.position)
+    for name, identity in saved.identities.items():
+        growths += with_growth_at(
+            saved.growths_by_source.get(name, []),
+            name,
+            extent_of(identity),
+            extent_of(identities[name]),
+            cursor.position,
+            drawn.get(name, 0),
+        )
+    if not saved.plan and growths and growths[-1].position == cursor.position:
+        # A cursor may stay at the end of its epoch, which then goes on to the new rows.
+        epoch, offset, position = cursor
+        growths[-1] = growths[-1]._replace(epoch=epoch, offset=offset, drawn=position - offset)
+    return replace(saved, identities=identities, growths=tuple(growths))
 
 
 def _asks_for_the_same(saved: Run, wanted: Run, curriculum: Curriculum) -> bool:

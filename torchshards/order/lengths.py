@@ -82,17 +82,26 @@ def _tokens_at(period: Period, position: int) -> int:
     return period.tokens_before + (position - period.start) * period.length
 
 
+class Extent(NamedTuple):
+    """How many rows a source of series has at some time, and its `RowSource.window` then."""
+
+    rows: int
+    window: int | None
+
+
 @dataclass(frozen=True)
 class Standing:
     """How far a source of shuffled documents had got when a period began.
 
-    Other sources have only one length, so their standing is always that of the run's start.
+    For series that have grown, it is where the epoch began in which they last did. The standing of
+    any other source is always that of the run's start.
     """
 
     drawn: int = 0  # rows, in the whole run
     tokens: int = 0  # in those rows
     epoch: int = 0
     served: tuple[tuple[int, int], ...] = ()  # that epoch's rows so far: each length, and how many
+    extents: tuple[Extent, ...] = ()  # all that series had in that epoch, the present one last
 
     @classmethod
     def after(cls, periods: Iterable[tuple[int, int]], stored_tokens: int) -> "Standing":
@@ -116,7 +125,8 @@ class Standing:
 
         Divided by `len(source)`, it gives the epoch and the offset into that.
         """
-        rows = self.epoch * len(source) + drawn - self.drawn
+        size = self.extents[-1].rows if self.extents else len(source)
+        rows = self.epoch * size + drawn - self.drawn
         if not self.served:
             return rows
         tokens_left = source.stored_tokens - sum(length * count for length, count in self.served)

@@ -83,7 +83,7 @@ def make_recipe(
         raise ValueError("give only one of weights, temperature and a stage at 0 tokens")
     first = _weights_by_size(sources, temperature) if weights is None else weights
     listed = [
-        (start, _as_integers(sources, given)) for start, given in ({0: first} | later).items()
+        (start, integer_weights(sources, given)) for start, given in ({0: first} | later).items()
     ]
     recipe = Recipe(listed, _max_epochs(sources, max_epochs))
     _check_lengths(sources, recipe)
@@ -114,9 +114,12 @@ def _check_sources(sources: Mapping[str, RowSource]) -> None:
     if not sources:
         raise ValueError("a Mix needs at least one source")
     first_name, first = next(iter(sources.items()))
-    for name, source in sources.items():
+    for name in sources:
         if not isinstance(name, str) or not name:
             raise TypeError(f"a source's name must be a non-empty string, not {name!r}")
+    for example in {type(source): source for source in sources.values()}.values():
+        example.check_mixing(sources)
+    for name, source in sources.items():
         if type(source) is not type(first):
             raise TypeError(f"{first_name!r} and {name!r} are not both tokens, records or series")
     if doubt := first.doubt_about_mixing(list(sources.values())):
@@ -156,7 +159,7 @@ def first_few(texts: Collection[str], separator: str = ", ") -> str:
     return separator.join(shown) + (f"{separator}and {more:,} more" if more else "")
 
 
-def _check_names(sources: Mapping[str, RowSource], given: Mapping[str, Any], what: str) -> None:
+def _check_names(sources: Mapping[str, Any], given: Mapping[str, Any], what: str) -> None:
     if unknown := [name for name in given if name not in sources]:
         raise ValueError(f"{what} names {unknown[0]!r}, but the sources are {first_few(sources)}")
 
@@ -188,7 +191,7 @@ def _weights_by_size(sources: Mapping[str, RowSource], temperature: float | None
     }
 
 
-def _as_integers(sources: Mapping[str, RowSource], weights: Any) -> Weights:
+def integer_weights(sources: Mapping[str, Any], weights: Any) -> Weights:
     if not isinstance(weights, Mapping):
         if not hasattr(weights, "__getitem__"):
             raise TypeError(f"weights must be a mapping or a list, not {weights!r}")

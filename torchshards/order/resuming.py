@@ -13,6 +13,7 @@ from torchshards.order.curriculum import Curriculum
 from torchshards.order.exclusions import Exclusions
 from torchshards.order.recipe import first_few
 from torchshards.order.run import Run
+from torchshards.order.shuffles import Method
 from torchshards.order.timeline import Cursor
 from torchshards.order.tracing import with_documents
 from torchshards.storage.reading import in_parallel
@@ -23,6 +24,7 @@ from torchshards.tokens.source import (
     PROBES,
     SAMPLED_KEYS,
     TokenSource,
+    differences_between,
     has_files_of,
 )
 
@@ -36,7 +38,8 @@ def resume(
     """
     saved, step, cursor = state.load(state_dict)
     saved = _sampled_like(saved, wanted, curriculum)
-    _check_same_run(saved, wanted, curriculum, name)
+    _check_same_run(_with_new_rows(saved, wanted, curriculum), wanted, curriculum, name)
+    _check_same_block_windows(saved, curriculum, name)
     _check_same_numbering(saved, curriculum, name)
     _warn_if_masks_differ(saved, curriculum)
     for old, new in _renamed_sources(saved, curriculum):
@@ -72,6 +75,33 @@ def _sampled_like(saved: Run, wanted: Run, curriculum: Curriculum) -> Run:
     shared = [name for name in curriculum.sources if name in saved.identities]
     found = dict(zip(shared, in_parallel(converted, shared), strict=True))
     return replace(saved, identities={**saved.identities, **found})
+
+
+def _with_new_rows(saved: Run, wanted: Run, curriculum: Curriculum) -> Run:
+    """The saved run as it would be had its sources been as large as they have since become."""
+    grown = {
+        name: wanted.identities[name]
+        for name, source in curriculum.sources.items()
+        if name in saved.identities and source.extends(saved.identities[name])
+    }
+    return replace(saved, identities={**saved.identities, **grown})
+
+
+def _check_same_block_windows(saved: Run, curriculum: Curriculum, name: str) -> None:
+    """Series may come back at another length, unless that changes the block shuffle's window."""
+    old = saved.lengths.periods[-1].length  # It is 1 in states that do not say.
+    if saved.is_of_tokens or saved.shuffle.method is not Method.BLOCK or old == 1:
+        return
+    for source in (each for n, each in curriculum.sources.items() if n in saved.identities):
+        windows = {
+            saved.shuffle.window_blocks(source.blocks, len(source) * length, source.window)
+            for length in (old, source.length)
+        }
+        if len(windows) > 1:
+            raise DataError(
+                f"{name}: the state was saved with rows of {old:,} steps, and the block shuffle "
+                f"has another order at {source.length:,}. Keep the length, or start a new run."
+            )
 
 
 def _warn_if_masks_differ(saved: Run, curriculum: Curriculum) -> None:
@@ -200,20 +230,6 @@ def _differences(saved: Run, wanted: Run) -> list[str]:
         differing = differences_between(saved.identities.get(name, identity), identity)
         found += [f"in {name!r}, {text}" if saved.plan else text for text in differing]
     return found
-
-
-def differences_between(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    names = {
-        "fingerprint": "the content's fingerprint",
-        "document_lengths": "the hash of the documents' lengths",
-    }
-    return [
-        f"{names.get(key, key)} was {saved.get(key)} and is now {wanted.get(key)}"
-        for key in dict.fromkeys([*wanted, *saved])
-        if saved.get(key) != wanted.get(key)
-        and (key in saved or key not in LATER_KEYS)
-        and key != HAS_MASKS
-    ]
 
 
 def _renamed_sources(saved: Run, curriculum: Curriculum) -> list[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """A run: everything that decides which rows each step has, from the first step on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -10,10 +10,11 @@ from torchshards import _C
 from torchshards.common import arguments
 from torchshards.order import packed_plan
 from torchshards.order.exclusions import Exclusion, Exclusions
+from torchshards.order.growth import Growth, extent_at, extent_of, standing_at
 from torchshards.order.lengths import Lengths, Standing
 from torchshards.order.mixture_plan import Plan
 from torchshards.order.recipe import RowRecipe
-from torchshards.order.shuffles import Shuffle
+from torchshards.order.shuffles import Method, Shuffle
 from torchshards.order.skips import Skips
 from torchshards.order.state_checksum import as_plain
 from torchshards.order.timeline import NEVER, Batching, Ramp, Timeline, find_step
@@ -24,6 +25,7 @@ from torchshards.tokens.source import PROBES
 ONLY_SOURCE = "rows"  # the name of plain rows, which are not in a Mix
 # A state holds the lowest of these that can express it, so that a release too old for it says so.
 ORDER_VERSION, ORDER_VERSION_WITH_EXCLUSIONS, ORDER_VERSION_FOR_LARGE_RUNS = 1, 2, 3
+ORDER_VERSION_WITH_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Run:
     curriculum_hash: str  # of what was last asked for, if the length has a schedule or changes
     skips: Skips  # `Loader.skip` adds to them in place.
     exclusions: Exclusions = field(default_factory=Exclusions)
+    growths: Sequence[Growth] = ()  # those of each source are in order
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Run":
@@ -57,7 +60,12 @@ class Run:
             str(saved.get("curriculum", "")),
             Skips.from_json(saved["skips"]),
             Exclusions(map(Exclusion.from_json, saved.get("exclusions", []))),
+            tuple(map(Growth.from_json, saved.get("growths", []))),
         )
+        for name, growths in run.growths_by_source.items():
+            sizes = [*(growth.before.rows for growth in growths), identities[name]["num_rows"]]
+            if sizes != sorted(sizes) or growths != sorted(growths):
+                raise ValueError(f"the growths of {name!r} must ascend")
         if any(each.source not in identities for each in run.exclusions):
             raise ValueError("it excludes documents of an unknown source")
         phases = run.timeline.phases
@@ -70,7 +78,8 @@ class Run:
             identity = run.identities[ONLY_SOURCE]
             for phase in phases:
                 length = run.lengths.at(phase.origin.position).length
-                rows = identity.get("num_rows") or identity["num_tokens"] // length
+                extent = extent_at(run.growths, extent_of(identity), phase.origin.position)
+                rows = extent.rows or identity["num_tokens"] // length
                 if phase.batching.epoch_rows != rows:
                     raise ValueError("its epochs do not hold its rows")
         return run
@@ -90,14 +99,28 @@ class Run:
             "paces": [[start, batching.to_json()] for start, batching in self.ramp.items()],
             "legs": self.timeline.to_json(),
         }
-        if self.is_of_tokens and (self.lengths.changes or _only_length(identities) is None):
+        # The block shuffle counts its window in tokens, so for series it depends on their length.
+        if (
+            (self.lengths.changes or _only_length(identities) is None)
+            if self.is_of_tokens
+            else self.shuffle.method is Method.BLOCK
+        ):
             saved |= {"lengths": self.lengths.to_json(), "curriculum": self.curriculum_hash}
         if self.exclusions:
             saved["order_version"] = ORDER_VERSION_WITH_EXCLUSIONS
             saved["exclusions"] = [each.to_json() for each in self.exclusions]
         if isinstance(saved["plan"], dict) or any(PROBES in each for each in identities.values()):
             saved["order_version"] = ORDER_VERSION_FOR_LARGE_RUNS
+        if self.growths:
+            saved |= {"order_version": ORDER_VERSION_WITH_GROWTH, "growths": self.growths}
         return saved
+
+    @cached_property
+    def growths_by_source(self) -> dict[str, list[Growth]]:
+        found: dict[str, list[Growth]] = {}
+        for growth in self.growths:
+            found.setdefault(growth.source, []).append(growth)
+        return found
 
     @property
     def is_of_tokens(self) -> bool:
@@ -124,6 +147,7 @@ class Run:
         phase, first = self.timeline.phase_of(step), self.timeline.start_of(step).position
         later_periods = self.lengths.periods[self.lengths.number_at(first) + 1 :]
         stop = later_periods[0].start if later_periods else NEVER
+        stop = min([stop, *(each.position for each in self.growths if each.position > first)])
         sources = sources_at_length(sources, self.lengths.at(first).length)
         orders = self.orders(sources, first)
         sequence: _C.Order | _C.Mixture
@@ -149,7 +173,7 @@ class Run:
         return {ONLY_SOURCE: self.shuffle.order_of(source, self.seed, standing=standing)}
 
     def standings(self, sources: Mapping[str, RowSource], position: int) -> dict[str, Standing]:
-        """How far each source had got when the run took the length that it has at `position`."""
+        """How far each source had got when it took the length or size that it has at `position`."""
         standings = dict.fromkeys(sources, Standing())
         periods = self.lengths.periods[: self.lengths.number_at(position) + 1]
         drawn = [self.drawn_at(period.start) for period in periods] if periods[1:] else []
@@ -158,6 +182,9 @@ class Run:
                 rows = (b.get(name, 0) - a.get(name, 0) for a, b in pairwise(drawn))
                 given = zip((period.length for period in periods), rows, strict=False)
                 standings[name] = Standing.after(given, source.stored_tokens)
+            elif growths := self.growths_by_source.get(name):
+                final = extent_of(self.identities[name])
+                standings[name] = standing_at(growths, final, position, source.length)
         return standings
 
     def progress(
@@ -169,7 +196,7 @@ class Run:
         for name, source in sources.items():
             rows, standing = drawn.get(name, 0), standings[name]
             # A source that was added later may be too small for one row of an earlier length.
-            size = max(1, len(source))
+            size = standing.extents[-1].rows if standing.extents else max(1, len(source))
             epochs, offset = divmod(standing.rows_passed(source, rows), size)
             found[name] = {
                 "rows": rows,

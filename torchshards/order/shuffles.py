@@ -12,7 +12,7 @@ import numpy as np
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.common.errors import warn
-from torchshards.order.lengths import Standing
+from torchshards.order.lengths import Extent, Standing
 from torchshards.source import RowSource
 
 ShuffleArgument = bool | Literal["affine", "block"]
@@ -94,10 +94,33 @@ class Shuffle:
                 seed=seed,
                 source=source_key,
             )
-        must_keep_to_window = bool(source.window) and self.method is not Method.NONE
-        if self.method is Method.BLOCK or must_keep_to_window:
-            return _C.Order(source.blocks, self._window_blocks(source), seed, source_key)
-        return self.order_of_range(len(source), seed, source_key)
+        if not standing.extents:
+            return self._order_of_part(
+                source, 0, Extent(len(source), source.window), seed, source_key
+            )
+        extents = standing.extents
+        starts = [0, *(extent.rows for extent in extents[:-1])]
+        parts = [
+            self._order_of_part(source, start, extent, seed, source_key)
+            for start, extent in zip(starts, extents, strict=True)
+            if start < extent.rows and len(extents) > 1
+        ]
+        whole = self._order_of_part(source, 0, extents[-1], seed, source_key)
+        return whole.grown(standing.drawn, standing.epoch, parts)
+
+    def _order_of_part(
+        self, source: RowSource, start: int, extent: Extent, seed: int, source_key: int
+    ) -> _C.Order:
+        """The order of the source's rows from `start` to the end of `extent`, counted from 0."""
+        size = extent.rows - start
+        must_keep_to_window = bool(extent.window) and self.method is not Method.NONE
+        if self.method is not Method.BLOCK and not must_keep_to_window:
+            return self.order_of_range(size, seed, source_key)
+        if size == len(source):
+            blocks, tokens = source.blocks, source.stored_tokens
+        else:
+            blocks, tokens = source.blocks_between(start, extent.rows), size * source.length
+        return _C.Order(blocks, self.window_blocks(blocks, tokens, extent.window), seed, source_key)
 
     def order_of_range(self, size: int, seed: int, source_key: int = 0) -> _C.Order:
         """The order of `range(size)`. The block shuffle needs a source instead."""
@@ -110,8 +133,9 @@ class Shuffle:
             use, lanes = source.cache_use, 1 << self._track_bits(source)
             in_pieces = 3 * lanes * use.piece_bytes / use.fetched_bytes if use else 0
             return min(1, max(in_pieces, lanes * _LANE_TOKENS / source.stored_tokens))
-        if self.method is Method.BLOCK:
-            return min(1, self._window_blocks(source) / len(source.blocks))
+        if self.method is Method.BLOCK or (source.window and self.method is not Method.NONE):
+            window = self.window_blocks(source.blocks, source.stored_tokens, source.window)
+            return min(1, window / len(source.blocks))
         return 0.0 if self.method is Method.NONE else 1.0
 
     def _track_bits(self, source: RowSource) -> int:
@@ -121,10 +145,11 @@ class Shuffle:
         fewest = 0 if self.window_tokens else _FEWEST_DEFAULT_TRACK_BITS
         return max(fewest, min(_MOST_TRACK_BITS, (window // _LANE_TOKENS).bit_length() - 1))
 
-    def _window_blocks(self, source: RowSource) -> int:
-        if source.window:
-            return min(_MOST_DEFAULT_BLOCKS, source.window)
-        blocks, tokens = len(source.blocks), max(1, source.stored_tokens)
+    def window_blocks(self, listed: _C.Blocks, tokens: int, most_in_memory: int | None) -> int:
+        """How many blocks the block shuffle draws on at a time. Together they hold `tokens`."""
+        if most_in_memory:
+            return min(_MOST_DEFAULT_BLOCKS, most_in_memory)
+        blocks, tokens = len(listed), max(1, tokens)
         if self.window_tokens:
             return max(1, min(_MOST_BLOCKS, self.window_tokens * blocks // tokens))
         wanted = min(blocks // 10, _DEFAULT_WINDOW_TOKENS * blocks // tokens)

@@ -6,7 +6,7 @@ from typing import Any
 from torchshards.common import arguments
 from torchshards.common.errors import DataError, warn
 from torchshards.order import packed_plan
-from torchshards.order.run import ORDER_VERSION_FOR_LARGE_RUNS, Run
+from torchshards.order.run import ORDER_VERSION_WITH_GROWTH, Run
 from torchshards.order.state_checksum import MAX_CHARACTERS, StateFormat
 from torchshards.order.timeline import Cursor
 from torchshards.storage.paths import PathLike, absolute
@@ -42,7 +42,7 @@ def load(state: Any) -> tuple[Run, int, Cursor]:
         saved = json.loads(contents["run"])
         if (
             arguments.integer("order_version", saved["order_version"], 1)
-            > ORDER_VERSION_FOR_LARGE_RUNS
+            > ORDER_VERSION_WITH_GROWTH
         ):
             raise _FORMAT.from_newer_release()
         run = Run.from_json(saved)

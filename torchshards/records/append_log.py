@@ -21,11 +21,18 @@ from torchshards import _C
 from torchshards.common.errors import DataError
 from torchshards.common.process import this_process
 from torchshards.records import codec
-from torchshards.records.layout import Entry, KeyIndex, Layout, check_num_shards, refuse_pointer
-from torchshards.storage import json_files
+from torchshards.records.layout import (
+    Entries,
+    Entry,
+    KeyIndex,
+    Layout,
+    check_num_shards,
+    refuse_pointer,
+)
+from torchshards.storage import json_files, signatures
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.lock import KeptFile
-from torchshards.storage.reading import unreadable
+from torchshards.storage.reading import AnyPath, unreadable
 
 META, FORMAT, VERSION = "records.json", "torchshards-records", 1
 MOST_SHARDS = 2**16
@@ -42,7 +49,7 @@ class AppendLogLayout(Layout):
     name, all_packed = "torchshards", False
     record_marker = b"TSR1"
 
-    def __init__(self, folder: Path, num_shards: int) -> None:
+    def __init__(self, folder: AnyPath, num_shards: int) -> None:
         super().__init__(folder, num_shards)
         self._stems = [f"{folder}/records-{shard:05}" for shard in range(num_shards)]
         self._data_paths = [os.fsencode(self.data_path(shard)) for shard in range(num_shards)]
@@ -55,7 +62,7 @@ class AppendLogLayout(Layout):
         return vars(self) | {"_known": {}, "_kept": {}}
 
     @classmethod
-    def load(cls, folder: Path) -> AppendLogLayout:
+    def load(cls, folder: AnyPath) -> AppendLogLayout:
         meta = json_files.load(folder / META)
         if (meta.content.get("format"), meta.content.get("version")) != (FORMAT, VERSION):
             raise DataError(
@@ -72,7 +79,7 @@ class AppendLogLayout(Layout):
         for path in files:
             path.touch()
         meta = {"format": FORMAT, "version": VERSION, "num_shards": self.num_shards}
-        write_atomically(self.folder / META, json.dumps(meta).encode() + b"\n")
+        write_atomically(Path(f"{self.folder}/{META}"), json.dumps(meta).encode() + b"\n")
 
     def data_path(self, shard: int) -> str:
         return self._stems[shard] + ".data"
@@ -121,26 +128,30 @@ class AppendLogLayout(Layout):
                 f"{path}: was cut short or replaced. Restore it, or open the cache again."
             )
         new = data[len(last) :]
-        count = _C.count_intact(new)
+        if len(entries := self.parse_entries(shard, new, size)):
+            index.add(entries)
+            end = len(entries) * _ENTRY_BYTES
+            self._known[shard] = index, size + end, new[end - _ENTRY_BYTES : end]
+        return index
+
+    def parse_entries(self, shard: int, new: bytes, size: int) -> Entries:
+        """The finished entries in `new`, which starts `size` bytes into the shard's index."""
+        path, count = self._stems[shard] + ".index", _C.count_intact(new)
         # Part of an entry is an unfinished write, and so are zeros, which a power cut can leave.
         if new[count * _ENTRY_BYTES : len(new) - len(new) % _ENTRY_BYTES].strip(b"\0"):
-            refuse_pointer(path)
+            signatures.refuse_lfs_pointer(path, new)
             raise DataError(
                 f"{path}: entry {size // _ENTRY_BYTES + count:,} fails its checksum. Restore the "
                 f"file, or cut it to {size + count * _ENTRY_BYTES:,} bytes to keep what is before."
             )
-        if count:
-            entries = np.frombuffer(new, "<i8", 4 * count).reshape(-1, 4).copy()
-            if (entries[:, 0] % self.num_shards != shard).any() or (entries[:, 1:3] < 0).any():
-                raise DataError(f"{path}: has entries of another shard. Restore it, and {META}.")
-            entries[:, 3] &= 2**32 - 1
-            index.add(entries)
-            end = count * _ENTRY_BYTES
-            self._known[shard] = index, size + end, new[end - _ENTRY_BYTES : end]
-        return index
+        entries = np.frombuffer(new, "<i8", 4 * count).reshape(-1, 4).copy()
+        if (entries[:, 0] % self.num_shards != shard).any() or (entries[:, 1:3] < 0).any():
+            raise DataError(f"{path}: has entries of another shard. Restore it, and {META}.")
+        entries[:, 3] &= 2**32 - 1
+        return entries
 
     def read(self, entry: Entry) -> codec.Record:
-        fields = self._read(entry)[1]
+        fields = self._read(entry, self.download(entry))[1]
         try:
             return codec.decode(fields)
         except KeyError as error:
@@ -148,14 +159,18 @@ class AppendLogLayout(Layout):
         except (ValueError, TypeError, RuntimeError, SyntaxError) as error:
             raise self.damaged(entry, error) from None
 
-    def read_unpacked(self, entry: Entry) -> Any:
-        return self._read(entry)[0]
+    def read_unpacked(self, entry: Entry, downloaded: Any = None) -> Any:
+        return self._read(entry, self.download(entry) if downloaded is None else downloaded)[0]
 
-    def _read(self, entry: Entry) -> tuple[NDArray[np.uint8], codec.Fields]:
+    def _read(self, entry: Entry, downloaded: Any) -> tuple[NDArray[np.uint8], codec.Fields]:
         key, offset, size, checksum = entry
         path = self._data_paths[key % self.num_shards]
         try:
-            data, found, fields = _C.read_record(path, key, offset, size, codec.SHARED_TYPES)
+            data, found, fields = (
+                _C.read_record(path, key, offset, size, codec.SHARED_TYPES)
+                if downloaded is None
+                else _C.check_record(path, key, offset, downloaded, codec.SHARED_TYPES)
+            )
             # Another cache's data file can have a whole record of this key in the same place.
             if found != checksum:
                 raise ValueError("it is not the one that the index lists")
@@ -163,14 +178,18 @@ class AppendLogLayout(Layout):
                 data = codec.unpack(data, self.max_unpacked_bytes)
                 fields = _C.record_fields(path, key, offset, data, codec.SHARED_TYPES)
         except DataError:
-            refuse_pointer(os.fsdecode(path))
+            if downloaded is None:
+                refuse_pointer(os.fsdecode(path))
             raise
         except (ValueError, MemoryError) as error:
             raise self.damaged(entry, error) from None
         return data, fields
 
-    def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
-        encoded, shard = codec.encode(key, record, level), key % self.num_shards
+    def encode(self, key: int, record: Mapping[str, Any], level: int | None) -> bytes:
+        return codec.encode(key, record, level)
+
+    def write(self, key: int, encoded: bytes, durable: bool) -> None:
+        shard = key % self.num_shards
         for reopen in (False, True):  # reopen once, since a deleted file may have been restored
             index, data = (
                 self._file(shard, ".index", True, reopen),

@@ -1,9 +1,6 @@
 """The RecordCache."""
 
-import errno
 import operator
-import os
-import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import starmap
@@ -13,41 +10,44 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch.utils.data import Dataset
 
 from torchshards.common import arguments
 from torchshards.common.errors import DataError
 from torchshards.common.process import this_process
-from torchshards.dataset import ArrayRows
-from torchshards.records import append_log, npz
-from torchshards.records.codec import Record, encode
+from torchshards.dataset import ArrayRows, RecordsFront
+from torchshards.records import append_log, origin
+from torchshards.records.attached import attach
+from torchshards.records.codec import Record, encode, split_batch
 from torchshards.records.layout import Entries, Entry, Layout
+from torchshards.records.opening import open_layout
 from torchshards.records.source import RecordSource
+from torchshards.source import PadLengths, RowSource
 from torchshards.storage import paths
-from torchshards.storage.local import local_name
-from torchshards.storage.lock import exclusive, exclusive_byte
+from torchshards.storage.cache.folder import Cache
+from torchshards.storage.local import locate_data
+from torchshards.storage.lock import exclusive_byte
 from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES
-from torchshards.storage.reading import exists
+from torchshards.storage.reading import AnyPath, in_parallel
 
-_DEFAULT_SHARDS = 16
 _ZSTD_LEVEL = 3
-_DATA_FILES = {append_log.META: r"records-([0-9]+)\.data", npz.META: r"data-([0-9]+)\.bin"}
 
 
-class RecordCache(Dataset[Record]):
-    """Dicts of tensors, arrays, scalars and strings under int64 keys, shared by many processes.
+class RecordCache(RecordsFront):
+    """Dicts of tensors, arrays, lists, scalars and strings under int64 keys, for many processes.
 
     The last `put` of a key wins, and every reader sees it from then on. As a Dataset, `cache[i]` is
     the record with the i-th smallest key; look-ups by key are `get` and `in`.
 
     Args:
-        path: a folder, or its file:// URL. A cache is created in it if there is none.
+        path: a folder, in which a cache is created if there is none. Or the URL of a cache in
+            object storage, which can only be read.
         num_shards: of a new cache (16). Writers of different shards never wait for each other.
         compression: "zstd" compresses the records that this object writes.
         durable: a finished `put` always survives its process. With this, it survives a power cut.
         readonly: create nothing, and refuse to write.
         max_unpacked_bytes: a compressed record is refused if it would unpack to more than this,
             and to more than 100 times its size.
+        storage_options: for fsspec, as in `ts.open`.
     """
 
     def __init__(
@@ -59,14 +59,14 @@ class RecordCache(Dataset[Record]):
         durable: bool = False,
         readonly: bool = False,
         max_unpacked_bytes: int | str = "256MiB",
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        path = local_name(path, "RecordCache")
+        self.path = locate_data(path, "RecordCache", storage_options, Cache.of())
         most_bytes = arguments.byte_count("max_unpacked_bytes", max_unpacked_bytes)
         if num_shards is not None:
             num_shards = arguments.integer("num_shards", num_shards, 1, append_log.MOST_SHARDS)
         if compression is not None:
             arguments.choice("compression", compression, ("zstd",))
-        self.path = paths.absolute(path)
         # These are pickled. The pickle is hashed for a `filter` of prepare that uses a cache, so
         # a later option is left out at its default: else a repeated append would not be recognised.
         self._options: dict[str, Any] = {
@@ -77,7 +77,7 @@ class RecordCache(Dataset[Record]):
         if most_bytes != USUAL_DECODED_BYTES:
             self._options["max_unpacked_bytes"] = most_bytes
         self._level = _ZSTD_LEVEL if compression else None
-        self._layout = _open_layout(self.path, num_shards, readonly)
+        self._layout = open_layout(self.path, num_shards, readonly)
         self._layout.max_unpacked_bytes = most_bytes
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may find one taken
         self._counted: list[Entries] = []
@@ -93,9 +93,28 @@ class RecordCache(Dataset[Record]):
 
     def put(self, key: int, record: Mapping[str, Any]) -> None:
         """Stores a copy. Whatever could not be read back exactly is refused here."""
-        self._check_writable()
+        self._writable_folder()
+        key = _key(key)
+        self._write(key, self._layout.encode(key, record, self._level))
+
+    def put_many(
+        self, keys: Iterable[int], records: Iterable[Mapping[str, Any]] | Mapping[str, Any]
+    ) -> None:
+        """Stores a record for each key. If any is refused, none is stored.
+
+        Args:
+            records: a list of dicts, or one dict whose values have the batch's dimension first.
+        """
+        self._writable_folder()
+        listed = _keys(keys).tolist()
+        pairs = zip(listed, split_batch(records, len(listed)), strict=True)
+        encoded = [(key, self._layout.encode(key, record, self._level)) for key, record in pairs]
+        for key, data in encoded:
+            self._write(key, data)
+
+    def _write(self, key: int, encoded: bytes) -> None:
         try:
-            self._layout.write(_key(key), record, self._level, bool(self._options["durable"]))
+            self._layout.write(key, encoded, bool(self._options["durable"]))
         except FileNotFoundError as error:
             raise DataError(f"{error.filename}: is missing. Restore it.") from None
 
@@ -106,7 +125,9 @@ class RecordCache(Dataset[Record]):
 
     def get_many(self, keys: Iterable[int]) -> list[Record | None]:
         """`keys` may be a tensor, such as a batch's row_ids."""
-        return [self.get(key) for key in (keys.tolist() if hasattr(keys, "tolist") else keys)]
+        listed = list(keys.tolist() if hasattr(keys, "tolist") else keys)
+        is_local = isinstance(self.path, Path)
+        return list(map(self.get, listed)) if is_local else in_parallel(self.get, listed)
 
     def get_or_compute(self, key: int, compute: Callable[[], Mapping[str, Any]]) -> Record:
         """Of all the processes that ask for a missing key at once, one calls `compute`.
@@ -114,8 +135,7 @@ class RecordCache(Dataset[Record]):
         Every one gets the record as it is stored, so on the CPU.
         """
         if (record := self.get(key)) is None:
-            self._check_writable()
-            with exclusive_byte(self.path / ".compute.lock", _key(key) % 2**63):
+            with exclusive_byte(self._writable_folder() / ".compute.lock", _key(key) % 2**63):
                 if key not in self:
                     self.put(key, compute())
             record = self.get(key)
@@ -132,13 +152,14 @@ class RecordCache(Dataset[Record]):
         keys: ArrayLike | Iterable[int] | None = None,
         *,
         pad_values: Mapping[str, Any] | None = None,
-        pad_lengths: Mapping[str, int] | None = None,
+        pad_lengths: PadLengths | None = None,
     ) -> ArrayRows:
         """The records as they are now, for a Loader. Row i has `keys[i]`, or the i-th smallest key.
 
         Args:
             pad_values: by field, what to pad with. The default is 0.
-            pad_lengths: by field, a size for the first dimension. By default, the batch's largest.
+            pad_lengths: by field, a size for the first dimension, or a size or None for each, as
+                in (None, 512, None). By default, each takes the batch's largest.
         """
         entries = self._list()
         if keys is not None:
@@ -162,16 +183,20 @@ class RecordCache(Dataset[Record]):
     def convert(self, path: paths.PathLike, **options: Any) -> "RecordCache":
         """Copies every record to a cache of our own layout. Run again, it adds what differs."""
         target = RecordCache(path, **options)
-        if (
-            target.path.samefile(self.path)
-            or target._layout.name != append_log.AppendLogLayout.name
-        ):
-            raise ValueError(f"{target.path}: convert into a new folder")
+        folder = target._writable_folder()
+        is_same = isinstance(self.path, Path) and folder.samefile(self.path)
+        if is_same or target._layout.name != append_log.AppendLogLayout.name:
+            raise ValueError(f"{folder}: convert into a new folder")
+        if (made_from := origin.load(self.path)) or origin.load(folder):
+            origin.claim(folder, made_from, lambda: len(target))
         for entry in starmap(Entry, self._list().tolist()):
             record, there = self._layout.read(entry), target.get(entry.key)
             if there is None or encode(0, there) != encode(0, record):
                 target.put(entry.key, record)
         return target
+
+    def _attached_to(self, rows: RowSource, **options: Any) -> RowSource:
+        return attach(rows, self._layout, self._list(), **options)
 
     def __contains__(self, key: object) -> bool:
         return self._find(_key(key)) is not None
@@ -218,9 +243,19 @@ class RecordCache(Dataset[Record]):
             shards = [self._layout.index(n).entries() for n in range(self.num_shards)]
         return _in_order(shards)
 
-    def _check_writable(self) -> None:
+    def _writable_folder(self) -> Path:
+        if not isinstance(self.path, Path):
+            raise ValueError(
+                f"{self.path}: is in object storage, so it can only be read. Write to a folder, "
+                "and upload that."
+            )
         if self._options["readonly"]:
             raise ValueError(f"{self.path}: was opened with readonly=True")
+        return self.path
+
+
+def writable_folder_of(cache: RecordCache) -> Path:
+    return cache._writable_folder()
 
 
 def layout_of(cache: RecordCache) -> Layout:
@@ -237,58 +272,11 @@ def _in_order(shards: list[Entries]) -> Entries:
     return entries[np.argsort(entries[:, 0], kind="stable")]
 
 
-def _reopen(path: Path, options: dict[str, Any]) -> RecordCache:
-    _open_layout(path, None, readonly=True)  # a copy must not make a new one
-    return RecordCache(path, **options)
-
-
-def _open_layout(folder: Path, num_shards: int | None, readonly: bool) -> Layout:
-    if exists(folder) and not folder.is_dir():
-        raise DataError(f"{folder}: is a file. Give the cache's folder.")
-    if exists(folder / append_log.META):
-        return _with_all_shards(append_log.AppendLogLayout.load(folder), append_log.META)
-    if exists(folder / npz.META):
-        return _with_all_shards(npz.NpzLayout(folder), npz.META)
-    for meta in _DATA_FILES if exists(folder) else ():
-        # The second look is for a cache that another process has made and written to meanwhile.
-        if _data_file_with_records(folder, meta, 0) and not exists(folder / meta):
-            raise DataError(f"{folder}: has records but no {meta}. Restore that file.")
-    try:
-        if not readonly:
-            folder.mkdir(parents=True, exist_ok=True)
-            with exclusive(folder / ".create.lock"):
-                if not exists(folder / append_log.META):
-                    append_log.AppendLogLayout(folder, num_shards or _DEFAULT_SHARDS).create()
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-            raise
-        raise DataError(
-            f"{folder}: holds no record cache, and cannot be written to. Check the path."
-        ) from None
-    if not exists(folder / append_log.META):
-        raise DataError(f"{folder}: holds no record cache. Check the path.")
-    return append_log.AppendLogLayout.load(folder)
-
-
-def _with_all_shards(layout: Layout, meta: str) -> Layout:
-    """With too low a count of shards, the keys in the others would read as missing."""
-    if os.access(layout.folder, os.R_OK) and (
-        name := _data_file_with_records(layout.folder, meta, layout.num_shards)
-    ):
-        raise DataError(
-            f"{layout.folder / meta}: says that there are {layout.num_shards} shards, but {name} "
-            "holds records too. Restore it, or move that file away if it is another cache's."
-        )
-    return layout
-
-
-def _data_file_with_records(folder: Path, meta: str, first_shard: int) -> str | None:
-    for name in (entry.name for entry in paths.entries(folder)):
-        if (found := re.fullmatch(_DATA_FILES[meta], name)) and int(found[1]) >= first_shard:
-            status = paths.status(folder / name)
-            if status is not None and status.st_size:
-                return name
-    return None
+def _reopen(path: AnyPath, options: dict[str, Any]) -> RecordCache:
+    open_layout(path, None, readonly=True)  # a copy must not make a new one
+    if isinstance(path, Path):
+        return RecordCache(path, **options)
+    return RecordCache(path.store.url, storage_options=path.store.options, **options)
 
 
 def _key(key: Any) -> int:

@@ -3,9 +3,11 @@
 docs/formats.md and csrc/records/record.h describe the bytes.
 """
 
+import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ Fields = list[tuple[str, int, str, tuple[int, ...] | None, NDArray[Any]]]
 
 ALIGNMENT, HEADER_BYTES = 64, 32
 MOST_DIMENSIONS = 64  # NumPy's limit, and fields are read through NumPy
+_MOST_EMPTY_LISTS = 1 << 20  # They take no room in a record, but do as Python objects.
 _UNPACK_STEP = 4 << 20
 # These names are stored in records. A frozen cache in the tests fails if torch renames one.
 _TORCH_TYPES = {
@@ -42,6 +45,7 @@ SHARED_TYPES = {
     for name in (*WIDTHS, "bool", "float16", "float32", "float64", "complex64", "complex128")
 }
 _NUMBER_STRUCTS = {float: ("float64", struct.Struct("<d")), bool: ("bool", struct.Struct("?"))}
+_NUMBERS = (int, float, complex, np.number, np.bool_)
 _SCALAR_TYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 
@@ -54,6 +58,7 @@ class Kind(IntEnum):
     TEXT = 3
     BYTES = 4
     NUMPY_SCALAR = 5
+    LIST = 6
 
 
 class TooLargeError(ValueError):
@@ -71,7 +76,8 @@ def is_too_large(stored: int, size: int, allowed: int = USUAL_DECODED_BYTES) -> 
     return size > max(allowed, MOST_RATIO * stored)
 
 
-_TENSOR, _ARRAY, _SCALAR, _TEXT, _BYTES, _ = map(int, Kind)  # plain ints are faster to compare
+# Plain ints are faster to compare.
+_TENSOR, _ARRAY, _SCALAR, _TEXT, _BYTES, _, _LIST = map(int, Kind)
 _checked_names: set[str] = set()  # field names that `check_record` has already accepted
 
 
@@ -86,7 +92,7 @@ class Field(NamedTuple):
 def check_record(record: Any) -> None:
     if not isinstance(record, Mapping):
         raise TypeError(
-            f"a record is a dict of tensors, arrays, scalars and strings, not {record!r:.60}"
+            f"a record is a dict of tensors, arrays, lists, scalars and strings, not {record!r:.60}"
         )
     for name in record:
         if not isinstance(name, str) or "\0" in name or len(name) > 1024:
@@ -120,6 +126,8 @@ def field_of(name: str, value: Any) -> Field:
             Kind.ARRAY if isinstance(value, np.ndarray) else Kind.NUMPY_SCALAR,
             np.asarray(value),
         )
+    elif isinstance(value, list):
+        kind, array = Kind.LIST, _list_as_array(name, value)
     elif dtype := next((d for t, d in _SCALAR_TYPES.items() if isinstance(value, t)), None):
         if dtype == "int64" and not -(2**63) <= value < 2**63:
             raise ValueError(f"field {name!r}: {value} does not fit in int64")
@@ -127,7 +135,7 @@ def field_of(name: str, value: Any) -> Field:
     else:
         raise TypeError(
             f"field {name!r}: a {type(value).__name__} cannot be stored. Use a tensor, a NumPy "
-            "array, a number, a string or bytes."
+            "array, a list, a number, a string or bytes."
         )
     if array.dtype.kind not in "biufcmMSU" or array.dtype.char in "gG" or not array.itemsize:
         raise TypeError(f"field {name!r}: arrays of {array.dtype} cannot be stored")
@@ -139,6 +147,36 @@ def field_of(name: str, value: Any) -> Field:
     )
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return Field(kind, stored, array.itemsize, array.shape, data)
+
+
+def _list_as_array(name: str, value: list[Any]) -> NDArray[Any]:
+    """Refuses a list that would not come back equal to itself."""
+    items = value
+    for _ in range(MOST_DIMENSIONS - 1):
+        if set(map(type, items)) != {list} or len(set(map(len, items))) > 1:
+            break
+        items = list(chain.from_iterable(items))
+    types = set(map(type, items))
+    are_texts = all(issubclass(each, str) for each in types)
+    if not (are_texts or all(issubclass(each, _NUMBERS) for each in types)):
+        raise TypeError(
+            f"field {name!r}: a list must hold only numbers, only strings, or such lists of one "
+            "length. Stack or pad its items, or give each a field of its own."
+        )
+    array = np.array(value)
+    if _has_too_many_empty_lists(array):
+        raise ValueError(f"field {name!r}: has over {_MOST_EMPTY_LISTS:,} empty lists")
+    # NumPy drops NULs from the end of a string, and rounds a large integer beside a float.
+    if (are_texts or len(types) > 1 or array.dtype.kind not in "bi") and any(
+        stored != given and given == given  # NaN is not equal to itself.
+        for stored, given in zip(array.ravel().tolist(), items, strict=True)
+    ):
+        raise ValueError(f"field {name!r}: this list cannot be stored exactly. Use a NumPy array.")
+    return array
+
+
+def _has_too_many_empty_lists(array: NDArray[Any]) -> bool:
+    return not array.size and math.prod(filter(None, array.shape)) > _MOST_EMPTY_LISTS
 
 
 def encode(key: int, record: Mapping[str, Any], level: int | None = None) -> bytes:
@@ -183,13 +221,18 @@ def _in_plain_memory(tensor: torch.Tensor) -> tuple[str, int, torch.Size, int, t
     return name, item_bytes, shape, tensor.data_ptr(), tensor
 
 
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Memory for a record, in which each field's values are aligned."""
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size]
+
+
 def unpack(packed: NDArray[np.uint8], allowed: int) -> NDArray[np.uint8]:
     """Decompresses a record, to the bytes that it would have had without compression."""
     size = HEADER_BYTES + int.from_bytes(packed[16:24].tobytes(), "little")
     if is_too_large(len(packed), size, allowed):
         raise TooLargeError(len(packed), size)
-    room = np.empty(size + ALIGNMENT, np.uint8)
-    record = room[-room.ctypes.data % ALIGNMENT :][:size]
+    record = aligned_bytes(size)
     record[:HEADER_BYTES] = packed[:HEADER_BYTES]
     try:
         _decompress_into(record[HEADER_BYTES:], packed[HEADER_BYTES:].data)
@@ -231,7 +274,32 @@ def decode(fields: Fields) -> Record:
         else:
             # NumPy refuses to view bytes as objects.
             array = values if shape is None else values.view(dtype).reshape(shape)
-            record[name] = (
-                array if kind == _ARRAY else array.item() if kind == _SCALAR else array[()]
-            )
+            is_plain = kind in (_SCALAR, _LIST)
+            if kind == _LIST and _has_too_many_empty_lists(array):
+                raise ValueError("it holds too many empty lists")
+            record[name] = array if kind == _ARRAY else array.tolist() if is_plain else array[()]
     return record
+
+
+def split_batch(records: Any, count: int) -> list[Mapping[str, Any]]:
+    """`count` records, from a list of them or from a dict whose values have an entry for each."""
+    if not isinstance(records, Mapping):
+        if isinstance(records, torch.Tensor | np.ndarray) or not isinstance(records, Iterable):
+            raise TypeError(
+                f"records are a list of dicts, or a dict of batched fields, not a "
+                f'{type(records).__name__}. Name the field, as in {{"logits": ...}}.'
+            )
+        if len(listed := list(records)) != count:
+            raise ValueError(f"there are {len(listed):,} records for {count:,} keys")
+        return listed
+    columns = {}
+    for name, values in records.items():
+        shape = (len(values),) if isinstance(values, list | tuple) else np.shape(values)
+        if shape[:1] != (count,):
+            raise ValueError(
+                f"field {name!r} needs an entry for each of {count:,} records, but has the shape "
+                f"{list(shape)}. Put the batch's dimension first."
+            )
+        # One copy from a GPU is much quicker than one for each record.
+        columns[name] = values.detach().cpu() if isinstance(values, torch.Tensor) else values
+    return [{name: values[row] for name, values in columns.items()} for row in range(count)]

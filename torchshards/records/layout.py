@@ -1,4 +1,4 @@
-"""The base class of a record cache's two layouts on disk, and the index of its keys in memory."""
+"""The base class of a record cache's layouts, and the index of its keys in memory."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ from torchshards.common.errors import DataError, warn
 from torchshards.records.codec import Record, TooLargeError
 from torchshards.storage import signatures
 from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES
-from torchshards.storage.reading import read_bytes
+from torchshards.storage.reading import AnyPath, read_bytes
 
 Entries = NDArray[np.int64]  # [records, 4], with the fields of Entry
 _MOST_RECENT = 4096
@@ -80,7 +80,7 @@ class Layout(ABC):
     record_marker: bytes  # bytes that each record holds once, at its start or its end
     max_unpacked_bytes = USUAL_DECODED_BYTES
 
-    def __init__(self, folder: Path, num_shards: int) -> None:
+    def __init__(self, folder: AnyPath, num_shards: int) -> None:
         self.folder, self.num_shards = folder, num_shards
 
     @abstractmethod
@@ -96,14 +96,20 @@ class Layout(ABC):
     @abstractmethod
     def read(self, entry: Entry) -> Record: ...
 
+    def download(self, entry: Entry) -> Any:
+        """What `read_unpacked` would otherwise wait for, if the record is in object storage."""
+        return None
+
     @abstractmethod
-    def read_unpacked(self, entry: Entry) -> Any:
+    def read_unpacked(self, entry: Entry, downloaded: Any = None) -> Any:
         """Returns the record's bytes as the append log stores them, without compression."""
 
     @abstractmethod
-    def write(
-        self, key: int, record: Mapping[str, Any], level: int | None, durable: bool
-    ) -> None: ...
+    def encode(self, key: int, record: Mapping[str, Any], level: int | None) -> bytes:
+        """Refuses a record that this layout cannot hold exactly."""
+
+    @abstractmethod
+    def write(self, key: int, encoded: bytes, durable: bool) -> None: ...
 
     def data_size(self, shard: int) -> int:
         """Returns 0 if the file cannot be examined. Reading a record then reports the cause."""

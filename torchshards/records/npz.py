@@ -58,6 +58,7 @@ class _End(NamedTuple):
 class NpzLayout(Layout):
     name, all_packed = "npz", True
     record_marker = _ZIP_END
+    folder: Path
 
     def __init__(self, folder: Path) -> None:
         path = folder / META
@@ -183,11 +184,14 @@ class NpzLayout(Layout):
                 raise codec.TooLargeError(len(data), size)
             return {m.filename.removesuffix(".npy"): _read_member(archive, m) for m in members}
 
-    def read_unpacked(self, entry: Entry) -> Any:
+    def read_unpacked(self, entry: Entry, downloaded: Any = None) -> Any:
         return codec.encode(entry.key, self.read(entry))
 
-    def write(self, key: int, record: Mapping[str, Any], level: int | None, durable: bool) -> None:
-        data, shard = _as_npz(record, compressed=level is not None), key % self.num_shards
+    def encode(self, key: int, record: Mapping[str, Any], level: int | None) -> bytes:
+        return _as_npz(record, compressed=level is not None)
+
+    def write(self, key: int, encoded: bytes, durable: bool) -> None:
+        shard = key % self.num_shards
         with exclusive(self._path(shard, ".idx.lock")):
             binary = self._path(shard, ".idx.bin")
             end = self._write_ends[shard] = self._rows_since(shard, self._write_ends.get(shard))[2]
@@ -199,7 +203,7 @@ class NpzLayout(Layout):
                 # Even in a truncated file, write past every listed record, so that no old row
                 # points at the new one.
                 offset = max(os.lseek(file, 0, os.SEEK_END), end.data_bytes if end else 0)
-                row = np.array([[key, offset, _write_at(file, data, offset, durable)]], "<i8")
+                row = np.array([[key, offset, _write_at(file, encoded, offset, durable)]], "<i8")
             is_in_order = count and end and key > end.last_row[0]
             every = row if is_in_order else np.concatenate([self._rows(shard), row])
             with _opened(self._path(shard, ".idx"), _APPEND) as file:

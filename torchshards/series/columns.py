@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-from torchshards import _C
 from torchshards.common.errors import DataError, warn
 from torchshards.storage import json_files
+from torchshards.storage.reading import AnyPath
 from torchshards.tokens.formats import arrow_ipc
 from torchshards.tokens.formats.arrow_ipc import Array, Field
 from torchshards.tokens.formats.base import WIDTHS
@@ -31,6 +31,21 @@ _ABSENT = (0, 0)  # stands for a buffer that is not needed
 _UNREADABLE = (2**62, 1)
 
 
+# The nanoseconds in each unit of time.
+TICKS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+class NotSeriesError(DataError):
+    """The files are of another kind, or lack the column of values."""
+
+
+class Level(NamedTuple):
+    """How one level of lists says where its lists start. See ListLevel in csrc/series/series.h."""
+
+    offset_bytes: int = 0
+    fixed_size: int = 0
+
+
 class Column(NamedTuple):
     """A column, other than the series itself, of a type that the Loader can put into batches."""
 
@@ -43,14 +58,26 @@ class Column(NamedTuple):
     def is_text(self) -> bool:
         return self.dtype == "text"
 
+    @property
+    def tick(self) -> int:
+        """The nanoseconds in its unit, or 0 if it holds no times."""
+        return tick_of(self.time_type)
+
+    @property
+    def kind(self) -> tuple[str, str, int]:
+        """Columns of one kind can share a batch. Times can, whatever their units."""
+        if self.time_type:
+            return self.name, self.time_type.partition("[")[0], 0
+        return self.name, self.dtype, self.item_bytes
+
 
 @dataclass(frozen=True)
 class ValuesColumn:
     """How one file stores its series. See ArrowBatch in csrc/series/series.h."""
 
     number: int  # among the file's columns
-    outer: _C.ListLevel
-    steps: _C.ListLevel
+    outer: Level
+    steps: Level
     value_type: int
     is_nested: bool = False
     is_tensor: bool = False
@@ -80,12 +107,19 @@ class _TensorType:
     permutation: list[int] | None = None
 
 
-def find_values(path: Path, fields: list[Field], column: str) -> ValuesColumn:
-    names = [field.name for field in fields]
-    if column not in names or len(set(names)) < len(names):
-        raise DataError(
+def values_name(path: AnyPath, names: Sequence[str], column: str) -> str:
+    """GluonTS and Chronos call the values "target", which is taken in place of the default."""
+    chosen = "target" if column == "values" and column not in names else column
+    if chosen not in names or len(set(names)) < len(names):
+        raise NotSeriesError(
             f"{path}: needs one column {column!r}, but has {', '.join(names)}. Choose with column=."
         )
+    return chosen
+
+
+def find_values(path: AnyPath, fields: list[Field], column: str) -> ValuesColumn:
+    names = [field.name for field in fields]
+    column = values_name(path, names, column)
     number = names.index(column)
     chain = [fields[number]]
     while chain[-1].is_list:
@@ -99,14 +133,48 @@ def find_values(path: Path, fields: list[Field], column: str) -> ValuesColumn:
     if len(chain) == 3:
         return ValuesColumn(number, _level(chain[0]), steps, value_type, is_nested=True)
     if shape := _tensor_shape(path, chain[0]):
-        channels, length = (_C.ListLevel(0, extent) for extent in shape)
+        channels, length = (Level(0, extent) for extent in shape)
         return ValuesColumn(number, channels, length, value_type, is_tensor=True)
     if column + SHAPE_ENDING not in names:
-        return ValuesColumn(number, _C.ListLevel(0, 1), steps, value_type)
+        return ValuesColumn(number, Level(0, 1), steps, value_type)
     shapes = fields[shapes_number := names.index(column + SHAPE_ENDING)]
     if not shapes.is_list or shapes.children[0].dtype != "int64":
         raise DataError(f"{path}: {shapes.name!r} is not a list of int64. Cast it to that.")
     return ValuesColumn(number, _level(shapes), steps, value_type, shapes_number=shapes_number)
+
+
+class TimestampsColumn(NamedTuple):
+    """A list with the time of each step, as Chronos's datasets have."""
+
+    number: int | None = None  # None if the file has none
+    level: Level = Level()
+    tick: int = 0
+
+    def buffers(self, columns: list[Array]) -> Buffers:
+        """Returns three buffers: the lists' offsets, and a `_pair` for their items."""
+        if self.number is None:
+            return [_ABSENT] * 3
+        array = columns[self.number]
+        return [_pair(array)[1], *_pair(array.children[0])]
+
+
+def find_timestamps(fields: list[Field]) -> TimestampsColumn:
+    for number, field in enumerate(fields):
+        time_type = field.children[0].time_type if field.is_list else None
+        if field.name == "timestamp" and time_type and time_type.startswith("datetime"):
+            return TimestampsColumn(number, _level(field), tick_of(time_type))
+    return TimestampsColumn()
+
+
+def tick_of(time_type: str | None) -> int:
+    return TICKS[time_type.rstrip("]").partition("[")[2]] if time_type else 0
+
+
+def shared_columns(listed: Sequence[Sequence[Column]]) -> list[Column]:
+    """The columns of a kind that every list has, in the first's order, and in the finest unit."""
+    by_kind = [{column.kind: column for column in columns} for columns in listed]
+    kinds = [kind for kind in by_kind[0] if all(kind in each for each in by_kind)] if listed else []
+    return [min((each[kind] for each in by_kind), key=lambda c: c.tick) for kind in kinds]
 
 
 def column_of(field: Field) -> Column | None:
@@ -130,11 +198,11 @@ def column_buffers(array: Array) -> Buffers:
     return [_validity(array), *[*array.buffers[1:], _ABSENT][:2]]
 
 
-def _level(field: Field) -> _C.ListLevel:
-    return _C.ListLevel(_OFFSET_BYTES[field.kind], field.list_size)
+def _level(field: Field) -> Level:
+    return Level(_OFFSET_BYTES[field.kind], field.list_size)
 
 
-def _tensor_shape(path: Path, field: Field) -> tuple[int, int] | None:
+def _tensor_shape(path: AnyPath, field: Field) -> tuple[int, int] | None:
     """The channels and length of Arrow's tensor type, which is stored as one flat list."""
     name, metadata = field.extension or ("", "")
     if name != "arrow.fixed_shape_tensor":

@@ -5,17 +5,16 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchshards import _C
 from torchshards.common import extras
 from torchshards.common.errors import DataError
-from torchshards.series.columns import Buffers
+from torchshards.series.columns import Buffers, Column, ValuesColumn
+from torchshards.series.opened_file import OpenedFile
 from torchshards.storage.pieces.decoded import MOST_RATIO, USUAL_DECODED_BYTES
-from torchshards.storage.reading import unreadable
+from torchshards.storage.reading import AnyPath, read_bytes, unreadable
 from torchshards.tokens.formats import arrow_ipc
 
 _LZ4_MARK_BYTES = 12
@@ -27,24 +26,40 @@ _LZ4_OWN_CHECKS = 0x1C
 class RecordBatch:
     """A record batch. Its buffers are in the order of ArrowBatch in csrc/series/series.h."""
 
-    path: Path
-    identity: _C.FileIdentity
+    file: OpenedFile
     number: int  # in its file
-    rows: int
-    codec: str | None
+    values: ValuesColumn
+    columns: list[Column]  # those that batches can have, with this file's units of time
     buffers: Buffers
     size: int  # once decoded, if it is compressed
-    # Set only if the file has columns that the native reader cannot read, and pyarrow must.
-    headers: arrow_ipc.Batch | None
+
+    @property
+    def path(self) -> AnyPath:
+        return self.file.path
+
+    @property
+    def headers(self) -> arrow_ipc.Batch:
+        return self.file.headers.batches[self.number]
+
+    @property
+    def rows(self) -> int:
+        return self.headers.rows
+
+    @property
+    def codec(self) -> str | None:
+        return self.headers.codec
 
 
-def decoded_size(path: Path, buffers: Buffers) -> int:
+def decoded_size(file: OpenedFile, buffers: Buffers) -> int:
     """Adds up the sizes that compressed buffers start with. -1 marks an uncompressed buffer."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            stated = [os.pread(file.fileno(), min(8, size), offset) for offset, size in buffers]
-    except OSError as error:
-        raise unreadable(path, error) from None
+    if file.is_remote:
+        stated = [read_bytes(file.arrow_path, min(8, size), at) for at, size in buffers]
+    else:
+        try:
+            with open(str(file.arrow_path), "rb", buffering=0) as opened:
+                stated = [os.pread(opened.fileno(), min(8, size), at) for at, size in buffers]
+        except OSError as error:
+            raise unreadable(file.path, error) from None
     sizes = [int.from_bytes(data, "little", signed=True) for data in stated]
     return sum(
         stored if size < 0 else size for size, (_, stored) in zip(sizes, buffers, strict=True)
@@ -53,7 +68,7 @@ def decoded_size(path: Path, buffers: Buffers) -> int:
 
 def check_decoded_size(batch: RecordBatch, size: int, buffers: Buffers, memory: int) -> None:
     """Refuses a decompression bomb before any of it is decoded."""
-    stored = min(batch.identity.size, sum(stored for _, stored in buffers))
+    stored = min(batch.file.arrow_bytes, sum(stored for _, stored in buffers))
     if size > max(USUAL_DECODED_BYTES, memory // 4, MOST_RATIO * stored):
         raise DataError(
             f"{batch.path}: record batch {batch.number} would decode from {stored:,} bytes to "
@@ -69,18 +84,36 @@ class Decoder:
         # Memory for compressed bytes is reused, because reading into fresh pages is much slower.
         self._spare_rooms: list[Any] = []
 
-    def decode(self, number: int) -> list[Any]:
-        pyarrow = extras.require("pyarrow", "Reading compressed Arrow files")
+    def download(self, number: int) -> bytes | None:
+        """A remote record batch, through the cache that a machine's ranks share."""
         batch = self._batches[number]
-        _C.check_unchanged(os.fsencode(batch.path), batch.identity)
+        place = batch.headers.byte_range
+        return read_bytes(batch.path, len(place), place.start) if batch.file.is_remote else None
+
+    def decode(self, number: int, downloaded: bytes | None) -> list[Any]:
+        batch = self._batches[number]
+        if downloaded is None:
+            return self.decode_buffers(batch, batch.buffers)
+        start = batch.headers.byte_range.start
+        places = [(max(0, offset - start), size) for offset, size in batch.buffers]
+        return self.decode_buffers(batch, places, downloaded)
+
+    def decode_buffers(
+        self, batch: RecordBatch, places: Buffers, downloaded: bytes | None = None
+    ) -> list[Any]:
+        """The buffers lie in the batch's file, or else in `downloaded`."""
+        pyarrow = extras.require("pyarrow", "Reading compressed Arrow files")
         codec, most = str(batch.codec), min(self._most, batch.size)
         try:
-            # The file is not mapped, since truncating it under pyarrow would crash the process.
-            with pyarrow.OSFile(os.fsencode(batch.path)) as file, self._room_for(batch) as room:
-                return [
-                    _decode_buffer(pyarrow, file, place, codec, most, room)
-                    for place in batch.buffers
-                ]
+            file = (
+                batch.file.for_pyarrow(pyarrow)
+                if downloaded is None
+                else pyarrow.BufferReader(downloaded)
+            )
+            with file, self._room_for(batch) as room:
+                return [_decode_buffer(pyarrow, file, place, codec, most, room) for place in places]
+        except DataError:
+            raise
         except MemoryError:
             raise DataError(
                 f"{batch.path}: there is no memory for the {batch.size:,} bytes of record batch "
@@ -94,7 +127,7 @@ class Decoder:
 
     @contextmanager
     def _room_for(self, batch: RecordBatch) -> Iterator[memoryview]:
-        largest = min(batch.identity.size, max(size for _, size in batch.buffers))
+        largest = min(batch.file.arrow_bytes, max(size for _, size in batch.buffers))
         try:
             room = self._spare_rooms.pop()
         except IndexError:

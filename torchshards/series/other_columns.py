@@ -1,18 +1,15 @@
 """Reads the columns beside a series with pyarrow, for types that the native reader lacks."""
 
-import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchshards import _C
 from torchshards.common import extras
 from torchshards.common.errors import DataError
 from torchshards.series.columns import SHAPE_ENDING
 from torchshards.series.decoding import RecordBatch, check_decoded_size, decoded_size
-from torchshards.storage.reading import read_bytes
+from torchshards.storage.reading import AnyPath, read_bytes
 from torchshards.tokens.formats.arrow_ipc import FILE_MAGIC, Array, Batch
 
 _MOST_TABLES = 64
@@ -24,9 +21,9 @@ _PURPOSE = "Reading the other columns of series"
 class OtherColumns:
     """Keeps the record batches that were read last, up to a quarter of `memory`."""
 
-    def __init__(self, column: str, memory: int) -> None:
-        self._column, self._memory = column, memory
-        self._tables: dict[tuple[Path, int], tuple[Any, int]] = {}  # each with its size
+    def __init__(self, memory: int) -> None:
+        self._memory = memory
+        self._tables: dict[tuple[AnyPath, int], tuple[Any, int]] = {}  # each with its size
 
     def row(self, batch: RecordBatch, place: int) -> dict[str, Any]:
         table = self._table(batch)
@@ -53,14 +50,13 @@ class OtherColumns:
 
     def _read(self, batch: RecordBatch) -> Any:
         pyarrow, ipc = extras.require("pyarrow", _PURPOSE), extras.require("pyarrow.ipc", _PURPOSE)
-        assert batch.headers is not None
-        _C.check_unchanged(os.fsencode(batch.path), batch.identity)
-        is_file = read_bytes(batch.path, 6) == FILE_MAGIC
+        batch.file.check_unchanged()
+        is_file = read_bytes(batch.file.arrow_path, 6) == FILE_MAGIC
         open_reader = ipc.open_file if is_file else ipc.open_stream
         try:
-            with pyarrow.OSFile(os.fsencode(batch.path)) as file:
+            with batch.file.for_pyarrow(pyarrow) as file:
                 names = open_reader(file).schema.names
-                if not (others := [n for n, name in enumerate(names) if name != self._column]):
+                if not (others := [n for n in range(len(names)) if n != batch.values.number]):
                     return pyarrow.record_batch({})
                 self._check_size(batch, batch.headers, others)
                 file.seek(0)
@@ -80,9 +76,9 @@ class OtherColumns:
         arrays = list(_with_descendants(headers.columns[number] for number in others))
         buffers = [buffer for array in arrays for buffer in array.buffers] if headers.codec else []
         buffers += [buffer for message in headers.preamble for buffer in message.compressed_buffers]
-        size = decoded_size(batch.path, buffers)
+        size = decoded_size(batch.file, buffers)
         check_decoded_size(batch, size, buffers, self._memory)
-        most_items = max(_MOST_ITEMS_WITHOUT_BYTES, 8 * (size + batch.identity.size))
+        most_items = max(_MOST_ITEMS_WITHOUT_BYTES, 8 * (size + batch.file.arrow_bytes))
         if (items := max(array.length for array in arrays)) > most_items:
             raise DataError(
                 f"{batch.path}: a column of record batch {batch.number} claims {items:,} items, "

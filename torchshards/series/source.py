@@ -1,142 +1,110 @@
-"""Series as padded rows for a Loader."""
+"""Series as rows for a Loader, one row for each."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from torchshards import _C
-from torchshards.common.errors import warn
-from torchshards.series.reader import SeriesFront, SeriesReader, reader_of
-from torchshards.source import (
-    ORIGIN_FIELDS,
-    ArraySource,
-    Batch,
-    BatchOptions,
-    Collation,
-    CompactBatches,
-    Target,
-    choose_fields,
-    copy_to_out,
-)
+from torchshards.common.errors import DataError
+from torchshards.series.collation import RowShape, SeriesCollation
+from torchshards.series.files import SeriesFiles
+from torchshards.series.opened_file import PIECE_BYTES
+from torchshards.series.reader import SeriesFront, reader_of, with_memory
+from torchshards.source import WINDOW_KEY, ArraySource, BatchOptions, CacheUse, Collation
 
 KEEPS = ("start", "end", "random")
-_OWN_FIELDS = [name for name in _C.series_fields() if name not in ORIGIN_FIELDS]
-# Saved states hold this key, so it cannot be reworded.
-_WINDOW_KEY = "the window that memory= allows"
 
 
 @dataclass(frozen=True, eq=False)
 class SeriesSource(ArraySource):
     series: SeriesFront
     length: int
+    shape: RowShape
     keep: str
-    channels: int
-    dtype: str
 
     @property
-    def reader(self) -> SeriesReader:
-        return reader_of(self.series)
+    def files(self) -> SeriesFiles:
+        return reader_of(self.series).files
+
+    @property
+    def native_windows(self) -> _C.SeriesWindows | None:
+        return None
+
+    def rows_before(self, series: int) -> int:
+        return series
 
     def __len__(self) -> int:
-        return len(self.reader)
+        return self.rows_before(self.files.first_rows[-1])
 
     @property
     def name(self) -> str:
-        return self.reader.name
+        return reader_of(self.series).name
 
     @property
     def window(self) -> int | None:
-        return self.reader.files.window
+        return self.files.window
+
+    @property
+    def block_rows(self) -> NDArray[np.int64]:
+        """How many rows each record batch gives."""
+        return np.diff([self.rows_before(series) for series in self.files.first_rows])
 
     @property
     def blocks(self) -> _C.Blocks:
-        return self.reader.files.native.blocks()
+        return _C.Blocks(self.block_rows)
+
+    def blocks_between(self, first: int, stop: int) -> _C.Blocks:
+        return _C.Blocks(np.diff(np.clip(self.block_rows.cumsum(), first, stop), prepend=first))
+
+    @property
+    def cache_use(self) -> CacheUse | None:
+        files = self.files
+        if not files.fetched_bytes:
+            return None
+        return CacheUse(files, files.fetched_bytes, files.options.cache.limit, PIECE_BYTES)
+
+    def stored_options(self) -> dict[str, Any]:
+        """What decides which steps a row number stands for, under the names that states have."""
+        return {"kind": "series"}
 
     def identity(self) -> dict[str, Any]:
-        return {
-            "kind": "series",
-            "num_rows": len(self),
-            "fingerprint": self.reader.files.fingerprint,
-            **({_WINDOW_KEY: self.window} if self.window else {}),
-        }
+        return self._identity(self.files.fingerprint, self.window)
+
+    def _identity(self, fingerprint: str, window: int | None) -> dict[str, Any]:
+        """That of the first few files, which have this fingerprint."""
+        rows = self.rows_before(self.files.beginnings[fingerprint])
+        identity = self.stored_options() | {"num_rows": rows, "fingerprint": fingerprint}
+        return identity | ({WINDOW_KEY: window} if window else {})
+
+    def extends(self, saved: Mapping[str, Any]) -> bool:
+        files, fingerprint, window = self.files, saved["fingerprint"], saved.get(WINDOW_KEY)
+        if fingerprint not in files.beginnings or saved != self._identity(fingerprint, window):
+            return False
+        # The epoch ends with its own window. In too little memory, each row would decode a batch.
+        if (needed := files.memory_for(files.beginnings[fingerprint], window)) > files.memory:
+            raise DataError(
+                f"{self.name}: the state's epoch needs {needed:,} bytes of it decoded, but "
+                f"memory= gives it {files.memory:,}. Raise that."
+            )
+        return True
+
+    def sharing_memory(self, sources: Sequence[SeriesSource], memory: int) -> list[SeriesSource]:
+        """Shares are equal, except that what a small source does not need goes to the others."""
+        distinct = {source.files: source.series for source in sources}
+        compressed = sorted((f for f in distinct if f.decoded_bytes), key=lambda f: f.decoded_bytes)
+        for left, files in zip(range(len(compressed), 0, -1), compressed, strict=True):
+            share = min(files.decoded_bytes, memory // left)
+            distinct[files], memory = with_memory(distinct[files], share), memory - share
+        return [replace(source, series=distinct[source.files]) for source in sources]
 
     def item(self, row: int) -> dict[str, Any]:
         return self.series[row]  # A subclass may have a `__getitem__` of its own.
 
     def collation(self, sources: Sequence[Any], options: BatchOptions) -> Collation:
         options.refuse_token_options()
-        return _SeriesCollation(sources, options.fields)
-
-
-class _SeriesCollation(Collation):
-    def __init__(self, sources: Sequence[SeriesSource], wanted: tuple[str, ...] | None) -> None:
-        self._sources, self._first = sources, sources[0]
-        if len({(source.channels, source.dtype) for source in sources}) > 1:
-            raise ValueError("the series of a Mix need the same channels= and dtype=")
-        column_sets = [set(source.reader.files.columns) for source in sources]
-        shared = [
-            column.name
-            for column in self._first.reader.files.columns
-            if column.name not in (*_OWN_FIELDS, *ORIGIN_FIELDS)
-            and all(column in columns for columns in column_sets)
-        ]
-        self.fields = choose_fields(wanted, [*_OWN_FIELDS, *shared])
-        stored = {column.name for columns in column_sets for column in columns}
-        stored.update(name for source in sources for name in source.reader.files.left_out)
-        if wanted is None and (lost := stored - set(shared)):
-            warn(
-                f"{self._first.name}: batches leave out {', '.join(sorted(lost))}. They take plain "
-                "numbers, times and strings that have one type in all files, and not the name of "
-                "a field of the batch's own. Choose with fields=."
-            )
-
-    def request(self, batch_size: int) -> _C.Request:
-        return self._request(self.fields, batch_size, compact=False)
-
-    def compact(self, batch_size: int, target: Target) -> CompactBatches | None:
-        """Values travel without their padding, which can be most of a batch."""
-        if "values" not in self.fields and "observed" not in self.fields:
-            return None
-        sent = dict.fromkeys(["values", "lengths", "channels", *self.fields])
-        sent.pop("observed", None)
-        length, dtype = self._first.length, getattr(torch, self._first.dtype)
-
-        def expand(uploaded: Batch, sizes: tuple[int, ...], stream: Any) -> Batch:
-            values = _pad(uploaded, sizes[0], length)
-            uploaded["values"], uploaded["observed"] = values.to(dtype), values == values
-            return copy_to_out({name: uploaded[name] for name in self.fields}, target.out)
-
-        return CompactBatches(self._request(list(sent), batch_size, compact=True), expand)
-
-    def _request(self, fields: Sequence[str], batch_size: int, *, compact: bool) -> _C.Request:
-        first, files = self._first, [source.reader.files for source in self._sources]
-        packed = [found for found in files if found.ahead_bytes]
-        # Far enough to see a few more record batches come into the window.
-        rows = max((8 * batch.rows for found in packed for batch in found.batches), default=0)
-        return _C.series_request(
-            [(source.reader.files.native, source.keep) for source in self._sources],
-            fields,
-            batch_size,
-            length=first.length,
-            channels=first.channels,
-            bfloat16=first.dtype == "bfloat16",
-            compact=compact,
-            ahead_bytes=min((found.ahead_bytes for found in packed), default=0),
-            ahead_rows=min(rows, 1 << 16),
-        )
-
-
-def _pad(uploaded: Batch, most_channels: int, length: int) -> torch.Tensor:
-    """On the device, and without waiting for it. The last compact value is the NaN to pad with."""
-    compact, lengths, channels = uploaded["values"], uploaded["lengths"], uploaded["channels"]
-    sizes = lengths * channels
-    channel = torch.arange(most_channels, device=compact.device)
-    step = torch.arange(length, device=compact.device)
-    starts = (sizes.cumsum(0) - sizes)[:, None] + channel * lengths[:, None]
-    real = step < (lengths[:, None] * (channel < channels[:, None]))[..., None]
-    padded: torch.Tensor = compact[torch.where(real, starts[..., None] + step, len(compact) - 1)]
-    return padded
+        return SeriesCollation(sources, options.fields)

@@ -122,7 +122,7 @@ def _tally_of(folder: Path, process: int) -> _Tally:
 
 
 def _rows_in(file: Path) -> int:
-    return sum(batch.rows for batch in arrow_ipc.read_headers(file)[1])
+    return sum(batch.rows for batch in arrow_ipc.read_headers(file).batches)
 
 
 def _as_row(item: Any, dtype: str) -> dict[str, Any]:

@@ -1,16 +1,28 @@
-"""Paths for record caches and series, which live on a file system only."""
+"""Paths for record caches and series, which may be file: URLs."""
 
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import unquote
 
 from torchshards.common.errors import warn
 from torchshards.storage import paths
-from torchshards.storage.remote.path import is_remote
+from torchshards.storage.cache.folder import Cache
+from torchshards.storage.remote.path import AnyPath, is_remote, locate
 
 # pathlib turns "s3://bucket" into "s3:/bucket", so one slash counts too.
 _URL = re.compile(r"(?:[a-z]+::)*[a-z][a-z0-9+]+:/", re.IGNORECASE)
 _FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))(.*)", re.IGNORECASE | re.DOTALL)
+
+
+def locate_data(
+    given: paths.PathLike, caller: str, storage_options: Mapping[str, Any] | None, cache: Cache
+) -> AnyPath:
+    """For a caller that also reads object storage."""
+    if is_remote(name := os.fsdecode(given)) and not _FILE_URL.fullmatch(name):
+        return locate(name, storage_options, cache)
+    return paths.absolute(local_name(name, caller))
 
 
 def local_name(given: paths.PathLike, caller: str) -> str:

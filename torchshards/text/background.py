@@ -4,7 +4,6 @@ import atexit
 import queue
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import suppress
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -13,6 +12,8 @@ _EXIT_WAIT_SECONDS = 5
 
 
 class _Producer(threading.Thread):
+    _empty = queue.Empty  # A reader may be freed so late at exit that the module's names are gone.
+
     def __init__(self, items: Generator[Any, None, None]) -> None:
         super().__init__(name="torchshards-stream", daemon=True)
         self._items = items
@@ -33,9 +34,11 @@ class _Producer(threading.Thread):
     def stop(self) -> None:
         self.is_stopping = True
         # The thread may put two more entries, and must not block on a full queue.
-        with suppress(queue.Empty):
+        try:
             self.ready.get_nowait()
             self.ready.get_nowait()
+        except self._empty:
+            pass
 
 
 def in_background(items: Generator[Item, None, None]) -> Generator[Item, None, None]:

@@ -246,6 +246,11 @@ class Encoder:
             return None
         if ids.max() >= self._id_limit():
             raise self._too_high(chunk.place.at(number), int(ids.max()))
+        if self.options.bos and not (self.tokenizer and ids[0] == self.tokenizer.bos_id):
+            raise DataError(
+                f"{chunk.place.at(number)}: holds ids, which are taken as they are, so bos=True "
+                "cannot add to them. Leave it out, or start each with the tokenizer's bos_id."
+            )
         mask_field = self.options.mask_field
         return masking.with_stored_mask(ids, fields, mask_field) if mask_field else ids
 

@@ -7,10 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from torchshards import _C
 from torchshards.common import arguments, fingerprint
@@ -25,6 +23,8 @@ from torchshards.text.read import filters
 from torchshards.text.read.inputs import Inputs, SequentialInput, chunks_of, resolve
 from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
+from torchshards.text.streaming.batches import Groups, RowStream, StreamShape
+from torchshards.text.streaming.rows import Place, StreamRow, documents, windows
 from torchshards.text.tokenizers.load import load_tokenizer
 from torchshards.text.tokenizers.tokenizer import backend_of, warn_of_choices
 from torchshards.tokens.files import sample_of
@@ -75,17 +75,20 @@ def stream(
     epochs: int | None = 1,
     rank: int | None = None,
     world_size: int | None = None,
+    keep_eos: bool = True,
     **text_options: Any,
 ) -> "TextStream":
     """An IterableDataset of int64 rows, tokenised in the background as they are needed.
 
     `inputs`, `tokenizer` and the text options are as for `prepare`; `rank`, `world_size` and
-    `epochs` are as for a Loader. Every rank gets the same number of rows.
+    `epochs` are as for a Loader. Every rank gets the same number of rows. Its `batches` method
+    gives batches like a Loader's.
 
     Args:
-        rows: windows of exactly `seq_len` tokens, or documents truncated to that, keeping EOS.
+        rows: windows of exactly `seq_len` tokens, or documents truncated to that.
         shuffle_buffer: this many rows are shuffled at a time, and the files' order each epoch.
             0 keeps the text's order.
+        keep_eos: a document that is truncated still ends with its end-of-text id.
     """
     options = TextOptions.of(text_options)
     settings = {
@@ -94,6 +97,8 @@ def stream(
         "shuffle_buffer": arguments.integer("shuffle_buffer", shuffle_buffer),
         "seed": str(arguments.seed(seed)),
     }
+    if not arguments.flag("keep_eos", keep_eos) and rows == "documents":
+        settings["keep_eos"] = False  # States from before this option have no such key.
     epochs = None if epochs is None else arguments.integer("epochs", epochs, 1)
     found = resolve(inputs, options)
     warn_of_masks(found, options)
@@ -105,7 +110,7 @@ def stream(
     return made
 
 
-class TextStream(IterableDataset[torch.Tensor]):
+class TextStream(RowStream):
     """Rows that are tokenised from text as they are needed. Get one from `stream`.
 
     Each rank tokenises all the text and keeps its own rows. So ranks end together, and resume on
@@ -125,7 +130,7 @@ class TextStream(IterableDataset[torch.Tensor]):
     ) -> None:
         assert encoder.tokenizer is not None
         self._inputs, self._encoder, self._settings = inputs, encoder, settings
-        self._epochs, self._rank, self._world_size = epochs, rank, world_size
+        self._epochs, self._world_size = epochs, world_size
         files = [entry for entry in inputs.entries if isinstance(entry, AnyPath)]
         samples = [sample_of(file, 3) for file in files]
         tokenizer = encoder.tokenizer
@@ -137,6 +142,9 @@ class TextStream(IterableDataset[torch.Tensor]):
             )[:32],
             "options": fingerprint.of_json(encoder.options.identity())[:32],
         }
+        pad_id = next(id_ for id_ in (tokenizer.pad_id, tokenizer.eos_id, 0) if id_ is not None)
+        length = settings["seq_len"]
+        super().__init__(StreamShape(length, rank, world_size, pad_id, self._run["tokenizer"]))
         self._cursor = _Cursor()
         # From loading a state until reading starts, this is the worker that saved the state.
         self._saved_by: list[int] | None = None
@@ -195,7 +203,8 @@ class TextStream(IterableDataset[torch.Tensor]):
                 raise ValueError("its position is not made of counts")
             if number >= workers or state["worker_ended"] not in (False, True):
                 raise ValueError("its worker is not valid")
-            differing = [key for key, value in self._run.items() if state["run"][key] != value]
+            saved, wanted = ({"keep_eos": True} | run for run in (state["run"], self._run))
+            differing = [key for key, value in wanted.items() if saved[key] != value]
         if differing == ["options"] and self._filter_hash_may_be_outdated(state_dict["version"]):
             warn(
                 f"{self._inputs.name}: the state's text options cannot be checked, because an "
@@ -247,7 +256,13 @@ class TextStream(IterableDataset[torch.Tensor]):
         self._check_is_shared_once()
         return vars(self)
 
-    def __iter__(self) -> Iterator[torch.Tensor]:
+    def _mark(self) -> Any:
+        return self._cursor, self._saved_by, self._worker_ended
+
+    def _rewind(self, mark: Any) -> None:
+        self._cursor, self._saved_by, self._worker_ended = mark
+
+    def _groups(self, world_size: int) -> Groups:
         is_shared_outside = self._check_is_shared_once()
         if self._world_size == 1 and not (self._world_size_was_given or is_shared_outside):
             warn_if_no_longer_alone("stream")
@@ -264,10 +279,8 @@ class TextStream(IterableDataset[torch.Tensor]):
             )
         # torchdata restarts a worker that had finished, which must not run on into a new epoch.
         was_restored, self._saved_by = self._saved_by is not None, None
-        if was_restored and self._worker_ended:
-            return iter(())
-        self._worker_ended = False
-        return self._rows(*worker)
+        self._worker_ended = was_restored and self._worker_ended
+        return self._grouped_rows(world_size, *worker)
 
     def _check_single_reading(self, entry: SequentialInput, workers: int) -> None:
         if workers > 1:
@@ -275,7 +288,9 @@ class TextStream(IterableDataset[torch.Tensor]):
         if self._started and isinstance(entry.contents, Iterator | Path | str):
             raise DataError(f"{entry.name}: can be read only once. Keep the first iter() of it.")
 
-    def _rows(self, worker: int, workers: int) -> Iterator[torch.Tensor]:
+    def _grouped_rows(self, world_size: int, worker: int, workers: int) -> Groups:
+        if self._worker_ended:
+            return
         self._check_is_shared_once()  # A stateful DataLoader calls iter() before its loop starts.
         epochs, empty_epochs, self._started = self._epochs, 0, True
         end = None if epochs is None else (self._cursor.epoch // epochs + 1) * epochs
@@ -288,18 +303,18 @@ class TextStream(IterableDataset[torch.Tensor]):
                     for used in range(cursor.used, len(buffer))
                 )
                 # A group has one row for each rank. A last group that is short is dropped.
-                while len(group := list(islice(rows, self._world_size))) == self._world_size:
+                while len(group := list(islice(rows, world_size))) == world_size:
                     last, used, _ = group[-1]
                     self._cursor = _Cursor(last.epoch, last.bundle, last.offset, last.buffer, used)
                     handed_out = True
-                    yield torch.from_numpy(group[self._rank][2].astype(np.int64))
+                    yield [row for _, _, row in group]
             self._cursor = _Cursor(start.epoch + 1)
             empty_epochs = 0 if handed_out or start.is_inside_epoch else empty_epochs + 1
             if empty_epochs == _EMPTY_EPOCHS_TO_GIVE_UP:  # There is no text for this worker.
                 break
             if empty_epochs and not worker:
                 raise DataError(
-                    f"{self._inputs.name}: epoch {start.epoch} has fewer than {self._world_size} "
+                    f"{self._inputs.name}: epoch {start.epoch} has fewer than {world_size} "
                     "rows, one for each rank. Use more text or a shorter seq_len. An iterator can "
                     "be read only once."
                 )
@@ -314,44 +329,35 @@ class TextStream(IterableDataset[torch.Tensor]):
 
     def _shuffle_buffers(
         self, start: _Cursor, worker: int, workers: int
-    ) -> Generator[tuple[_Cursor, list[NDArray[Any]]], None, None]:
+    ) -> Generator[tuple[_Cursor, list[StreamRow]], None, None]:
         """Yields the shuffled rows of each shuffle buffer, with a cursor that points at it."""
         rows = self._rows_in_text_order(start, worker, workers)
         size, cursor = self._settings["shuffle_buffer"] or 64, start
         while placed := list(islice(rows, size)):
-            cursor = replace(cursor, bundle=placed[0][0], offset=placed[0][1])
-            buffer = [row for _, _, row in placed]
+            bundle, offset = placed[0][0]
+            cursor = replace(cursor, bundle=bundle, offset=offset)
+            buffer = [row for _, row in placed]
             yield cursor, self._shuffled(buffer, start.epoch, worker, cursor.buffer)
             cursor = replace(cursor, buffer=cursor.buffer + 1, used=0)
 
     def _rows_in_text_order(
         self, start: _Cursor, worker: int, workers: int
-    ) -> Iterator[tuple[int, int, NDArray[Any]]]:
-        """Yields (bundle, offset, row) for each row from `start` on. The row starts there."""
+    ) -> Iterator[tuple[Place, StreamRow]]:
+        """Yields each row from `start` on, with the place where it starts."""
         encoder, length = self._encoder, self._settings["seq_len"]
         assert encoder.tokenizer is not None
         backend_of(encoder.tokenizer).prepare_for_bulk()
         entries = self._shuffled(self._inputs.entries, start.epoch)
         chunks = (chunk for entry in entries for chunk in chunks_of(entry, encoder.options))
         own = islice(bundles(until_stopped(chunks)), worker + start.bundle * workers, None, workers)
-        # `carried` holds the tokens left over from earlier bundles, which start at `origin`.
-        carried, origin = np.zeros(0, encoder.dtype), (start.bundle, start.offset)
-        for number, bundle in enumerate(own, start.bundle):
-            encoded = encoder.encode(bundle)[0].encoded
-            skipped = start.offset if number == start.bundle else 0
-            if self._settings["rows"] == "documents":
-                for offset, document in enumerate(encoded.split()[skipped:], skipped):
-                    row = document[:length].copy()
-                    if document[-1] == encoder.tokenizer.eos_id:
-                        row[-1] = document[-1]
-                    yield number, offset, row
-                continue
-            tokens = np.concatenate([carried, encoded.tokens[skipped:]])
-            ends = range(length, len(tokens) + 1, length)
-            for end in ends:
-                yield *origin, tokens[end - length : end]
-                origin = number, skipped + end - len(carried)
-            carried = tokens[len(ends) * length :]
+        encoded, place = (
+            (encoder.encode(each)[0].encoded for each in own),
+            (start.bundle, start.offset),
+        )
+        if self._settings["rows"] == "windows":
+            return windows(encoded, place, length, encoder.dtype)
+        kept_eos_id = encoder.tokenizer.eos_id if self._settings.get("keep_eos", True) else None
+        return documents(encoded, place, length, kept_eos_id)
 
 
 def _worker() -> list[int]:

@@ -185,17 +185,23 @@ class Corpus(CorpusFront):
         prompt_lengths: int | tuple[int, int] = 0,
         min_completion: int = 1,
         mask_prompt: bool = False,
+        keep_eos: bool = True,
+        prompt_within_row: bool = False,
     ) -> Rows:
         """A document a row, padded on the right.
 
         Args:
             pad_id: defaults to the corpus's own, then its end-of-text id, then 0.
-            overflow: cut a long document short, keeping its end-of-text id, or split it into rows.
+            overflow: cut a long document short, or split it into rows.
             min_length: shorter documents give no row.
             trim_to_multiple: narrow each Loader batch to its longest row, rounded up to this.
             prompt_lengths: a number, or an inclusive range to draw from by (seed, epoch, row).
             min_completion: prompts are shortened to leave this many tokens to predict.
             mask_prompt: leave the prompt out of `targets` and `labels`.
+            keep_eos: a document that is cut short still ends with its end-of-text id. That teaches
+                an ending in mid-sentence, which False avoids.
+            prompt_within_row: draw evenly from the prompt lengths that fit each row. By default, a
+                draw that is too long is shortened, so short rows mostly get their longest prompt.
         """
         kind = Padded(
             pad_id=pad_id,
@@ -205,6 +211,8 @@ class Corpus(CorpusFront):
             prompt_lengths=prompt_lengths,
             min_completion=min_completion,
             mask_prompt=mask_prompt,
+            keep_eos=keep_eos,
+            prompt_within_row=prompt_within_row,
         )
         return self._rows(length, kind)
 

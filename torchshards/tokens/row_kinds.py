@@ -34,6 +34,9 @@ class RowKind(ABC):
     pad_to_multiple: int | None = None
     # An EvalLoader sets it, so that a document that is split into rows loses no target.
     predicts_across_splits = False
+    keep_eos: bool | None = None  # False if truncation drops it. States leave out the usual None.
+    # If a row number stands for something else in each epoch, a sentence on how to avoid that.
+    change_between_epochs: str | None = None
 
     @abstractmethod
     def native_rows(
@@ -88,6 +91,7 @@ class ShuffledWindows(RowKind):
     name = "shuffled_windows"
     needs_documents = False
     shuffles_documents = True
+    change_between_epochs = "Leave out shuffle_documents=True."
     strip_tokens = 2**20  # Saved runs depend on it. See csrc/order/strips.h.
 
     def native_rows(
@@ -119,7 +123,7 @@ def windows(*, across_files: bool = False, shuffle_documents: bool = False) -> R
 
 class Padded(RowKind):
     name = "padded"
-    identifying_options = ("overflow", "min_length")
+    identifying_options = ("overflow", "min_length", "keep_eos")
 
     def __init__(
         self,
@@ -131,6 +135,8 @@ class Padded(RowKind):
         prompt_lengths: int | tuple[int, int] = 0,
         min_completion: int = 1,
         mask_prompt: bool = False,
+        keep_eos: bool = True,
+        prompt_within_row: bool = False,
     ) -> None:
         self.pad_id = pad_id
         if trim_to_multiple is not None:
@@ -142,12 +148,23 @@ class Padded(RowKind):
         if self.mask_prompt and not self.longest_prompt:
             raise ValueError("mask_prompt=True needs prompt_lengths=")
         self.min_completion = _length("min_completion", min_completion, 1)
+        if not arguments.flag("keep_eos", keep_eos) and self.overflow == "truncate":
+            self.keep_eos = False
+        self.prompt_within_row = arguments.flag("prompt_within_row", prompt_within_row)
+        if self.shortest_prompt < self.longest_prompt:
+            self.change_between_epochs = "Give prompt_lengths one number, and not a range."
+        elif self.prompt_within_row:
+            raise ValueError("prompt_within_row=True needs prompt_lengths=(shortest, longest)")
 
     def native_rows(
         self, view: CorpusView, length: int, pad_id: int, with_index: bool = False
     ) -> _C.Rows:
         prompt = _C.Prompt(
-            self.shortest_prompt, self.longest_prompt, self.min_completion, self.mask_prompt
+            self.shortest_prompt,
+            self.longest_prompt,
+            self.min_completion,
+            self.mask_prompt,
+            self.prompt_within_row,
         )
         rule = RowRule(length, self.overflow, self.min_length)
         return _planned_rows(self, view, rule, pad_id, prompt)
@@ -217,7 +234,14 @@ def _planned_rows(
 ) -> _C.Rows:
     plan, trim = view.row_plan(rule), kind.trim_to_multiple or 0
     return _C.planned_rows(
-        view.indexed, rule.native, plan, pad_id, trim, prompt, kind.predicts_across_splits
+        view.indexed,
+        rule.native,
+        plan,
+        pad_id,
+        trim,
+        prompt,
+        kind.predicts_across_splits,
+        kind.keep_eos is None,
     )
 
 

@@ -1,11 +1,12 @@
 """Rows of tokens as a torch Dataset."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from torchshards import _C
 from torchshards.common import arguments
-from torchshards.dataset import SourceDataset
+from torchshards.dataset import RecordsFront, SourceDataset, with_records
+from torchshards.source import PadLengths
 from torchshards.tokens.source import TokenSource
 
 # Shuffled documents need an epoch to have rows at all. A Dataset has a Loader's first, at seed 0.
@@ -42,6 +43,27 @@ class Rows(SourceDataset[Any]):
     def fill(self) -> float:
         """The share of all rows that is tokens and not padding."""
         return self.num_tokens / (len(self) * self.length)
+
+    def attach(
+        self,
+        cache: RecordsFront,
+        *,
+        rename: Mapping[str, str] | None = None,
+        pad_values: Mapping[str, Any] | None = None,
+        pad_lengths: PadLengths | None = None,
+    ) -> "Rows":
+        """The same rows, whose batches also have the fields of the records under their row_ids.
+
+        As a Dataset, each row is then a dict of its `input_ids` and its record.
+
+        Args:
+            cache: a RecordCache with a record for every row, as `fill_cache` makes.
+            rename: other names for fields in the batches, by their stored names.
+            pad_values, pad_lengths: by stored name, as for `RecordCache.rows`.
+        """
+        options = {"rename": rename, "pad_values": pad_values, "pad_lengths": pad_lengths}
+        given = {name: value or {} for name, value in options.items()}
+        return Rows(cast(TokenSource, with_records(self._source, cache, **given)))
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]

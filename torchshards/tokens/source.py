@@ -206,6 +206,21 @@ class TokenSource(RowSource):
         return TokenSource, (self.corpus, self.kind, self.length, self.pad_id, self.later_lengths)
 
 
+def differences_between(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """In words, how two identities differ in what decides their rows."""
+    names = {
+        "fingerprint": "the content's fingerprint",
+        "document_lengths": "the hash of the documents' lengths",
+    }
+    return [
+        f"{names.get(key, key)} was {saved.get(key)} and is now {wanted.get(key)}"
+        for key in dict.fromkeys([*wanted, *saved])
+        if saved.get(key) != wanted.get(key)
+        and (key in saved or key not in LATER_KEYS)
+        and key != HAS_MASKS
+    ]
+
+
 def has_files_of(view: CorpusView, identity: Mapping[str, Any]) -> bool:
     """Whether a saved source was of the files of this view."""
     return bool(view.shards.fingerprints.of_tokens(identity.get(PROBES)) == identity["fingerprint"])

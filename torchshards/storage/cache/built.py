@@ -31,6 +31,7 @@ _SIZE = struct.Struct("<Q")
 class Table(NamedTuple):
     file: _C.File
     lease: object = None  # The file is not evicted while this is alive.
+    path: Path | None = None  # of the file that starts with the table, unless that is in memory
 
 
 def in_memory(name: str, build: Callable[[Write], None]) -> Table:
@@ -42,33 +43,39 @@ def in_memory(name: str, build: Callable[[Write], None]) -> Table:
 def in_cache(
     cache: Cache, name: str, key: str, build: Callable[[Write], None], may_map: bool
 ) -> Table:
+    """Like `stored`, but where the cache cannot be written, the table is built in memory."""
+    try:
+        return stored(cache, name, key, build, may_map)
+    except OSError as error:
+        warn(
+            f"{cache.root}: cannot hold {name} ({error.strerror or error}), so every process "
+            "builds it in memory. Choose another folder with cache_dir= (or TORCHSHARDS_CACHE)."
+        )
+    return in_memory(name, build)
+
+
+def stored(
+    cache: Cache, name: str, key: str, build: Callable[[Write], None], may_map: bool
+) -> Table:
     """`key` must change with anything that changes the table. `name` is for messages."""
     path = cache.root / "tables-v1" / hashlib.sha256(key.encode()).hexdigest()[:32]
-    try:
+    if table := _opened(path, may_map):
+        return table
+    work = path.with_suffix(".work")
+    work.mkdir(parents=True, exist_ok=True)
+    with take_turn(work / "lock", f"building {name}") as turn:
         if table := _opened(path, may_map):
             return table
-        work = path.with_suffix(".work")
-        work.mkdir(parents=True, exist_ok=True)
-        with take_turn(work / "lock", f"building {name}") as turn:
-            if table := _opened(path, may_map):
-                return table
-            # Only the lock's holder can know that nobody is writing these.
-            for abandoned in work.glob(".*.tmp") if turn.descriptor is not None else ():
-                abandoned.unlink()
-            _store(path, work, build)
-            table = _opened(path, may_map)
-        with suppress(OSError):  # Another user's tables may not be ours to delete.
-            _evict(path.parent, cache.limit)
-        if table:
-            return table
-        cause = "the file vanished"
-    except OSError as error:
-        cause = error.strerror or str(error)
-    warn(
-        f"{cache.root}: cannot hold {name} ({cause}), so every process builds it in memory. "
-        "Choose another folder with cache_dir= (or TORCHSHARDS_CACHE)."
-    )
-    return in_memory(name, build)
+        # Only the lock's holder can know that nobody is writing these.
+        for abandoned in work.glob(".*.tmp") if turn.descriptor is not None else ():
+            abandoned.unlink()
+        _store(path, work, build)
+        table = _opened(path, may_map)
+    with suppress(OSError):  # Another user's tables may not be ours to delete.
+        _evict(path.parent, cache.limit)
+    if not table:
+        raise OSError("the file vanished")
+    return table
 
 
 def _store(path: Path, work: Path, build: Callable[[Write], None]) -> None:
@@ -102,7 +109,7 @@ def _opened(path: Path, may_map: bool) -> Table | None:
         else _C.File(_C.KnownFile(name, file_size), False, _C.Reads.unmapped)
     )
     way_out = "This file of the cache is damaged. Delete it, and it is built again."
-    return Table(whole.checked(size, whole, size, _C.CheckedBlocks.once, "", way_out), lease)
+    return Table(whole.checked(size, whole, size, _C.CheckedBlocks.once, "", way_out), lease, path)
 
 
 def _evict(folder: Path, limit: int) -> None:

@@ -27,10 +27,18 @@ class DecodedPieces:
     """Keeps up to `budget` bytes of decoded pieces. `origin` names the data in error messages.
 
     The oldest pieces are dropped first. Under the block shuffle, those are no longer needed.
+    `decode` is given a piece's number, and what `download` gave for it. Only a few threads decode
+    at once, while any number may download.
     """
 
-    def __init__(self, origin: object, decode: Callable[[int], Sequence[Any]], budget: int) -> None:
-        self.origin, self._decode, self._budget = origin, decode, budget
+    def __init__(
+        self,
+        origin: object,
+        download: Callable[[int], Any],
+        decode: Callable[[int, Any], Sequence[Any]],
+        budget: int,
+    ) -> None:
+        self.origin, self._download, self._decode, self._budget = origin, download, decode, budget
         self._decoded: _DecodedByNumber = {}
         self._bytes = 0
         # Each process has its own lock, because a forked child could inherit one that is held.
@@ -39,8 +47,10 @@ class DecodedPieces:
         weakref.finalize(self, _withdraw_all, self.handle, self._decoded).atexit = False
 
     def fetch(self, number: int) -> None:
+        kept = self._decoded.get(number)
+        downloaded = None if kept else self._download(number)
         with _turns.take(self.origin):
-            _, buffers = self._decoded.get(number) or (0, self._decode(number))
+            _, buffers = kept or self._decoded.get(number) or (0, self._decode(number, downloaded))
         size = sum(memoryview(buffer).nbytes for buffer in buffers)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if number not in self._decoded:

@@ -8,6 +8,7 @@ of their fields in Arrow's Schema.fbs, Message.fbs and File.fbs.
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torchshards.common.errors import DataError
@@ -25,7 +26,7 @@ _DATE, _TIMESTAMP, _DURATION = 8, 10, 18
 _BUFFER_COUNTS = {1: 0, 22: 0, 13: 1, FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 25: 3, 26: 3}
 # Fields can share names and children, so a small header could describe an endless schema.
 _MOST_FIELDS, _MOST_NESTING, _MOST_SCHEMA_TEXT = 1 << 16, 64, 16 << 20
-_MOST_HEADER_BYTES = 256 << 20
+_MOST_HEADER_BYTES, _SHORT_TEXT = 256 << 20, 256
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,19 @@ class Batch(NamedTuple):
     preamble: Sequence[Message]  # the file's dictionaries and a stream's schema, needed to decode
 
 
-def read_headers(path: AnyPath) -> tuple[list[Field], list[Batch]]:
+class Headers(NamedTuple):
+    fields: list[Field]
+    batches: list[Batch]
+    metadata: dict[str, str]  # the short entries of the schema's
+
+
+def read_headers(path: AnyPath, stream_bytes: int | None = None) -> Headers:
+    """`stream_bytes` is where a stream must end, if the file goes on after it."""
     head = read_bytes(path, signatures.HEAD_BYTES)
     if not head.startswith((FILE_MAGIC, STREAM_MAGIC)):
         _refuse_other_format(path, head)
     try:
-        return _read_file(path) if head.startswith(FILE_MAGIC) else _read_stream(path)
+        return _read_file(path) if head.startswith(FILE_MAGIC) else _read_stream(path, stream_bytes)
     except DataError:
         raise
     except (struct.error, ValueError, LookupError, StopIteration) as error:
@@ -93,13 +101,13 @@ def _refuse_other_format(path: AnyPath, head: bytes) -> None:
         )
 
 
-def _read_stream(path: AnyPath) -> tuple[list[Field], list[Batch]]:
-    fields, batches, preamble, position = None, [], [], 0
+def _read_stream(path: AnyPath, size: int | None) -> Headers:
+    fields, metadata, batches, preamble, position = None, {}, [], [], 0
     while found := _message_at(path, position):
         message, body, end = found
         kind, byte_range, position = message.number(1, "B"), range(position, end), end
         if kind == _SCHEMA and fields is None:
-            fields = _fields_of(path, message.table(2))
+            fields, metadata = _fields_of(path, message.table(2)), _metadata_of(message.table(2))
             preamble.append(Message(byte_range, []))
         elif kind == _RECORD_BATCH and fields is not None:
             batches.append(_batch_of(message.table(2), fields, body, byte_range, preamble))
@@ -107,12 +115,12 @@ def _read_stream(path: AnyPath) -> tuple[list[Field], list[Batch]]:
             preamble.append(_dictionary_of(message.table(2), body, byte_range))
         else:
             raise ValueError(f"the message before byte {position:,} is out of place")
-    if fields is None or position + 8 != size_of(path):
+    if fields is None or position + 8 != (size or size_of(path)):
         raise ValueError(f"it stops at byte {position:,}")
-    return fields, batches
+    return Headers(fields, batches, metadata)
 
 
-def _read_file(path: AnyPath) -> tuple[list[Field], list[Batch]]:
+def _read_file(path: AnyPath) -> Headers:
     end = size_of(path) - 10
     length, magic = struct.unpack("<I6s", read_bytes(path, 10, max(0, end)))
     if magic != FILE_MAGIC or length > end:
@@ -130,10 +138,11 @@ def _read_file(path: AnyPath) -> tuple[list[Field], list[Batch]]:
 
     fields = _fields_of(path, footer.table(1))
     dictionaries = [_dictionary_of(*found) for found in listed(2, _DICTIONARY)]
-    return fields, [
+    batches = [
         _batch_of(batch, fields, body, byte_range, dictionaries)
         for batch, body, byte_range in listed(3, _RECORD_BATCH)
     ]
+    return Headers(fields, batches, _metadata_of(footer.table(1)))
 
 
 def _read_header(path: AnyPath, length: int, position: int) -> bytes:
@@ -203,6 +212,12 @@ def _fields_of(path: AnyPath, schema: "_Table") -> list[Field]:
         )
 
     return [field_of(table, 0) for table in schema.tables(1)]
+
+
+def _metadata_of(schema: "_Table") -> dict[str, str]:
+    pairs = islice(schema.tables(2), _MOST_FIELDS)
+    short = (pair for pair in pairs if pair.text_bytes(0) + pair.text_bytes(1) <= _SHORT_TEXT)
+    return {pair.text(0): pair.text(1) for pair in short}
 
 
 def _time_type(kind: int, details: "_Table") -> str | None:
@@ -292,6 +307,9 @@ class _Table:
     def structs(self, slot: int, code: str) -> Iterator[Any]:
         places = self._vector(slot, struct.calcsize(code))
         return struct.iter_unpack(code, self._data[places.start : places.stop])
+
+    def text_bytes(self, slot: int) -> int:
+        return len(self._vector(slot, 1))
 
     def text(self, slot: int) -> str:
         places = self._vector(slot, 1)

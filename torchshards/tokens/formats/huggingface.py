@@ -58,7 +58,7 @@ def _is_arrow(path: AnyPath, head: bytes) -> bool:
 
 
 def _token_file(path: AnyPath, hints: Hints) -> TokenFile:
-    fields, batches = arrow_ipc.read_headers(path)
+    fields, batches, _ = arrow_ipc.read_headers(path)
     lists = {f.name: n for n, f in enumerate(fields) if f.is_list and f.children[0].dtype in WIDTHS}
     name = choose_column(path, list(lists), [field.name for field in fields], hints.column)
     field, batches = fields[lists[name]], [batch for batch in batches if batch.rows]

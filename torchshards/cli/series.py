@@ -1,0 +1,198 @@
+"""info, verify and show, for time series."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torchshards.cli import flags
+from torchshards.cli.output import in_words, printable, report
+from torchshards.common.errors import DataError
+
+if TYPE_CHECKING:
+    from torchshards.order.run import Run
+    from torchshards.series.dataset import Series
+    from torchshards.tokens.corpus import Corpus
+
+_STEPS_AT_EACH_END, _MOST_CHANNELS_SHOWN = 4, 8
+
+
+def open_paths(options: argparse.Namespace, path: str | None = None) -> Series:
+    from torchshards.series.dataset import open_series
+
+    return open_series(path or options.paths, column=options.column or "values")
+
+
+def corpus_or_series(options: argparse.Namespace) -> tuple[Corpus, None] | tuple[None, Series]:
+    """Tokens are tried first, since opening those needs no torch."""
+    if options.series:
+        return None, open_paths(options)
+    try:
+        corpus = flags.open_corpus(options)
+    except DataError as error:
+        from torchshards.series.columns import NotSeriesError
+
+        try:
+            return None, open_paths(options)
+        except (NotSeriesError, ImportError):
+            raise error from None
+    return (None, open_paths(options)) if _are_counts_over_time(corpus) else (corpus, None)
+
+
+def _are_counts_over_time(corpus: Corpus) -> bool:
+    """GluonTS's and Chronos's series of integers open as tokens too."""
+    from torchshards.tokens.formats import arrow_ipc
+    from torchshards.tokens.view import view_of
+
+    first = view_of(corpus).shards.paths[0]
+    with suppress(DataError):
+        if first.name.endswith((".arrow", ".feather", ".ipc")):
+            names = {field.name for field in arrow_ipc.read_headers(first).fields}
+            return bool(names & {"target", "values"} and names & {"start", "timestamp"})
+    return False
+
+
+def describe(series: Series) -> dict[str, Any]:
+    from torchshards.series.columns import TICKS, VALUE_TYPES
+    from torchshards.series.reader import reader_of
+
+    files, lengths = reader_of(series).files, series.lengths()
+    units = {tick: unit for unit, tick in TICKS.items()}
+    frequencies = sorted(
+        "each row's own" if f is None else f or "unknown" for f in files.frequencies
+    )
+    return {
+        "path": reader_of(series).name,
+        "format": "series",
+        "num_files": len(files.opened),
+        "num_series": len(series),
+        "num_steps": int(lengths.sum()),
+        "shortest": int(lengths.min()),
+        "longest": int(lengths.max()),
+        "column": files.column,
+        "dtype": ", ".join(sorted({VALUE_TYPES[b.values.value_type] for b in files.batches})),
+        "compression": ", ".join(sorted({batch.codec or "none" for batch in files.batches})),
+        **({"decoded_bytes": files.decoded_bytes} if files.decoded_bytes else {}),
+        "frequency": ", ".join(frequencies) if files.has_starts else None,
+        "time_unit": units[files.step_tick] if files.has_starts else None,
+        "columns_in_batches": ", ".join(column.name for column in files.columns) or "none",
+        "other_columns": ", ".join(files.left_out) or "none",
+        "fingerprint": series.fingerprint,
+    }
+
+
+def find_faults(series: Series) -> tuple[dict[str, int], list[str]]:
+    """Reads every series. Gives counts of values, and the first fault of each record batch."""
+    from torchshards.series.reader import reader_of
+
+    files, faults = reader_of(series).files, []
+    counts = {"missing_values": 0, "infinite_values": 0, "series_with_no_value": 0}
+    for batch, first in zip(files.batches, files.first_rows, strict=False):
+        try:
+            for number in range(first, first + batch.rows):
+                values = series[number]["values"].numpy()
+                missing = int((values != values).sum())
+                counts["missing_values"] += missing
+                counts["infinite_values"] += int((abs(values) == float("inf")).sum())
+                counts["series_with_no_value"] += missing == values.size
+        except DataError as error:
+            faults.append(str(error))
+    return counts, faults
+
+
+def show(series: Series, options: argparse.Namespace) -> None:
+    if not 0 <= options.document < len(series):
+        raise ValueError(f"there is no series {options.document:,} of {len(series):,}")
+    numbers = range(options.document, min(options.document + options.count, len(series)))
+    _print({"series": [_describe_row(series, number) for number in numbers]}, options)
+
+
+def show_step(run: Run, step: int, options: argparse.Namespace) -> None:
+    """The series that a saved run draws on at a step, on all ranks together."""
+    from torchshards.loading.host_feed import HostFeed
+    from torchshards.order.growth import Growth, extent_of
+    from torchshards.order.timeline import NEVER
+    from torchshards.source import ORIGIN_FIELDS, BatchOptions
+
+    if step >= run.end():
+        raise ValueError(f"there is no step {step:,}: max_epochs ends the run at {run.end():,}")
+    found = {
+        name: pair
+        for path in options.paths
+        for name, pair in _saved_sources(run, open_paths(options, path))
+    }
+    sources = {name: source for name, (_, source) in found.items()}
+    # The files may have grown since, or be open with other memory. The run never gets that far.
+    never = [Growth(NEVER, name, 0, 0, 0, extent_of(run.identities[name])) for name in sources]
+    schedule, _ = replace(run, growths=(*run.growths, *never)).schedule(sources, step, 0, 1)
+    names, listed = list(sources), list(sources.values())
+    collation = listed[0].collation(listed, BatchOptions(ORIGIN_FIELDS))
+    request = collation.request(run.timeline.phase_of(step).batching.step_rows)
+    drawn, rows = HostFeed(request, threads=0, out={}).start(schedule)(), []
+    for source, row in zip(drawn["source_ids"].tolist(), drawn["row_ids"].tolist(), strict=True):
+        if row >= 0:
+            series, its_rows = found[names[source]]
+            number = windows.series_of(row) if (windows := its_rows.native_windows) else row
+            rows.append({"source": names[source], "row": row} | _describe_row(series, number))
+    _print({"step": step, "skipped": step in run.skips, "rows": rows}, options)
+
+
+def _saved_sources(run: Run, series: Series) -> list[tuple[str, tuple[Series, Any]]]:
+    """The run's sources that are of these files, made again from their identities."""
+    from torchshards.dataset import source_of
+    from torchshards.series.reader import reader_of
+
+    length, found = run.lengths.periods[-1].length, []
+    for name, identity in run.identities.items():
+        if identity["fingerprint"] not in reader_of(series).files.beginnings:
+            continue
+        keys = ("future", "stride", "min_history", "holdout", "split")
+        if options := {key: identity[key] for key in keys if key in identity}:
+            rows = series.windows(max(1, length - options["future"]), **options)
+        else:
+            rows = series.padded(length)
+        found.append((name, (series, source_of(rows))))
+    if not found:
+        raise DataError(f"{reader_of(series).name}: is none of the saved run's data.")
+    return found
+
+
+def _describe_row(series: Series, number: int) -> dict[str, Any]:
+    from torchshards.series.reader import reader_of
+
+    columns = series[number]
+    values = columns.pop("values")
+    return {
+        "series": number,
+        "file": str(reader_of(series).files.place_of(number)[0].path),
+        "shape": list(values.shape),
+        "columns": columns,
+        # JSON has no NaN.
+        "values": [[v if v == v else None for v in channel] for channel in values.tolist()],
+    }
+
+
+def _print(facts: dict[str, Any], options: argparse.Namespace) -> None:
+    if options.json:
+        report(facts, as_json=True)
+        return
+    if "step" in facts:
+        print(
+            f"Step {facts['step']:,}{' (skipped)' * facts['skipped']}: {len(facts['rows'])} rows\n"
+        )
+    for place, item in enumerate(facts.get("rows") or facts.get("series") or []):
+        drawn = f"[{place}] {item['source']}, row {item['row']:,}. " if "row" in item else ""
+        channels, steps = item["shape"]
+        lines = [
+            f"{drawn}Series {item['series']:,}: {channels:,} x {steps:,} steps",
+            f"  {item['file']}",
+        ]
+        lines += [f"    {in_words(item['columns'])}"] if item["columns"] else []
+        for channel in item["values"][: None if options.full else _MOST_CHANNELS_SHOWN]:
+            texts = ["nan" if value is None else f"{value:.6g}" for value in channel]
+            if not options.full and len(texts) > 3 * _STEPS_AT_EACH_END:
+                texts[_STEPS_AT_EACH_END:-_STEPS_AT_EACH_END] = ["[...]"]
+            lines.append(f"  | {' '.join(texts)}")
+        print(*map(printable, [*lines, ""]), sep="\n")

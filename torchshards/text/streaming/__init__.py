@@ -1,0 +1,1 @@
+"""The parts of `ts.stream`: its rows, its batches, and mixtures of streams."""
