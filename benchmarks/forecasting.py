@@ -33,6 +33,11 @@ OURS = ["history", "history_observed", "future", "future_observed", "forecast_st
 THEIRS = ["past_target", "past_observed", "future_target", "future_observed", "forecast_start"]
 
 
+def as_tensor(array: np.ndarray) -> Any:
+    """Forecast starts are pandas Periods, which stay as they are."""
+    return array if array.dtype == object else torch.from_numpy(array)
+
+
 def gluonts_batches(entries: list[dict[str, Any]], windows_a_visit: int) -> Iterator[Any]:
     masked = list(AddObservedValuesIndicator("target", "observed")(entries, is_train=True))
     sampler = ExpectedNumInstanceSampler(
@@ -42,9 +47,7 @@ def gluonts_batches(entries: list[dict[str, Any]], windows_a_visit: int) -> Iter
     splitter = InstanceSplitter(*names, sampler, HISTORY, FUTURE, time_series_fields=["observed"])
     windows = splitter.apply(Cyclic(masked).stream(), is_train=True)
     return iter(
-        as_stacked_batches(
-            windows, batch_size=BATCH, output_type=torch.from_numpy, field_names=THEIRS
-        )
+        as_stacked_batches(windows, batch_size=BATCH, output_type=as_tensor, field_names=THEIRS)
     )
 
 

@@ -92,3 +92,8 @@ def test_lightning_with_an_endless_loader_is_warned_of_the_batch_that_it_takes_e
 def test_the_forecaster_learns(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", run("forecasting.py", tmp_path))]
     assert losses[-1] < losses[0] / 2
+
+
+def test_the_student_learns_from_its_teacher(tmp_path):
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", run("distillation.py", tmp_path))]
+    assert losses[-1] < losses[0] / 20

@@ -206,6 +206,45 @@ bool read_damaged_series() {
   return was_taken;
 }
 
+// Windows of series whose lengths are not those that were planned, with any times and frequency.
+bool read_damaged_windows() {
+  const uint64_t number = below(kArrowBatches);
+  Buffers buffers = make_batch_buffers(number);
+  for (const size_t times :
+       {ArrowBatch::kTimeValues, ArrowBatch::Buffer(ArrowBatch::kColumns + 1)}) {
+    buffers[times].resize(8 * kArrowBatchRows * 32);
+    for (auto& byte : buffers[times]) byte = below(8) ? 0 : below(256);
+  }
+  const auto intact = std::make_shared<SeriesTable>(
+      std::vector{make_batch(number, buffers, false)},
+      std::vector<SeriesColumn>{{"start", "int64", 8, false}}, Pieces{});
+  const WindowRule rule{1 + below(9), 1 + below(3), 1 + below(3), below(3),
+                        below(3),     !below(4),    false};
+  std::vector<uint64_t> lengths;
+  Reader reader;
+  for (SeriesRow row; lengths.size() < kArrowBatchRows; lengths.push_back(row.length())) {
+    row.locate(reader, *intact, lengths.size());
+  }
+  const auto windows = std::make_shared<SeriesWindows>(rule, lengths);
+
+  buffers[ArrowBatch::kTimes] = buffers[ArrowBatch::kChannels];
+  if (below(2)) damage(buffers[below(buffers.size())], 999);
+  constexpr int64_t kTicks[] = {1, 1'000'000'000, kNanosecondsInDay};
+  const char* const kFrequencies[] = {"h", "3B", "QE-DEC", "4294967295Y", "4294967295W", "-", "9"};
+  ArrowBatch batch = make_batch(number, buffers, false);
+  batch.ticks = {kTicks[below(3)]};
+  batch.times = {0, -1, kFrequencies[below(7)], {8, 0}, below(4) ? 0 : kTicks[below(3)]};
+  const auto table = std::make_shared<SeriesTable>(std::vector{batch}, intact->columns, Pieces{});
+  const uint64_t rows = std::min<uint64_t>(windows->first_row(kArrowBatchRows), 9);
+  const SeriesShape shape{rows + 1, rule.history, 0, !below(2),
+                          false,    rule.future,  0, {{"start", kTicks[below(2)]}},
+                          true};
+  return collate(
+      series_request({{table, Keep::kEnd, windows}}, shape,
+                     {"history", "future_observed", "future", "start", "forecast_start"}),
+      rows);
+}
+
 void damage_gives_an_error_or_rows(bool (*read_damaged)()) {
   constexpr int kRounds = 4000;
   const std::vector<std::string> levels = simd_levels();
@@ -238,6 +277,7 @@ int main(int, char** arguments) {
 #ifndef __SANITIZE_THREAD__
   damage_gives_an_error_or_rows(read_damaged_records);
   damage_gives_an_error_or_rows(read_damaged_series);
+  damage_gives_an_error_or_rows(read_damaged_windows);
   checksums_stay_inside_their_data();
 #endif
   std::puts("all passed");

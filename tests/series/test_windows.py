@@ -219,7 +219,7 @@ def test_what_gives_no_windows_is_said(tmp_path):
     series = ts.open_series(tmp_path)
     with pytest.warns(UserWarning, match=r"1 of 2 series give no window.*fewer than 5 steps"):
         rows = series.windows(3, 4)
-    with pytest.raises(ts.DataError, match="takes 10 steps. The longest has 9"):
+    with pytest.raises(ts.DataError, match=r"takes 10 steps\. The longest has 9"):
         series.windows(3, 4, holdout=5)
     with pytest.raises(ValueError, match="holdout= of at least 4"):
         series.windows(3, 4, split="validation")
