@@ -1,71 +1,94 @@
-"""The manual's samples run, and its links lead somewhere."""
+"""The manual's samples run and print what it shows, and its links lead somewhere.
 
-import json
+Each page runs in its own copy of the sample data, from top to bottom. An `output` block holds what
+the sample before it prints. In it, `...` stands for anything, and the amount of space is free.
+A `py` block is not run, nor is any command but `torchshards`.
+"""
+
+import doctest
+import glob
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 
 import fsspec
-import numpy as np
 import pytest
 
 import torchshards as ts
-from torchshards.storage.codecs import zstd
+from torchshards import cli
 
-from support import ROOT, no_warnings_shown, sample_texts, write_tokens
+from support import ROOT, no_warnings_shown
 from support.foreign import FIXTURES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks_of(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def run_commands(page, folder):
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("torchshards "):
-            subprocess.run(f"{sys.executable} -m {line}", shell=True, cwd=folder, check=True)
+def commands_in(sample):
+    lines = sample.replace("\\\n", " ").splitlines()
+    return [line for line in lines if line.startswith("torchshards ")]
+
+
+def has_samples(page):
+    return any(
+        kind == "python" or (kind == "sh" and commands_in(text)) for kind, text in blocks_of(page)
+    )
+
+
+def run_command(line):
+    words = shlex.split(line, comments=True)[1:]
+    expanded = [
+        name for word in words for name in sorted(glob.glob(word) if "*" in word else ()) or [word]
+    ]
+    assert cli.main(expanded) == 0, line
+
+
+def is_shown(printed, shown):
+    options = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return bool(shown.strip(". \n")) and doctest.OutputChecker().check_output(
+        shown, printed, options
+    )
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory, gpt2):
+def sample_data(tmp_path_factory, gpt2):
     folder = tmp_path_factory.mktemp("manual")
-    (folder / "web").mkdir()
-    texts = sample_texts(4000, words=80)
-    pages = [
-        {"text": text, "url": f"https://example.com/{number}", "meta": {"score": number % 6}}
-        for number, text in enumerate(texts)
-    ]
-    turns = [{"role": ("user", "assistant")[n % 2], "content": texts[n]} for n in range(400)]
-    chats = [{"messages": turns[first : first + 4]} for first in range(0, len(turns), 4)]
-    for name, records in {"text.jsonl": pages, "chat.jsonl": chats}.items():
-        (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
-    text = (folder / "text.jsonl").read_bytes()
-    (folder / "web/0.jsonl.zst").write_bytes(zstd().compress(text))
-    tokens = np.random.default_rng(0).integers(49_900, 50_257, 2**18)
-    write_tokens(folder / "train.bin", tokens)
+    subprocess.run([sys.executable, ROOT / "examples/sample_data.py", folder], check=True)
     for name in ("web", "code"):
         for path in (FIXTURES / "megatron_uint16").glob("corpus*"):
             shutil.copy(path, folder / path.name.replace("corpus", name))
     shutil.copytree(FIXTURES / "litdata_numpy_uint16/data", folder / "litdata-chunks")
     shutil.copytree(FIXTURES / "mds_fixed_uint32/data", folder / "mds-shards")
-    run_commands(ROOT / "README.md", folder)
     return folder
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_samples_run(page, workspace, monkeypatch):
-    monkeypatch.chdir(workspace)
-    for sample in blocks(page, "toml"):
-        (workspace / re.match(r"# (\S+)", sample)[1]).write_text(sample)
-    namespace = {}
-    with no_warnings_shown():
-        exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace)
-    run_commands(page, workspace)
-    assert "ts" in namespace
+@pytest.mark.parametrize("page", list(filter(has_samples, PAGES)), ids=lambda page: page.name)
+def test_samples_run_and_print_what_is_shown(page, sample_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample_data, tmp_path / "work"))
+    namespace, printed, faults = {}, "", []
+    for kind, text in blocks_of(page):
+        if kind == "output" and not is_shown(printed, text):
+            faults.append(f"It shows:\n{text}but the sample prints:\n{printed}")
+        with no_warnings_shown():
+            if kind == "python":
+                exec(compile(text, page.name, "exec"), namespace)
+            for line in commands_in(text) if kind == "sh" else ():
+                run_command(line)
+        if kind == "toml":
+            (tmp_path / "work" / re.match(r"# (\S+)", text)[1]).write_text(text)
+        printed = capsys.readouterr().out.replace(f"{tmp_path}/work/", "")
+    assert not faults, "\n".join(faults)
+
+
+def test_a_wrong_or_empty_output_is_noticed():
+    assert is_shown("a  1\nb 2\n", "a 1\nb ...\n")
+    assert not is_shown("a 2\n", "a 1\n") and not is_shown("a\n", "...\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -80,11 +103,11 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-def test_the_object_storage_sample_runs(s3, workspace, monkeypatch):
-    s3.put(workspace / "web", f"{s3.url}/text")
+def test_the_object_storage_sample_runs(s3, sample_data, tmp_path, monkeypatch):
+    s3.put(sample_data / "web", f"{s3.url}/text")
     monkeypatch.setitem(fsspec.config.conf, "s3", s3.options)
-    (sample,) = blocks(ROOT / "docs/storage.md", "py")
+    sample = next(text for kind, text in blocks_of(ROOT / "docs/storage.md") if kind == "py")
     namespace = {"ts": ts}
     with no_warnings_shown():
-        exec(sample.replace("s3://bucket", s3.url).replace("/scratch", str(workspace)), namespace)
+        exec(sample.replace("s3://bucket", s3.url).replace("/scratch", str(tmp_path)), namespace)
     assert next(iter(namespace["loader"]))["input_ids"].shape == (32, 2048)

@@ -5,9 +5,8 @@ from typing import Any
 
 EXTRAS = {
     "gigatoken": "fast",
-    "pyarrow": "arrow",
     "datasets": "datasets",
-    "tiktoken": "tiktoken",
+    "matplotlib": "plots",
     "transformers": "chat",
     "jinja2": "chat",
     "ray": "ray",
