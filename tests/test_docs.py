@@ -19,7 +19,7 @@ import pytest
 import torchshards as ts
 from torchshards import cli
 
-from support import ROOT, no_warnings_shown
+from support import DATA, ROOT, no_warnings_shown
 from support.foreign import FIXTURES
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,8 +62,17 @@ def sample_data(tmp_path_factory, gpt2):
     for name in ("web", "code"):
         for path in (FIXTURES / "megatron_uint16").glob("corpus*"):
             shutil.copy(path, folder / path.name.replace("corpus", name))
-    shutil.copytree(FIXTURES / "litdata_numpy_uint16/data", folder / "litdata-chunks")
-    shutil.copytree(FIXTURES / "mds_fixed_uint32/data", folder / "mds-shards")
+    stand_ins = {  # for the reader's own files, in moving.md
+        "litdata-chunks": "token_files/litdata_numpy_uint16/data",
+        "mds-shards": "token_files/mds_fixed_uint32/data",
+        "packed-tokens": "packed_tokens/manifest_uint16",
+        "npz-cache": "record_cache/uncompressed",
+        "steps": "arrow_series/equal_length",
+        "sawtooth": "arrow_series/ragged",
+        "stories": "padded_rows",
+    }
+    for name, original in stand_ins.items():
+        shutil.copytree(DATA / original, folder / name)
     return folder
 
 
