@@ -1,7 +1,7 @@
 """Long runs that exit with an error if a row is lost or repeated, or if a resource leaks.
 
 python benchmarks/soak.py kills      # SIGKILL and resume, with every row accounted for
-python benchmarks/soak.py lengths    # the same at other lengths, with every token accounted for
+python benchmarks/soak.py lengths    # the same with other lengths and exclusions, for every token
 python benchmarks/soak.py steps      # one loader, ten million steps
 python benchmarks/soak.py loaders    # thousands of corpora and loaders, opened and dropped
 """
@@ -117,7 +117,8 @@ def write_sources(folder: Path, documents: Sequence[int], seed: int) -> list[Sou
 class ShuffledSource:
     """Writes ids that all differ, and accounts for each token. Rows may be of any length.
 
-    An epoch ends when it has too few tokens left for a row.
+    An epoch ends when it has too few tokens left for a row. Padding has the end-of-text id, so that
+    is the one id that is not counted.
     """
 
     def __init__(self, folder: Path, kind: str, tokens: int, seed: int) -> None:
@@ -131,15 +132,35 @@ class ShuffledSource:
             (folder / kind).mkdir()
             for number, part in enumerate(np.array_split(self.ids, 3)):
                 part.tofile(folder / kind / f"{number}.bin")
-        self.stored_counts = np.bincount(self.ids)
-        self.counts_left, self.left = self.stored_counts.copy(), len(self.ids)
+            ends = np.union1d(ends, np.cumsum(list(map(len, np.array_split(self.ids, 3)))))
+        self.starts = np.append(0, ends)  # of its documents, which never span two files
+        self.is_excluded, self.exclusions = np.zeros(len(self.ids) + 1, bool), 0
+        self._begin_epoch()
+
+    def _begin_epoch(self) -> None:
+        self.counts_left, self.left = (
+            np.bincount(self.ids, minlength=len(self.ids) + 1),
+            len(self.ids),
+        )
+        self.counts_left[EOS] = 0
+
+    def exclude(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            self.is_excluded[self.ids[self.starts[number] : self.starts[number + 1]]] = True
+        self.exclusions += len(numbers)
 
     def account(self, row_id: int, ids: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
         name = f"{self.kind} row {row_id}"
         self._end_epoch_if_short_of(len(ids))
-        np.subtract.at(self.counts_left, ids, 1)
-        require(self.counts_left[ids].min() >= 0, f"{name} came again, with {self.left} to come")
-        require(np.array_equal(targets[:-1], ids[1:]), f"{name} has wrong targets")
+        counted = ids[ids != EOS]
+        np.subtract.at(self.counts_left, counted, 1)
+        require(
+            (self.counts_left[counted] >= 0).all(), f"{name} came again, with {self.left} to come"
+        )
+        require(not self.is_excluded[counted].any(), f"{name} has an excluded document")
+        may_be_padding = (ids == EOS) & (self.exclusions > 0)
+        is_masked = (targets[:-1] == IGNORED) & (may_be_padding[:-1] | may_be_padding[1:])
+        require(((targets[:-1] == ids[1:]) | is_masked).all(), f"{name} has wrong targets")
         self.rows, self.tokens, self.left = (
             self.rows + 1,
             self.tokens + len(ids),
@@ -149,8 +170,10 @@ class ShuffledSource:
 
     def _end_epoch_if_short_of(self, length: int) -> None:
         if self.left < length:
+            lost = int(self.counts_left[~self.is_excluded].sum()) - self.left
+            require(lost <= 0, f"an epoch of {self.kind} lost {lost} tokens")
             self.epochs, self.left_out = self.epochs + 1, max(self.left_out, self.left)
-            self.counts_left, self.left = self.stored_counts.copy(), len(self.ids)
+            self._begin_epoch()
 
 
 def open_shuffled_mix(folder: Path, weights: Sequence[int], length: int) -> Mix:
@@ -182,6 +205,7 @@ class Job:
     steps: int | None = None
     late: bool = False
     shuffled_length: int | None = None  # None for the fixed kinds of rows
+    exclusions: Sequence[Sequence[int]] = ()  # the documents that it adds, for each shuffled source
 
     @property
     def length(self) -> int:
@@ -208,6 +232,9 @@ class Job:
         loader = Loader(mix, self.batch_size, epochs=None, fields=FIELDS, **place, **self.options)
         if checkpoint := self.checkpoint():
             loader.load_state_dict(checkpoint["state"])
+        for kind, numbers in zip(SHUFFLED_KINDS, self.exclusions, strict=False):
+            if numbers:
+                loader.exclude(numbers, kind)
         if self.late:
             loader.seek(loader.step + 1)
         with self.log(rank).open("wb", buffering=0) as log:
@@ -332,7 +359,11 @@ def lengths(folder: Path, arguments: argparse.Namespace) -> None:
     for number in range(arguments.lengths):
         job = random_job(folder, number, options, dice, weights)
         job = replace(job, shuffled_length=dice.randint(1, dice.choice([30, 900])))
+        excluded = [dice.sample(range(len(s.starts) - 1), dice.choice([0, 0, 1])) for s in sources]
+        job = replace(job, exclusions=() if arguments.forget else excluded)
         job.run(dice)
+        for source, numbers in zip(sources, excluded, strict=True):
+            source.exclude(numbers if job.committed_steps() else [])
         account(job, sources)
         weights = job.weights
         used |= {job.length} if job.committed_steps() else set()
@@ -347,7 +378,7 @@ def lengths(folder: Path, arguments: argparse.Namespace) -> None:
     for source in sources:
         print(
             f"  {source.kind}: {source.tokens:,} tokens, {source.epochs} whole epochs, which left "
-            f"out at most {source.left_out} of {len(source.ids):,}"
+            f"out at most {source.left_out} of {len(source.ids):,}; {source.exclusions} exclusions"
         )
 
 
@@ -453,6 +484,7 @@ def main() -> None:
     of_rows, of_tokens = add(kills, 200), add(lengths, 200)  # kills are for each shuffle
     of_rows.add_argument("--documents", type=int, default=70_000, help="over one packing group")
     of_tokens.add_argument("--tokens", type=int, default=20_000_000, help="enough for many lanes")
+    of_tokens.add_argument("--forget", action="store_true", help="exclude nothing, to fail")
     for command in (of_rows, of_tokens):
         command.add_argument("--late", action="store_true", help="resume a step late, to fail")
     add(steps, 10**7)

@@ -44,6 +44,11 @@ def test_resuming_one_step_late_is_caught(command):
     assert re.match(r"failed: \w+ row \d+ came again", result.stderr), result.stderr
 
 
+def test_an_exclusion_that_is_forgotten_is_caught():
+    result = soak("lengths --lengths 8 --tokens 400000 --forget")
+    assert result.returncode == 1 and "has an excluded document" in result.stderr
+
+
 @pytest.mark.parametrize(("command", "count"), [("steps", 50_000), ("loaders", 100)])
 def test_nothing_grows(command, count):
     result = soak(f"{command} --{command} {count}")

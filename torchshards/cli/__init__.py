@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(argv)
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchshards", description="Token shards for pre-training with PyTorch."
     )
@@ -27,7 +27,11 @@ def _run(argv: Sequence[str] | None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (prepare, vocab, info, show, find, plan, verify, bench, doctor):
         module.add_to(commands)
-    options = parser.parse_args(argv)
+    return parser
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    options = make_parser().parse_args(argv)
     _decode_text_flags(options)
     try:
         with warnings.catch_warnings():

@@ -12,9 +12,13 @@ _HEADINGS = {
     "disk_bytes_a_byte": "read from disk",
 }
 
+_EXAMPLES = ["bench data/web --length 512 --seconds 0.1"]
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("bench", help="measure loading from your own files and disk")
+    parser = flags.add_command(
+        commands, "bench", examples=_EXAMPLES, help="measure loading from your own files and disk"
+    )
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
     add = parser.add_argument

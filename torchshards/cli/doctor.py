@@ -12,9 +12,13 @@ from torchshards.cli.output import report
 from torchshards.common import machine
 from torchshards.common.extras import EXTRAS
 
+_EXAMPLES = ["doctor data/web"]
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("doctor", help="show which back ends are active, and why")
+    parser = flags.add_command(
+        commands, "doctor", examples=_EXAMPLES, help="show which back ends are active, and why"
+    )
     parser.set_defaults(run=run)
     parser.add_argument("paths", nargs="*", metavar="PATH", help="also say how these would be read")
     flags.add_json(parser)

@@ -12,10 +12,14 @@ if TYPE_CHECKING:
 
 _MOST_STEPS_PRINTED = 20
 
+_EXAMPLES = ['find "Blue Screen" data/web', 'find "Blue Screen" data/web --state state.json']
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = flags.add_command(
+        commands,
         "find",
+        examples=_EXAMPLES,
         help="find the documents that hold a text, and the steps that have them",
         description="For steps, give --state with each source's data as one PATH or with the "
         "mixture file, or else a mixture file with --batch-size and --before.",

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import textwrap
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,24 @@ def amount(text: str) -> int:
     if number < 1:
         raise ValueError(text)
     return number
+
+
+def add_command(
+    commands: Any, name: str, *, help: str, examples: list[str], description: str = ""
+) -> argparse.ArgumentParser:
+    """Its --help begins with `help` as a sentence, and ends with the examples."""
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name,
+        help=help,
+        description=textwrap.fill(f"{help[0].upper()}{help[1:]}. {description}", 79),
+        epilog="\n".join(["examples:", *(f"  torchshards {line}" for line in examples)]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    return parser
+
+
+def add_plot(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--plot", metavar="FILE", help=f"draw {what} to a .png, .svg or .pdf file")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -9,13 +9,18 @@ from torchshards.cli.output import print_table, report
 if TYPE_CHECKING:
     from torchshards.tokens.corpus import Corpus
 
+_EXAMPLES = ["info data/web --length 4096", "info data/web --plot lengths.png"]
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("info", help="describe a corpus, series or a record cache")
+    parser = flags.add_command(
+        commands, "info", examples=_EXAMPLES, help="describe a corpus, series or a record cache"
+    )
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
     flags.add_series(parser)
     parser.add_argument("--length", type=flags.amount, default=2048, help="of rows (default: 2048)")
+    flags.add_plot(parser, "the documents' lengths")
     flags.add_json(parser)
 
 
@@ -42,17 +47,21 @@ def describe(corpus: "Corpus") -> dict[str, Any]:
 
 
 def run(options: argparse.Namespace) -> None:
-    from torchshards.cli import inspection
+    from torchshards.cli import inspection, plots
     from torchshards.common import arguments
     from torchshards.tokens.row_kinds import MAX_LENGTH
     from torchshards.tokens.view import view_of
 
+    if options.plot:
+        plots.check_can_draw(options.plot)
     if records.is_cache(options):
+        _refuse_plot(options)
         report(records.describe(options.paths[0]), options.json)
         return
     corpus, opened_series = series.corpus_or_series(options)
     if corpus is None:
         assert opened_series is not None
+        _refuse_plot(options)
         report(series.describe(opened_series), options.json)
         return
     view = view_of(corpus)
@@ -60,9 +69,13 @@ def run(options: argparse.Namespace) -> None:
     has_documents = view.has_index or corpus.eos_id is not None
     facts = describe(corpus)
     histogram = inspection.length_histogram(view) if has_documents else []
+    if not histogram:
+        _refuse_plot(options)
     if has_documents:
         facts["num_documents"] = view.indexed.num_documents
     waste = inspection.waste(corpus, length, has_documents)
+    if options.plot:
+        plots.draw_lengths(histogram, length, options.plot)
     if options.json:
         report(facts | {"document_lengths": histogram, "length": length, "rows": waste}, True)
         return
@@ -77,6 +90,11 @@ def run(options: argparse.Namespace) -> None:
             for kind, w in waste.items()
         ],
     )
+
+
+def _refuse_plot(options: argparse.Namespace) -> None:
+    if options.plot:
+        raise ValueError("--plot needs a corpus with documents. For bare tokens, pass --eos-id.")
 
 
 def _draw(histogram: list[dict[str, int]]) -> None:

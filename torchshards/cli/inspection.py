@@ -222,6 +222,23 @@ def forecast(sources: Mapping[str, TokenSource], recipe: Recipe, tokens: int) ->
     }
 
 
+def schedule(sources: Mapping[str, TokenSource], recipe: Recipe, rows: int) -> dict[str, Any]:
+    """The run's tokens, and each source's tokens and epochs, at even distances in its `rows`."""
+    run, count = endless_run(sources, recipe, step_rows=1, seed=0), min(400, -(-rows // 64))
+    positions = [rows * number // count for number in range(count + 1)]
+    progress = [run.progress(sources, position) for position in positions]
+    return {
+        "tokens": list(map(run.lengths.tokens_at, positions)),
+        "sources": {
+            name: {
+                "tokens": [each[name]["tokens"] for each in progress],
+                "epochs": [each[name]["epochs"] + each[name]["percent"] / 100 for each in progress],
+            }
+            for name in sources
+        },
+    }
+
+
 def length_histogram(view: CorpusView) -> list[dict[str, int]]:
     """Documents by length, in bins that double."""
     indexed, counts = view.indexed, np.zeros(65, np.int64)

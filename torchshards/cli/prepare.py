@@ -8,9 +8,13 @@ from torchshards.cli import flags
 from torchshards.cli.info import describe
 from torchshards.cli.output import report
 
+_EXAMPLES = ["prepare web/*.jsonl.zst -o data/pages --tokenizer gpt2 --keep url,meta.score"]
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("prepare", help="tokenise text into a corpus")
+    parser = flags.add_command(
+        commands, "prepare", examples=_EXAMPLES, help="tokenise text into a corpus"
+    )
     parser.set_defaults(run=run)
     parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
     flags.add_text(parser)

@@ -12,10 +12,14 @@ if TYPE_CHECKING:
     from torchshards.tokens.corpus import Corpus
     from torchshards.tokens.view import CorpusView
 
+_EXAMPLES = ["show data/web --document 17 --count 1", "show data/web --state state.json --step 12"]
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = flags.add_command(
+        commands,
         "show",
+        examples=_EXAMPLES,
         help="print documents or series, or the batch at a step",
         description="With --state, give each source's data as one PATH, or the mixture file. "
         "With a mixture file alone, give --step and --batch-size.",

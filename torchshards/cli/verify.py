@@ -7,9 +7,16 @@ from typing import Any
 from torchshards.cli import flags, records, series
 from torchshards.cli.output import printable, report
 
+_EXAMPLES = ["verify data/web"]
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("verify", help="check a corpus, series or a record cache in full")
+    parser = flags.add_command(
+        commands,
+        "verify",
+        examples=_EXAMPLES,
+        help="check a corpus, series or a record cache in full",
+    )
     parser.set_defaults(run=run)
     flags.add_corpus(parser)
     flags.add_series(parser)

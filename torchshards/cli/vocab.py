@@ -6,9 +6,13 @@ from typing import Any
 
 from torchshards.cli import flags
 
+_EXAMPLES = ["vocab text.jsonl --size 4096 -o vocabulary.json"]
+
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("vocab", help="build a compact vocabulary from sample text")
+    parser = flags.add_command(
+        commands, "vocab", examples=_EXAMPLES, help="build a compact vocabulary from sample text"
+    )
     parser.set_defaults(run=run)
     parser.add_argument("-o", "--output", required=True, metavar="FILE.json")
     parser.add_argument("--size", type=int, default=4096, help="ids in all (default: 4096)")

@@ -28,6 +28,7 @@ class DataModule(lightning.LightningDataModule):
     Ranks and accumulation are the Trainer's.
 
     Args:
+        rows, batch_size: as for a Loader.
         validation: a corpus, or several by name.
         eval_options: more arguments of the EvalLoader. Its `length` and `batch_size` default to
             the first ones of training.

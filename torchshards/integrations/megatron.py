@@ -32,6 +32,8 @@ class TrainLoader:
     """An endless iterator of micro-batches with Megatron's keys.
 
     Args:
+        rows: as for a Loader.
+        micro_batch_size: the rows of one micro-batch on this rank.
         global_batch_size: the rows of one iteration. Under a ramp of Megatron's, pass None, and
             the Loader counts each micro-batch as a step.
         document_masks: give `cu_seqlens` and `max_seqlen`, and positions within documents.
@@ -97,6 +99,8 @@ class ValidationLoader:
     """Gives every validation the same rows: each target once, and then micro-batches with none.
 
     Args:
+        corpus, length: as for an EvalLoader.
+        micro_batch_size, document_masks, attention_mask: as for a TrainLoader.
         rows_per_validation: what Megatron takes each time on all ranks, which is eval_iters times
             the global batch size of evaluation.
         eval_options: more arguments of the EvalLoader.

@@ -34,6 +34,8 @@ _EVAL_WIDTH_MULTIPLE = 64
 class Trainer(transformers.Trainer):
     """Also takes rows or a Mix as `train_dataset`, and a corpus or several as `eval_dataset`.
 
+    Other arguments are those of `transformers.Trainer`.
+
     Args:
         loader_options: more arguments of the Loader, such as `{"assign": "locality"}`. Batches
             also hold any `fields` that it names.

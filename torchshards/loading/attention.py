@@ -19,8 +19,11 @@ MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], tor
 
 
 def varlen_kwargs(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """For `flash_attn_varlen_func(q, k, v, causal=True, **kwargs)`, with q, k and v flattened
-    to [B * T, heads, head_dim]. Needs the fields cu_seqlens and max_seqlen."""
+    """Arguments for `flash_attn_varlen_func(q, k, v, causal=True, **kwargs)`.
+
+    q, k and v are flattened to [B * T, heads, head_dim]. `batch` needs the fields cu_seqlens and
+    max_seqlen.
+    """
     cu_seqlens, max_seqlen = _fields(batch, "cu_seqlens", "max_seqlen")
     return {
         "cu_seqlens_q": cu_seqlens,
@@ -58,8 +61,13 @@ def block_mask(
 ) -> "BlockMask":
     """For `flex_attention(q, k, v, block_mask=...)`: attention stays within each document.
 
-    Needs the field position_ids. It equals what `create_block_mask` makes of `document_mask_mod`,
-    but looks only at each block's first and last token, so it makes no T x T tensor.
+    It equals what `create_block_mask` makes of `document_mask_mod`, but looks only at each block's
+    first and last token, so it makes no T x T tensor.
+
+    Args:
+        batch: needs the field position_ids.
+        causal: whether a token attends only to itself and earlier ones.
+        block_size: the side of the blocks that FlexAttention skips or computes whole.
     """
     from torch.nn.attention.flex_attention import BlockMask  # it takes a second to import
 
@@ -104,9 +112,10 @@ def _listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def document_mask_mod(batch: Mapping[str, Any], *, causal: bool = True) -> MaskMod:
-    """A FlexAttention `mask_mod`, to combine with others. Needs the field document_ids.
+    """A FlexAttention `mask_mod`, to combine with others. `batch` needs the field document_ids.
 
-    Padding attends to padding, so that no row of the mask is empty.
+    With `causal`, a token attends only to itself and earlier ones. Padding attends to padding, so
+    that no row of the mask is empty.
     """
     (documents,) = _fields(batch, "document_ids")
     return _within(lambda row, token: documents[row, token], causal)

@@ -43,6 +43,8 @@ class EvalLoader:
 
     Args:
         corpus: one, or several by name. A single one is the source "rows".
+        length: of a row.
+        batch_size: rows on this rank.
         packed: put several documents in a row. The model must then keep attention within each.
         trim_to_multiple: take the longest documents first, and narrow each batch to its longest
             row, rounded up to this. That saves most of the padding, with any model.

@@ -44,9 +44,11 @@ class Loader:
     """Prefetched batches, each a dict of the fields asked for. A batch is yours to keep.
 
     Args:
+        rows: from a corpus, series or record cache, or a Mix of such rows.
         batch_size: rows on this rank. Step s takes positions [s * G, (s + 1) * G) of the order,
             where G = batch_size * accumulation * world_size, and rank r the r-th contiguous part
             of those. To ramp it up, map the run's tokens so far to a size: {0: 8, 1e9: 16}.
+        seed: decides the order. It must be the same on all ranks.
         shuffle: a new permutation each epoch, or False; "block" for object storage and slow disks;
             or "affine" for runs that began with it.
         shuffle_window: how many tokens of each source the block shuffle draws on at a time.
@@ -55,8 +57,9 @@ class Loader:
         fields: any of input_ids, targets, labels, attention_mask, lengths, position_ids,
             document_ids, cu_seqlens, max_seqlen, loss_mask, num_targets, step_targets, row_ids,
             source_ids and prompt_lengths. The default is input_ids and targets, or for records and
-            series, all that they have.
+            series, all that they have. Attached records come too, unless it names some of them.
         mask_boundaries: put -100 wherever a token would be predicted from another document.
+        device: where batches arrive, such as "cuda".
         rank, world_size: default to torch.distributed, then RANK and WORLD_SIZE, then 0 and 1.
         threads: background reader threads. With 0, the caller's thread does all the reading.
         resident: keep the corpus on the GPU as uint16 or uint32. Each step then sends only offsets.
@@ -140,6 +143,7 @@ class Loader:
 
     @property
     def rows(self) -> Rows | ArrayRows | Mix:
+        """The rows or the Mix that it reads."""
         return self._driver.settings.rows
 
     @property
@@ -159,14 +163,17 @@ class Loader:
 
     @property
     def rank(self) -> int:
+        """This process's number among those that share each step's rows."""
         return self._driver.settings.rank
 
     @property
     def world_size(self) -> int:
+        """How many processes share each step's rows."""
         return self._driver.settings.world_size
 
     @property
     def threads(self) -> int:
+        """How many background threads read ahead."""
         return self._driver.settings.threads
 
     @property
@@ -202,6 +209,7 @@ class Loader:
 
         Every other token stays in its place. States remember it, and earlier steps replay as they
         were. `numbers` count through the corpus as it was opened, as `Corpus.find` gives them.
+        In a Mix, `source` names the source that they are of.
         """
         self._driver.exclude(numbers, source)
 
@@ -215,6 +223,8 @@ class Loader:
         """The sorted steps, past and future, whose input_ids hold any of a document on any rank.
 
         Args:
+            number: the document's, as `Corpus.find` gives it.
+            source: in a Mix, the name of its source.
             before: the step at which to stop looking. By default, that is where the present loop
                 ends, or for an endless one, the next step.
         """
@@ -227,10 +237,10 @@ class Loader:
         return self._driver.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continues a saved run, at any batch size and on any number of ranks.
+        """Continues the run that gave `state_dict`, at any batch size and on any number of ranks.
 
         A Mix may have other weights and sources: each source carries on from where it was.
-        Shuffled documents may have another length.
+        Shuffled documents may have another length, and series may have gained files.
         """
         self._driver.load_state_dict(state_dict)
 

@@ -74,7 +74,7 @@ class Mix(Dataset[Any]):
 
     @classmethod
     def from_toml(cls, path: PathLike) -> "Mix":
-        """The mixture in a file that `torchshards plan` also reads."""
+        """The mixture in the file at `path`, which `torchshards plan` also reads."""
         sources, recipe = read_mixture(path)
         # A subclass's constructor is passed over, since it may take other arguments or weights.
         mix = cls.__new__(cls)
@@ -83,6 +83,7 @@ class Mix(Dataset[Any]):
 
     @property
     def sources(self) -> dict[str, Any]:
+        """The rows of each source, by name."""
         return dict(self._rows)
 
     @property

@@ -19,6 +19,10 @@ class Samples(Iterator[dict[str, Any]]):
     """An endless, resumable stream of unpadded rows, reshuffled every cycle.
 
     It is a Loader with batch_size=1 and epochs=None, so ranks never draw the same row in a cycle.
+
+    Args:
+        rows: series, the rows of series or of a record cache, or a Mix of those.
+        seed, shuffle, rank, world_size: as for a Loader.
     """
 
     def __init__(
@@ -72,10 +76,13 @@ class Samples(Iterator[dict[str, Any]]):
         return self._loader.progress()
 
     def state_dict(self) -> dict[str, Any]:
+        """The position after the last row handed out, as a Loader's state."""
         return self._loader.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues the run that gave `state_dict`, on any number of ranks."""
         self._loader.load_state_dict(state_dict)
 
     def close(self) -> None:
+        """Ends the background threads."""
         self._loader.close()

@@ -12,6 +12,10 @@ class BatchSampler:
 
     Each epoch is a new permutation of `range(size)`, the same as a Loader's with this seed, and
     its last batch may be short. Every iteration starts at `start_batch`, in constant time.
+
+    Args:
+        batch_size: the indices in a batch.
+        shuffle: True, False, or "affine" for runs that began with that order.
     """
 
     def __init__(

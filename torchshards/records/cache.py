@@ -89,10 +89,11 @@ class RecordCache(RecordsFront):
 
     @property
     def num_shards(self) -> int:
+        """How many data files the keys are spread over."""
         return self._layout.num_shards
 
     def put(self, key: int, record: Mapping[str, Any]) -> None:
-        """Stores a copy. Whatever could not be read back exactly is refused here."""
+        """Stores a copy of `record` under `key`. What could not be read back exactly is refused."""
         self._writable_folder()
         key = _key(key)
         self._write(key, self._layout.encode(key, record, self._level))
@@ -100,7 +101,7 @@ class RecordCache(RecordsFront):
     def put_many(
         self, keys: Iterable[int], records: Iterable[Mapping[str, Any]] | Mapping[str, Any]
     ) -> None:
-        """Stores a record for each key. If any is refused, none is stored.
+        """Stores a record for each of `keys`. If any is refused, none is stored.
 
         Args:
             records: a list of dicts, or one dict whose values have the batch's dimension first.
@@ -119,12 +120,12 @@ class RecordCache(RecordsFront):
             raise DataError(f"{error.filename}: is missing. Restore it.") from None
 
     def get(self, key: int) -> Record | None:
-        """None if there is no such key. A damaged record raises DataError."""
+        """The record under `key`, or None if there is none. A damaged one raises DataError."""
         entry = self._find(_key(key))
         return None if entry is None else self._layout.read(entry)
 
     def get_many(self, keys: Iterable[int]) -> list[Record | None]:
-        """`keys` may be a tensor, such as a batch's row_ids."""
+        """Like `get`, for each of `keys`. That may be a tensor, such as a batch's row_ids."""
         listed = list(keys.tolist() if hasattr(keys, "tolist") else keys)
         is_local = isinstance(self.path, Path)
         return list(map(self.get, listed)) if is_local else in_parallel(self.get, listed)
@@ -143,7 +144,7 @@ class RecordCache(RecordsFront):
         return record
 
     def keys(self) -> list[int]:
-        """In ascending order."""
+        """All keys, in ascending order."""
         keys: list[int] = self._list()[:, 0].tolist()
         return keys
 
@@ -181,7 +182,10 @@ class RecordCache(RecordsFront):
         )
 
     def convert(self, path: paths.PathLike, **options: Any) -> "RecordCache":
-        """Copies every record to a cache of our own layout. Run again, it adds what differs."""
+        """Copies every record to a cache of our own layout at `path`, and opens that.
+
+        Run again, it adds what differs. `options` are arguments of the new RecordCache.
+        """
         target = RecordCache(path, **options)
         folder = target._writable_folder()
         is_same = isinstance(self.path, Path) and folder.samefile(self.path)

@@ -15,10 +15,11 @@ from torchshards.text.workers import Workers
 def build_vocabulary(
     inputs: Any, size: int, *, max_documents: int = 50_000, **text_options: Any
 ) -> CompactVocabulary:
-    """A tokenizer of `size` ids: 4 reserved ones, the 256 bytes, and the GPT-2 tokens that are most
-    frequent in the first `max_documents` documents. Any text round-trips, through the bytes.
+    """A tokenizer of `size` ids, for the text of `inputs`.
 
-    `inputs` and the text options are as for `prepare`.
+    It has 4 reserved ids, the 256 bytes, and the GPT-2 tokens that are most frequent in the first
+    `max_documents` documents. Any text round-trips, through the bytes. `inputs` and `text_options`
+    are as for `prepare`.
     """
     size = arguments.integer("size", size, SMALLEST, LARGEST)
     limit = arguments.integer("max_documents", max_documents, 1)

@@ -85,6 +85,7 @@ class Corpus(CorpusFront):
 
     @property
     def num_tokens(self) -> int:
+        """All the tokens of this view, end-of-text ids included."""
         return self._view.num_tokens
 
     @property
@@ -119,7 +120,7 @@ class Corpus(CorpusFront):
         return torch.from_numpy(native.tokens(start, stop - start).astype(np.int64))
 
     def document(self, number: int) -> torch.Tensor:
-        """One document as int64, with its end-of-text id."""
+        """The document at place `number` of this view, as int64, with its end-of-text id."""
         indexed = self._view.indexed
         number = arguments.index("document", number, indexed.num_documents)
         return self.tokens(*indexed.document_starts(number, 1))
@@ -149,6 +150,7 @@ class Corpus(CorpusFront):
         """The sorted numbers of the documents that hold some ids, or text however it was tokenised.
 
         Args:
+            sought: a text, or a sequence of ids.
             tokenizer: the one that made the ids, to find text where none is stored with them.
         """
         from torchshards.tokens import search  # Opening a corpus needs no tokenizers.
@@ -188,7 +190,7 @@ class Corpus(CorpusFront):
         keep_eos: bool = True,
         prompt_within_row: bool = False,
     ) -> Rows:
-        """A document a row, padded on the right.
+        """A row of `length` tokens for each document, padded on the right.
 
         Args:
             pad_id: defaults to the corpus's own, then its end-of-text id, then 0.
@@ -224,9 +226,10 @@ class Corpus(CorpusFront):
         pad_to_multiple: int | None = None,
         max_documents: int | None = None,
     ) -> Rows:
-        """Whole documents, best-fit packed. Only those longer than a row are split.
+        """Rows of `length` tokens, filled with whole documents. Only longer ones are split.
 
         Args:
+            pad_id: as for `padded`.
             pad_to_multiple: pad each document to a multiple of this, within its own segment.
                 Context parallelism needs twice its number of ranks.
             max_documents: the most documents in one row.
@@ -327,6 +330,8 @@ def from_tokens(
     """A corpus in memory, from each document's ids, taken as given: no end-of-text id is added.
 
     Args:
+        documents: lists, arrays or tensors of ids.
+        eos_id: the id that ends them, if they have one. It is also the default for padding.
         loss_masks: for each document, a flag for each token, set if predicting that token counts in
             the loss. A document whose mask is None counts in full.
     """

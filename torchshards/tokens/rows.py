@@ -32,6 +32,7 @@ class Rows(SourceDataset[Any]):
 
     @property
     def pad_id(self) -> int:
+        """The id that padding has in `input_ids`."""
         return self._source.pad_id
 
     @property

@@ -88,6 +88,7 @@ def prepare(
         chat_template: Jinja text, in place of the tokenizer's own template.
         prompt_field: plain text that goes before the `text_field`, and does not count in the loss.
         mask_field: a loss mask or labels, where the `text_field` has ids.
+        text_options: any of the text options below.
 
     Text options:
         text_field ("text"): the field or column to read, or a nested one such as "meta.text".
@@ -253,7 +254,10 @@ _NOT_GIVEN: Any = _DefaultFalse()
 def from_texts(
     texts: Iterable[str], tokenizer: Any, *, bos: bool = _NOT_GIVEN, eos: bool = True
 ) -> corpus.Corpus:
-    """A corpus in memory, with a document for each text that is not empty or None."""
+    """A corpus in memory, with a document for each of `texts` that is not empty or None.
+
+    `tokenizer`, `bos` and `eos` are as for `prepare`.
+    """
     if isinstance(texts, str | bytes):
         raise TypeError("from_texts takes a list of texts. For one text, pass [text].")
     check_iterable(texts)

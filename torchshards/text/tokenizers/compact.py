@@ -106,7 +106,7 @@ class CompactBackend(Backend):
 
 
 class CompactVocabulary(Tokenizer):
-    """Get one from `build_vocabulary` or `load_tokenizer`.
+    """A small subset of GPT-2's tokens. Get one from `build_vocabulary` or `load_tokenizer`.
 
     Ids 0 to 3 are PAD, BOS, EOS and UNK. `decode` stops at the first EOS and skips the other three.
     """
@@ -131,14 +131,14 @@ class CompactVocabulary(Tokenizer):
         return list(self._compact.compact_to_gpt2)
 
     def id_to_piece(self, token_id: int) -> str:
-        """One id's text, such as " the" or "<eos>". A partial character is written as \\xNN."""
+        """The text of `token_id`, such as " the" or "<eos>". A partial character is \\xNN."""
         number = arguments.integer("token_id", token_id, 0, self.vocab_size - 1)
         if number < len(_RESERVED):
             return _RESERVED[number]
         return self._compact.token_bytes[number].decode(errors="backslashreplace")
 
     def save(self, path: paths.PathLike) -> None:
-        """Writes JSON that `load_tokenizer` reads."""
+        """Writes JSON to `path` that `load_tokenizer` reads."""
         target = paths.absolute(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, json.dumps(self._compact.as_json()).encode())

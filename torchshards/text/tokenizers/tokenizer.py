@@ -17,6 +17,7 @@ class Tokenizer:
     Text stays text: "<|endoftext|>" inside a document is encoded as ordinary characters.
 
     Attributes:
+        name: what messages and manifests call it.
         vocab_size: one more than the highest id, added tokens included.
         bos_id, eos_id, pad_id: None where the tokenizer has none.
     """
@@ -34,6 +35,7 @@ class Tokenizer:
         self._backend = backend
 
     def encode(self, text: str, bos: bool = False, eos: bool = False) -> list[int]:
+        """The ids of `text`. With `bos` and `eos`, those ids go before and after them."""
         if not isinstance(text, str):
             raise TypeError(f"encode takes one str, not {type(text).__name__}")
         before, after = ids_to_add(self, bos, eos)
@@ -41,7 +43,7 @@ class Tokenizer:
         return ([] if before is None else [before]) + ids + ([] if after is None else [after])
 
     def decode(self, ids: Any) -> str:
-        """`ids` is a list, an array or a tensor."""
+        """The text of `ids`, which is a list, an array or a tensor."""
         numbers = [int(i) for i in (ids.tolist() if hasattr(ids, "tolist") else ids)]
         if not self._backend.decodes_any_id and (
             bad := [i for i in numbers if not 0 <= i < self.vocab_size]

@@ -204,7 +204,15 @@ class Details:
 
 @dataclass(frozen=True)
 class Description:
-    """What a format found: its name, its files in order, and the ids that it knows."""
+    """What a format found at a path. Your own `format=` function for `open` returns one.
+
+    Args:
+        format: its name, for messages and `torchshards info`.
+        files: in order.
+        eos_id, pad_id, vocab_size: where the files say.
+        tokenizer: the name of the one that made the ids.
+        eos_first: `eos_id` comes before each document, and not after it.
+    """
 
     format: str
     files: list[TokenFile]
@@ -213,7 +221,7 @@ class Description:
     pad_id: int | None = None
     vocab_size: int | None = None
     tokenizer: str | None = None
-    eos_first: bool = False  # whether the separator comes before each document
+    eos_first: bool = False
     _details: Details = field(default_factory=Details)
 
 
