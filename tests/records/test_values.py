@@ -7,6 +7,7 @@ import torch
 import torchshards as ts
 
 from support import plain
+from support.arrays import new_npz_cache
 
 
 @pytest.mark.parametrize(
@@ -80,3 +81,11 @@ def test_any_dimension_can_be_padded(tmp_path):
         batch_with([None, 4, 2])
     with pytest.raises(ValueError, match="for each dimension"):
         batch_with((None, 8))
+
+
+@pytest.mark.parametrize("is_npz", [False, True])
+def test_a_string_that_is_not_unicode_is_refused(tmp_path, is_npz):
+    cache = ts.RecordCache(new_npz_cache(tmp_path) if is_npz else tmp_path)
+    cache.put(0, {"x": np.array([0x110000], "<u4").view("<U1")})
+    with pytest.raises(ts.DataError, match=r"key 0.*not Unicode"):
+        cache.get(0)

@@ -5,6 +5,7 @@ docs/formats.md and csrc/records/record.h describe the bytes.
 
 import math
 import struct
+import sys
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from itertools import chain
@@ -274,11 +275,20 @@ def decode(fields: Fields) -> Record:
         else:
             # NumPy refuses to view bytes as objects.
             array = values if shape is None else values.view(dtype).reshape(shape)
+            check_characters(array)
             is_plain = kind in (_SCALAR, _LIST)
             if kind == _LIST and _has_too_many_empty_lists(array):
                 raise ValueError("it holds too many empty lists")
             record[name] = array if kind == _ARRAY else array.tolist() if is_plain else array[()]
     return record
+
+
+def check_characters(array: NDArray[Any]) -> None:
+    """NumPy raises SystemError when it makes a string of a number that is no character."""
+    if array.dtype.kind == "U" and array.nbytes:
+        codes = array.ravel().view(f"{array.dtype.str[0]}u4")
+        if codes.max() > sys.maxunicode:
+            raise ValueError("it holds a string that is not Unicode")
 
 
 def split_batch(records: Any, count: int) -> list[Mapping[str, Any]]:

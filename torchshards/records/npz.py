@@ -270,6 +270,7 @@ def _drop_unfinished_line(file: int) -> int:
 
 
 def _from_numpy(array: NDArray[Any]) -> Any:
+    codec.check_characters(array)
     if array.dtype.kind in "US" and not array.ndim:
         return array.item()
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
