@@ -104,7 +104,7 @@ def decode(path: AnyPath, value: Any, schema: type[Schema]) -> Schema:
 
 def _in_plain_words(message: str) -> str:
     cause, _, place = message.partition(" - at `$")
-    place = place.removesuffix("`")
+    place = place.removesuffix("`").replace("[...]", "[*]")  # That stands for any key of an object.
     if missing := re.match(r"Object missing required field `(\w+)", cause):
         cause, place = "must be given but is missing", f"{place}.{missing[1]}"
     for words, plain in _PLAIN_WORDS.items():

@@ -1,5 +1,6 @@
 """Files that are not tokenizers, or cannot be read, are refused by name."""
 
+import hashlib
 import json
 import shutil
 
@@ -147,3 +148,35 @@ def test_files_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
     """
     lines = run_python(code, *causes).splitlines()
     assert all(cause in line for cause, line in zip(causes.values(), lines, strict=True))
+
+
+def test_a_post_processor_whose_token_is_no_string_is_refused(tmp_path):
+    processor = {"type": "BertProcessing", "cls": [{}, 0], "sep": ["a", 0]}
+    write_tokenizer(tmp_path, bpe("ab"), post_processor=processor)
+    with pytest.raises(ts.DataError, match=r"tokenizer\.json: .*post-processor must be strings"):
+        ts.load_tokenizer(tmp_path)
+
+
+def test_a_pattern_that_matches_an_empty_string_is_refused(tmp_path):
+    with pytest.raises(ts.DataError, match=r"a\.tiktoken: .*never matches an empty string"):
+        ts.load_tokenizer(write_ranks(tmp_path / "a.tiktoken"), pattern=r"\d*")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ranks": "\ud800 0"}, "is not a base64 token"),
+        ({"pattern": "["}, "tiktoken cannot load it"),
+        ({"pattern": "x*"}, "never matches an empty string"),
+        ({"specials": {"<s>": -1}}, "specials.* must be an integer >= 0"),
+    ],
+)
+def test_a_stored_encoding_with_wrong_values_is_refused(tmp_path, change, message):
+    folder = shutil.copytree(DATA / "frozen/corpus-v1-tiktoken", tmp_path / "copy")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    path = folder / (entry := manifest["tokenizer"]["file"])["path"]
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    entry["sha256"] = hashlib.sha256(path.read_bytes()).hexdigest()
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(ts.DataError, match=message):
+        ts.load_tokenizer(folder).encode("text")

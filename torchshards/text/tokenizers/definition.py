@@ -56,6 +56,8 @@ class Definition:
         for entry in self.settings.get("added_tokens") or []:
             self._register(entry)
         self.prefix, self.suffix = _tokens_around(self.settings.get("post_processor"))
+        if not all(isinstance(token, str) for token in self.prefix + self.suffix):
+            raise TypeError("the tokens of its post-processor must be strings")
         every_id = self._every_id()
         if set(map(type, every_id)) != {int} or min(every_id) < 0 or max(every_id) > MAX_TOKEN_ID:
             raise ValueError(f"its ids must be integers from 0 to {MAX_TOKEN_ID}")

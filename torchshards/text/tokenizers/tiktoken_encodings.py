@@ -4,7 +4,8 @@ import base64
 import hashlib
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -62,6 +63,20 @@ _GPT2_HASHES = (  # The checksums that tiktoken expects for merges.txt and vocab
 )
 
 
+@contextmanager
+def _splitting(name: object) -> Iterator[None]:
+    """tiktoken panics on an empty match. A panic is no Exception, and its type has no module."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":
+            raise
+        raise DataError(
+            f"{name}: tiktoken cannot split this text with its pattern ({error}). Use a pattern "
+            "that never matches an empty string, and does not backtrack far."
+        ) from None
+
+
 class TiktokenBackend(AcceleratedBackend):
     kind = "tiktoken"
 
@@ -77,12 +92,18 @@ class TiktokenBackend(AcceleratedBackend):
 
     @cached_property
     def _encoding(self) -> Any:
-        return extras.require("tiktoken", self.name).Encoding(
-            self.name,
-            pat_str=self.pattern,
-            mergeable_ranks=self.ranks,
-            special_tokens=self.specials,
-        )
+        encoding = extras.require("tiktoken", self.name).Encoding
+        try:
+            return encoding(
+                self.name,
+                pat_str=self.pattern,
+                mergeable_ranks=self.ranks,
+                special_tokens=self.specials,
+            )
+        except ValueError as error:
+            raise DataError(
+                f"{self.name}: tiktoken cannot load it ({error}). Restore the file."
+            ) from None
 
     @cached_property
     def rank_file(self) -> bytes:
@@ -90,7 +111,8 @@ class TiktokenBackend(AcceleratedBackend):
         return b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in by_rank)
 
     def reference_encode(self, texts: Sequence[str]) -> Encoded:
-        return Encoded.join(map(self._encoding.encode_ordinary, texts))
+        with _splitting(self.name):
+            return Encoded.join(map(self._encoding.encode_ordinary, texts))
 
     def fastest_encode(self) -> Encode:
         known = next((e for e in PUBLISHED.values() if e.pattern == self.pattern), None)
@@ -122,7 +144,8 @@ class TiktokenBackend(AcceleratedBackend):
         return [by_id.get(number, NOT_TEXT) for number in range(max(by_id) + 1)]
 
     def encode_with_special_tokens(self, texts: Sequence[str]) -> Encoded:
-        return Encoded.join(self._encoding.encode(text, allowed_special="all") for text in texts)
+        with _splitting(self.name):
+            return Encoded.join(self._encoding.encode(t, allowed_special="all") for t in texts)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.stored_file()).hexdigest()
@@ -217,14 +240,14 @@ def from_rank_file(path: Path, data: bytes, pattern: str | None) -> Tokenizer:
 class _StoredFile:
     ranks: str
     pattern: str
-    specials: dict[str, int]
+    specials: "dict[str, json_files.TokenId]"
 
 
 def from_stored(name: str, file: json_files.JsonFile) -> Tokenizer:
     if file.content.get("version") != _VERSION:
         raise DataError(f"{file.path}: is from a newer torchshards. Upgrade it.")
     stored = json_files.decode(file.path, file.content, _StoredFile)
-    ranks = _parse_ranks(file.path, stored.ranks.encode())
+    ranks = _parse_ranks(file.path, stored.ranks.encode(errors="replace"))
     return _tokenizer(name, ranks, stored.pattern, stored.specials)
 
 
@@ -246,7 +269,9 @@ def _checked_pattern(path: Path, pattern: str) -> str:
     except ValueError as error:
         raise DataError(f"{path}: pattern= is not a regular expression ({error}).") from None
     sample = "It's 1234.5 o'clock,\r\n\n  na\xefve\t(\u4f60\u597d) "
-    if (kept := splitter.decode(splitter.encode_ordinary(sample))) != sample:
+    with _splitting(path):
+        kept = splitter.decode(splitter.encode_ordinary(sample))
+    if kept != sample:
         warn(
             f"{path}: text that pattern= does not match is dropped, so {sample!r} becomes "
             f"{kept!r}. Check the pattern, and that the shell left its backslashes alone."
