@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -245,3 +246,13 @@ def test_a_finished_corpus_is_served_where_locks_are_not_supported(out, tmp_path
     assert snapshot(out) == before
     with pytest.raises(OSError, match="lock"):
         ts.prepare(inputs, tmp_path / "new", "bytes")
+
+
+def test_a_list_of_inputs_that_is_not_text_is_refused_despite_its_checksum(tmp_path):
+    ts.prepare(iter(["one"]), tmp_path, "bytes")
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    (tmp_path / manifest["inputs"]["path"]).write_bytes(b"\xff")
+    manifest["inputs"]["sha256"] = hashlib.sha256(b"\xff").hexdigest()
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(ts.DataError, match=r"\.sha256: is not a list of hashes"):
+        ts.prepare(iter(["two"]), tmp_path, "bytes", append=True)

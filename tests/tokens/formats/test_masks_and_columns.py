@@ -256,3 +256,10 @@ def test_a_mask_that_is_named_must_be_in_every_file(tmp_path):
     ]
     with pytest.raises(ts.DataError, match=r"b.arrow: has no loss mask 'my'.*\(lists: m\)"):
         ts.open(paths, loss_mask="my")
+
+
+def test_a_nested_name_that_is_not_utf8_is_refused(tmp_path):
+    path = write_arrow(tmp_path / "a.arrow", meta=[{"score": 1}] * 30)
+    path.write_bytes(path.read_bytes().replace(b"score", b"\xffcore"))
+    with pytest.raises(ts.DataError, match=r"a\.arrow: 'meta' cannot be read"):
+        ts.open(path).column("meta")

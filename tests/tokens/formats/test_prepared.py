@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 
@@ -102,3 +103,15 @@ def test_no_wrong_type_in_the_manifest_escapes_as_another_error(folder):
 def test_what_the_user_says_must_agree_with_the_files(folder):
     with pytest.raises(ts.DataError, match="conflicting values of eos_id"):
         ts.open(folder, eos_id=0)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"ARROW1", b"ARROW2"), (b"score", b"other")])
+def test_kept_fields_that_cannot_be_read_are_refused_despite_their_checksum(tmp_path, old, new):
+    ts.prepare(iter([{"text": "a", "score": 1}]), tmp_path, "bytes", keep=["score"])
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    path = tmp_path / (entry := manifest["shards"][0]["metadata"])["path"]
+    path.write_bytes(path.read_bytes().replace(old, new))
+    entry["sha256"] = hashlib.sha256(path.read_bytes()).hexdigest()
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(ts.DataError, match=f"{path.name}: its column 'score' cannot be read"):
+        ts.open(tmp_path).column("score")

@@ -84,6 +84,11 @@ def _read_hashes(manifest: JsonFile) -> list[str]:
             f"{file.path}: its checksum is not the manifest's, so there is no telling which "
             "inputs are in the corpus. Restore it, or prepare them all with force=True."
         )
+    if not data.isascii():
+        raise DataError(
+            f"{file.path}: is not a list of hashes. Restore it and the manifest, or prepare all "
+            "the inputs with force=True."
+        )
     return data.decode().split()
 
 

@@ -22,6 +22,17 @@ def array_of(values: Sequence[Any], arrow_type: Any = None) -> Any:
         return _as_text(values) if arrow_type is None else array_of(values)
 
 
+def validate(values: Any) -> None:
+    """Raises ValueError for a damaged array. Arrow trusts offsets, and crashes on wrong ones."""
+    values.validate(full=True)
+    _field_names(values.type)  # That check leaves out names, which may not be UTF-8.
+
+
+def _field_names(arrow_type: Any) -> list[str]:
+    fields = map(arrow_type.field, range(arrow_type.num_fields))
+    return [name for field in fields for name in (field.name, *_field_names(field.type))]
+
+
 def field_of_json(texts: Any, name: str) -> Any:
     """A field of each text that is a JSON object, or None if none has it."""
     objects = list(map(_parse_object, texts.to_pylist()))

@@ -15,7 +15,7 @@ from torchshards.storage.listing import selection
 from torchshards.storage.reading import AnyPath, in_parallel, read_array, read_bytes
 from torchshards.tokens.formats import arrow_ipc, masks
 from torchshards.tokens.formats.arrow_ipc import Array, Field
-from torchshards.tokens.formats.arrow_values import require_pyarrow
+from torchshards.tokens.formats.arrow_values import require_pyarrow, validate
 from torchshards.tokens.formats.base import (
     WIDTHS,
     Columns,
@@ -202,10 +202,10 @@ class _ArrowColumns(Columns):
                 count = getattr(reader, "num_record_batches", None)
                 chunks = []
                 for batch in reader if count is None else map(reader.get_batch, range(count)):
-                    batch.column(name).validate(full=True)
+                    validate(batch.column(name))
                     chunks.append(pyarrow.concat_arrays([batch.column(name)]))
                 return pyarrow.chunked_array(chunks, reader.schema.field(name).type)
-        except (pyarrow.ArrowException, OSError, KeyError) as error:
+        except (pyarrow.ArrowException, OSError, KeyError, UnicodeDecodeError) as error:
             raise DataError(f"{path}: {name!r} cannot be read ({error}). Restore it.") from None
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
 from torchshards.storage.reading import AnyPath, read_bytes
-from torchshards.tokens.formats.arrow_values import require_pyarrow
+from torchshards.tokens.formats.arrow_values import require_pyarrow, validate
 from torchshards.tokens.formats.base import Columns
 
 ORIGIN_COLUMNS = ("input_file", "input_record")
@@ -108,4 +108,12 @@ class KeptColumns(Columns):
     def read(self, name: str) -> Any:
         ipc, data = require_pyarrow("ipc"), checked_bytes(self.path, self.sha256)
         wanted = ipc.IpcReadOptions(included_fields=[self.columns.index(name)], use_threads=False)
-        return ipc.open_file(data, options=wanted).read_all().column(name)
+        try:
+            values = ipc.open_file(data, options=wanted).read_all().column(name)
+            validate(values)
+        except (require_pyarrow().ArrowException, OSError, KeyError, ValueError) as error:
+            raise DataError(
+                f"{self.path}: its column {name!r} cannot be read ({error}). Restore it and the "
+                "manifest, or prepare the corpus again with force=True."
+            ) from None
+        return values
