@@ -19,6 +19,7 @@ import torchshards as ts
 from torchshards.text.prepare import plan
 
 from support import texts_of, write_jsonl
+from support.arrays import write_arrow
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 PAGES = ["First page.\nIts second line.", "Café 你好", "WARC/1.0\n\nis how a record starts"]
@@ -280,3 +281,23 @@ def test_a_bad_line_in_a_later_part_of_a_remote_file_is_named(tmp_path, monkeypa
     (tmp_path / "a.jsonl").write_text('{"text": "one"}\n' * 20 + "{")
     with pytest.raises(ts.DataError, match="line 21:"):
         ts.prepare(f"local://{tmp_path}/a.jsonl", tmp_path / "out", "bytes", shard_size=10)
+
+
+@pytest.mark.parametrize("is_coded", [False, True])
+@pytest.mark.parametrize("offset", [-5, 9, 2**30])
+def test_an_arrow_file_with_a_wrong_offset_is_refused(tmp_path, offset, is_coded):
+    texts = pa.array(["one", "three", "seven"])
+    path = write_arrow(
+        tmp_path / "a.arrow", {"text": texts.dictionary_encode() if is_coded else texts}
+    )
+    old, new = (np.array([0, second, 8, 13], "<i4").tobytes() for second in (3, offset))
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ts.DataError, match=r"a\.arrow: this arrow file is cut short or damaged"):
+        list(ts.stream(path, "bytes", 4))
+
+
+def test_an_arrow_file_whose_column_name_is_not_utf8_is_refused(tmp_path):
+    path = write_arrow(tmp_path / "a.arrow", {"text": ["one"], "other": [1]})
+    path.write_bytes(path.read_bytes().replace(b"other", b"\xffther"))
+    with pytest.raises(ts.DataError, match=r"a\.arrow: this arrow file is cut short or damaged"):
+        list(ts.stream(path, "bytes", 4))

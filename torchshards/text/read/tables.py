@@ -11,6 +11,7 @@ import numpy as np
 
 from torchshards.common import extras
 from torchshards.common.errors import DataError
+from torchshards.storage.parquet_footers import Footer
 from torchshards.storage.reading import AnyPath, read_bytes
 from torchshards.text.read import unpacked_sizes
 from torchshards.text.read.chunks import (
@@ -60,7 +61,7 @@ def read_columnar(
                     yield from _parquet_rows(path, file, start, stop, options, on_bytes)
                 else:
                     yield from _arrow_rows(path, file, options, on_bytes)
-        except (pyarrow.ArrowException, OSError) as error:
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise DataError(
                 f"{path}: this {kind} file is cut short or damaged ({error}). Copy it again."
             ) from None
@@ -98,6 +99,13 @@ class _Wanted:
             dict.fromkeys(".".join(each) for each in (self._text, *self._others.values()))
         )
 
+    def checked(self, batch: Any) -> Any:
+        """pyarrow trusts the offsets in an Arrow file, and crashes on wrong ones."""
+        for names in (self._text, *self._others.values()):
+            batch.column(names[0]).validate()
+            _check_offsets(_column(batch, names))
+        return batch
+
     def values_in(self, batch: Any) -> Iterator[Any]:
         values = _values(_column(batch, self._text))
         if not self._has_others:
@@ -131,6 +139,23 @@ def _column(batch: Any, names: list[str]) -> Any:
     return column
 
 
+def _check_offsets(column: Any) -> None:
+    """Validates all but the UTF-8 of a column of texts, which is checked for each document."""
+    pyarrow = extras.require("pyarrow", "Reading a table")
+    if pyarrow.types.is_dictionary(column.type):
+        values = _as_bytes(column.dictionary)
+        column = pyarrow.DictionaryArray.from_arrays(column.indices, values, safe=False)
+    if not pyarrow.types.is_primitive(column.type):
+        _as_bytes(column).validate(full=True)
+
+
+def _as_bytes(column: Any) -> Any:
+    pyarrow, name = extras.require("pyarrow", "Reading a table"), str(column.type)
+    if name not in ("string", "large_string", "string_view"):
+        return column
+    return column.view(pyarrow.type_for_alias(name.replace("string", "binary")))
+
+
 def _check_expansion(path: AnyPath, what: str, stored: float, unpacked: float) -> None:
     if unpacked > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * stored):
         raise DataError(
@@ -161,10 +186,11 @@ def _parquet_rows(
         )
     ]
     size, total, first = file.size(), max(1, table.metadata.num_rows), 0
+    footer = Footer(table.metadata, size)
     for group in range(table.num_row_groups):
-        metadata = table.metadata.row_group(group)
-        count = metadata.num_rows
+        count = table.metadata.row_group(group).num_rows
         if count and start <= first * size // total < (stop or size):
+            metadata = footer.row_group(group, wanted.dotted)
             row_bytes = sum(_row_bytes(path, file, metadata.column(n), count) for n in leaves)
             rows = min(max(1, int(MAX_DOCUMENT_BYTES // (row_bytes + 1))), _ROWS_AT_A_TIME)
             batches = table.iter_batches(rows, [group], wanted.dotted, use_threads=False)
@@ -209,7 +235,7 @@ def _arrow_rows(
     batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
     slices = (
         batch.slice(first, _ROWS_AT_A_TIME)
-        for batch in batches
+        for batch in map(wanted.checked, batches)
         for first in range(0, len(batch), _ROWS_AT_A_TIME)
     )
     yield from enumerate((value for rows in slices for value in wanted.values_in(rows)), 1)
