@@ -106,6 +106,12 @@ class Timeline:
             raise ValueError("the first leg must start the run")
         if any(a.first_step >= b.first_step for a, b in pairwise(phases)):
             raise ValueError("the legs must ascend")
+        # A phase may begin later than the one before it ended, since an epoch's rest is dropped.
+        if any(
+            a.from_step(b.first_step).origin.position > b.origin.position
+            for a, b in pairwise(phases)
+        ):
+            raise ValueError("a leg starts before the one before it has ended")
         return cls(phases)
 
     def to_json(self) -> list[Any]:
