@@ -96,18 +96,7 @@ class HttpStore(Store):
     def list_folder(self, key: str) -> Listing | None:
         if (page := self.with_retries(key, lambda: self._page(key), verb="listed")) is None:
             return None
-        base, found = f"{self._server}{quote(key)}/", {}
-        folder = unquote(base)  # servers differ in what they escape
-        for link in _LINK.finditer(page):
-            try:
-                address = re.split("[?#]", html.unescape(link[1] or link[2]))[0]
-                target = unquote(urljoin(base, address))
-            except ValueError:  # no URL, so not one in this folder
-                continue
-            name = target.removeprefix(folder).removesuffix("/")
-            if target.startswith(folder) and name not in ("", ".", "..") and "/" not in name:
-                found[name] = FOLDER if target.endswith("/") else None
-        return found
+        return listing_in(page, f"{self._server}{quote(key)}/")
 
     def _page(self, key: str) -> str | None:
         with self._get(f"{key}/") as answer:
@@ -160,6 +149,22 @@ class HttpStore(Store):
 
         self.with_retries(key, check_unchanged)
         self._copies[key] = copy
+
+
+def listing_in(page: str, base: str) -> Listing:
+    """The files and folders that a page links to, directly within the folder at the URL `base`."""
+    found = {}
+    folder = unquote(base)  # servers differ in what they escape
+    for link in _LINK.finditer(page):
+        try:
+            address = re.split("[?#]", html.unescape(link[1] or link[2]))[0]
+            target = unquote(urljoin(base, address))
+        except ValueError:  # no URL, so not one in this folder
+            continue
+        name = target.removeprefix(folder).removesuffix("/")
+        if target.startswith(folder) and name not in ("", ".", "..") and "/" not in name:
+            found[name] = FOLDER if target.endswith("/") else None
+    return found
 
 
 def _status_of(answer: Any) -> str:
