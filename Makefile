@@ -9,7 +9,7 @@ WITHOUT_VENV := PATH="$(subst $(BIN):,,$(PATH))"
 PARALLEL_PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
   --no-loadscope-reorder
 
-.PHONY: demo quick test test-trainers test-cuda lint format setup gpu clean
+.PHONY: demo quick test test-trainers test-cuda docs lint format setup gpu clean
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,10 @@ test-trainers: setup .venv/torchtitan-0.3.0/ready .venv/torchtitan-0.4.0/ready
 # The GPU tests on a simulated runtime. It needs nvcc from CUDA 13, and 5 GB for torch's CUDA build.
 test-cuda: .venv/cuda/ready
 	$(WITHOUT_VENV) bash tests/cuda_simulator/run.sh .venv/cuda
+
+# The manual and the API reference, as a site in build/docs. Any warning is an error.
+docs: setup
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 lint: setup
 	$(BIN)/ruff check .

@@ -125,6 +125,11 @@ def compile_as_two_units(
 
 class BuildNative(build_ext):
     def build_extensions(self) -> None:
+        print(
+            "torchshards: compiling its C++, which takes about a minute",
+            file=sys.stderr,
+            flush=True,
+        )
         self.compiler.compile = partial(compile_as_two_units, self.compiler.compile)
         super().build_extensions()
 

@@ -1,13 +1,14 @@
 """Only what is listed here is public, and released calls keep their meaning."""
 
 import inspect
+import re
 from itertools import takewhile
 
 import pytest
 
 import torchshards as ts
 
-from support import DATA
+from support import DATA, ROOT
 
 # Whatever is added here has to keep working for good.
 PUBLIC = {
@@ -78,3 +79,25 @@ def test_released_calls_keep_their_meaning():
         positional = list(takewhile(lambda parameter: parameter[0] != "*", old))
         assert new[: len(positional)] == positional and set(old) <= set(new), label
         assert all("=" in added or added[0] == "*" for added in set(new) - set(old)), label
+
+
+def test_the_reference_has_every_name_and_its_docstring_every_argument():
+    listed = re.findall(r":: torchshards\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(PUBLIC)
+    made_by_functions = (
+        "ArrayRows",
+        "CompactVocabulary",
+        "Corpus",
+        "Rows",
+        "Series",
+        "TextStream",
+        "Tokenizer",
+    )
+    for name, members in PUBLIC.items():
+        owner = getattr(ts, name)
+        found = [getattr(owner, member) for member in (members or "").split()]
+        for each in found + ([] if name in (*made_by_functions, "DataError") else [owner]):
+            if callable(each) or isinstance(each, property):
+                words = set(re.findall(r"\w+", inspect.getdoc(each) or ""))
+                names = inspect.signature(each).parameters if callable(each) else ()
+                assert words and {n for n in names if n != "self" and n[0] != "_"} <= words, each

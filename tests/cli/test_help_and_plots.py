@@ -16,7 +16,7 @@ from torchshards.storage.codecs import zstd
 
 from support import no_warnings_shown, sample_texts
 
-COMMANDS = make_parser()._subparsers._group_actions[0].choices
+COMMANDS = make_parser()[1]
 MIXTURE = """
 length = 64
 [sources.web]

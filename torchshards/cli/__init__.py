@@ -19,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(argv)
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser of the whole command line, and that of each command."""
     parser = argparse.ArgumentParser(
         prog="torchshards", description="Token shards for pre-training with PyTorch."
     )
@@ -27,11 +28,11 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (prepare, vocab, info, show, find, plan, verify, bench, doctor):
         module.add_to(commands)
-    return parser
+    return parser, commands.choices
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    options = make_parser().parse_args(argv)
+    options = make_parser()[0].parse_args(argv)
     _decode_text_flags(options)
     try:
         with warnings.catch_warnings():

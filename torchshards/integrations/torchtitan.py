@@ -44,8 +44,11 @@ class DataLoader(_Base):  # type: ignore[misc]
         num_tokens_per_train_step: int = -1
         """The trainer's, on all ranks. With -1, the loader counts each microbatch as a step."""
         seed: int = 0
+        """Decides the order."""
         shuffle: Literal["rows", "block", "none"] = "rows"
+        """The values "rows" and "none" stand for a Loader's True and False."""
         assign: Literal["position", "locality", "cost"] = "position"
+        """Which rank gets which of a step's rows, as for a Loader."""
         validation: bool = False
         """Give every target once, and then microbatches that have none."""
         repeat: bool = True

@@ -95,7 +95,7 @@ def prepare(
             Lists of ids are taken as they are.
         format: jsonl, json, text, csv, tsv, parquet or arrow, where names and content do not say.
         split ("file"), marker: plain text has a document in each "file", "line" or "paragraph",
-            or between markers such as "<|endoftext|>".
+            or between markers such as `"<|endoftext|>"`.
         encoding, delimiter, quoting: for files that are not UTF-8 or UTF-16, and for unusual CSV.
         on_error ("raise"): "skip" counts malformed and oversized records, and goes on.
         bos (False), eos (True): add these ids around each text.

@@ -14,7 +14,7 @@ from torchshards.text.tokenizers.special import Doubt, Matters, Role, SpecialIds
 class Tokenizer:
     """Text to ids and back. Get one from `load_tokenizer`.
 
-    Text stays text: "<|endoftext|>" inside a document is encoded as ordinary characters.
+    Text stays text: `"<|endoftext|>"` inside a document is encoded as ordinary characters.
 
     Attributes:
         name: what messages and manifests call it.
