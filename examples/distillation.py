@@ -51,7 +51,9 @@ def main(folder: Path) -> None:
                 student(batch["input_ids"]).log_softmax(-1).gather(-1, batch["top_ids"].long())
             )
             wanted = batch["top_logits"].float().softmax(-1)
-            loss = F.kl_div(predicted, wanted, reduction="none").sum(-1).mean()
+            loss = (
+                F.kl_div(predicted, wanted, reduction="none").sum(-1)[batch["targets"] >= 0].mean()
+            )
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -449,6 +449,7 @@ class StepTimes:
         frequency: str,
         list: ListLevel,
         list_tick: int,
+        has_time_zone: bool,
         /,
     ) -> None: ...
 

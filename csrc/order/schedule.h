@@ -163,6 +163,8 @@ class Schedule {
     const Order* order = std::get_if<Order>(&sequence_);
     if (!order) return std::get<1>(sequence_)->draw(start.position + skipped, count, draws);
     draws.resize(count);
+    // Only the block shuffle writes these, and an epoch that has grown may use it for only a part.
+    if (order->grown) std::fill(draws.block_areas.begin(), draws.block_areas.end(), 0);
     uint64_t epoch = start.epoch + offset / size;
     offset %= size;
     for (uint64_t done = 0; done < count; ++epoch, offset = 0) {

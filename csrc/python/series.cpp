@@ -74,7 +74,7 @@ void bind_series(py::module_& module) {
   py::class_<SeriesColumn>(module, "SeriesColumn")
       .def(py::init<std::string, std::string, uint32_t, bool>());
   py::class_<StepTimes>(module, "StepTimes")
-      .def(py::init<int, int, std::string, ListLevel, int64_t>());
+      .def(py::init<int, int, std::string, ListLevel, int64_t, bool>());
   py::class_<ArrowBatch>(module, "ArrowBatch")
       .def(py::init<std::string, std::shared_ptr<File>, std::vector<std::pair<uint64_t, uint64_t>>,
                     uint64_t, ListLevel, ListLevel, uint32_t, std::vector<int64_t>, StepTimes,

@@ -172,8 +172,9 @@ class RecordCollator final : public Collator {
                                : field.kind == Kind::kText || field.dtype != wanted.dtype ||
                                      field.item_bytes != wanted.item_bytes ||
                                      field.shape.size() != wanted.dimensions) {
-        throw refuse("has another type or number of dimensions in '" + wanted.name +
-                     "' than the first record. Leave that field out with fields=.");
+        throw refuse(
+            "has another type or number of dimensions in '" + wanted.name +
+            "' than the first record. Put it with the same, or leave that field out with fields=.");
       }
       for (size_t axis = 0; axis < wanted.pad_shape.size(); ++axis) {
         if (wanted.pad_shape[axis] && field.shape[axis] > wanted.pad_shape[axis]) {

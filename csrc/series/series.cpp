@@ -346,6 +346,10 @@ const Frequency& SeriesRow::frequency(Reader& reader, int64_t tick) const {
            "', which is not known. Pass frequency= to open_series, or leave the starts out with "
            "fields=");
   }
+  if (batch_->times.has_time_zone && frequency_->follows_calendar()) {
+    refuse("has a start in a time zone, whose calendar is not known here, and the frequency '" +
+           name + "'. Store local times with no zone, or leave the starts out with fields=");
+  }
   if (!frequency_->is_multiple_of(tick)) {
     refuse("has the frequency '" + name + "'. Pass a finer time_unit= to open_series");
   }
@@ -355,7 +359,7 @@ const Frequency& SeriesRow::frequency(Reader& reader, int64_t tick) const {
 int64_t SeriesRow::in_ticks_or_refuse(std::optional<Nanoseconds> time, int64_t tick) const {
   const std::optional<int64_t> ticks = time ? in_ticks(*time, tick) : std::nullopt;
   if (!ticks) {
-    refuse("has a time that does not fit in int64. Pass time_unit=\"s\" to every open_series");
+    refuse("has a time that does not fit in int64. Pass time_unit=\"s\" to open_series");
   }
   return *ticks;
 }

@@ -30,7 +30,8 @@ struct StepTimes {
   std::string frequency = {};  // for rows that have none in a column
   // Instead of those, a list may hold the time of each step, as in Chronos's files.
   ListLevel list = {};
-  int64_t list_tick = 0;  // 0 if there is no such list
+  int64_t list_tick = 0;       // 0 if there is no such list
+  bool has_time_zone = false;  // whether the starts have one other than UTC
 };
 
 // One record batch.

@@ -66,8 +66,8 @@ std::optional<Frequency> Frequency::parse(std::string_view name) {
       {" s S ", Unit::kNanoseconds, kSecond},
       {" min T ", Unit::kNanoseconds, 60 * kSecond},
       {" h H ", Unit::kNanoseconds, 3600 * kSecond},
-      {" D d ", Unit::kNanoseconds, kDay},
-      {" W w ", Unit::kNanoseconds, 7 * kDay},
+      {" D d ", Unit::kDays, 1},
+      {" W w ", Unit::kDays, 7},
       {" B ", Unit::kWeekdays, 1},
       {" M ME MS ", Unit::kMonths, 1},
       {" Q QE QS ", Unit::kMonths, 3},
@@ -92,6 +92,7 @@ std::optional<Nanoseconds> Frequency::after(Nanoseconds start, uint64_t steps) c
   if (steps > uint64_t{1} << 40) return std::nullopt;
   const Nanoseconds units = count_ * steps;
   if (unit_ == Unit::kNanoseconds) return start + units;
+  if (unit_ == Unit::kDays) return start + units * kDay;
   const std::optional<int64_t> day = in_ticks(start, kDay);
   if (!day || *day > kMostDays || *day < -kMostDays || units > kMostDays) return std::nullopt;
   const auto count = static_cast<int64_t>(units);

@@ -27,9 +27,11 @@ class Frequency {
   std::optional<Nanoseconds> after(Nanoseconds start, uint64_t steps) const;
   // Whether each step is a whole number of such ticks.
   bool is_multiple_of(int64_t tick) const;
+  // Whether it counts days or more, whose ends depend on the time zone.
+  bool follows_calendar() const { return unit_ != Unit::kNanoseconds; }
 
  private:
-  enum class Unit { kNanoseconds, kWeekdays, kMonths };
+  enum class Unit { kNanoseconds, kDays, kWeekdays, kMonths };
 
   Frequency(Unit unit, Nanoseconds count) : unit_(unit), count_(count) {}
 

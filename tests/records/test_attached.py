@@ -134,6 +134,12 @@ def test_a_clashing_name_is_refused_until_it_is_renamed(rows, cache, tmp_path):
     assert list(both[3]) == ["input_ids", "logits", "number"]
 
 
+def test_a_stored_field_wins_over_the_lengths_of_another_caches(rows, cache, tmp_path):
+    own = ts.fill_cache(tmp_path / "own", rows, lambda batch: {"logits_lengths": batch["row_ids"]})
+    (batch,) = ts.Loader(rows.attach(cache).attach(own), 37, fields=["row_ids", "logits_lengths"])
+    assert torch.equal(batch["logits_lengths"], batch["row_ids"])
+
+
 def test_other_rows_are_refused(rows, cache, tmp_path):
     copy = cache.convert(tmp_path / "copy")
     others = [windows_of(tmp_path / "b.bin", 1, 37), rows.corpus.windows(2)]

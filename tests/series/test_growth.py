@@ -157,3 +157,33 @@ def test_one_budget_covers_a_mix(files):
         ts.Loader(mix(["a", "b", "c"], 4500), 6).load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match="Mix of series"):
         ts.Mix({"a": ts.from_tokens([range(4)]).windows(2)}, memory=99)
+
+
+def test_ranks_that_share_by_locality_agree_in_an_epoch_that_outgrew_the_memory(files):
+    options = {"memory": 2500, "world_size": 2, "assign": "locality"}
+    seen = []
+    for rank in range(2):
+        first, second = (loader_of(files, n, False, 3, rank=rank, **options) for n in (3, 9))
+        seen += row_ids(first, 1)
+        second.load_state_dict(first.state_dict())
+        seen += row_ids(second)
+    assert [bool(loader.rows._source.window) for loader in (first, second)] == [False, True]
+    assert sorted(np.ravel(seen)) == list(range(9 * FILE_ROWS))
+
+
+def test_a_source_that_was_used_up_still_gives_its_new_rows(files):
+    def loader(count):
+        mix = ts.Mix({"a": ts.open_series(files[:count]).padded(4)}, max_epochs=1)
+        return ts.Loader(mix, 3, epochs=None, fields=["row_ids"])
+
+    first, second = loader(2), loader(4)
+    seen = row_ids(first, 4)
+    second.load_state_dict(first.state_dict())
+    assert sorted(np.ravel(seen + row_ids(second))) == list(range(24))
+
+
+def test_the_newest_json_lines_may_be_unfinished(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text('{"target": [1]}\n')
+    with pytest.warns(UserWarning, match=r"b\.jsonl: is the newest"):
+        assert len(ts.open_series(tmp_path, growing=True)) == 1

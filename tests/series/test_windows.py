@@ -140,7 +140,7 @@ def test_starts_move_as_pandas_counts(tmp_path, frequency):
     assert everything(series.padded(9))["start"].tolist() == [times.asi8[0] for times in ranges]
 
 
-@pytest.mark.parametrize("frequency", ["W", "M", "Q", "Y"])
+@pytest.mark.parametrize("frequency", ["W", "M", "Q", "Y", "Q-NOV", "Y-JUN"])
 def test_the_periods_of_json_lines_give_their_first_moments(tmp_path, frequency):
     entries = entries_of(frequency=frequency)
     series = ts.open_series(saved(entries, tmp_path / "data", JsonLinesWriter(), frequency))
@@ -181,6 +181,21 @@ def test_starts_need_a_frequency_and_room(tmp_path):
         everything(ts.open_series(tmp_path).windows(4, 1))
 
 
+def test_starts_in_a_time_zone_move_only_by_fixed_steps(tmp_path):
+    start = pd.Timestamp("2021-03-28 01:00", tz="Europe/Berlin")
+    pd.DataFrame({"start": [start], "target": [[1.0] * 3]}).to_parquet(tmp_path / "a.parquet")
+    hourly = ts.open_series(tmp_path, frequency="h", time_unit="ns").windows(1, 1, min_history=0)
+    expected = pd.date_range(start, periods=3, freq="h", unit="ns").asi8.tolist()
+    assert everything(hourly)["forecast_start"].tolist() == expected
+    with pytest.raises(ts.DataError, match="time zone"):
+        everything(ts.open_series(tmp_path, frequency="D").windows(1, 1))
+    assert main(["verify", str(tmp_path)]) == 0
+    pd.DataFrame({"start": [start], "target": [[1.0]], "freq": "xx"}).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    assert main(["verify", str(tmp_path)]) == 1
+
+
 def test_times_of_different_units_mix(tmp_path):
     types = [pa.date32(), pa.timestamp("s"), pa.timestamp("ms")]
     for number, kind in enumerate(types):
@@ -198,6 +213,12 @@ def test_times_of_different_units_mix(tmp_path):
     ]
     mix = ts.Mix({name: ts.open_series(tmp_path / f"{name}.arrow").padded(1) for name in "01"})
     assert sorted(everything(mix)["start"].tolist()) == [-259_200, -3]
+    chosen = {
+        "a": ts.open_series(tmp_path / "1.arrow", time_unit="s"),
+        "b": ts.open_series(tmp_path / "2.arrow"),
+    }
+    mix = ts.Mix({name: series.padded(1) for name, series in chosen.items()})
+    assert sorted(everything(mix)["start"].tolist()) == [-3, -1]
 
 
 def test_lengths_are_those_of_the_rows_whatever_is_null(tmp_path):

@@ -7,6 +7,7 @@ from itertools import islice
 
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchshards as ts
@@ -170,6 +171,26 @@ def test_a_stream_that_ends_drops_out_and_every_row_comes_once():
             assert spelled(resumed) == [text for text, _ in saved[done:]]
 
 
+def test_a_stream_that_ended_comes_back_with_more_epochs():
+    with no_warnings_shown():
+        list(islice(first := short_mix(), 15))
+    streams = {"a": numbered("a", 4, epochs=None), "b": numbered("b", 20)}
+    (second := ts.StreamMix(streams, [1, 1])).load_state_dict(first.state_dict())
+    assert Counter(text[0] for text in spelled(islice(second, 8))) == {"a": 4, "b": 4}
+
+
+@pytest.mark.parametrize("make", [short_mix, lambda: numbered("a", 24)])
+def test_a_state_on_a_short_last_batch_resumes_at_the_end_of_its_loop(make):
+    first, second = (make().batches(7, drop_last=False) for _ in range(2))
+    with no_warnings_shown():
+        states = [first.state_dict() for _ in first]
+        second.load_state_dict(states[-1])
+        assert len(states) == 4 and not list(second)
+        assert list(map(plain, second)) == list(map(plain, first)) != []
+    with pytest.warns(UserWarning, match="24 rows for this rank do not fill a batch"):
+        assert not list(make().batches(25))
+
+
 def test_a_stateful_dataloader_resumes_a_mixture_in_workers(files):
     def loader():
         halves = {"a": files[:4], "b": files[4:]}
@@ -183,6 +204,20 @@ def test_a_stateful_dataloader_resumes_a_mixture_in_workers(files):
         for done in (3, len(saved) - 1):
             (second := loader()).load_state_dict(saved[done - 1][1])
             assert list(map(plain, second)) == [batch for batch, _ in saved[done:]]
+
+
+def test_a_worker_with_none_of_an_endless_stream_does_not_change_the_shares(tmp_path):
+    files = {"a": write_jsonl(tmp_path / "a.jsonl", TEXTS)}
+    mix = ts.StreamMix({n: ts.stream(f, "bytes", 9, epochs=None) for n, f in files.items()}, [1])
+    with pytest.raises(ts.DataError, match="'a' has no text for one of"), no_warnings_shown():
+        list(islice(torch.utils.data.DataLoader(mix, batch_size=None, num_workers=2), 4))
+
+
+def test_accelerate_cannot_share_the_batches_of_a_mixture_again():
+    batches = mix_of({"a": 1}, rank=0, world_size=2).batches(2)
+    options = {"num_processes": 2, "process_index": 0, "dispatch_batches": False}
+    with pytest.raises(ts.DataError, match="Accelerate shares"):
+        next(iter(prepare_data_loader(torch.utils.data.DataLoader(batches), **options)))
 
 
 def test_a_frozen_state_of_a_mixture_resumes():

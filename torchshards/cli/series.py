@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -48,18 +49,17 @@ def _are_counts_over_time(corpus: Corpus) -> bool:
 
     first = view_of(corpus).shards.paths[0]
     with suppress(DataError):
-        if first.name.endswith((".arrow", ".feather", ".ipc")):
+        if first.name.endswith(arrow_ipc.ENDINGS):
             names = {field.name for field in arrow_ipc.read_headers(first).fields}
             return bool(names & {"target", "values"} and names & {"start", "timestamp"})
     return False
 
 
 def describe(series: Series) -> dict[str, Any]:
-    from torchshards.series.columns import TICKS, VALUE_TYPES
+    from torchshards.series.columns import UNITS, VALUE_TYPES
     from torchshards.series.reader import reader_of
 
     files, lengths = reader_of(series).files, series.lengths()
-    units = {tick: unit for unit, tick in TICKS.items()}
     frequencies = sorted(
         "each row's own" if f is None else f or "unknown" for f in files.frequencies
     )
@@ -76,7 +76,7 @@ def describe(series: Series) -> dict[str, Any]:
         "compression": ", ".join(sorted({batch.codec or "none" for batch in files.batches})),
         **({"decoded_bytes": files.decoded_bytes} if files.decoded_bytes else {}),
         "frequency": ", ".join(frequencies) if files.has_starts else None,
-        "time_unit": units[files.step_tick] if files.has_starts else None,
+        "time_unit": UNITS[files.step_tick] if files.has_starts else None,
         "columns_in_batches": ", ".join(column.name for column in files.columns) or "none",
         "other_columns": ", ".join(files.left_out) or "none",
         "fingerprint": series.fingerprint,
@@ -88,6 +88,7 @@ def find_faults(series: Series) -> tuple[dict[str, int], list[str]]:
     from torchshards.series.reader import reader_of
 
     files, faults = reader_of(series).files, []
+    has_times = files.has_starts and "" not in files.frequencies
     counts = {"missing_values": 0, "infinite_values": 0, "series_with_no_value": 0}
     for batch, first in zip(files.batches, files.first_rows, strict=False):
         try:
@@ -97,6 +98,8 @@ def find_faults(series: Series) -> tuple[dict[str, int], list[str]]:
                 counts["missing_values"] += missing
                 counts["infinite_values"] += int((abs(values) == float("inf")).sum())
                 counts["series_with_no_value"] += missing == values.size
+                if has_times and values.size:
+                    files.native.time_of_step(number, values.shape[-1] - 1, files.step_tick)
         except DataError as error:
             faults.append(str(error))
     return counts, faults
@@ -135,7 +138,10 @@ def show_step(run: Run, step: int, options: argparse.Namespace) -> None:
         if row >= 0:
             series, its_rows = found[names[source]]
             number = windows.series_of(row) if (windows := its_rows.native_windows) else row
-            rows.append({"source": names[source], "row": row} | _describe_row(series, number))
+            described = {"source": names[source], "row": row} | _describe_row(series, number)
+            if windows:  # A state does not say whether windows were shifted.
+                described["unshifted_split"] = windows.split(row, number, described["shape"][1])
+            rows.append(described)
     _print({"step": step, "skipped": step in run.skips, "rows": rows}, options)
 
 
@@ -143,13 +149,13 @@ def _saved_sources(run: Run, series: Series) -> list[tuple[str, tuple[Series, An
     """The run's sources that are of these files, made again from their identities."""
     from torchshards.dataset import source_of
     from torchshards.series.reader import reader_of
+    from torchshards.series.windows import STORED_OPTIONS
 
     length, found = run.lengths.periods[-1].length, []
     for name, identity in run.identities.items():
         if identity["fingerprint"] not in reader_of(series).files.beginnings:
             continue
-        keys = ("future", "stride", "min_history", "holdout", "split")
-        if options := {key: identity[key] for key in keys if key in identity}:
+        if options := {key: identity[key] for key in STORED_OPTIONS if key in identity}:
             rows = series.windows(max(1, length - options["future"]), **options)
         else:
             rows = series.padded(length)
@@ -168,10 +174,20 @@ def _describe_row(series: Series, number: int) -> dict[str, Any]:
         "series": number,
         "file": str(reader_of(series).files.place_of(number)[0].path),
         "shape": list(values.shape),
-        "columns": columns,
-        # JSON has no NaN.
-        "values": [[v if v == v else None for v in channel] for channel in values.tolist()],
+        "columns": _as_json(columns),
+        "values": _as_json(values.tolist()),
     }
+
+
+def _as_json(value: Any) -> Any:
+    """JSON has no NaN, infinity or times."""
+    if isinstance(value, dict):
+        return {name: _as_json(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value if isinstance(value, int | float | str | None) else str(value)
 
 
 def _print(facts: dict[str, Any], options: argparse.Namespace) -> None:
@@ -189,9 +205,11 @@ def _print(facts: dict[str, Any], options: argparse.Namespace) -> None:
             f"{drawn}Series {item['series']:,}: {channels:,} x {steps:,} steps",
             f"  {item['file']}",
         ]
+        if (split := item.get("unshifted_split")) is not None:
+            lines[0] += f", with the future from step {split:,}, before any random shift"
         lines += [f"    {in_words(item['columns'])}"] if item["columns"] else []
         for channel in item["values"][: None if options.full else _MOST_CHANNELS_SHOWN]:
-            texts = ["nan" if value is None else f"{value:.6g}" for value in channel]
+            texts = ["nan" if value is None else f"{float(value):.6g}" for value in channel]
             if not options.full and len(texts) > 3 * _STEPS_AT_EACH_END:
                 texts[_STEPS_AT_EACH_END:-_STEPS_AT_EACH_END] = ["[...]"]
             lines.append(f"  | {' '.join(texts)}")

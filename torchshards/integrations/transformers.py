@@ -17,7 +17,7 @@ from torchshards.loading.mix import Mix
 from torchshards.order.run import ONLY_SOURCE
 from torchshards.source import Batch, field_names
 from torchshards.tokens.corpus import Corpus
-from torchshards.tokens.fields import IGNORE_INDEX
+from torchshards.tokens.fields import FIELDS, IGNORE_INDEX
 from torchshards.tokens.row_kinds import Packed
 from torchshards.tokens.rows import Rows
 
@@ -38,7 +38,7 @@ class Trainer(transformers.Trainer):
 
     Args:
         loader_options: more arguments of the Loader, such as `{"assign": "locality"}`. Batches
-            also hold any `fields` that it names.
+            also hold any `fields` that it names, and those of attached records.
         eval_options: more arguments of the EvalLoader. Its `length` defaults to that of training.
     """
 
@@ -149,7 +149,8 @@ class Trainer(transformers.Trainer):
         # The Trainer counts shift_labels if they are there, so the loss must be of those too.
         if self.model_accepts_loss_kwargs and not (self.compute_loss_func or self.label_smoother):
             inputs["shift_labels"] = batch["targets"]
-        return inputs | {name: batch[name] for name in self._extra_fields()}
+        attached = (name for name in batch if name not in FIELDS)
+        return inputs | {name: batch[name] for name in (*self._extra_fields(), *attached)}
 
     def _takes_mean_losses(self) -> bool:
         """Whether the Trainer would weigh all micro-batches alike, whatever their targets."""

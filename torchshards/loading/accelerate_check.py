@@ -47,11 +47,14 @@ def accelerate_sharing(stream: IterableDataset[Any]) -> Sharing | None:
             continue
         if processes == 1 or not isinstance(dataset, IterableDataset):
             continue
-        if worker or dataset is stream:  # A worker reads nothing but its DataLoader's dataset.
+        # Our own streams, their batches and their mixtures read just the streams that they hold.
+        is_ours = any(base.__module__.startswith("torchshards.") for base in type(dataset).__mro__)
+        # A worker reads nothing but its DataLoader's dataset.
+        if worker or (is_ours and _holds(dataset, stream, _MOST_WRAPPERS)):
             return Sharing(processes, is_certain=True)
-        # Another stream cannot wrap this one. Any other dataset may, or this stream may be a
-        # validation set that is read inside the training loop.
-        if not isinstance(dataset, type(stream)):
+        # Any other dataset may wrap this stream, or this stream may be a validation set that is
+        # read inside the training loop.
+        if not is_ours:
             found = Sharing(processes, is_certain=False)
     # A stateful DataLoader starts its workers before Accelerate lists it. Accelerate's later call
     # of set_epoch is then the only other check, and a wrapper may not pass that on.

@@ -64,5 +64,7 @@ def with_growth_at(
     if (before := extent_at(growths, final, position - 1)) == wanted:
         return earlier
     first_epoch, first_draw = (earlier[-1].epoch, earlier[-1].drawn) if earlier else (0, 0)
-    epochs, offset = divmod(drawn - first_draw, before.rows)
+    # An epoch that has just given its last row goes on too, or max_epochs could bar the new rows.
+    epochs = max(0, drawn - first_draw - 1) // before.rows
+    offset = drawn - first_draw - epochs * before.rows
     return [*earlier, Growth(position, name, first_epoch + epochs, offset, drawn - offset, before)]

@@ -147,12 +147,17 @@ def _check_same_numbering(saved: Run, curriculum: Curriculum, name: str) -> None
     """Plain windows are the same rows wherever documents end, but excluded numbers are not."""
     for each in saved.exclusions:
         if each.source in curriculum.sources:
-            found = with_documents(curriculum.sources, each.source).view.boundaries.to_stored()
-            if found != each.boundaries:
+            view = with_documents(curriculum.sources, each.source).view
+            if (found := view.boundaries.to_stored()) != each.boundaries:
                 raise DataError(
                     f"{name}: the state excludes documents of {each.source!r} by number, but their "
                     f"boundaries were {each.boundaries!r} and are now {found!r}. Open it with the "
                     "saved run's eos_id=, eos_first= and use_index=."
+                )
+            if each.numbers[-1] >= (count := view.whole.indexed.num_documents):
+                raise DataError(
+                    f"{name}: the state excludes document {each.numbers[-1]:,} of {each.source!r}, "
+                    f"which has only {count:,}. Load an earlier state."
                 )
 
 
@@ -163,6 +168,9 @@ def _check_same_run(saved: Run, wanted: Run, curriculum: Curriculum, name: str) 
         _refuse_if_only_lengths_differ(saved, wanted, name)
         has_new_data = any(text.startswith("in ") for text in differences)
         new_data = f" To go on with new data, give it a new name, and {keep_one}."
+        if any(each["kind"].startswith("series") for each in wanted.identities.values()):
+            has_new_data = any("fingerprint" in text for text in differences)
+            new_data = " Series may only gain whole files, with names that sort after the others."
         raise DataError(
             f"{name}: the state was saved by a different run: {first_few(differences, '; ')}. "
             "Resuming would repeat some rows and lose others. Use the data and settings of the "

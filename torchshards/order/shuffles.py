@@ -81,7 +81,7 @@ class Shuffle:
     def order_of(
         self, source: RowSource, seed: int, source_key: int = 0, standing: Standing = _AT_THE_START
     ) -> _C.Order:
-        """Sources with different keys are shuffled independently under the same seed."""
+        """Sources with different keys are shuffled independently, except by the affine shuffle."""
         if source.shuffles_documents:
             return _C.Order.of_documents(
                 tokens=source.stored_tokens,

@@ -70,8 +70,11 @@ class AttachedSource(TokenSource):
                     )
 
     def collation(self, sources: Sequence[Any], options: BatchOptions) -> Collation:
-        offered = [field_outputs(*attachment) for attachment in self.attachments]
-        offered = [{n: out for n, out in each.items() if n not in FIELDS} for each in offered]
+        taken = {*FIELDS, *(name for attachment in self.attachments for name in attachment.names)}
+        offered = [
+            {n: out for n, out in field_outputs(*each).items() if n in each.names or n not in taken}
+            for each in self.attachments
+        ]
         named = options.fields
         if named is not None:
             choose_fields(named, FIELDS, [name for outputs in offered for name in outputs])
@@ -115,7 +118,7 @@ def attach(
     wanted = origin.origin_of(rows)
     if noted := origin.load(layout.folder):
         origin.check_same(layout.folder, noted, wanted)
-    own = _entries_of_rows(rows, layout, entries)
+    own = _entries_of_rows(rows, layout, entries, noted is not None)
     new = Attachment(RecordSource(layout, own, dict(pad_values), dict(pad_lengths)), dict(rename))
     earlier = rows.attachments if isinstance(rows, AttachedSource) else ()
     _check_names(new, [*FIELDS, *(name for each in earlier for name in each.names)])
@@ -131,15 +134,18 @@ def _names_in(source: RowSource) -> list[dict[str, str]]:
     return [dict(zip(each.records.examples, each.names, strict=True)) for each in attachments]
 
 
-def _entries_of_rows(rows: RowSource, layout: Layout, entries: Entries) -> Entries:
+def _entries_of_rows(
+    rows: RowSource, layout: Layout, entries: Entries, was_filled: bool
+) -> Entries:
     first, end = entries[:, 0].searchsorted([0, len(rows)])
     own = entries[first:end]
     if len(own) < len(rows):
         row = int(np.append(own[:, 0] != np.arange(len(own)), True).argmax())
+        can_fill = was_filled or not len(entries)
+        way_out = "Run ts.fill_cache to its end" if can_fill else "Put each under its row's number"
         raise DataError(
             f"{layout.folder}: has no record for row {row} of {rows.name}. Of its {len(rows):,} "
-            f"rows, {len(rows) - len(own):,} lack one. Add them with ts.fill_cache, or put each "
-            "under its row's number."
+            f"rows, {len(rows) - len(own):,} lack one. {way_out}."
         )
     if others := len(entries) - len(own):
         warn(

@@ -7,7 +7,7 @@ import torch
 
 from torchshards import _C
 from torchshards.common.errors import DataError, warn
-from torchshards.series.columns import shared_columns
+from torchshards.series.columns import TICKS, shared_columns
 from torchshards.series.files import SeriesFiles
 from torchshards.source import (
     ORIGIN_FIELDS,
@@ -68,20 +68,16 @@ class SeriesCollation(Collation):
             for column in shared_columns([found.columns for found in files])
             if column.name not in (*own, *starts, *ORIGIN_FIELDS)
         ]
-        self._ticks = {
-            column.name: min(
-                f.tick_of(c) for f in files for c in f.columns if c.name == column.name
-            )
-            for column in shared
-            if column.tick
-        }
+        # A unit that the user chose for any source holds for all.
+        chosen = min((TICKS[unit] for f in files if (unit := f.options.time_unit)), default=None)
+        self._ticks = {column.name: chosen or column.tick for column in shared if column.tick}
         stored = {
             name for found in files for name in (*found.left_out, *(c.name for c in found.columns))
         }
         if starts:
-            self._ticks["start"] = min(found.step_tick for found in files)
+            self._ticks["start"] = chosen or min(found.step_tick for found in files)
+            starts = starts if self._can_move_starts(wanted, starts, "start" in stored) else ()
             stored -= {"start", "timestamp"}
-            starts = starts if self._can_move_starts(wanted, starts) else ()
         self.fields = choose_fields(wanted, [*own, *starts, *(column.name for column in shared)])
         if wanted is None and (lost := stored - {column.name for column in shared}):
             warn(
@@ -90,8 +86,10 @@ class SeriesCollation(Collation):
                 "a field of the batch's own. Choose with fields=."
             )
 
-    def _can_move_starts(self, wanted: tuple[str, ...] | None, starts: Sequence[str]) -> bool:
-        """Raises if it cannot, but starts were asked for."""
+    def _can_move_starts(
+        self, wanted: tuple[str, ...] | None, starts: Sequence[str], is_stored: bool
+    ) -> bool:
+        """Raises if it cannot but is asked to. `is_stored` is for a column called start."""
         is_asked = not self._shape.future if wanted is None else bool({*wanted} & {*starts})
         for source in self._sources:
             if source.files.has_starts and "" not in source.files.frequencies:
@@ -100,11 +98,13 @@ class SeriesCollation(Collation):
                 f"{source.name}: its files state no frequency, so a start cannot be moved with "
                 "its crop. Pass frequency= to open_series, or leave starts out with fields=."
                 if source.files.has_starts
-                else f"{source.name}: has no column of times called start or timestamp."
+                else f"{source.name}: has no start or timestamp that holds times. Cast it."
             )
             if is_asked:
                 raise DataError(message)
-            if wanted is None and any(other.files.has_starts for other in self._sources):
+            if wanted is None and (
+                is_stored or any(each.files.has_starts for each in self._sources)
+            ):
                 warn(f"{message} Batches have no start.")
             return False
         return True

@@ -33,6 +33,7 @@ _UNREADABLE = (2**62, 1)
 
 # The nanoseconds in each unit of time.
 TICKS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+UNITS = {tick: unit for unit, tick in TICKS.items()}
 
 
 class NotSeriesError(DataError):
@@ -125,7 +126,7 @@ def find_values(path: AnyPath, fields: list[Field], column: str) -> ValuesColumn
     while chain[-1].is_list:
         chain.append(chain[-1].children[0])
     if len(chain) not in (2, 3) or chain[-1].dtype not in VALUE_TYPES:
-        raise DataError(
+        raise NotSeriesError(
             f"{path}: {column!r} is not a list, or a list of lists, of floats or integers. "
             "Cast it, or choose another with column=."
         )

@@ -16,6 +16,7 @@ from torchshards.common.errors import DataError
 from torchshards.series.columns import NotSeriesError, values_name
 from torchshards.storage.cache import built
 from torchshards.storage.cache.folder import Cache
+from torchshards.storage.parquet_footers import Footer
 from torchshards.storage.pieces.decoded import MOST_RATIO, USUAL_DECODED_BYTES
 from torchshards.storage.reading import AnyPath, size_of
 
@@ -24,14 +25,18 @@ _VERSION = 1  # of what a file is converted to
 _PURPOSE = "Reading series from Parquet or JSON Lines"
 _BATCH_BYTES, _BYTES_TO_ANNOUNCE = 16 << 20, 64 << 20
 _UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError, OSError, EOFError, zlib.error)
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 # JSON has no such numbers, so GluonTS writes them as strings.
 _SPELLED_NUMBERS = ("NaN", "Nan", "nan", "Infinity", "-Infinity")
 
 
 def as_arrow(
-    path: AnyPath, version: str, is_parquet: bool, column: str, cache: Cache
+    path: AnyPath, version: str, is_parquet: bool, column: str, frequency: str, cache: Cache
 ) -> built.Table:
-    """An uncompressed Arrow stream of the file's rows. `version` changes with the file."""
+    """An uncompressed Arrow stream of the file's rows. `version` changes with the file.
+
+    JSON Lines need their `frequency`, if one is known, to tell when a fiscal period begins.
+    """
     pyarrow, ipc = extras.require("pyarrow", _PURPOSE), extras.require("pyarrow.ipc", _PURPOSE)
 
     def build(write: built.Write) -> None:
@@ -40,14 +45,14 @@ def as_arrow(
         batches = (
             _parquet_batches(pyarrow, path, column, cache.limit)
             if is_parquet
-            else _json_batches(pyarrow, path, column)
+            else _json_batches(pyarrow, path, column, frequency)
         )
         schema = next(batches)
         with ipc.new_stream(_Sink(write), schema) as writer:
             for batch in batches:
                 writer.write_batch(batch)
 
-    key = f"series {_VERSION} {'' if is_parquet else column} {version}"
+    key = f"series {_VERSION} {'' if is_parquet else (column, frequency)} {version}"
     try:
         return built.stored(cache, f"the series of {path}", key, build, may_map=True)
     except OSError as error:
@@ -73,7 +78,8 @@ def _parquet_batches(pyarrow: Any, path: AnyPath, column: str, limit: int) -> It
         with path.open("rb") as stream:
             file = parquet.ParquetFile(stream, buffer_size=1 << 20)
             values_name(path, file.schema_arrow.names, column)
-            groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+            footer = Footer(file.metadata, size_of(path))
+            groups = [footer.row_group(n) for n in range(file.num_row_groups)]
             size = sum(8 * g.column(n).num_values for g in groups for n in range(g.num_columns))
             if size > limit:
                 raise DataError(
@@ -91,11 +97,11 @@ def _parquet_batches(pyarrow: Any, path: AnyPath, column: str, limit: int) -> It
         ) from None
 
 
-def _json_batches(pyarrow: Any, path: AnyPath, column: str) -> Iterator[Any]:
+def _json_batches(pyarrow: Any, path: AnyPath, column: str, frequency: str) -> Iterator[Any]:
     """The whole file is read first, since any line may add a column or widen its type."""
     tables, rows, size = [], [], 0
     try:
-        for row, line_bytes in chain(_json_rows(path, column), [(None, _BATCH_BYTES)]):
+        for row, line_bytes in chain(_json_rows(path, column, frequency), [(None, _BATCH_BYTES)]):
             rows += [row] if row else []
             if (size := size + line_bytes) >= _BATCH_BYTES and rows:
                 names = dict.fromkeys(name for each in rows for name in each)
@@ -116,7 +122,7 @@ def _json_batches(pyarrow: Any, path: AnyPath, column: str) -> Iterator[Any]:
     yield from table.to_batches()
 
 
-def _json_rows(path: AnyPath, column: str) -> Iterator[tuple[dict[str, Any], int]]:
+def _json_rows(path: AnyPath, column: str, frequency: str) -> Iterator[tuple[dict[str, Any], int]]:
     """Each line as a row for pyarrow, with the line's length."""
     allowed, number, has_rows = max(USUAL_DECODED_BYTES, MOST_RATIO * size_of(path)), 0, False
     try:
@@ -131,7 +137,7 @@ def _json_rows(path: AnyPath, column: str) -> Iterator[tuple[dict[str, Any], int
                         "it is over 256 MiB, or the file unpacks to 100 times its size"
                     )
                 if not line.isspace():
-                    yield _as_row(path, json.loads(line), column), len(line)
+                    yield _as_row(path, json.loads(line), column, frequency), len(line)
                     has_rows = True
     except DataError as error:
         if not has_rows:
@@ -144,7 +150,7 @@ def _json_rows(path: AnyPath, column: str) -> Iterator[tuple[dict[str, Any], int
         ) from None
 
 
-def _as_row(path: AnyPath, entry: Any, column: str) -> dict[str, Any]:
+def _as_row(path: AnyPath, entry: Any, column: str, frequency: str) -> dict[str, Any]:
     if not isinstance(entry, dict):
         raise ValueError("it is not an object")
     name = values_name(path, list(entry), column)
@@ -153,7 +159,7 @@ def _as_row(path: AnyPath, entry: Any, column: str) -> dict[str, Any]:
         raise ValueError(f"its {name!r} is not [length] or [channels, length]")
     row = {key: _with_numbers(value) for key, value in entry.items() if key != name}
     if isinstance(start := row.get("start"), str):
-        row["start"] = _start_of(start)
+        row["start"] = _start_of(start, str(row.get("freq") or row.get("frequency") or frequency))
     return {name: list(np.atleast_2d(values))} | row
 
 
@@ -165,11 +171,14 @@ def _with_numbers(value: Any) -> Any:
     return [float(item) if isinstance(item, str) else _with_numbers(item) for item in value]
 
 
-def _start_of(period: str) -> np.datetime64:
+def _start_of(period: str, frequency: str) -> np.datetime64:
     """The first moment of a pandas Period, which may be a week or a quarter."""
     text = period.partition("/")[0]
     if quarter := re.fullmatch(r"([0-9]{4})Q([1-4])", text):
         text = f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
     if not re.match(r"[0-9]{4}($|-)", text):  # NumPy would take 20200101 for a year.
         raise ValueError(f"its start {period!r} is not written as 2020-01-31 12:00")
+    if (quarter or len(text) == 4) and (last_month := frequency[-3:].upper()) in _MONTHS:
+        # A fiscal year is named after the year in which it ends.
+        text = str(np.datetime64(text, "M") + _MONTHS.index(last_month) - 11)
     return np.datetime64(text, "us")

@@ -173,6 +173,7 @@ def open_series(
     into the cache.
 
     Args:
+        path: a folder's files are read in the order of their names.
         column: the one with the values, a list of numbers or a list of such channels. Files with
             no "values" may call it "target".
         memory: for compressed files, how much to keep decoded. If they take more, a Loader shuffles

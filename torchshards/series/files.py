@@ -24,6 +24,8 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.pieces.decoded import DecodedPieces
 from torchshards.storage.reading import AnyPath, in_parallel
 
+_UTC = ("", "UTC", "Etc/UTC", "+00:00", "Z")
+
 
 @dataclass(frozen=True)
 class SeriesOptions:
@@ -107,14 +109,19 @@ class SeriesFiles:
             return next((n for n, c in enumerate(self.columns) if c.kind[:2] == (name, kind)), -1)
 
         if (timestamps := columns.find_timestamps(file.headers.fields)).tick:
-            native = _C.StepTimes(-1, -1, "", _C.ListLevel(*timestamps.level), timestamps.tick)
+            native = _C.StepTimes(
+                -1, -1, "", _C.ListLevel(*timestamps.level), timestamps.tick, False
+            )
             return _StepTimes(native, timestamps.tick, None)
         start, given = place_of("start", "datetime64"), self.options.frequency
         by_row = -1 if given else max(place_of("freq", "text"), place_of("frequency", "text"))
         frequency = given or file.headers.metadata.get("freq", "")
         if start >= 0 and by_row < 0:
             frequency = frequency or beside(file.path.parent)
-        native = _C.StepTimes(start, by_row, ascii(frequency)[1:-1], _C.ListLevel(0, 0), 0)
+        is_zoned = any(f.name == "start" and f.time_zone not in _UTC for f in file.headers.fields)
+        native = _C.StepTimes(
+            start, by_row, ascii(frequency)[1:-1], _C.ListLevel(0, 0), 0, is_zoned
+        )
         tick = self.columns[start].tick if start >= 0 else 0
         return _StepTimes(native, tick, None if by_row >= 0 else frequency)
 
@@ -173,13 +180,9 @@ class SeriesFiles:
             self._lengths.append(np.concatenate(found))
         return self._lengths[0]
 
-    def tick_of(self, column: Column) -> int:
-        """The nanoseconds in the unit that batches give a column of times in."""
-        return TICKS[self.options.time_unit] if self.options.time_unit else column.tick
-
     @property
     def step_tick(self) -> int:
-        """The same for the times of steps, which are at least as fine as seconds."""
+        """The nanoseconds in the unit of the times of steps, which is seconds or finer."""
         if self.options.time_unit:
             return TICKS[self.options.time_unit]
         return min([TICKS["s"], *(times.tick for times in self._times.values() if times.tick)])

@@ -18,6 +18,11 @@ def finished_files(
     """Those before the first that cannot be read. A gap would renumber rows when it is filled."""
 
     def attempt(path: AnyPath) -> OpenedFile | DataError:
+        if path == paths[-1] and path.name.endswith((".json", ".jsonl")):
+            return DataError(
+                f"{path}: is the newest file, and JSON Lines do not show whether they are "
+                "finished. Write a later one, or leave out growing=True."
+            )
         try:
             return open_file(path)
         except DataError as error:

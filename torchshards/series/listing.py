@@ -11,10 +11,11 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.listing import duplicates, selection
 from torchshards.storage.local import local_name, locate_data
 from torchshards.storage.reading import AnyPath
+from torchshards.tokens.formats import arrow_ipc
 
 JSON_ENDINGS = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 # A folder gives its files of the first kind that it has, since the others may be copies.
-_KINDS = ((".arrow", ".feather", ".ipc"), (".parquet",), JSON_ENDINGS)
+_KINDS = (arrow_ipc.ENDINGS, (".parquet",), JSON_ENDINGS)
 
 
 def list_files(
@@ -43,6 +44,11 @@ def _list(name: str, place: AnyPath) -> list[AnyPath]:
             return file.endswith(endings) and file != "metadata.json"
 
         if (found := selection.find(sought, is_data, recursive=False)) and found.files:
+            stems = {file.name.partition(".")[0] for file in found.files}
+            for file in found.ignored:
+                if file.suffix == ".parquet" and file.name.partition(".")[0] not in stems:
+                    warn(f"{file}: is left out, since its folder has Arrow files. Use a glob.")
+                    break
             return found.files
     raise NotSeriesError(
         f"{place}: has no .arrow or .feather files, nor Parquet or JSON Lines. Check the path. "

@@ -53,7 +53,7 @@ class OpenedFile:
         return pyarrow.PythonFile(self.arrow_path.open("rb"), "r")
 
 
-def open_file(path: AnyPath, column: str, cache: Cache) -> OpenedFile:
+def open_file(path: AnyPath, column: str, frequency: str | None, cache: Cache) -> OpenedFile:
     identity = None
     if isinstance(path, Path):
         identity = _C.identify(os.fsencode(path), _PROBES)
@@ -64,7 +64,10 @@ def open_file(path: AnyPath, column: str, cache: Cache) -> OpenedFile:
     is_arrow = head.startswith((arrow_ipc.FILE_MAGIC, arrow_ipc.STREAM_MAGIC))
     is_parquet = head.startswith(converting.PARQUET_MAGIC)
     if is_parquet or (path.name.endswith(JSON_ENDINGS) and not is_arrow):
-        table = converting.as_arrow(path, f"{version} {stamp}", is_parquet, column, cache)
+        frequency = "" if is_parquet else frequency or frequency_beside(path.parent)
+        table = converting.as_arrow(
+            path, f"{version} {stamp}", is_parquet, column, frequency, cache
+        )
         assert table.path is not None
         headers = arrow_ipc.read_headers(table.path, table.file.size)
         return OpenedFile(

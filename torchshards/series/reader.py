@@ -22,7 +22,9 @@ class SeriesReader:
     def __init__(
         self, name: str, paths: list[AnyPath], column: str, memory: int, options: SeriesOptions
     ) -> None:
-        open_one = partial(open_file, column=column, cache=options.cache)
+        open_one = partial(
+            open_file, column=column, frequency=options.frequency, cache=options.cache
+        )
         opened = (
             finished_files(name, paths, open_one)
             if options.growing

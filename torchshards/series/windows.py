@@ -9,14 +9,15 @@ import numpy as np
 
 from torchshards import _C
 from torchshards.common.errors import DataError, warn
-from torchshards.series.columns import TICKS
+from torchshards.series.columns import UNITS
 from torchshards.series.source import SeriesSource
 from torchshards.source import RowSource
 
-KIND = "series_windows"
+# A state holds these arguments of `Series.windows`. The history's length is not among them: it
+# moves no split, so a run may resume with another.
+KIND, STORED_OPTIONS = "series_windows", ("future", "stride", "min_history", "holdout", "split")
 SPLITS = ("train", "validation")
 _SHORT_SHARE_TO_WARN_OF = 0.01
-_UNITS = {tick: unit for unit, tick in TICKS.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,15 +45,11 @@ class WindowSource(SeriesSource):
         return self.native_windows.first_row(series)
 
     def stored_options(self) -> dict[str, Any]:
-        """The history's length is left out. It moves no split, so a run may resume with another."""
-        return {
-            "kind": KIND,
-            "future": self.shape.future,
-            "stride": self.stride,
-            "min_history": self.min_history,
-            "holdout": self.holdout,
-            "split": self.split,
-        }
+        return {"kind": KIND} | {name: getattr(self, name) for name in STORED_OPTIONS}
+
+    @property
+    def future(self) -> int:
+        return self.shape.future
 
     def check_sizes(self) -> None:
         """Raises if there are no windows, and warns if many series are too short for one."""
@@ -94,7 +91,7 @@ class WindowSource(SeriesSource):
         if files.has_starts and "" not in files.frequencies:
             for name, step in (("start", first), ("forecast_start", split)):
                 time = files.native.time_of_step(number, step, files.step_tick)
-                unit: Any = _UNITS[files.step_tick]
+                unit: Any = UNITS[files.step_tick]
                 window[name] = None if time is None else np.datetime64(time, unit)
         return window | columns | window
 

@@ -36,6 +36,11 @@ def write_series(
     Each series is its values, [length] or [channels, length], or a dict of `values` and other
     columns. `length` and `num_channels` are filled in. So are `series_id`, `generator_type`,
     `frequency` and `start` where they are missing: its number, the folder's name, "D" and 1970.
+
+    Args:
+        rows_per_file: each file is one record batch of at most this many series.
+        compression: "lz4" or "zstd". Files without it are read in place, which is faster.
+        dtype: of the stored values.
     """
     pyarrow = extras.require("pyarrow", "Writing series")
     ipc = extras.require("pyarrow.ipc", "Writing series")

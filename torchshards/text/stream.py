@@ -76,19 +76,21 @@ def stream(
     rank: int | None = None,
     world_size: int | None = None,
     keep_eos: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
     **text_options: Any,
 ) -> "TextStream":
     """An IterableDataset of int64 rows, tokenised in the background as they are needed.
 
-    `inputs`, `tokenizer` and the text options are as for `prepare`; `rank`, `world_size` and
-    `epochs` are as for a Loader. Every rank gets the same number of rows. Its `batches` method
-    gives batches like a Loader's.
+    `inputs`, `tokenizer` and `text_options` are as for `prepare`; `seed`, `rank`, `world_size` and
+    `epochs` are as for a Loader. Every rank gets the same number of rows. The `batches` method of
+    the result gives batches like a Loader's.
 
     Args:
         rows: windows of exactly `seq_len` tokens, or documents truncated to that.
         shuffle_buffer: this many rows are shuffled at a time, and the files' order each epoch.
             0 keeps the text's order.
         keep_eos: a document that is truncated still ends with its end-of-text id.
+        storage_options: for fsspec, where the inputs are in object storage.
     """
     options = TextOptions.of(text_options)
     settings = {
@@ -100,7 +102,7 @@ def stream(
     if not arguments.flag("keep_eos", keep_eos) and rows == "documents":
         settings["keep_eos"] = False  # States from before this option have no such key.
     epochs = None if epochs is None else arguments.integer("epochs", epochs, 1)
-    found = resolve(inputs, options)
+    found = resolve(inputs, options, storage_options=storage_options)
     warn_of_masks(found, options)
     loaded = load_tokenizer(tokenizer)
     encoder = Encoder.of(loaded, options)
@@ -144,7 +146,9 @@ class TextStream(RowStream):
         }
         pad_id = next(id_ for id_ in (tokenizer.pad_id, tokenizer.eos_id, 0) if id_ is not None)
         length = settings["seq_len"]
-        super().__init__(StreamShape(length, rank, world_size, pad_id, self._run["tokenizer"]))
+        super().__init__(
+            StreamShape(length, rank, world_size, pad_id, self._run["tokenizer"], epochs)
+        )
         self._cursor = _Cursor()
         # From loading a state until reading starts, this is the worker that saved the state.
         self._saved_by: list[int] | None = None
@@ -193,7 +197,7 @@ class TextStream(RowStream):
         return _STATE.seal({**position, "run": dict(self._run)})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continues a saved run. The text before that point is read again but not tokenised."""
+        """Continues the run that gave `state_dict`. Earlier text is read but not tokenised."""
         with _STATE.opened(state_dict) as state:
             counts = [state["cursor"][name] for name in _STORED_CURSOR]
             number, workers = state["worker"]
@@ -261,6 +265,9 @@ class TextStream(RowStream):
 
     def _rewind(self, mark: Any) -> None:
         self._cursor, self._saved_by, self._worker_ended = mark
+
+    def _is_at_a_start(self) -> bool:
+        return not self._cursor.is_inside_epoch
 
     def _groups(self, world_size: int) -> Groups:
         is_shared_outside = self._check_is_shared_once()

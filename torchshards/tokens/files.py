@@ -83,7 +83,7 @@ class Files:
         if self._options.verify_reads and not (stated and stated.blocks):
             raise DataError(
                 f"{source}: has no block checksums for verify_reads=True. Only `prepare` writes "
-                "them: run it again with force=True, or drop verify_reads=."
+                "them. Drop verify_reads=, or if `prepare` made it, run that again with force=True."
             )
         if isinstance(source, Path):
             file = _C.File(self._known[source], scattered, self._reads[source.parent])

@@ -212,6 +212,9 @@ def differences_between(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> 
         "fingerprint": "the content's fingerprint",
         "document_lengths": "the hash of the documents' lengths",
     }
+    saved, wanted = (
+        {"keep_eos": True, **each} for each in (saved, wanted)
+    )  # Only False is stored.
     return [
         f"{names.get(key, key)} was {saved.get(key)} and is now {wanted.get(key)}"
         for key in dict.fromkeys([*wanted, *saved])

@@ -3,15 +3,15 @@
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from torchshards import _C
 from torchshards.common import arguments
+from torchshards.common.errors import warn
 from torchshards.loading.feeds import check_device
 from torchshards.loading.host_feed import HostFeed
 from torchshards.source import Batch, BatchOptions, choose_fields, field_names
@@ -32,6 +32,7 @@ class StreamShape(NamedTuple):
     world_size: int
     pad_id: int
     tokenizer: str  # its fingerprint
+    epochs: int | None
 
 
 class RowStream(IterableDataset[torch.Tensor]):
@@ -49,6 +50,9 @@ class RowStream(IterableDataset[torch.Tensor]):
         raise NotImplementedError
 
     def _rewind(self, mark: Any) -> None:
+        raise NotImplementedError
+
+    def _is_at_a_start(self) -> bool:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,7 +84,9 @@ class RowStream(IterableDataset[torch.Tensor]):
         """An IterableDataset of batches like a Loader's. It shares this stream's position.
 
         Args:
-            batch_size, mask_boundaries, max_segments, drop_last, device: as for a Loader.
+            batch_size, mask_boundaries, max_segments, device: as for a Loader.
+            drop_last: False completes the last batch with filler rows. Even then, an epoch's last
+                rows are dropped if there is not one for every rank.
             fields: any of a Loader's but row_ids, since a stream's rows have no numbers.
             pad_id: defaults to the tokenizer's own, then its end-of-text id, then 0.
         """
@@ -140,18 +146,36 @@ class StreamBatches(IterableDataset[Batch]):
         return self._batches(self.stream._groups(self._shape.world_size))
 
     def _batches(self, groups: Groups) -> Iterator[Batch]:
+        stream, is_first = self.stream, self.stream._is_at_a_start()
         with closing(groups):
             while True:
-                mark = self.stream._mark()
+                before = after = stream._mark()
+                taken: list[list[StreamRow]] = []
                 try:
-                    taken = list(islice(groups, self._batch_size))
-                    if len(taken) < (self._batch_size if self._drop_last else 1):
-                        return
-                    batch = self._batch_of(taken)
+                    while len(taken) < self._batch_size and (group := next(groups, None)):
+                        taken.append(group)
+                        after = after if self._drop_last else stream._mark()
+                    is_short = len(taken) < self._batch_size
+                    if is_short and (self._drop_last or not taken):
+                        break
+                    batch, is_first = self._batch_of(taken), False
                 except BaseException:
-                    self.stream._rewind(mark)  # Its rows come again, so that none is lost.
+                    stream._rewind(before)  # Its rows come again, so that none is lost.
                     raise
+                if not is_short:
+                    yield batch
+                    continue
+                # The stream has ended its loop, but a state that is saved now is still within it.
+                ended = stream._mark()
+                stream._rewind(after)
                 yield batch
+                stream._rewind(ended)
+                return
+        if is_first and taken and get_worker_info() is None:
+            warn(
+                f"the stream's {len(taken):,} rows for this rank do not fill a batch. Use a "
+                "smaller one, drop_last=False or epochs=None."
+            )
 
     def _batch_of(self, groups: Sequence[list[StreamRow]]) -> Batch:
         rank, batch_size, fields = self._shape.rank, self._batch_size, self._options.fields or ()

@@ -1,6 +1,7 @@
 """Several streams of text, mixed in exact proportions."""
 
 import json
+import math
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -75,17 +76,24 @@ class StreamMix(RowStream):
             "streams": self._absent | states,
             "weights": self._weights,
             "dealt": self._position.dealt,
-            "ended": self._position.ended,
+            "ended": {name: shape_of(self._streams[name]).epochs for name in self._position.ended},
             "worker_ended": self._worker_ended,
         }
         return _STATE.seal({"mix": json.dumps(content, sort_keys=True)})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continues a saved run, with any weights. Each stream carries on from where it was."""
+        """Continues the run that gave `state_dict`, with any weights. Each stream carries on."""
         with _STATE.opened(state_dict) as state:
             saved = json.loads(state["mix"])
-            states, ended = dict(saved["streams"]), tuple(map(str, saved["ended"]))
-            is_same = saved["weights"] == self._weights
+            states = dict(saved["streams"])
+            # A stream that ended comes back if it is now given more epochs than it had then.
+            ended = tuple(
+                name
+                for name, stream in self._streams.items()
+                if name in saved["ended"]
+                and (shape_of(stream).epochs or math.inf) <= saved["ended"][name]
+            )
+            is_same = saved["weights"] == self._weights and len(ended) == len(saved["ended"])
             dealt = arguments.integer("its position", saved["dealt"], 0, 2**62) if is_same else 0
             worker_ended = bool(saved["worker_ended"])
         if states.keys().isdisjoint(self._streams):
@@ -105,12 +113,15 @@ class StreamMix(RowStream):
         self._worker_ended, self._was_restored = worker_ended, True
 
     def _mark(self) -> Any:
-        return self._position, [mark_of(stream) for stream in self._streams.values()]
+        return self._position, self._worker_ended, list(map(mark_of, self._streams.values()))
 
     def _rewind(self, mark: Any) -> None:
-        self._position, marks = mark
+        self._position, self._worker_ended, marks = mark
         for stream, own in zip(self._streams.values(), marks, strict=True):
             rewind(stream, own)
+
+    def _is_at_a_start(self) -> bool:
+        return self._position == _Position()
 
     def _groups(self, world_size: int) -> Groups:
         loops = {name: rows_of_all_ranks(self._streams[name]) for name in self._weights}
@@ -148,6 +159,11 @@ class StreamMix(RowStream):
                     break
                 self._position = _Position(dealt, ended)
                 yield group[0]._replace(source=numbers[name])
+            if shape_of(self._streams[name]).epochs is None:
+                raise DataError(
+                    f"the stream {name!r} has no text for one of the DataLoader's workers, so it "
+                    "would get less than its share. Use fewer workers."
+                )
             self._position = _Position(0, (*ended, name))
             if len(names) > 1:
                 warn(

@@ -17,6 +17,7 @@ from torchshards.storage.reading import AnyPath, read_bytes, size_of
 from torchshards.tokens.formats.base import integer_type
 
 FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
+ENDINGS = (".arrow", ".feather", ".ipc")
 _SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
 _INT, _FLOAT, _UNION, _VIEWS = 2, 3, 14, (23, 24)
 LIST, FIXED_LIST, LARGE_LIST = 12, 16, 21
@@ -39,6 +40,7 @@ class Field:
     children: tuple["Field", ...]
     time_type: str | None = None  # NumPy's name, for dates, timestamps and durations
     extension: tuple[str, str] | None = None  # the name and metadata of an extension type
+    time_zone: str = ""  # of timestamps
 
     @property
     def is_list(self) -> bool:
@@ -207,9 +209,8 @@ def _fields_of(path: AnyPath, schema: "_Table") -> list[Field]:
         list_size = details.number(0, "I") if kind == FIXED_LIST else 0
         children = tuple([field_of(child, depth + 1) for child in table.tables(5)])
         time_type = _time_type(kind, details)
-        return Field(
-            name, kind, dtype, list_size, buffers, children, time_type, extension_of(table)
-        )
+        extension, zone = extension_of(table), text_of(details, 1) if kind == _TIMESTAMP else ""
+        return Field(name, kind, dtype, list_size, buffers, children, time_type, extension, zone)
 
     return [field_of(table, 0) for table in schema.tables(1)]
 
