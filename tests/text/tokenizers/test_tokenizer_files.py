@@ -180,3 +180,9 @@ def test_a_stored_encoding_with_wrong_values_is_refused(tmp_path, change, messag
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ts.DataError, match=message):
         ts.load_tokenizer(folder).encode("text")
+
+
+def test_text_that_a_tokenizer_has_no_token_for_is_a_data_error(tmp_path):
+    write_tokenizer(tmp_path, {"type": "Unigram", "vocab": [["a", -1.0]], "unk_id": None})
+    with pytest.raises(ts.DataError, match=r"tokenizer\.json: cannot encode a text"):
+        ts.load_tokenizer(tmp_path).encode("b")

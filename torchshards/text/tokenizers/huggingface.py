@@ -103,7 +103,20 @@ class HuggingFaceBackend(AcceleratedBackend):
         return loaded
 
     def reference_encode(self, texts: Sequence[str]) -> Encoded:
-        return _encode(self._encoder, texts)
+        return self._encode_with(self._encoder, texts)
+
+    def _encode_with(
+        self, loaded: Any, texts: Sequence[str], specials_are_text: bool = True
+    ) -> Encoded:
+        try:
+            return _encode(loaded, texts, specials_are_text)
+        except MemoryError:
+            raise
+        except Exception as error:  # tokenizers 0.x raises plain Exception.
+            raise DataError(
+                f"{self.name}: cannot encode a text ({error}). Use a tokenizer that has an unknown "
+                "token or a token for each byte, or restore this one's file."
+            ) from error
 
     def fastest_encode(self) -> Encode:
         definition = self._for_encoding()
@@ -137,7 +150,7 @@ class HuggingFaceBackend(AcceleratedBackend):
         return self._load(self._for_decoding(), specials_are_text=False)
 
     def encode_with_special_tokens(self, texts: Sequence[str]) -> Encoded:
-        return _encode(self._special_encoder, texts, specials_are_text=False)
+        return self._encode_with(self._special_encoder, texts, specials_are_text=False)
 
     def fingerprint(self) -> str:
         checksum = hashlib.sha256(self.data).hexdigest()
