@@ -329,6 +329,9 @@ def state_seed(folder, name, state, resume):
 def resume_loader(make, state):
     with make() as loader:
         loader.load_state_dict(state)
+        # A valid state can skip past the last step there can be, as `skip(1, 2**62)` does.
+        if any(stop > 2**40 for _, stop in json.loads(loader.state_dict()["run"])["skips"]):
+            return
         list(islice(loader, 3))
         loader.progress(), loader.state_dict()
         # Earlier steps may draw on a source that this loader lacks.

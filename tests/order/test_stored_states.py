@@ -119,7 +119,7 @@ def test_a_malformed_released_state_raises_nothing_but_a_data_error(name):
 
 def test_a_newer_state_says_so():
     loader, state = HISTORIES["feistel"][-1](), FROZEN["feistel"]["state"]
-    newer_order = state["run"].replace('"order_version":1', '"order_version":4')
+    newer_order = state["run"].replace('"order_version":1', '"order_version":99')
     for newer in ({"version": 3}, {"run": newer_order}):
         with pytest.raises(ts.DataError, match="newer torchshards"):
             loader.load_state_dict(state | newer)
@@ -162,3 +162,34 @@ def test_a_pickled_loader_keeps_its_own_skips_apart_from_loaded_ones():
     assert [int(batch["row_ids"]) for batch in copy] == [0, 3, 4, 7]
     copy.load_state_dict(start)
     assert [int(batch["row_ids"]) for batch in copy] == [0, 1, 2, 3, 4, 7]
+
+
+def unchecked(state, run):
+    """A state of version 1, which has no checksum."""
+    return state | {"format": "torchshards-loader-state", "version": 1, "run": json.dumps(run)}
+
+
+def test_a_state_whose_earlier_steps_take_more_rows_than_it_has_had_is_refused():
+    loader = live_through(HISTORIES["feistel"])
+    run = json.loads((state := loader.state_dict())["run"])
+    run["legs"][0][5] += 1  # the rows of a step
+    with pytest.raises(ts.DataError, match="a leg starts before the one before it has ended"):
+        loader.load_state_dict(unchecked(state, run))
+
+
+def test_a_state_that_excludes_a_document_past_the_last_is_refused():
+    loader = ts.Loader(ts.from_tokens([range(4), range(4)]).padded(4), 1)
+    loader.exclude([1])
+    run = json.loads((state := loader.state_dict())["run"])
+    run["exclusions"][0][3] = "2"
+    with pytest.raises(ts.DataError, match=r"excludes document 2 of 'rows', which has only 2"):
+        loader.load_state_dict(unchecked(state, run))
+
+
+def test_a_state_whose_length_changes_within_a_leg_is_refused():
+    rows = ts.from_tokens([range(9)] * 40).windows({0: 4, 32: 8}, shuffle_documents=True)
+    loader = ts.Loader(rows, 2)
+    run = json.loads((state := loader.state_dict())["run"])
+    run["lengths"][1][0] -= 4
+    with pytest.raises(ts.DataError, match="its epochs do not hold its rows"):
+        loader.load_state_dict(unchecked(state, run))

@@ -76,9 +76,13 @@ class Run:
                 raise ValueError(f"its plan names the unknown source {unknown[0]!r}")
         else:
             identity = run.identities[ONLY_SOURCE]
-            for phase in phases:
-                length = run.lengths.at(phase.origin.position).length
-                extent = extent_at(run.growths, extent_of(identity), phase.origin.position)
+            places = [(phase.origin.position, phase) for phase in phases]
+            for period in run.lengths.periods[1:]:
+                if (step := run.timeline.step_of(period.start)) is not None:
+                    places.append((period.start, run.timeline.phase_of(step)))
+            for position, phase in places:
+                length = run.lengths.at(position).length
+                extent = extent_at(run.growths, extent_of(identity), position)
                 rows = extent.rows or identity["num_tokens"] // length
                 if phase.batching.epoch_rows != rows:
                     raise ValueError("its epochs do not hold its rows")
