@@ -193,3 +193,16 @@ def test_a_state_whose_length_changes_within_a_leg_is_refused():
     run["lengths"][1][0] -= 4
     with pytest.raises(ts.DataError, match="its epochs do not hold its rows"):
         loader.load_state_dict(unchecked(state, run))
+
+
+@pytest.mark.parametrize("window", [[], "", 0.0])
+def test_a_window_that_is_no_count_is_refused(window):
+    state = json.loads((DATA / "frozen/grown-series/state.json").read_text())["state"]
+    run = json.loads(state["run"])
+    run["growths"][0][5][1] = window
+    with pytest.raises(ts.DataError, match="the window before a growth"):
+        HISTORIES["feistel"][0]().load_state_dict(unchecked(state, run))
+    run = json.loads(state["run"])
+    run["sources"]["rows"]["the window that memory= allows"] = window
+    with pytest.raises(ts.DataError, match="a source's window"):
+        HISTORIES["feistel"][0]().load_state_dict(unchecked(state, run))

@@ -30,7 +30,7 @@ class Growth(NamedTuple):
         ]
         before = Extent(
             arguments.integer("the rows before a growth", rows, 1),
-            window and arguments.integer("the window before a growth", window, 1),
+            None if window is None else arguments.integer("the window before a growth", window, 1),
         )
         return cls(counts[0], str(source), counts[1], counts[2], counts[3], before)
 

@@ -18,7 +18,7 @@ from torchshards.order.shuffles import Method, Shuffle
 from torchshards.order.skips import Skips
 from torchshards.order.state_checksum import as_plain
 from torchshards.order.timeline import NEVER, Batching, Ramp, Timeline, find_step
-from torchshards.source import RowSource, sources_at_length
+from torchshards.source import WINDOW_KEY, RowSource, sources_at_length
 from torchshards.tokens.fingerprints import MOST_PROBES
 from torchshards.tokens.source import PROBES
 
@@ -129,6 +129,10 @@ class Run:
     @property
     def is_of_tokens(self) -> bool:
         return all("num_tokens" in identity for identity in self.identities.values())
+
+    @property
+    def is_of_series(self) -> bool:
+        return all(identity["kind"].startswith("series") for identity in self.identities.values())
 
     def length_of(self, step: int) -> int:
         return self.lengths.at(self.timeline.start_of(step).position).length
@@ -246,4 +250,6 @@ def _identity_from_json(saved: dict[str, Any]) -> dict[str, Any]:
         raise TypeError("a source's kind and fingerprint must be strings")
     arguments.integer("a source's tokens", identity.get("num_tokens", 0))
     arguments.integer("a source's probes", identity.get(PROBES, 0), 0, MOST_PROBES)
+    if (window := identity.get(WINDOW_KEY)) is not None:
+        arguments.integer("a source's window", window, 1)
     return dict(identity)

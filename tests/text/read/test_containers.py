@@ -301,3 +301,11 @@ def test_an_arrow_file_whose_column_name_is_not_utf8_is_refused(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"other", b"\xffther"))
     with pytest.raises(ts.DataError, match=r"a\.arrow: this arrow file is cut short or damaged"):
         list(ts.stream(path, "bytes", 4))
+
+
+def test_a_tar_header_with_an_impossible_length_is_refused(tmp_path):
+    (member := tarfile.TarInfo("a.txt")).pax_headers = {"comment": "x" * 40}
+    data = member.tobuf(tarfile.PAX_FORMAT).replace(b"52 comment=" + b"x" * 30, b"9" * 38 + b" a=")
+    (tmp_path / "a.tar").write_bytes(data + bytes(1024))
+    with pytest.raises(ts.DataError, match=r"a\.tar: .*damaged"):
+        list(ts.stream(tmp_path / "a.tar", "bytes", 4))

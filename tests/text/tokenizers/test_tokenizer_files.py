@@ -186,3 +186,9 @@ def test_text_that_a_tokenizer_has_no_token_for_is_a_data_error(tmp_path):
     write_tokenizer(tmp_path, {"type": "Unigram", "vocab": [["a", -1.0]], "unk_id": None})
     with pytest.raises(ts.DataError, match=r"tokenizer\.json: cannot encode a text"):
         ts.load_tokenizer(tmp_path).encode("b")
+
+
+def test_a_file_at_which_the_library_panics_is_refused(tmp_path):
+    write_tokenizer(tmp_path, bpe(["a", "b", "ab"], ["a b"], continuing_subword_prefix="##"))
+    with pytest.raises(ts.DataError, match=r"tokenizer\.json: .*cannot load it"):
+        ts.load_tokenizer(tmp_path).encode("ab")

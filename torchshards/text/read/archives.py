@@ -103,7 +103,7 @@ def _members(name: str, file: Any) -> Iterator[tarfile.TarInfo]:
             file.expect_header()
     except DataError:
         raise
-    except (tarfile.TarError, ValueError, RecursionError) as error:
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
         raise _damaged(name, "tar archive", error) from None
     if file.last_read != bytes(tarfile.BLOCKSIZE):
         raise _damaged(name, "tar archive", "it has a bad header, or no end-of-archive mark")

@@ -73,13 +73,13 @@ def accelerate(
         fast = _CheckedGigatoken(lambda: load(gigatoken), reference, normalises)
         agrees = fast.agrees_on([*probes, *(_in_context(chr(code)) for code in range(128))])
     except BaseException as error:  # gigatoken is absent, or does not support this tokenizer.
-        if not _is_failure(error):
+        if not is_failure(error):
             raise
         return reference
     return fast.encode if all(agrees) else reference
 
 
-def _is_failure(error: BaseException) -> bool:
+def is_failure(error: BaseException) -> bool:
     """A Rust panic is not an Exception. Each extension has its own class for it, of one name."""
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
@@ -107,7 +107,7 @@ class _CheckedGigatoken:
             try:
                 return self._encode_checked(texts)
             except BaseException as error:
-                if not _is_failure(error):
+                if not is_failure(error):
                     raise
                 self._has_failed, self._gigatoken = True, None
         return self._reference(texts)

@@ -13,7 +13,7 @@ from torchshards.text.tokenizers import config as configs
 from torchshards.text.tokenizers import files, hub, special
 from torchshards.text.tokenizers.base import Correction, Encoded
 from torchshards.text.tokenizers.definition import Definition
-from torchshards.text.tokenizers.fast import AcceleratedBackend, Encode, accelerate
+from torchshards.text.tokenizers.fast import AcceleratedBackend, Encode, accelerate, is_failure
 from torchshards.text.tokenizers.pieces import pieces_of
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of, set_special_ids
 
@@ -94,7 +94,9 @@ class HuggingFaceBackend(AcceleratedBackend):
             loaded: Any = tokenizers.Tokenizer.from_str(definition.to_bytes().decode())
             if hasattr(loaded, "compile"):  # Only tokenizers 1.x has this.
                 return loaded.compile()
-        except Exception as error:  # tokenizers 0.x raises plain Exception.
+        except BaseException as error:  # tokenizers 0.x raises plain Exception, or panics.
+            if not is_failure(error):
+                raise
             raise DataError(
                 f"{self.name}: tokenizers {tokenizers.__version__} cannot load it ({error}). "
                 "Check the file, or upgrade tokenizers."
