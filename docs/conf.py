@@ -1,6 +1,7 @@
 """The site that `make docs` builds. Its pages also read as plain Markdown."""
 
 import inspect
+import re
 from typing import Any
 
 from docutils import nodes
@@ -22,17 +23,6 @@ autodoc_inherit_docstrings = False
 autodoc_mock_imports = ["torchtitan"]  # It pins other versions of packages that the tests use.
 napoleon_custom_sections = [("Text options", "params_style")]
 napoleon_use_ivar = True
-
-# Functions make these, so their constructors' arguments are of no use to a reader.
-MADE_BY_FUNCTIONS = (
-    "ArrayRows",
-    "CompactVocabulary",
-    "Corpus",
-    "Rows",
-    "Series",
-    "TextStream",
-    "Tokenizer",
-)
 
 
 class Commands(SphinxDirective):
@@ -56,7 +46,7 @@ def public_signature(
         or owner is torchshards.DataError
     ):
         return None
-    if owner.__name__ in MADE_BY_FUNCTIONS:
+    if re.search(r"Get\s+one\s+from", owner.__doc__):  # Its constructor is not for users.
         return "", None
     parameters = inspect.signature(owner).parameters.values()
     public = [p.replace(annotation=p.empty) for p in parameters if not p.name.startswith("_")]

@@ -84,19 +84,11 @@ def test_released_calls_keep_their_meaning():
 def test_the_reference_has_every_name_and_its_docstring_every_argument():
     listed = re.findall(r":: torchshards\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(PUBLIC)
-    made_by_functions = (
-        "ArrayRows",
-        "CompactVocabulary",
-        "Corpus",
-        "Rows",
-        "Series",
-        "TextStream",
-        "Tokenizer",
-    )
     for name, members in PUBLIC.items():
         owner = getattr(ts, name)
+        is_made_for_users = re.search(r"Get\s+one\s+from", owner.__doc__)
         found = [getattr(owner, member) for member in (members or "").split()]
-        for each in found + ([] if name in (*made_by_functions, "DataError") else [owner]):
+        for each in found + ([] if is_made_for_users or name == "DataError" else [owner]):
             if callable(each) or isinstance(each, property):
                 words = set(re.findall(r"\w+", inspect.getdoc(each) or ""))
                 names = inspect.signature(each).parameters if callable(each) else ()

@@ -484,7 +484,6 @@ class SeriesTable:
 class WindowRule:
     def __init__(
         self,
-        history: int,
         future: int,
         stride: int,
         min_history: int,

@@ -30,7 +30,9 @@ def source_of(rows: SourceDataset[Any]) -> RowSource:
 
 
 class ArrayRows(SourceDataset[dict[str, Any]]):
-    """Rows for a Loader or a Mix, from `RecordCache.rows`, `Series.padded` or `Series.windows`.
+    """Rows of records or series, for a Loader or a Mix.
+
+    Get one from `RecordCache.rows`, `Series.padded` or `Series.windows`.
 
     As a Dataset, it gives each row's dict as it is stored, with no padding.
     """

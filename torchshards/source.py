@@ -51,7 +51,7 @@ class RowSource(ABC):
         """What a saved position depends on. A state resumes only where this is unchanged."""
 
     def extends(self, saved: Mapping[str, Any]) -> bool:
-        """Whether its first rows are those of a saved identity, which is not its own."""
+        """Whether its first rows are those of a saved identity, though it may now have more."""
         return False
 
     # These four keep the requests that states cost from growing with the number of files.

@@ -97,9 +97,9 @@ void bind_series(py::module_& module) {
            })
       .def("read", read_row);
   py::class_<WindowRule>(module, "WindowRule")
-      .def(py::init<uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, bool, bool>(),
-           py::arg("history"), py::arg("future"), py::arg("stride"), py::arg("min_history"),
-           py::arg("holdout"), py::arg("is_validation"), py::arg("is_shifted"));
+      .def(py::init<uint64_t, uint64_t, uint64_t, uint64_t, bool, bool>(), py::arg("future"),
+           py::arg("stride"), py::arg("min_history"), py::arg("holdout"), py::arg("is_validation"),
+           py::arg("is_shifted"));
   py::class_<SeriesWindows, std::shared_ptr<SeriesWindows>>(module, "SeriesWindows")
       .def(py::init([](WindowRule rule, const Numbers& lengths) {
         return std::make_shared<SeriesWindows>(rule, to_vector(lengths));

@@ -14,7 +14,7 @@ struct RecordTable {
   };
   std::vector<std::string> paths;  // by shard
   std::vector<Entry> rows;
-  // Python unpacks the records that are compressed or NPZ: piece n is row n.
+  // Python unpacks the records that are compressed, NPZ or remote: piece n is row n.
   Pieces unpacked;
   bool all_packed;
 };

@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "base/intervals.h"
 #include "base/simd.h"
+#include "order/permute.h"
 
 namespace torchshards {
 namespace {

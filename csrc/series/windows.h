@@ -13,13 +13,13 @@ namespace torchshards {
 
 // A window is known by its split, which is the first step of its future.
 struct WindowRule {
-  uint64_t history, future, stride, min_history;
+  uint64_t future, stride, min_history;
   uint64_t holdout;    // steps at the end of each series, which no training window touches
   bool is_validation;  // whether the futures lie within those steps instead
   bool is_shifted;     // whether each split is moved back by a random part of the stride
 
   void validate() const {
-    require(history && future && stride && std::max({history, future}) <= 1 << 24 &&
+    require(future && stride && future <= 1 << 24 &&
                 std::max({stride, min_history, holdout}) <= uint64_t{1} << 61,
             "a window's sizes are out of range");
   }

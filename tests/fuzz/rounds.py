@@ -12,10 +12,9 @@ from pathlib import Path
 from random import Random
 from unittest import mock
 
-from fuzz.mutations import mutated
-
 import torchshards as ts
 
+from fuzz.mutations import mutated
 from support import no_warnings_shown, snapshot
 
 _SECONDS = count(10**9)

@@ -15,9 +15,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from fuzz import seals
-from fuzz.mutations import CODECS, changed_bytes, mutated
-from fuzz.rounds import Seed
 
 import torchshards as ts
 from torchshards.order import packed_plan
@@ -26,6 +23,9 @@ from torchshards.storage.remote.http_store import listing_in
 from torchshards.tokens.columns import column_names
 from torchshards.tokens.view import view_of
 
+from fuzz import seals
+from fuzz.mutations import CODECS, changed_bytes, mutated
+from fuzz.rounds import Seed
 from support import DATA, histories, sample_texts, write_jsonl, write_tokens
 from support.arrays import new_npz_cache, write_arrow
 from support.foreign import FIXTURES, HINTS, READABLE, expected_of, write_samples

@@ -1,6 +1,7 @@
 """A few fixed rounds of each target. `python tests/fuzz/run.py` runs as many as time allows."""
 
 import pytest
+
 from fuzz.rounds import confined, is_accepted
 from fuzz.targets import TARGETS
 

@@ -218,8 +218,7 @@ bool read_damaged_windows() {
   const auto intact = std::make_shared<SeriesTable>(
       std::vector{make_batch(number, buffers, false)},
       std::vector<SeriesColumn>{{"start", "int64", 8, false}}, Pieces{});
-  const WindowRule rule{1 + below(9), 1 + below(3), 1 + below(3), below(3),
-                        below(3),     !below(4),    false};
+  const WindowRule rule{1 + below(3), 1 + below(3), below(3), below(3), !below(4), false};
   std::vector<uint64_t> lengths;
   Reader reader;
   for (SeriesRow row; lengths.size() < kArrowBatchRows; lengths.push_back(row.length())) {
@@ -236,7 +235,7 @@ bool read_damaged_windows() {
   batch.times = {0, -1, kFrequencies[below(7)], {8, 0}, below(4) ? 0 : kTicks[below(3)]};
   const auto table = std::make_shared<SeriesTable>(std::vector{batch}, intact->columns, Pieces{});
   const uint64_t rows = std::min<uint64_t>(windows->first_row(kArrowBatchRows), 9);
-  const SeriesShape shape{rows + 1, rule.history, 0, !below(2),
+  const SeriesShape shape{rows + 1, 1 + below(9), 0, !below(2),
                           false,    rule.future,  0, {{"start", kTicks[below(2)]}},
                           true};
   return collate(

@@ -9,7 +9,7 @@ import pytest
 
 import torchshards as ts
 from torchshards.series import decoding
-from torchshards.tokens.formats import arrow_ipc
+from torchshards.storage import arrow_ipc
 
 from support.arrays import error_within_a_gigabyte, write_arrow
 

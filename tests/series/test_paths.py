@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import torchshards as ts
-from torchshards.tokens.formats import arrow_ipc
+from torchshards.storage import arrow_ipc
 
 from support.arrays import LFS_POINTER, write_arrow
 

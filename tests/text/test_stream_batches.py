@@ -83,6 +83,12 @@ def test_batches_resume_anywhere(files, length):
         assert list(map(plain, islice(second, 2))) == [b for b, _ in saved[step + 1 : step + 3]]
 
 
+def test_batches_pass_on_the_epoch(files):
+    first, second = (ts.stream(files, "bytes", 99).batches(4) for _ in range(2))
+    second.set_epoch(1)
+    assert list(map(plain, first)) != list(map(plain, first)) == list(map(plain, second))
+
+
 def test_a_batch_that_fails_loses_no_row(files):
     stream = ts.stream(files, "bytes", 200)
     expected = plain(next(iter(ts.stream(files, "bytes", 200).batches(4))))

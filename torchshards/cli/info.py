@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from torchshards.cli import flags, records, series
+from torchshards.cli import flags, opening, records, series
 from torchshards.cli.output import print_table, report
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def describe(corpus: "Corpus") -> dict[str, Any]:
 def run(options: argparse.Namespace) -> None:
     from torchshards.cli import inspection, plots
     from torchshards.common import arguments
+    from torchshards.tokens.corpus import Corpus
     from torchshards.tokens.row_kinds import MAX_LENGTH
     from torchshards.tokens.view import view_of
 
@@ -58,11 +59,10 @@ def run(options: argparse.Namespace) -> None:
         _refuse_plot(options)
         report(records.describe(options.paths[0]), options.json)
         return
-    corpus, opened_series = series.corpus_or_series(options)
-    if corpus is None:
-        assert opened_series is not None
+    corpus = opening.corpus_or_series(options)
+    if not isinstance(corpus, Corpus):
         _refuse_plot(options)
-        report(series.describe(opened_series), options.json)
+        report(series.describe(corpus), options.json)
         return
     view = view_of(corpus)
     length = arguments.integer("--length", options.length, 1, MAX_LENGTH)

@@ -56,6 +56,10 @@ def report(facts: Mapping[str, Any], as_json: bool) -> None:
         print(printable(f"{name.replace('_', ' '):<{width}}  {shown}"))
 
 
+def print_step(facts: Mapping[str, Any]) -> None:
+    print(f"Step {facts['step']:,}{' (skipped)' * facts['skipped']}: {len(facts['rows'])} rows\n")
+
+
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """The first column is to the left, and the others, being numbers, to the right."""
     lines = [[printable(cell) for cell in line] for line in (headings, *rows)]

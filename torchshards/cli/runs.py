@@ -34,7 +34,7 @@ def saved_run_of_series(options: argparse.Namespace) -> tuple[Run, int] | None:
     from torchshards.order import state
 
     saved, step, _ = state.load_file(options.state)
-    if not all(identity["kind"].startswith("series") for identity in saved.identities.values()):
+    if not saved.is_of_series:
         return None
     step = saved.skips.unskipped(step) if options.step is None else options.step
     return saved, arguments.integer("--step", step)

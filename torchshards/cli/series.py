@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import argparse
 import math
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from torchshards.cli import flags
-from torchshards.cli.output import in_words, printable, report
+from torchshards.cli.output import in_words, print_step, printable, report
 from torchshards.common.errors import DataError
 
 if TYPE_CHECKING:
     from torchshards.order.run import Run
     from torchshards.series.dataset import Series
-    from torchshards.tokens.corpus import Corpus
 
 _STEPS_AT_EACH_END, _MOST_CHANNELS_SHOWN = 4, 8
 
@@ -24,35 +21,6 @@ def open_paths(options: argparse.Namespace, path: str | None = None) -> Series:
     from torchshards.series.dataset import open_series
 
     return open_series(path or options.paths, column=options.column or "values")
-
-
-def corpus_or_series(options: argparse.Namespace) -> tuple[Corpus, None] | tuple[None, Series]:
-    """Tokens are tried first, since opening those needs no torch."""
-    if options.series:
-        return None, open_paths(options)
-    try:
-        corpus = flags.open_corpus(options)
-    except DataError as error:
-        from torchshards.series.columns import NotSeriesError
-
-        try:
-            return None, open_paths(options)
-        except (NotSeriesError, ImportError):
-            raise error from None
-    return (None, open_paths(options)) if _are_counts_over_time(corpus) else (corpus, None)
-
-
-def _are_counts_over_time(corpus: Corpus) -> bool:
-    """GluonTS's and Chronos's series of integers open as tokens too."""
-    from torchshards.tokens.formats import arrow_ipc
-    from torchshards.tokens.view import view_of
-
-    first = view_of(corpus).shards.paths[0]
-    with suppress(DataError):
-        if first.name.endswith(arrow_ipc.ENDINGS):
-            names = {field.name for field in arrow_ipc.read_headers(first).fields}
-            return bool(names & {"target", "values"} and names & {"start", "timestamp"})
-    return False
 
 
 def describe(series: Series) -> dict[str, Any]:
@@ -88,7 +56,6 @@ def find_faults(series: Series) -> tuple[dict[str, int], list[str]]:
     from torchshards.series.reader import reader_of
 
     files, faults = reader_of(series).files, []
-    has_times = files.has_starts and "" not in files.frequencies
     counts = {"missing_values": 0, "infinite_values": 0, "series_with_no_value": 0}
     for batch, first in zip(files.batches, files.first_rows, strict=False):
         try:
@@ -98,7 +65,7 @@ def find_faults(series: Series) -> tuple[dict[str, int], list[str]]:
                 counts["missing_values"] += missing
                 counts["infinite_values"] += int((abs(values) == float("inf")).sum())
                 counts["series_with_no_value"] += missing == values.size
-                if has_times and values.size:
+                if files.has_step_times and values.size:
                     files.native.time_of_step(number, values.shape[-1] - 1, files.step_tick)
         except DataError as error:
             faults.append(str(error))
@@ -117,10 +84,9 @@ def show_step(run: Run, step: int, options: argparse.Namespace) -> None:
     from torchshards.loading.host_feed import HostFeed
     from torchshards.order.growth import Growth, extent_of
     from torchshards.order.timeline import NEVER
+    from torchshards.order.tracing import schedule_of_step
     from torchshards.source import ORIGIN_FIELDS, BatchOptions
 
-    if step >= run.end():
-        raise ValueError(f"there is no step {step:,}: max_epochs ends the run at {run.end():,}")
     found = {
         name: pair
         for path in options.paths
@@ -129,7 +95,7 @@ def show_step(run: Run, step: int, options: argparse.Namespace) -> None:
     sources = {name: source for name, (_, source) in found.items()}
     # The files may have grown since, or be open with other memory. The run never gets that far.
     never = [Growth(NEVER, name, 0, 0, 0, extent_of(run.identities[name])) for name in sources]
-    schedule, _ = replace(run, growths=(*run.growths, *never)).schedule(sources, step, 0, 1)
+    schedule = schedule_of_step(replace(run, growths=(*run.growths, *never)), sources, step)
     names, listed = list(sources), list(sources.values())
     collation = listed[0].collation(listed, BatchOptions(ORIGIN_FIELDS))
     request = collation.request(run.timeline.phase_of(step).batching.step_rows)
@@ -195,9 +161,7 @@ def _print(facts: dict[str, Any], options: argparse.Namespace) -> None:
         report(facts, as_json=True)
         return
     if "step" in facts:
-        print(
-            f"Step {facts['step']:,}{' (skipped)' * facts['skipped']}: {len(facts['rows'])} rows\n"
-        )
+        print_step(facts)
     for place, item in enumerate(facts.get("rows") or facts.get("series") or []):
         drawn = f"[{place}] {item['source']}, row {item['row']:,}. " if "row" in item else ""
         channels, steps = item["shape"]

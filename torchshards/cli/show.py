@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from torchshards.cli import flags, runs, series
-from torchshards.cli.output import in_words, printable, report
+from torchshards.cli import flags, opening, runs, series
+from torchshards.cli.output import in_words, print_step, printable, report
 
 if TYPE_CHECKING:
     from torchshards.tokens.corpus import Corpus
@@ -40,6 +40,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from torchshards.tokens.corpus import Corpus
+
     decode = _decoder(options.tokenizer)
     if options.state and (saved := runs.saved_run_of_series(options)):
         series.show_step(*saved, options)
@@ -47,19 +49,16 @@ def run(options: argparse.Namespace) -> None:
     if options.state or options.step is not None or options.paths[0].endswith(".toml"):
         facts = _step(options, decode)
     else:
-        corpus, opened_series = series.corpus_or_series(options)
-        if corpus is None:
-            assert opened_series is not None
-            series.show(opened_series, options)
+        opened = opening.corpus_or_series(options)
+        if not isinstance(opened, Corpus):
+            series.show(opened, options)
             return
-        facts = _documents(corpus, options, decode)
+        facts = _documents(opened, options, decode)
     if options.json:
         report(facts, as_json=True)
         return
     if "step" in facts:
-        print(
-            f"Step {facts['step']:,}{' (skipped)' * facts['skipped']}: {len(facts['rows'])} rows\n"
-        )
+        print_step(facts)
     for place, item in enumerate(facts.get("rows") or facts.get("documents") or []):
         title = (
             f"[{place}] {item['source']}, row {item['row']:,}"

@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any
 
-from torchshards.cli import flags, records, series
+from torchshards.cli import flags, opening, records, series
 from torchshards.cli.output import printable, report
 
 _EXAMPLES = ["verify data/web"]
@@ -26,21 +26,19 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from torchshards.common import progress
+    from torchshards.tokens.corpus import Corpus
     from torchshards.tokens.verify import count_untrained, find_faults
     from torchshards.tokens.view import view_of
 
     counts: dict[str, int] = {}
-    corpus, opened_series = (
-        (None, None) if records.is_cache(options) else series.corpus_or_series(options)
-    )
-    if opened_series is not None:
-        counts, faults = series.find_faults(opened_series)
-        amount, checked = f"{len(opened_series):,} series", {"checksums": False, "shapes": True}
-    elif corpus is None:
+    if records.is_cache(options):
         count, faults = records.find_faults(options.paths[0])
         amount, checked = f"{count:,} records", {"checksums": True, "index": True}
+    elif not isinstance(opened := opening.corpus_or_series(options), Corpus):
+        counts, faults = series.find_faults(opened)
+        amount, checked = f"{len(opened):,} series", {"checksums": False, "shapes": True}
     else:
-        view = view_of(corpus)
+        view = view_of(opened)
         size = view.num_tokens * view.native.width
         with progress.bar("Verifying", size, sys.stderr.isatty()) as advance:
             faults = find_faults(view, options.vocab_size, advance)

@@ -157,3 +157,10 @@ def _variable(name: str) -> int | None:
     if value and not value.isdecimal():
         raise ValueError(f"the environment variable {name} must be a number, not {value!r}")
     return int(value) if value else None
+
+
+def from_every_rank(own: Any) -> list[Any]:
+    """What each process of torch.distributed passes, in the order of their ranks."""
+    gathered = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(gathered, own)
+    return gathered

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 
 from torchshards import _C
-from torchshards.loading.host_feed import RING_BYTES, ring_depth
+from torchshards.loading.host_feed import RING_BYTES, HostFeed, ring_depth
 from torchshards.loading.link import Link
 from torchshards.source import Batch, Collation, Target, out_shape_error
 
@@ -125,6 +125,15 @@ class DeviceFeed:
             (name, view, int(view.storage_offset()), self._out.get(name))
             for name, view in views.items()
         ]
+
+
+def first_batch(feed: HostFeed | DeviceFeed, order: _C.Order, rows: int, batch_size: int) -> Batch:
+    """One batch of an order of that many rows, outside any run. Filler rows may complete it."""
+    steps = _C.Steps(rows, batch_size, _C.Remainder.fill, (0, 0, 0))
+    try:
+        return feed.start(_C.Schedule(order, steps, 0, 1))()
+    finally:
+        feed.stop()
 
 
 def _pin_slots(link: Link, step_bytes: int, threads: int, budget: int) -> list[torch.Tensor | None]:

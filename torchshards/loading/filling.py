@@ -11,7 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from torchshards.common import arguments, progress
-from torchshards.common.ranks import Group, has_joined
+from torchshards.common.ranks import Group, from_every_rank, has_joined
 from torchshards.dataset import source_of
 from torchshards.loading.loader import Loader
 from torchshards.records import origin
@@ -73,7 +73,8 @@ def fill_cache(
     )
     cache = cache if isinstance(cache, RecordCache) else RecordCache(cache)
     origin.claim(writable_folder_of(cache), made_from, cache.__len__)
-    is_missing = ~np.isin(np.arange(len(rows)), entries_of(cache)[:, 0], kind="table")
+    is_missing, stored = np.ones(len(rows), bool), entries_of(cache)[:, 0]
+    is_missing[stored[(stored >= 0) & (stored < len(rows))]] = False
     steps, is_writer = _steps_with(is_missing, loader), True
     is_together = has_joined() and rank is None and world_size is None
     if is_together:
@@ -108,7 +109,5 @@ def _agree_with_other_ranks(steps: NDArray[np.int64], rank: int) -> tuple[NDArra
 
     Tensor-parallel partners compute the same records, and only one of them stores those.
     """
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, (rank, steps))
-    ranks, needed = zip(*gathered, strict=True)
+    ranks, needed = zip(*from_every_rank((rank, steps)), strict=True)
     return np.unique(np.concatenate(needed)), ranks.index(rank) == dist.get_rank()

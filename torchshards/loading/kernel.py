@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchshards import _C
 from torchshards.common.errors import warn
 from torchshards.dataset import source_of
-from torchshards.loading.device_feed import DeviceFeed, DeviceWaits
+from torchshards.loading.device_feed import DeviceFeed, DeviceWaits, first_batch
 from torchshards.loading.host_feed import HostFeed
 from torchshards.loading.link import Link
 from torchshards.order.shuffles import Shuffle
@@ -114,8 +113,4 @@ def _check_gather(tokens: NDArray[Any], kernels: ModuleType, target: Target) -> 
 
 
 def _first_batch(feed: HostFeed | DeviceFeed, num_rows: int, batch_size: int) -> Batch:
-    steps = _C.Steps(num_rows, batch_size, _C.Remainder.fill, (0, 0, 0))
-    try:
-        return feed.start(_C.Schedule(Shuffle().order_of_range(num_rows, 0), steps, 0, 1))()
-    finally:
-        feed.stop()
+    return first_batch(feed, Shuffle().order_of_range(num_rows, 0), num_rows, batch_size)

@@ -168,7 +168,7 @@ def _check_same_run(saved: Run, wanted: Run, curriculum: Curriculum, name: str) 
         _refuse_if_only_lengths_differ(saved, wanted, name)
         has_new_data = any(text.startswith("in ") for text in differences)
         new_data = f" To go on with new data, give it a new name, and {keep_one}."
-        if any(each["kind"].startswith("series") for each in wanted.identities.values()):
+        if wanted.is_of_series:
             has_new_data = any("fingerprint" in text for text in differences)
             new_data = " Series may only gain whole files, with names that sort after the others."
         raise DataError(

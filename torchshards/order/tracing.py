@@ -28,11 +28,16 @@ def with_documents(sources: Mapping[str, RowSource], name: str) -> TokenSource:
     return source
 
 
-def rows_of_step(run: Run, sources: Mapping[str, TokenSource], step: int) -> list[DrawnRow]:
-    """The step's rows on all ranks together, without fillers."""
+def schedule_of_step(run: Run, sources: Mapping[str, RowSource], step: int) -> _C.Schedule:
+    """Its first batch is that step, on all ranks together."""
     if step >= run.end():
         raise ValueError(f"there is no step {step:,}: max_epochs ends the run at {run.end():,}")
-    schedule, _ = run.schedule(sources, step, rank=0, world_size=1)
+    return run.schedule(sources, step, rank=0, world_size=1)[0]
+
+
+def rows_of_step(run: Run, sources: Mapping[str, TokenSource], step: int) -> list[DrawnRow]:
+    """The step's rows on all ranks together, without fillers."""
+    schedule = schedule_of_step(run, sources, step)
     names, length = list(sources), run.length_of(step)
     native = _C.Sources([source.at_length(length).native for source in sources.values()])
     return [

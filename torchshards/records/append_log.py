@@ -35,9 +35,14 @@ from torchshards.storage.lock import KeptFile
 from torchshards.storage.reading import AnyPath, unreadable
 
 META, FORMAT, VERSION = "records.json", "torchshards-records", 1
+CREATE_LOCK = ".create.lock"  # It is held while the folder's JSON files are written.
 MOST_SHARDS = 2**16
 _ENTRY_BYTES = 32
 _MOST_KEPT = 128  # files that stay open, in all caches together
+
+
+def stem_of(shard: int) -> str:
+    return f"records-{shard:05}"
 
 
 @dataclass
@@ -51,7 +56,7 @@ class AppendLogLayout(Layout):
 
     def __init__(self, folder: AnyPath, num_shards: int) -> None:
         super().__init__(folder, num_shards)
-        self._stems = [f"{folder}/records-{shard:05}" for shard in range(num_shards)]
+        self._stems = [f"{folder}/{stem_of(shard)}" for shard in range(num_shards)]
         self._data_paths = [os.fsencode(self.data_path(shard)) for shard in range(num_shards)]
         # By shard: its index, how many bytes of the index file were read, and the last entry read.
         self._known: dict[int, tuple[KeyIndex, int, bytes]] = {}

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from torchshards import _C
 from torchshards.storage.codecs import zstd
-from torchshards.storage.pieces.decoded import MOST_RATIO, USUAL_DECODED_BYTES
+from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES, most_decoded
 from torchshards.tokens.formats.base import WIDTHS
 
 Record = dict[str, Any]
@@ -74,7 +74,7 @@ class TooLargeError(ValueError):
 
 def is_too_large(stored: int, size: int, allowed: int = USUAL_DECODED_BYTES) -> bool:
     """Whether `stored` bytes that unpack to `size` are taken for a decompression bomb."""
-    return size > max(allowed, MOST_RATIO * stored)
+    return size > most_decoded(stored, allowed)
 
 
 # Plain ints are faster to compare.

@@ -34,7 +34,7 @@ def open_layout(folder: AnyPath, num_shards: int | None, readonly: bool) -> Layo
     try:
         if not readonly:
             folder.mkdir(parents=True, exist_ok=True)
-            with exclusive(folder / ".create.lock"):
+            with exclusive(folder / append_log.CREATE_LOCK):
                 if not exists(folder / append_log.META):
                     append_log.AppendLogLayout(folder, num_shards or _DEFAULT_SHARDS).create()
     except OSError as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchshards.common.errors import DataError
+from torchshards.records.append_log import CREATE_LOCK
 from torchshards.source import RowSource
 from torchshards.storage import json_files
 from torchshards.storage.atomic import write_atomically
@@ -58,7 +59,7 @@ def check_same(folder: AnyPath, noted: Origin, wanted: Origin) -> None:
 
 def claim(folder: Path, wanted: Origin | None, count_records: Callable[[], int]) -> None:
     """Notes where an empty cache's records will come from. Refuses a cache that has others."""
-    with exclusive(folder / ".create.lock"):
+    with exclusive(folder / CREATE_LOCK):
         if (noted := load(folder)) and wanted:
             check_same(folder, noted, wanted)
         elif noted or count_records():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchshards.records import codec
-from torchshards.records.append_log import AppendLogLayout
+from torchshards.records.append_log import AppendLogLayout, stem_of
 from torchshards.records.layout import Entry, KeyIndex
 from torchshards.storage.reading import in_parallel, read_bytes, size_of
 from torchshards.storage.remote.path import RemotePath
@@ -52,4 +52,4 @@ class RemoteLayout(AppendLogLayout):
         return record
 
     def _object(self, shard: int, ending: str) -> RemotePath:
-        return self.folder / f"records-{shard:05}.{ending}"
+        return self.folder / f"{stem_of(shard)}.{ending}"

@@ -40,7 +40,8 @@ class RecordSource(ArraySource):
 
     @cached_property
     def _fingerprint(self) -> str:
-        return hashlib.sha256(self.entries[:, ::3].tobytes()).hexdigest()[:32]
+        keys_and_checksums = self.entries[:, ::3]
+        return hashlib.sha256(keys_and_checksums.tobytes()).hexdigest()[:32]
 
     @property
     def blocks(self) -> _C.Blocks:
@@ -70,21 +71,25 @@ class RecordSource(ArraySource):
 
     @cached_property
     def native(self) -> tuple[_C.RecordTable, DecodedPieces]:
-        layout, (keys, offsets, sizes, marks) = self.layout, self.entries.T
+        layout, (keys, offsets, sizes, checksums) = self.layout, self.entries.T
         download, unpack = (partial(each, layout, self.entries) for each in (_download, _unpack))
         pieces = DecodedPieces(self.name, download, unpack, UNPACKED_BYTES)
         paths = [os.fsencode(layout.data_path(shard)) for shard in range(layout.num_shards)]
         # As RecordTable::Entry in csrc/records/collator.h, where two of them share eight bytes.
-        shards_and_marks = keys % layout.num_shards | marks << 32
-        rows = np.column_stack([keys, shards_and_marks, offsets, sizes]).view(np.uint64)
-        typical = len(_unpack(layout, self.entries, 0)[0])
+        shards_and_checksums = keys % layout.num_shards | checksums << 32
+        rows = np.column_stack([keys, shards_and_checksums, offsets, sizes]).view(np.uint64)
+        typical = self._first_bytes
         return _C.RecordTable(paths, rows, pieces.handle, typical, self.is_packed), pieces
 
     @cached_property
     def is_packed(self) -> bool:
         """By the first record. That decides only how the rest are best read."""
-        first = _unpack(self.layout, self.entries, 0)[0]
-        return self.layout.all_packed or bool(len(first) != self.entries[0, 2])
+        return self.layout.all_packed or bool(self._first_bytes != self.entries[0, 2])
+
+    @cached_property
+    def _first_bytes(self) -> int:
+        """The size of the first record, once it is unpacked."""
+        return len(_unpack(self.layout, self.entries, 0)[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RecordSource, (self.layout, self.entries, self.pad_values, self.pad_lengths)

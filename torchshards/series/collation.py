@@ -60,9 +60,9 @@ class SeriesCollation(Collation):
             )
         files = [source.files for source in sources]
         own = [n for n in _C.series_fields(bool(self._shape.future)) if n not in ORIGIN_FIELDS]
-        starts = ("start", "forecast_start")[
-            : self._shape.moves_start * (1 + bool(self._shape.future))
-        ]
+        starts: tuple[str, ...] = ()
+        if self._shape.moves_start:
+            starts = ("start", "forecast_start") if self._shape.future else ("start",)
         shared = [
             column
             for column in shared_columns([found.columns for found in files])
@@ -92,7 +92,7 @@ class SeriesCollation(Collation):
         """Raises if it cannot but is asked to. `is_stored` is for a column called start."""
         is_asked = not self._shape.future if wanted is None else bool({*wanted} & {*starts})
         for source in self._sources:
-            if source.files.has_starts and "" not in source.files.frequencies:
+            if source.files.has_step_times:
                 continue
             message = (
                 f"{source.name}: its files state no frequency, so a start cannot be moved with "

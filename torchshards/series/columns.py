@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchshards.common.errors import DataError, warn
-from torchshards.storage import json_files
+from torchshards.storage import arrow_ipc, json_files
+from torchshards.storage.arrow_ipc import Array, Field
 from torchshards.storage.reading import AnyPath
-from torchshards.tokens.formats import arrow_ipc
-from torchshards.tokens.formats.arrow_ipc import Array, Field
 from torchshards.tokens.formats.base import WIDTHS
 
 Buffers = list[tuple[int, int]]  # each one's offset in the file, and its size

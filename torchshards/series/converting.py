@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from itertools import chain, count
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from torchshards.series.columns import NotSeriesError, values_name
 from torchshards.storage.cache import built
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.parquet_footers import Footer
-from torchshards.storage.pieces.decoded import MOST_RATIO, USUAL_DECODED_BYTES
+from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES, most_decoded
 from torchshards.storage.reading import AnyPath, size_of
 
 PARQUET_MAGIC = b"PAR1"
@@ -99,14 +99,11 @@ def _parquet_batches(pyarrow: Any, path: AnyPath, column: str, limit: int) -> It
 
 def _json_batches(pyarrow: Any, path: AnyPath, column: str, frequency: str) -> Iterator[Any]:
     """The whole file is read first, since any line may add a column or widen its type."""
-    tables, rows, size = [], [], 0
+    tables = []
     try:
-        for row, line_bytes in chain(_json_rows(path, column, frequency), [(None, _BATCH_BYTES)]):
-            rows += [row] if row else []
-            if (size := size + line_bytes) >= _BATCH_BYTES and rows:
-                names = dict.fromkeys(name for each in rows for name in each)
-                tables.append(pyarrow.table({n: [each.get(n) for each in rows] for n in names}))
-                rows, size = [], 0
+        for rows in _in_batches(_json_rows(path, column, frequency)):
+            names = dict.fromkeys(name for row in rows for name in row)
+            tables.append(pyarrow.table({name: [row.get(name) for row in rows] for name in names}))
         if not tables:
             raise DataError(
                 f"{path}: is empty, so its writer did not finish. Restore or remove it."
@@ -122,9 +119,20 @@ def _json_batches(pyarrow: Any, path: AnyPath, column: str, frequency: str) -> I
     yield from table.to_batches()
 
 
+def _in_batches(lines: Iterator[tuple[dict[str, Any], int]]) -> Iterator[list[dict[str, Any]]]:
+    rows, size = [], 0
+    for row, line_bytes in lines:
+        rows.append(row)
+        if (size := size + line_bytes) >= _BATCH_BYTES:
+            yield rows
+            rows, size = [], 0
+    if rows:
+        yield rows
+
+
 def _json_rows(path: AnyPath, column: str, frequency: str) -> Iterator[tuple[dict[str, Any], int]]:
     """Each line as a row for pyarrow, with the line's length."""
-    allowed, number, has_rows = max(USUAL_DECODED_BYTES, MOST_RATIO * size_of(path)), 0, False
+    allowed, number, has_rows = most_decoded(size_of(path)), 0, False
     try:
         with path.open("rb") as stream:
             unpacked: Any = gzip.open(stream) if path.name.endswith(".gz") else stream  # noqa: SIM115

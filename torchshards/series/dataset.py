@@ -29,7 +29,7 @@ _MOST_STEPS = 2**60
 
 
 class Series(SeriesFront):
-    """Time series, from `open_series`.
+    """Time series in files. Get one from `open_series`.
 
     `series[i]` is a dict of `values`, a [channels, length] tensor with NaN for nulls, and the row's
     other columns. Integer values come as float64, and timestamps are NumPy's.
@@ -43,7 +43,7 @@ class Series(SeriesFront):
         memory: int,
         options: SeriesOptions | None = None,
     ) -> None:
-        options = options or SeriesOptions(Cache.of())
+        options = options or SeriesOptions(Cache.of())  # Pickles of the first release have none.
         super().__init__(SeriesReader(name, files, column, memory, options))
 
     @property
@@ -108,16 +108,17 @@ class Series(SeriesFront):
         shape = RowShape(
             history, future, _channels(channels), _dtype_name(dtype), float(missing), True
         )
+        stride = future if stride is None else stride
         source = WindowSource(
-            self,
-            min(history + future, MAX_LENGTH),
-            shape,
-            "end",
-            future if stride is None else arguments.integer("stride", stride, 1, _MOST_STEPS),
-            arguments.integer("min_history", min_history, 0, _MOST_STEPS),
-            arguments.integer("holdout", holdout, 0, _MOST_STEPS),
-            arguments.choice("split", split, SPLITS),
-            arguments.flag("random_shift", random_shift),
+            series=self,
+            length=min(history + future, MAX_LENGTH),
+            shape=shape,
+            keep="end",  # of the steps before each split
+            stride=arguments.integer("stride", stride, 1, _MOST_STEPS),
+            min_history=arguments.integer("min_history", min_history, 0, _MOST_STEPS),
+            holdout=arguments.integer("holdout", holdout, 0, _MOST_STEPS),
+            split=arguments.choice("split", split, SPLITS),
+            random_shift=arguments.flag("random_shift", random_shift),
         )
         if split == "validation" and (holdout < future or random_shift):
             raise ValueError(

@@ -13,9 +13,9 @@ from torchshards.common import extras
 from torchshards.common.errors import DataError
 from torchshards.series.columns import Buffers, Column, ValuesColumn
 from torchshards.series.opened_file import OpenedFile
-from torchshards.storage.pieces.decoded import MOST_RATIO, USUAL_DECODED_BYTES
+from torchshards.storage import arrow_ipc
+from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES, most_decoded
 from torchshards.storage.reading import AnyPath, read_bytes, unreadable
-from torchshards.tokens.formats import arrow_ipc
 
 _LZ4_MARK_BYTES = 12
 # The flags of an LZ4 frame that checks itself: block checksums, a stated size or a total checksum.
@@ -69,7 +69,7 @@ def decoded_size(file: OpenedFile, buffers: Buffers) -> int:
 def check_decoded_size(batch: RecordBatch, size: int, buffers: Buffers, memory: int) -> None:
     """Refuses a decompression bomb before any of it is decoded."""
     stored = min(batch.file.arrow_bytes, sum(stored for _, stored in buffers))
-    if size > max(USUAL_DECODED_BYTES, memory // 4, MOST_RATIO * stored):
+    if size > most_decoded(stored, max(USUAL_DECODED_BYTES, memory // 4)):
         raise DataError(
             f"{batch.path}: record batch {batch.number} would decode from {stored:,} bytes to "
             f"{size:,}. If that is right, pass memory={4 * size}, or write smaller record batches."

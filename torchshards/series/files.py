@@ -29,7 +29,7 @@ _UTC = ("", "UTC", "Etc/UTC", "+00:00", "Z")
 
 @dataclass(frozen=True)
 class SeriesOptions:
-    """The later arguments of `open_series`."""
+    """The arguments of `open_series` about times, the cache and growth."""
 
     cache: Cache
     frequency: str | None = None
@@ -79,6 +79,14 @@ class SeriesFiles:
         self.fetched_bytes = sum(file.arrow_bytes for file in in_place if file.is_remote)
         beside = cache(frequency_beside)
         self._times = {file: self._step_times(file, beside) for file in self.opened}
+        ticks = [times.tick for times in self._times.values()]
+        self.has_starts = all(ticks)
+        # Those that files state. None stands for each row's own, and "" for an unknown one.
+        self.frequencies = {times.frequency for times in self._times.values()}
+        self.has_step_times = self.has_starts and "" not in self.frequencies
+        # The nanoseconds in the unit of the times of steps, which is seconds or finer.
+        finest = min([TICKS["s"], *filter(None, ticks)])
+        self.step_tick = TICKS[options.time_unit] if options.time_unit else finest
         self._native_batches = list(map(self._native_batch, self.batches))
         self._lengths: list[NDArray[np.int64]] = []  # holds them once they are read
         self._keep_decoded(memory)
@@ -179,22 +187,6 @@ class SeriesFiles:
             found = in_parallel(lambda batch: lengths_in(batch, self._decoder), self.batches)
             self._lengths.append(np.concatenate(found))
         return self._lengths[0]
-
-    @property
-    def step_tick(self) -> int:
-        """The nanoseconds in the unit of the times of steps, which is seconds or finer."""
-        if self.options.time_unit:
-            return TICKS[self.options.time_unit]
-        return min([TICKS["s"], *(times.tick for times in self._times.values() if times.tick)])
-
-    @property
-    def has_starts(self) -> bool:
-        return all(times.tick for times in self._times.values())
-
-    @property
-    def frequencies(self) -> set[str | None]:
-        """Those that files state. None stands for each row's own, and "" for an unknown one."""
-        return {times.frequency for times in self._times.values()}
 
     def place_of(self, row: int) -> tuple[RecordBatch, int]:
         number = bisect_right(self.first_rows, row) - 1

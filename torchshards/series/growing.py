@@ -1,13 +1,12 @@
 """Opens as much of a folder that is still being written as every rank can read."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch.distributed as dist
+from itertools import takewhile
+from typing import cast
 
 from torchshards.common import fingerprint
 from torchshards.common.errors import DataError, warn
-from torchshards.common.ranks import has_joined
+from torchshards.common.ranks import from_every_rank, has_joined
 from torchshards.series.opened_file import OpenedFile
 from torchshards.storage.reading import AnyPath, in_parallel
 
@@ -28,29 +27,27 @@ def finished_files(
         except DataError as error:
             return error
 
-    opened: list[OpenedFile] = []
-    for found in in_parallel(attempt, paths):
-        if isinstance(found, DataError):
-            if not opened:
-                raise found
-            warn(
-                f"{name}: the last {len(paths) - len(opened):,} of {len(paths):,} files are left "
-                f"out, since the first of them seems unfinished. {found}"
-            )
-            break
-        opened.append(found)
-    if not has_joined():
-        return opened
-    opened = opened[: min(_from_every_rank(len(opened)))]
-    if len(set(_from_every_rank(fingerprint.of_json([file.stamp for file in opened])))) > 1:
+    found = in_parallel(attempt, paths)
+    opened = cast(
+        "list[OpenedFile]", list(takewhile(lambda each: isinstance(each, OpenedFile), found))
+    )
+    # No rank may raise before this, or the others would wait for it.
+    count = min(from_every_rank(len(opened))) if has_joined() else len(opened)
+    if isinstance(found[0], DataError):
+        raise found[0]
+    if not count:
+        raise DataError(
+            f"{name}: another rank cannot read its first file yet. Open it again later."
+        )
+    if len(opened) < len(paths):
+        warn(
+            f"{name}: the last {len(paths) - len(opened):,} of {len(paths):,} files are left out, "
+            f"since the first of them seems unfinished. {found[len(opened)]}"
+        )
+    stamps = fingerprint.of_json([file.stamp for file in opened[:count]])
+    if has_joined() and len(set(from_every_rank(stamps))) > 1:
         raise DataError(
             f"{name}: the ranks found different files. Give all the same path, and give new files "
             "names that sort after the others."
         )
-    return opened
-
-
-def _from_every_rank(own: Any) -> list[Any]:
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own)
-    return gathered
+    return opened[:count]

@@ -7,11 +7,11 @@ from typing import Any
 
 from torchshards.common.errors import warn
 from torchshards.series.columns import NotSeriesError
+from torchshards.storage import arrow_ipc
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.listing import duplicates, selection
 from torchshards.storage.local import local_name, locate_data
 from torchshards.storage.reading import AnyPath
-from torchshards.tokens.formats import arrow_ipc
 
 JSON_ENDINGS = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 # A folder gives its files of the first kind that it has, since the others may be copies.

@@ -12,14 +12,13 @@ from torchshards.common.errors import DataError
 from torchshards.series import converting
 from torchshards.series.columns import NotSeriesError
 from torchshards.series.listing import JSON_ENDINGS
-from torchshards.storage import json_files, signatures
+from torchshards.storage import arrow_ipc, json_files, signatures
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.file_systems import checked_reads, reads_for
 from torchshards.storage.pieces.fetching import FetchedFile
 from torchshards.storage.reading import AnyPath, is_file, read_bytes, size_of
 from torchshards.storage.remote.path import RemotePath
 from torchshards.tokens.files import sample_of
-from torchshards.tokens.formats import arrow_ipc
 
 _PROBES = 4  # samples of each file in the fingerprint; saved states depend on this number
 PIECE_BYTES = 4 << 20

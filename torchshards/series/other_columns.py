@@ -9,8 +9,8 @@ from torchshards.common import extras
 from torchshards.common.errors import DataError
 from torchshards.series.columns import SHAPE_ENDING
 from torchshards.series.decoding import RecordBatch, check_decoded_size, decoded_size
+from torchshards.storage.arrow_ipc import FILE_MAGIC, Array, Batch
 from torchshards.storage.reading import AnyPath, read_bytes
-from torchshards.tokens.formats.arrow_ipc import FILE_MAGIC, Array, Batch
 
 _MOST_TABLES = 64
 # Nulls and empty lists of a fixed size take no room in a file, but do as Python objects.

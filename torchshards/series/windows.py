@@ -31,7 +31,6 @@ class WindowSource(SeriesSource):
     @cached_property
     def native_windows(self) -> _C.SeriesWindows:
         rule = _C.WindowRule(
-            history=self.shape.length,
             future=self.shape.future,
             stride=self.stride,
             min_history=self.min_history,
@@ -88,7 +87,7 @@ class WindowSource(SeriesSource):
             "series_numbers": number,
         }
         columns.pop("start", None)
-        if files.has_starts and "" not in files.frequencies:
+        if files.has_step_times:
             for name, step in (("start", first), ("forecast_start", split)):
                 time = files.native.time_of_step(number, step, files.step_tick)
                 unit: Any = UNITS[files.step_tick]

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 
 from torchshards.common import arguments, extras
 from torchshards.common.errors import DataError, warn
-from torchshards.storage import paths
+from torchshards.storage import arrow_ipc, paths
 from torchshards.storage.atomic import remove_abandoned, write_atomically
 from torchshards.storage.local import local_name
 from torchshards.storage.lock import exclusive
 from torchshards.storage.reading import exists
-from torchshards.tokens.formats import arrow_ipc
 
 
 def write_series(

@@ -20,7 +20,7 @@ def locate_data(
     given: paths.PathLike, caller: str, storage_options: Mapping[str, Any] | None, cache: Cache
 ) -> AnyPath:
     """For a caller that also reads object storage."""
-    if is_remote(name := os.fsdecode(given)) and not _FILE_URL.fullmatch(name):
+    if is_remote(name := os.fsdecode(given)):
         return locate(name, storage_options, cache)
     return paths.absolute(local_name(name, caller))
 

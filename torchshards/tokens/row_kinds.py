@@ -34,7 +34,7 @@ class RowKind(ABC):
     pad_to_multiple: int | None = None
     # An EvalLoader sets it, so that a document that is split into rows loses no target.
     predicts_across_splits = False
-    keep_eos: bool | None = None  # False if truncation drops it. States leave out the usual None.
+    keep_eos = True  # whether a truncated document still ends with its end-of-text id
     # If a row number stands for something else in each epoch, a sentence on how to avoid that.
     change_between_epochs: str | None = None
 
@@ -49,8 +49,10 @@ class RowKind(ABC):
         """Raises if there are no rows, and may warn of tokens that they leave out."""
 
     def stored_options(self) -> dict[str, Any]:
-        """Those that are None are left out, as they are in states from before they existed."""
+        """Later options are left out at their defaults, as in states from before they existed."""
         options = {option: getattr(self, option) for option in self.identifying_options}
+        if self.keep_eos:
+            options.pop("keep_eos", None)
         return {option: value for option, value in options.items() if value is not None}
 
 
@@ -148,8 +150,7 @@ class Padded(RowKind):
         if self.mask_prompt and not self.longest_prompt:
             raise ValueError("mask_prompt=True needs prompt_lengths=")
         self.min_completion = _length("min_completion", min_completion, 1)
-        if not arguments.flag("keep_eos", keep_eos) and self.overflow == "truncate":
-            self.keep_eos = False
+        self.keep_eos = arguments.flag("keep_eos", keep_eos) or self.overflow != "truncate"
         self.prompt_within_row = arguments.flag("prompt_within_row", prompt_within_row)
         if self.shortest_prompt < self.longest_prompt:
             self.change_between_epochs = "Give prompt_lengths one number, and not a range."
@@ -241,7 +242,7 @@ def _planned_rows(
         trim,
         prompt,
         kind.predicts_across_splits,
-        kind.keep_eos is None,
+        kind.keep_eos,
     )
 
 

@@ -202,10 +202,12 @@ def test_line_numbers_hold_in_later_parts_of_a_file(tmp_path, monkeypatch):
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    pa.parquet.write_table(pa.table({"text": TEXTS}), tmp_path / "a.parquet")
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(ImportError, match=r"torchshards\[arrow\]"):
-        ts.prepare(tmp_path / "a.parquet", tmp_path / "out", "bytes")
+    (tmp_path / "a.wet").write_bytes(b"WARC/1.0\r\nWARC-Type: conversion\r\n")
+    for name in [name for name in sys.modules if name.startswith("warcio.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "warcio", None)
+    with pytest.raises(ImportError, match=r"torchshards\[warc\]"):
+        ts.prepare(tmp_path / "a.wet", tmp_path / "out", "bytes")
 
 
 @pytest.mark.parametrize(

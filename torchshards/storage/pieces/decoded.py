@@ -14,13 +14,17 @@ from torchshards.common import machine
 from torchshards.common.errors import DataError
 from torchshards.storage.pieces import fetching
 
-# Data that grows beyond both of these as it is decoded is taken for a decompression bomb.
-USUAL_DECODED_BYTES, MOST_RATIO = 256 << 20, 100
+USUAL_DECODED_BYTES, _MOST_RATIO = 256 << 20, 100
 
 # Each piece's size and buffers, by its number, oldest first.
 _DecodedByNumber = dict[int, tuple[int, Sequence[Any]]]
 # The handle, number and buffers of pieces that a reader was still using when their owner died.
 _still_being_read: deque[tuple[int, int, object]] = deque()
+
+
+def most_decoded(stored: int, allowed: int = USUAL_DECODED_BYTES) -> int:
+    """What `stored` bytes may decode to. More is taken for a decompression bomb."""
+    return max(allowed, _MOST_RATIO * stored)
 
 
 class DecodedPieces:

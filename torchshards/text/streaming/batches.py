@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchshards import _C
 from torchshards.common import arguments
 from torchshards.common.errors import warn
+from torchshards.loading.device_feed import first_batch
 from torchshards.loading.feeds import check_device
 from torchshards.loading.host_feed import HostFeed
 from torchshards.source import Batch, BatchOptions, choose_fields, field_names
@@ -142,6 +143,11 @@ class StreamBatches(IterableDataset[Batch]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.stream.load_state_dict(state_dict)
 
+    def set_epoch(self, epoch: int) -> None:
+        """Passes it on, as Accelerate and DataLoader workers need. A mixture has no epochs."""
+        if hasattr(self.stream, "set_epoch"):
+            self.stream.set_epoch(epoch)
+
     def __iter__(self) -> Iterator[Batch]:
         return self._batches(self.stream._groups(self._shape.world_size))
 
@@ -209,9 +215,10 @@ class StreamBatches(IterableDataset[Batch]):
         source = TokenSource(corpus, _ListedRows(bounds), self._shape.length, self._shape.pad_id)
         collation = source.collation([source], options)
         collation.check_batch_size(batch_size)
-        steps = _C.Steps(len(rows), batch_size, _C.Remainder.fill, (0, 0, 0))
-        schedule = _C.Schedule(_C.Order(len(rows), _C.Shuffle.none, seed=0), steps, 0, 1)
-        return HostFeed(collation.request(batch_size), threads=0, out={}).start(schedule)()
+        feed = HostFeed(collation.request(batch_size), threads=0, out={})
+        return first_batch(
+            feed, _C.Order(len(rows), _C.Shuffle.none, seed=0), len(rows), batch_size
+        )
 
 
 class _ListedRows(RowKind):

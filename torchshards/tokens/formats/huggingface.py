@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.common.errors import DataError
-from torchshards.storage import signatures
+from torchshards.storage import arrow_ipc, signatures
+from torchshards.storage.arrow_ipc import Array, Field
 from torchshards.storage.listing import selection
 from torchshards.storage.reading import AnyPath, in_parallel, read_array, read_bytes
-from torchshards.tokens.formats import arrow_ipc, masks
-from torchshards.tokens.formats.arrow_ipc import Array, Field
+from torchshards.tokens.formats import masks
 from torchshards.tokens.formats.arrow_values import require_pyarrow, validate
 from torchshards.tokens.formats.base import (
     WIDTHS,

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from torchshards.common.errors import DataError
 from torchshards.storage import signatures
 from torchshards.storage.reading import AnyPath, read_bytes, size_of
-from torchshards.tokens.formats.base import integer_type
 
 FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 ENDINGS = (".arrow", ".feather", ".ipc")
@@ -202,7 +201,7 @@ def _fields_of(path: AnyPath, schema: "_Table") -> list[Field]:
             return Field(name, 0, None, 0, 2, ())
         dtype = None
         if kind == _INT and details.number(0, "i") in (8, 16, 32, 64):
-            dtype = integer_type(details.number(0, "i") // 8, bool(details.number(1, "B")))
+            dtype = ("int" if details.number(1, "B") else "uint") + str(details.number(0, "i"))
         elif kind == _FLOAT:
             dtype = ("float16", "float32", "float64")[details.number(0, "H")]
         buffers = 1 + details.number(0, "B") if kind == _UNION else _BUFFER_COUNTS.get(kind, 2)
