@@ -17,6 +17,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
@@ -490,6 +491,7 @@ def main() -> None:
     add(steps, 10**7)
     add(loaders, 5000)
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*look like uint16")  # as ids that count upwards do
     with tempfile.TemporaryDirectory() as folder:
         try:
             arguments.run(Path(folder), arguments)

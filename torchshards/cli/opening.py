@@ -32,7 +32,7 @@ def corpus_or_series(options: argparse.Namespace) -> Corpus | Series:
 
 def _are_counts_over_time(corpus: Corpus) -> bool:
     """GluonTS's and Chronos's series of integers open as tokens too."""
-    from torchshards.tokens.formats import arrow_ipc
+    from torchshards.storage import arrow_ipc
 
     first = corpus.files[0]
     with suppress(DataError):
