@@ -84,7 +84,7 @@ class NpzLayout(Layout):
     def index(self, shard: int) -> KeyIndex:
         stamp = [_stamp(self._path(shard, ending)) for ending in (".idx.bin", ".idx", ".bin")]
         index, known_stamp, end = self._known.get(shard) or (KeyIndex(), None, None)
-        if known_stamp == stamp:
+        if known_stamp == stamp or not (known_stamp or any(stamp)):  # A shard may have no files.
             return index
         rows, is_whole, end = self._rows_since(shard, end)
         if stamp[2] and stamp[2][0] and not any(stamp[:2]) and self._has_lost_index(shard):

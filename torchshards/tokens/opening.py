@@ -178,7 +178,7 @@ def dtype_name(dtype: Any, allowed: tuple[str, ...]) -> str:
     try:
         resolved = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
         name = resolved.name if resolved.isnative else resolved.str
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses some names as Python.
         name = str(dtype)
     return arguments.choice("dtype", name, allowed)
 
