@@ -32,9 +32,9 @@ jobs:
       matrix:
         include:
           - { python: "3.10", torch: "2.6.0" }
-          - { python: "3.11", torch: "2.6.0 2.14.1" }
-          - { python: "3.12", torch: "2.14.1" }
-          - { python: "3.13", torch: "2.14.1" }
+          - { python: "3.11", torch: "2.6.0 2.16.0" }
+          - { python: "3.12", torch: "2.16.0" }
+          - { python: "3.13", torch: "2.16.0" }
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/tools
