@@ -274,8 +274,9 @@ def decode(fields: Fields) -> Record:
             record[name] = values.tobytes()
         else:
             # NumPy refuses to view bytes as objects.
-            array = values if shape is None else values.view(dtype).reshape(shape)
-            check_characters(array)
+            array = values
+            if shape is not None:
+                check_characters(array := values.view(dtype).reshape(shape))
             is_plain = kind in (_SCALAR, _LIST)
             if kind == _LIST and _has_too_many_empty_lists(array):
                 raise ValueError("it holds too many empty lists")
