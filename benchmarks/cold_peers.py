@@ -4,7 +4,7 @@
 
 The batches, tokens and environments are those of peers.py. `slow` is the simulated shared file
 system, at 2 ms a request, and needs FUSE (see slow_file_system.py). `s3` is SeaweedFS on loopback
-(see docs/architecture.md). Each turn has a new process, an empty local cache with room for the
+(see CONTRIBUTING.md). Each turn has a new process, an empty local cache with room for the
 whole corpus and, in `slow`, a new mount. Imports are not timed. Both servers share the CPUs with
 the loader, so every run needs a machine left alone.
 """
@@ -61,7 +61,7 @@ def slow(data: dict[str, Path]) -> Iterator[Place]:
 @contextmanager
 def s3(data: dict[str, Path]) -> Iterator[Place]:
     if not (weed := find_weed()):
-        sys.exit("s3 needs SeaweedFS: see docs/architecture.md")
+        sys.exit("s3 needs SeaweedFS: see CONTRIBUTING.md")
     with (
         tempfile.TemporaryDirectory(dir=harness.DATA) as scratch,
         S3Server(weed, Path(scratch).resolve()) as server,

@@ -2,7 +2,7 @@
 
     python benchmarks/remote.py [traffic] [quality]
 
-`traffic` needs SeaweedFS (see docs/architecture.md) and 3 GiB of disk.
+`traffic` needs SeaweedFS (see CONTRIBUTING.md) and 3 GiB of disk.
 """
 
 import shutil
