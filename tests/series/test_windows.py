@@ -275,6 +275,7 @@ def test_object_storage_gives_the_batches_and_states_of_a_disk(http, writer):
         ('{"target": [1]}\n\n{"other": [1]}', "line 3 needs one column"),
         ('{"target": [[1], [2, 3]]}', "line 1 cannot be read"),
         ('{"target": [1], "start": "20200101"}', "is not written as"),
+        ('{"target": [1], "start": "2020/1/31"}', "is not written as"),
         ('{"target": [1], "id": 1}\n{"target": [1], "id": "a"}', "differs in type"),
         ("\n", "is empty"),
     ],
@@ -336,3 +337,9 @@ def test_verify_names_a_row_that_contradicts_itself(tmp_path, capsys):
     )
     assert main(["verify", str(tmp_path)]) == 1
     assert "row 1 says that its length is 7" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("start", ["2020-01-27", "2020/01/27 00:00", "2020-01-27/2020-02-02"])
+def test_a_start_in_json_lines_may_have_slashes_or_be_a_week(tmp_path, start):
+    (tmp_path / "A.JSONL").write_text(json.dumps({"target": [1], "start": start}))
+    assert ts.open_series(tmp_path / "A.JSONL")[0]["start"] == np.datetime64("2020-01-27")

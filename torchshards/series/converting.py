@@ -21,7 +21,7 @@ from torchshards.storage.pieces.decoded import USUAL_DECODED_BYTES, most_decoded
 from torchshards.storage.reading import AnyPath, size_of
 
 PARQUET_MAGIC = b"PAR1"
-_VERSION = 1  # of what a file is converted to
+_VERSION = 2  # of what a file is converted to
 _PURPOSE = "Reading series from Parquet or JSON Lines"
 _BATCH_BYTES, _BYTES_TO_ANNOUNCE = 16 << 20, 64 << 20
 _UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError, OSError, EOFError, zlib.error)
@@ -133,9 +133,10 @@ def _in_batches(lines: Iterator[tuple[dict[str, Any], int]]) -> Iterator[list[di
 def _json_rows(path: AnyPath, column: str, frequency: str) -> Iterator[tuple[dict[str, Any], int]]:
     """Each line as a row for pyarrow, with the line's length."""
     allowed, number, has_rows = most_decoded(size_of(path)), 0, False
+    is_packed = path.name.lower().endswith(".gz")
     try:
         with path.open("rb") as stream:
-            unpacked: Any = gzip.open(stream) if path.name.endswith(".gz") else stream  # noqa: SIM115
+            unpacked: Any = gzip.open(stream) if is_packed else stream  # noqa: SIM115
             lines = io.TextIOWrapper(unpacked, "utf-8-sig")
             for number in count(1):  # noqa: B007
                 if not (line := lines.readline(USUAL_DECODED_BYTES)):
@@ -181,7 +182,11 @@ def _with_numbers(value: Any) -> Any:
 
 def _start_of(period: str, frequency: str) -> np.datetime64:
     """The first moment of a pandas Period, which may be a week or a quarter."""
-    text = period.partition("/")[0]
+    text = period
+    if week := re.fullmatch(r"([0-9]{4}-[0-9]{2}-[0-9]{2})/[0-9]{4}-[0-9]{2}-[0-9]{2}", period):
+        text = week[1]
+    elif re.match(r"[0-9]{4}/[0-9]{2}/[0-9]{2}", period):  # With the year first, it is unambiguous.
+        text = period.replace("/", "-", 2)
     if quarter := re.fullmatch(r"([0-9]{4})Q([1-4])", text):
         text = f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
     if not re.match(r"[0-9]{4}($|-)", text):  # NumPy would take 20200101 for a year.

@@ -62,7 +62,7 @@ def open_file(path: AnyPath, column: str, frequency: str | None, cache: Cache) -
     head = read_bytes(path, signatures.HEAD_BYTES)
     is_arrow = head.startswith((arrow_ipc.FILE_MAGIC, arrow_ipc.STREAM_MAGIC))
     is_parquet = head.startswith(converting.PARQUET_MAGIC)
-    if is_parquet or (path.name.endswith(JSON_ENDINGS) and not is_arrow):
+    if is_parquet or (path.name.lower().endswith(JSON_ENDINGS) and not is_arrow):
         frequency = "" if is_parquet else frequency or frequency_beside(path.parent)
         table = converting.as_arrow(
             path, f"{version} {stamp}", is_parquet, column, frequency, cache
