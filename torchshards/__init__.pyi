@@ -19,9 +19,9 @@ from .series.dataset import open_series as open_series
 from .series.writer import write_series as write_series
 from .text.prepare.functions import from_texts as from_texts
 from .text.prepare.functions import prepare as prepare
-from .text.stream import TextStream as TextStream
-from .text.stream import stream as stream
 from .text.streaming.mix import StreamMix as StreamMix
+from .text.streaming.stream import TextStream as TextStream
+from .text.streaming.stream import stream as stream
 from .text.tokenizers.compact import CompactVocabulary as CompactVocabulary
 from .text.tokenizers.load import load_tokenizer as load_tokenizer
 from .text.tokenizers.tokenizer import Tokenizer as Tokenizer

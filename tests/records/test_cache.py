@@ -186,7 +186,7 @@ def test_an_npz_cache_refuses_what_it_would_change_and_never_unpickles(tmp_path)
     size = len(data := (tmp_path / "one.npz").read_bytes())
     (cache.path / "data-00000.bin").write_bytes(data)
     (cache.path / "data-00000.idx").write_text(f"5\t0\t{size}\n")
-    with pytest.raises(ts.DataError, match="allow_pickle"):
+    with pytest.raises(ts.DataError, match=r"key 5.* pickled Python objects"):
         cache.get(5)
 
 

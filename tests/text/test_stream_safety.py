@@ -110,7 +110,7 @@ def test_a_stream_resumes_with_a_filter_that_cannot_be_pickled():
 LEFT_OPEN_AT_EXIT = """
 import atexit, itertools, threading
 atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))  # runs last
-from torchshards.text.background import in_background, until_stopped
+from torchshards.text.streaming.background import in_background, until_stopped
 def items():
     yield "first"
     yield sum(until_stopped(itertools.count()))

@@ -9,15 +9,16 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchshards.common.errors import DataError
 from torchshards.storage import signatures
+from torchshards.storage.flatbuffers import Table
 from torchshards.storage.reading import AnyPath, read_bytes, size_of
 
 FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 ENDINGS = (".arrow", ".feather", ".ipc")
-_SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
+_SCHEMA, DICTIONARY, RECORD_BATCH = 1, 2, 3
 _INT, _FLOAT, _UNION, _VIEWS = 2, 3, 14, (23, 24)
 LIST, FIXED_LIST, LARGE_LIST = 12, 16, 21
 TEXT, LARGE_TEXT, BOOL = 5, 20, 6
@@ -110,9 +111,9 @@ def _read_stream(path: AnyPath, size: int | None) -> Headers:
         if kind == _SCHEMA and fields is None:
             fields, metadata = _fields_of(path, message.table(2)), _metadata_of(message.table(2))
             preamble.append(Message(byte_range, []))
-        elif kind == _RECORD_BATCH and fields is not None:
+        elif kind == RECORD_BATCH and fields is not None:
             batches.append(_batch_of(message.table(2), fields, body, byte_range, preamble))
-        elif kind == _DICTIONARY:
+        elif kind == DICTIONARY:
             preamble.append(_dictionary_of(message.table(2), body, byte_range))
         else:
             raise ValueError(f"the message before byte {position:,} is out of place")
@@ -126,9 +127,9 @@ def _read_file(path: AnyPath) -> Headers:
     length, magic = struct.unpack("<I6s", read_bytes(path, 10, max(0, end)))
     if magic != FILE_MAGIC or length > end:
         raise ValueError("it has no footer")
-    footer = _Table.root(_read_header(path, length, end - length))
+    footer = Table.root(_read_header(path, length, end - length))
 
-    def listed(slot: int, kind: int) -> Iterator[tuple[_Table, int, range]]:
+    def listed(slot: int, kind: int) -> Iterator[tuple[Table, int, range]]:
         reached = 0
         for position, _, _ in footer.structs(slot, "<QI4xQ"):
             found = _message_at(path, position) if reached <= position < end else None
@@ -138,10 +139,10 @@ def _read_file(path: AnyPath) -> Headers:
             yield message.table(2), body, range(position, reached)
 
     fields = _fields_of(path, footer.table(1))
-    dictionaries = [_dictionary_of(*found) for found in listed(2, _DICTIONARY)]
+    dictionaries = [_dictionary_of(*found) for found in listed(2, DICTIONARY)]
     batches = [
         _batch_of(batch, fields, body, byte_range, dictionaries)
-        for batch, body, byte_range in listed(3, _RECORD_BATCH)
+        for batch, body, byte_range in listed(3, RECORD_BATCH)
     ]
     return Headers(fields, batches, _metadata_of(footer.table(1)))
 
@@ -156,7 +157,7 @@ def _past_limit(path: AnyPath, what: str) -> DataError:
     return DataError(f"{path}: has {what}. Write it with less, or restore it if it is damaged.")
 
 
-def _message_at(path: AnyPath, position: int) -> tuple["_Table", int, int] | None:
+def _message_at(path: AnyPath, position: int) -> tuple[Table, int, int] | None:
     """The message, and where its body starts and ends. None at the stream's end mark."""
     head = read_bytes(path, 1024, position)
     magic, length = struct.unpack_from("<4sI", head)
@@ -164,7 +165,7 @@ def _message_at(path: AnyPath, position: int) -> tuple["_Table", int, int] | Non
         raise ValueError(f"there is no message at byte {position:,}")
     if not length:
         return None
-    message = _Table.root(
+    message = Table.root(
         head[8:] if 8 + length <= len(head) else _read_header(path, length, position + 8)
     )
     if (end := body + message.number(3, "Q")) > size_of(path):
@@ -172,12 +173,12 @@ def _message_at(path: AnyPath, position: int) -> tuple["_Table", int, int] | Non
     return message, body, end
 
 
-def _fields_of(path: AnyPath, schema: "_Table") -> list[Field]:
+def _fields_of(path: AnyPath, schema: Table) -> list[Field]:
     if schema.number(0, "h"):
         raise ValueError("it is big-endian")
     field_count = text_bytes = 0
 
-    def text_of(table: _Table, slot: int) -> str:
+    def text_of(table: Table, slot: int) -> str:
         nonlocal text_bytes
         text = table.text(slot)
         text_bytes += len(text) + 64  # so that empty names count towards the limit too
@@ -185,12 +186,12 @@ def _fields_of(path: AnyPath, schema: "_Table") -> list[Field]:
             raise _past_limit(path, f"over {_MOST_SCHEMA_TEXT >> 20} MiB of names in its schema")
         return text
 
-    def extension_of(table: _Table) -> tuple[str, str] | None:
+    def extension_of(table: Table) -> tuple[str, str] | None:
         pairs = {text_of(pair, 0): pair for pair in table.tables(6)}
         name, metadata = (pairs.get(f"ARROW:extension:{key}") for key in ("name", "metadata"))
         return (text_of(name, 1), text_of(metadata, 1) if metadata else "") if name else None
 
-    def field_of(table: _Table, depth: int) -> Field:
+    def field_of(table: Table, depth: int) -> Field:
         nonlocal field_count
         if (field_count := field_count + 1) > _MOST_FIELDS:
             raise _past_limit(path, f"over {_MOST_FIELDS:,} fields")
@@ -214,13 +215,13 @@ def _fields_of(path: AnyPath, schema: "_Table") -> list[Field]:
     return [field_of(table, 0) for table in schema.tables(1)]
 
 
-def _metadata_of(schema: "_Table") -> dict[str, str]:
+def _metadata_of(schema: Table) -> dict[str, str]:
     pairs = islice(schema.tables(2), _MOST_FIELDS)
     short = (pair for pair in pairs if pair.text_bytes(0) + pair.text_bytes(1) <= _SHORT_TEXT)
     return {pair.text(0): pair.text(1) for pair in short}
 
 
-def _time_type(kind: int, details: "_Table") -> str | None:
+def _time_type(kind: int, details: Table) -> str | None:
     if kind not in (_DATE, _TIMESTAMP, _DURATION):
         return None
     unit = details.number(0, "H") if details.has(0) else int(kind != _TIMESTAMP)
@@ -228,7 +229,7 @@ def _time_type(kind: int, details: "_Table") -> str | None:
     return f"{'timedelta' if kind == _DURATION else 'datetime'}64[{name}]"
 
 
-def _dictionary_of(dictionary: "_Table", body: int, byte_range: range) -> Message:
+def _dictionary_of(dictionary: Table, body: int, byte_range: range) -> Message:
     batch = dictionary.table(1)
     places = [(body + at, size) for at, size in batch.structs(2, "<QQ")]
     if any(at + size > byte_range.stop for at, size in places):
@@ -237,7 +238,7 @@ def _dictionary_of(dictionary: "_Table", body: int, byte_range: range) -> Messag
 
 
 def _batch_of(
-    batch: "_Table", fields: list[Field], body: int, byte_range: range, preamble: Sequence[Message]
+    batch: Table, fields: list[Field], body: int, byte_range: range, preamble: Sequence[Message]
 ) -> Batch:
     nodes, buffers = batch.structs(1, "<QQ"), batch.structs(2, "<QQ")
     extra_buffers = batch.structs(4, "<Q")
@@ -255,62 +256,3 @@ def _batch_of(
         raise ValueError(f"the batch at byte {body:,} does not fit the schema")
     codec = ("lz4", "zstd")[batch.table(3).number(0, "B")] if batch.has(3) else None
     return Batch(rows, codec, columns, byte_range, preamble)
-
-
-class _Table:
-    """A FlatBuffers table. An offset outside the data raises struct.error or ValueError."""
-
-    def __init__(self, data: bytes, at: int) -> None:
-        self._data, self._at = data, at
-        self._slots = at - self._read("i", at)
-        self._slot_count = self._read("H", self._slots) // 2 - 2
-
-    @classmethod
-    def root(cls, data: bytes) -> "_Table":
-        return cls(data, struct.unpack_from("<I", data)[0])
-
-    def _read(self, code: str, at: int) -> int:
-        if at < 0:
-            raise ValueError("an offset is negative")
-        return int(struct.unpack_from(f"<{code}", self._data, at)[0])
-
-    def _place(self, slot: int) -> int:
-        offset = self._read("H", self._slots + 4 + 2 * slot) if slot < self._slot_count else 0
-        return offset and self._at + offset
-
-    def _follow(self, at: int) -> int:
-        return at + self._read("I", at)
-
-    def _vector(self, slot: int, item_bytes: int) -> range:
-        if not self.has(slot):
-            return range(0)
-        start = self._follow(self._place(slot)) + 4
-        stop = start + self._read("I", start - 4) * item_bytes
-        if stop > len(self._data):
-            raise ValueError("a list runs past its header")
-        return range(start, stop, item_bytes)
-
-    def has(self, slot: int) -> bool:
-        return bool(self._place(slot))
-
-    def number(self, slot: int, code: str) -> int:
-        return self._read(code, self._place(slot)) if self.has(slot) else 0
-
-    def table(self, slot: int) -> "_Table":
-        if not self.has(slot):
-            raise ValueError("a header lacks a part")
-        return _Table(self._data, self._follow(self._place(slot)))
-
-    def tables(self, slot: int) -> Iterator["_Table"]:
-        return (_Table(self._data, self._follow(at)) for at in self._vector(slot, 4))
-
-    def structs(self, slot: int, code: str) -> Iterator[Any]:
-        places = self._vector(slot, struct.calcsize(code))
-        return struct.iter_unpack(code, self._data[places.start : places.stop])
-
-    def text_bytes(self, slot: int) -> int:
-        return len(self._vector(slot, 1))
-
-    def text(self, slot: int) -> str:
-        places = self._vector(slot, 1)
-        return self._data[places.start : places.stop].decode(errors="replace")

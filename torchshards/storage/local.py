@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from torchshards.common.errors import warn
 from torchshards.storage import paths
@@ -13,7 +12,6 @@ from torchshards.storage.remote.path import AnyPath, is_remote, locate
 
 # pathlib turns "s3://bucket" into "s3:/bucket", so one slash counts too.
 _URL = re.compile(r"(?:[a-z]+::)*[a-z][a-z0-9+]+:/", re.IGNORECASE)
-_FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))(.*)", re.IGNORECASE | re.DOTALL)
 
 
 def locate_data(
@@ -28,8 +26,8 @@ def locate_data(
 def local_name(given: paths.PathLike, caller: str) -> str:
     """The path or pattern that `given` stands for. A file: URL is understood, and no other."""
     name = os.fsdecode(given)
-    if url := _FILE_URL.fullmatch(name):
-        name = _prefer_stored_data(name, unquote(url[1]))
+    if (meant := paths.in_file_url(name)) is not None:
+        name = _prefer_stored_data(name, meant)
     elif is_remote(name) or (_URL.match(name) and not os.path.exists(name)):
         raise ValueError(f"{caller} needs a path on a file system, not a URL")
     if not name:
@@ -40,7 +38,7 @@ def local_name(given: paths.PathLike, caller: str) -> str:
 def _prefer_stored_data(url: str, meant: str) -> str:
     """Chooses between the path that a file: URL means and a stray folder named after the URL.
 
-    Earlier versions took such a URL for a relative path, and wrote below a folder named "file:".
+    The first release took such a URL for a relative path, and wrote below a folder named "file:".
     """
     if not meant or not os.path.isdir(url):
         return meant

@@ -1,8 +1,8 @@
 """File locks, which the kernel frees when their holder dies.
 
 Each lock is two kernel locks on the same open file. An fcntl lock of the "open file description"
-(OFD) kind reaches other machines on GPFS, where flock does not. The flock keeps out release 0.1,
-which takes only that. If a file system supports only one of the two, that one is used alone.
+(OFD) kind reaches other machines on GPFS, where flock does not. The flock keeps out the first
+release, which takes only that. If a file system supports only one of the two, it is used alone.
 """
 
 import errno

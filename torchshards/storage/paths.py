@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import unquote
 
 from torchshards.common.errors import DataError, warn
 
@@ -27,12 +28,19 @@ Result = TypeVar("Result")
 _FILES_WORTH_A_LISTING = 16
 _listings: ContextVar[dict[str, set[str]] | None] = ContextVar("listings", default=None)
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+_FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))(.*)", re.IGNORECASE | re.DOTALL)
 _FILE_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]*\Z")
 
 
 def absolute(path: PathLike) -> Path:
     """Expands ~ and makes the path absolute, so that a later chdir changes nothing."""
     return Path(os.path.expanduser(path)).absolute()
+
+
+def in_file_url(name: str) -> str | None:
+    """The path that a file: URL names, or None if `name` is no such URL."""
+    url = _FILE_URL.fullmatch(name)
+    return unquote(url[1]) if url else None
 
 
 def in_natural_order(paths: Iterable[Named]) -> list[Named]:

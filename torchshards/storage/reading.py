@@ -24,7 +24,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 _THREADS, _PATIENCE_SECONDS = 32, 0.002
 _spare_threads = threading.Semaphore(2 * _THREADS)
-_LFS_POINTER_BYTES = range(126, 145)
+_LFS_POINTER_BYTES = range(126, 145)  # the sizes that a Git LFS pointer can have
 
 
 def beside(path: AnyPath, ending: str) -> AnyPath:
@@ -99,7 +99,7 @@ def size_of(path: Readable) -> int:
     except OSError as error:
         raise unreadable(path, error) from None
     if size in _LFS_POINTER_BYTES and not isinstance(path, Compressed):
-        read_bytes(path, size)
+        read_bytes(path, size)  # This raises if it is a pointer.
     return size
 
 

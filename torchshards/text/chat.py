@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchshards.common import extras, fingerprint
-from torchshards.common.errors import DataError
+from torchshards.common.errors import DataError, warn
 from torchshards.storage import paths
 from torchshards.text.documents import Masked
 from torchshards.text.tokenizers import hub
@@ -89,9 +89,8 @@ class ChatTemplate:
         for start, end in spans:
             flags |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
         for number, message in enumerate(messages):
-            if (
-                message["role"] == "assistant" and message.get("weight") == 0
-            ):  # as in OpenAI's files
+            # OpenAI's files turn a message off with a weight of 0.
+            if message["role"] == "assistant" and message.get("weight") == 0:
                 start, end = self._span_of_turn(text, messages, tools, number, stand_in)
                 flags &= (offsets[:, 1] <= start) | (offsets[:, 0] >= end)
         return Masked(ids, flags)
@@ -246,7 +245,24 @@ def as_messages(value: Any, role_of_text: str | None = None) -> list[Message]:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
         raise BadConversation(f"holds no list of messages, but {value!r:.60}")
-    return [_as_message(each) for each in value]
+    messages = [_as_message(each) for each in value]
+    # Only a table gives the key "tool_calls" to a message that has none.
+    is_from_table = any(each.get("tool_calls", ()) is None for each in value)
+    if is_from_table and any(map(_has_null_argument, messages)):
+        warn(
+            "some calls of tools have null arguments, which the chat template may print. Parquet "
+            "and Arrow give each call the arguments of all the others: use the original JSONL."
+        )
+    return messages
+
+
+def _has_null_argument(message: Message) -> bool:
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else ():
+        with suppress(AttributeError):  # The template decides what a call looks like.
+            if any(each is None for each in call.get("function", call).get("arguments").values()):
+                return True
+    return False
 
 
 def _as_message(given: Any) -> Message:
@@ -272,13 +288,15 @@ def as_tools(value: Any) -> Any:
         tools = json.loads(value) if value and isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise BadConversation(f'has "tools" that are not JSON: {value!r:.60}') from None
-    return list(tools) if isinstance(tools, list | np.ndarray) and len(tools) else None
+    if isinstance(tools, Mapping) and tools:
+        raise BadConversation(f'has "tools" that are not a list: {value!r:.60}')
+    return list(tools) if isinstance(tools, list | tuple | np.ndarray) and len(tools) else None
 
 
 def _transformers_tokenizer(given: Any, loaded: Tokenizer | None) -> Any:
     if hasattr(given, "apply_chat_template"):
         return given
-    if loaded is None or backend_of(loaded).kind != HuggingFaceBackend.kind:
+    if loaded is None or not isinstance(backend := backend_of(loaded), HuggingFaceBackend):
         raise DataError("chat= needs a Hugging Face tokenizer, since templates are made for those.")
     transformers = extras.require("transformers", "chat=")
     extras.require("jinja2", "chat=")
@@ -289,7 +307,7 @@ def _transformers_tokenizer(given: Any, loaded: Tokenizer | None) -> Any:
     else:
         name, _, revision = (hub.GPT2 if name == "gpt2" else name).partition("@")
     try:
-        return transformers.AutoTokenizer.from_pretrained(
+        found = transformers.AutoTokenizer.from_pretrained(
             name, revision=revision or None, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
@@ -297,3 +315,12 @@ def _transformers_tokenizer(given: Any, loaded: Tokenizer | None) -> Any:
             f"{name}: transformers cannot load it ({error!s:.200}). With chat=, give a hub name, a "
             "model's folder or a transformers tokenizer."
         ) from None
+    # transformers takes a folder's tokenizer.json, which need not be the file that was given.
+    # Added tokens are passed over, since a model's config may rename them.
+    ids, added = found.get_vocab(), found.added_tokens_decoder
+    if any(ids.get(token) != id_ and id_ not in added for token, id_ in backend.ids.items()):
+        raise DataError(
+            f"{name}: transformers finds another vocabulary there than that of {loaded.name}. With "
+            "chat=, give a hub name, a model's folder or a transformers tokenizer."
+        )
+    return found

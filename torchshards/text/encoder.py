@@ -46,7 +46,8 @@ _NONE_KEPT = Kept({})
 def bundles(chunks: Iterable[Chunk]) -> Iterator[Bundle]:
     """Groups small chunks, so that each job for a worker is large enough to be worth sending.
 
-    A task's saved progress counts bundles, so the same chunks must always give the same bundles.
+    A task's saved progress and a stream's state count bundles, and a stream's workers take them by
+    turns. So the same chunks must always give the same bundles: never change the sizes here.
     """
     held: Bundle = []
     size = 0
@@ -63,6 +64,14 @@ def bundles(chunks: Iterable[Chunk]) -> Iterator[Bundle]:
         raise
     if held:
         yield held
+
+
+def warn_of_repairs(name: str, repaired: int) -> None:
+    if repaired:
+        warn(
+            f"{name}: {repaired:,} documents held invalid Unicode, which is now U+FFFD. "
+            'If the text is in a Windows encoding, pass encoding="cp1252" (--encoding cp1252).'
+        )
 
 
 @dataclass
@@ -214,8 +223,9 @@ class Encoder:
             return None
         counts["repaired"] += isinstance(value, Repaired)
         if options.prompt_field:
-            added_eos = self.tokenizer.eos_id if self.tokenizer and options.eos else None
-            return masking.after_prompt(prompt, text, self._tokenise_texts, added_eos)
+            counts["repaired"] += isinstance(prompt, Repaired) and not isinstance(value, Repaired)
+            alone = self._tokenise_texts([prompt], is_whole=False)
+            return masking.after_prompt(alone.tokens, self._tokenise_texts([prompt + text]).tokens)
         return text
 
     def _passes_filters(self, text: str, counts: Counter[str]) -> bool:
@@ -250,6 +260,11 @@ class Encoder:
             raise DataError(
                 f"{chunk.place.at(number)}: holds ids, which are taken as they are, so bos=True "
                 "cannot add to them. Leave it out, or start each with the tokenizer's bos_id."
+            )
+        if self.options.filter or self.options.min_characters:
+            warn(
+                f"{chunk.place.name}: holds ids, which filter= and min_characters= do not apply "
+                "to. Use min_tokens=, or prepare them all and call Corpus.select."
             )
         mask_field = self.options.mask_field
         return masking.with_stored_mask(ids, fields, mask_field) if mask_field else ids
@@ -289,7 +304,8 @@ class Encoder:
             keep &= is_trained
         return documents.select(keep)
 
-    def _tokenise_texts(self, texts: list[str]) -> Encoded:
+    def _tokenise_texts(self, texts: list[str], is_whole: bool = True) -> Encoded:
+        """Only the text of a whole document gets an EOS."""
         assert self.tokenizer is not None
         backend, has_specials = backend_of(self.tokenizer), self.options.special_tokens
         tokens, lengths = (
@@ -300,7 +316,7 @@ class Encoder:
         if (highest := int(tokens.max(initial=0))) >= self._id_limit():
             raise self._too_high(f"what {self.tokenizer.name} gave", highest)
         tokens = tokens.astype(self.dtype)
-        before, after = ids_to_add(self.tokenizer, self.options.bos, self.options.eos)
+        before, after = ids_to_add(self.tokenizer, self.options.bos, self.options.eos and is_whole)
         for id_, is_last in ((before, False), (after, True)):
             if id_ is not None:
                 places = np.cumsum(lengths) - (0 if is_last else lengths)

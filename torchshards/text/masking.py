@@ -1,6 +1,6 @@
 """Gives a record its loss mask: from a conversation, a prompt, or a mask that it already has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from torchshards.text.chat import BadConversation, ChatTemplate, as_messages, as
 from torchshards.text.documents import Masked
 from torchshards.text.read.chunks import Malformed, as_value
 from torchshards.text.read.options import TextOptions
-from torchshards.text.tokenizers.base import Encoded
 from torchshards.tokens.formats import masks
 
 
@@ -36,18 +35,17 @@ def of_conversation(
 def prompt_of(fields: Mapping[str, Any], name: str) -> str | Malformed:
     if name not in fields:
         return _no_field(name)
-    if not isinstance(prompt := as_value(fields[name] or ""), str):
+    if not isinstance(prompt := as_value("" if fields[name] is None else fields[name]), str):
         return Malformed(f"has no text in {name!r}, but {prompt!r:.60}. For messages, use chat=")
     return prompt
 
 
-def after_prompt(
-    prompt: str, completion: str, tokenise: Callable[[list[str]], Encoded], eos_id: int | None
-) -> Masked:
-    """The two are tokenised as one text. A token that has some of each counts in the loss."""
-    alone, ids = tokenise([prompt, prompt + completion]).split()
-    # The end-of-text id that was added to the prompt alone is no part of it.
-    shared = min(len(alone) - (alone[-1:].tolist() == [eos_id]), len(ids))
+def after_prompt(alone: NDArray[Any], ids: NDArray[Any]) -> Masked:
+    """`alone` are the prompt's ids, and `ids` those of the prompt and the completion as one text.
+
+    A token that has some of each counts in the loss.
+    """
+    shared = min(len(alone), len(ids))
     differing = np.flatnonzero(alone[:shared] != ids[:shared])
     return Masked(ids, np.arange(len(ids)) >= (differing[0] if len(differing) else shared))
 

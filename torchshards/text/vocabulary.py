@@ -4,7 +4,7 @@ from typing import Any
 
 from torchshards.common import arguments
 from torchshards.common.errors import DataError
-from torchshards.text.encoder import Encoder, bundles
+from torchshards.text.encoder import Encoder, bundles, warn_of_repairs
 from torchshards.text.read.inputs import chunks_of, resolve
 from torchshards.text.read.options import TextOptions
 from torchshards.text.tokenizers.compact import LARGEST, SMALLEST, CompactVocabulary, from_samples
@@ -28,7 +28,9 @@ def build_vocabulary(
     workers = Workers(Encoder.of(gpt2, options), 1)
     workers.start()
     chunks = (chunk for entry in found.entries for chunk in chunks_of(entry, options))
-    samples = [found.encoded.tokens for found, _ in workers.encode(bundles(chunks), limit)]
+    results = list(workers.encode(bundles(chunks), limit))
+    warn_of_repairs(found.name, sum(counts["repaired"] for _, counts in results))
+    samples = [documents.encoded.tokens for documents, _ in results]
     if not any(map(len, samples)):
         raise DataError(f"{found.name}: gave no documents. Check text_field= and any filter.")
     return from_samples(samples, size, gpt2)

@@ -121,3 +121,10 @@ def test_a_403_from_gcsfs_is_refused_at_once(tmp_path, monkeypatch, pauses, forb
     with pytest.raises(ts.DataError, match=rf"(?s){forbidden}: .*Forbidden.*credentials"):
         ts.open(f"likegcsfs://{tmp_path.name}/*/*.bin")
     assert not pauses
+
+
+def test_a_mask_that_the_server_will_not_show_is_warned_of(http):
+    np.save(http.root / "input_ids.npy", np.arange(300, 310))
+    http.fault = lambda name: None if name == "/input_ids.npy" else 403
+    with pytest.warns(UserWarning, match="no loss mask could be seen"):
+        ts.open(f"{http.url}/input_ids.npy")

@@ -1,15 +1,21 @@
 """Downloads from a loopback server that misbehaves."""
 
 import hashlib
+import os
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import warnings
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
 import torchshards as ts
+from torchshards.storage.cache.folder import Cache
 from torchshards.storage.remote.download import download
+from torchshards.storage.remote.path import locate
 
-from support import texts_of
+from support import texts_of, write_tokens
+from support.servers import FileHandler, FlakyServer
 
 OLD, NEW = b"a" * 9000, b"b" * 9000
 
@@ -117,3 +123,54 @@ def test_fetching_the_same_bytes_again_leaves_the_file_alone(server):
     url = server.url.replace("text", "données")
     assert download(url).stat().st_ino == download(url).stat().st_ino
     assert server.sent == 2 * len(OLD)
+
+
+@pytest.fixture
+def dated(tmp_path, monkeypatch):
+    """Python's own file server, which has dates but no ETag, and ignores Range."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("TORCHSHARDS_CACHE", str(tmp_path / "cache"))
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    with FlakyServer(tmp_path / "served", handler) as made:
+        yield made
+
+
+def test_a_file_that_is_replaced_by_an_older_one_is_downloaded_again(dated):
+    for content, modified, fetched in ((OLD, 2e8, 9000), (OLD, 2e8, 0), (NEW, 1e8, 9000)):
+        (dated.root / "a.txt").write_bytes(content)
+        os.utime(dated.root / "a.txt", (modified, modified))
+        counts = []
+        assert download(f"{dated.url}/a.txt", counts.append).read_bytes() == content
+        assert sum(counts) == fetched
+
+
+@pytest.mark.filterwarnings("ignore:.*ignores Range")
+def test_another_jobs_download_of_a_newer_version_is_never_read(dated):
+    def opened(token, modified):
+        os.utime(write_tokens(dated.root / "a.bin", [token] * 20_000), (modified, modified))
+        path = locate(f"{dated.url}/a.bin", None, Cache.of())
+        assert path.fetch(2, 4) == token.to_bytes(2, "little")
+        return path
+
+    first = opened(300, 1e8)
+    opened(400, 2e8)
+    with pytest.raises(ts.DataError, match="changed on the server"):
+        first.fetch(30_000, 30_002)
+
+
+def test_a_page_of_links_that_may_be_cut_short_is_warned_of(http):
+    class Unmeasured(FileHandler):
+        def answer(self, code, headers, body=b"", sent=None):
+            if headers.get("Content-Type") != "text/html":
+                return super().answer(code, headers, body, sent)
+            start = b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n<html>"
+            return self.wfile.write(start + body + ending)
+
+    http.RequestHandlerClass, ending = Unmeasured, b"</html>"
+    write_tokens(http.root / "a.bin", [300, 301])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert ts.open(f"{http.url}/*.bin").num_tokens == 2
+    ending = b""
+    with pytest.warns(UserWarning, match="may be cut short"):
+        ts.open(f"{http.url}/*.bin")

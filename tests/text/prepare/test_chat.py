@@ -270,3 +270,51 @@ def test_messages_that_are_read_as_text_lead_to_the_option(tmp_path, on_error):
     for source in (tmp_path / "a.jsonl", tmp_path / "a.parquet", table, iter(records)):
         with pytest.raises(ts.DataError, match=r"found: 'messages'.* with chat= or --chat\."):
             ts.prepare(source, tmp_path / "out", "bytes", workers=1, on_error=on_error)
+
+
+def test_an_end_of_text_that_the_prompt_spells_is_not_trained_on(gpt2, tmp_path):
+    records = iter([{"p": "Q<|endoftext|>", "text": "A"}, {"p": "Q", "text": "<|endoftext|>A"}])
+    corpus = ts.prepare(records, tmp_path, "gpt2", prompt_field="p", special_tokens=True)
+    assert [flags for _, flags in ids_and_flags(corpus)] == [
+        [False, False, True, True],
+        [False, True, True, True],
+    ]
+
+
+def test_a_prompt_of_zero_is_no_empty_prompt(tmp_path):
+    with pytest.raises(ts.DataError, match="no text in 'p'"):
+        ts.prepare(iter([{"p": 0, "text": " is even"}]), tmp_path, "bytes", prompt_field="p")
+
+
+@pytest.mark.slow
+def test_a_file_beside_the_tokenizer_json_that_transformers_takes_is_refused(tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path / "model")
+    other = json.loads((tmp_path / "model/tokenizer.json").read_text())
+    ids = other["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (tmp_path / "model/other.json").write_text(json.dumps(other))
+    assert prepared([chat("a", "b")], tmp_path / "a", tmp_path / "model/tokenizer.json").num_tokens
+    with pytest.raises(ts.DataError, match="another vocabulary"):
+        prepared([chat("a", "b")], tmp_path / "b", tmp_path / "model/other.json")
+
+
+@pytest.mark.slow
+def test_tools_are_rendered_or_refused_and_arguments_from_a_table_are_warned_of(
+    tokenizer, tmp_path
+):
+    def text_of(name, records):
+        template = "{{ tools | tojson }}" + template_of(PLAIN, PLAIN)
+        options = {"chat": "messages", "chat_template": template, "workers": 1}
+        corpus = ts.prepare(iter(records), tmp_path / name, tokenizer, **options)
+        return tokenizer.decode(corpus.tokens())
+
+    tool, messages = {"name": "look"}, chat("a", "b")
+    for number, tools in enumerate([[tool], (tool,), json.dumps([tool])]):
+        records = [{"messages": messages, "tools": tools}]
+        assert text_of(str(number), records).startswith('[{"name": "look"}]')
+    with pytest.raises(ts.DataError, match='"tools" that are not a list'):
+        text_of("one", [{"messages": messages, "tools": tool}])
+    calls = ([{"function": {"arguments": given}}] for given in ({"city": "Oslo"}, {"n": 2}))
+    records = [{"messages": [messages[0], messages[1] | {"tool_calls": each}]} for each in calls]
+    with pytest.warns(UserWarning, match="null arguments"):
+        text_of("table", pa.Table.from_pylist(records).to_pylist())

@@ -90,7 +90,8 @@ def test_no_other_tool_is_imported():
 def test_any_way_of_naming_the_files_gives_the_same_corpus(name, spellings):
     for spelling in spellings:
         check_against_fixture(ts.open(f"{FIXTURES / name}/{spelling}"), name)
-    check_against_fixture(ts.open(f"file://{FIXTURES / name}/{spellings[0]}"), name)
+    for start in ("file://", "file://localhost"):
+        check_against_fixture(ts.open(f"{start}{FIXTURES / name}/{spellings[0]}"), name)
 
 
 @pytest.mark.parametrize("name", ["npy_1d_uint32", "llmc_llama3_uint32"])

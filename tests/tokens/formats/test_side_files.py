@@ -139,6 +139,60 @@ def test_a_mask_that_is_not_applied_is_warned_of(tmp_path, write, name, masking,
         ts.open(tmp_path)
 
 
+def write_other_column(folder, tool, name, code, data):
+    ids = np.array([5, 6, 7, 8], "<i4").tobytes()
+    (write_mds if tool == "mds" else write_litdata)(folder, {"input_ids": [], name: []})
+    size = one_sample(folder, [bytes([4, 4]) + ids if tool == "mds" else ids, data])
+    index = json.loads((folder / "index.json").read_text())
+    if tool == "mds":
+        index["shards"][0]["column_encodings"][1] = code
+        index["shards"][0]["raw_data"]["bytes"] = size
+    else:
+        index["config"]["data_format"][1] = code
+    (folder / "index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize(
+    ("tool", "name", "code", "masking", "plain"),
+    [
+        ("litdata", "loss_mask", "no_header_tensor:19", b"\0\0\1\1", b"\1\1\1\1"),
+        ("litdata", "loss_mask", "no_header_tensor:0", bytes(16), None),
+        ("mds", "labels", "json", b"[-100, -100, 7, 8]", None),
+        ("mds", "attention_mask", "bytes", b"\1\0" * 3 + b"\0\0", b"\1\0" * 4),
+    ],
+)
+def test_a_mask_of_any_type_is_warned_of(tmp_path, tool, name, code, masking, plain):
+    if plain:
+        write_other_column(tmp_path, tool, name, code, plain)
+        assert documents_of(ts.open(tmp_path)) == [[5, 6, 7, 8]]
+    write_other_column(tmp_path, tool, name, code, masking)
+    with pytest.warns(UserWarning, match=name):
+        ts.open(tmp_path)
+
+
+def test_a_mask_of_half_the_length_and_twice_the_width_is_refused(tmp_path):
+    np.save(tmp_path / "input_ids.npy", np.arange(300, 316).reshape(4, 4))
+    np.save(tmp_path / "label_mask.npy", np.ones((2, 4), "int64"))
+    with pytest.raises(ts.DataError, match=r"has 8 values.* its 16 tokens"):
+        ts.open(tmp_path)
+
+
+def test_prepared_shards_that_are_opened_without_their_masks_are_warned_of(tmp_path):
+    ts.prepare(iter([{"p": "Q", "text": "A"}]), tmp_path, "bytes", prompt_field="p")
+    with pytest.warns(UserWarning, match="without the loss masks"):
+        ts.open(tmp_path / "*.bin")
+    assert ts.open(tmp_path / "*.bin", loss_mask=False).tokens().tolist() == [81, 65, 256]
+
+
+def test_a_glob_warns_of_a_datatrove_index_whose_tokens_are_gone(tmp_path):
+    for name in ("000", "001"):
+        write_tokens(tmp_path / f"{name}.ds", [300, int(name)])
+        write_tokens(tmp_path / f"{name}.ds.index", [2], "uint64")
+    (tmp_path / "001.ds").unlink()
+    with pytest.warns(UserWarning, match=r"has no 001\.ds beside it"):
+        assert ts.open(tmp_path / "*").num_tokens == 2
+
+
 def test_one_parts_vocabulary_is_not_the_whole_corpuss(tmp_path):
     prepared, bare = DATA / "frozen/corpus-v1", write_tokens(tmp_path / "a.bin", [300])
     assert ts.open(prepared).vocab_size == ts.open([prepared, prepared]).vocab_size == 257

@@ -17,7 +17,7 @@ import numpy as np
 
 from torchshards import _C
 from torchshards.common.errors import warn
-from torchshards.storage.atomic import PendingFile
+from torchshards.storage.atomic import PendingFile, remove_abandoned
 from torchshards.storage.block_checksums import table_bytes
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.cache.turns import take_turn
@@ -67,8 +67,8 @@ def stored(
         if table := _opened(path, may_map):
             return table
         # Only the lock's holder can know that nobody is writing these.
-        for abandoned in work.glob(".*.tmp") if turn.descriptor is not None else ():
-            abandoned.unlink()
+        if turn.descriptor is not None:
+            remove_abandoned(work)
         _store(path, work, build)
         table = _opened(path, may_map)
     with suppress(OSError):  # Another user's tables may not be ours to delete.

@@ -32,7 +32,7 @@ from torchshards.storage.lock import if_unused, lock_file, try_lock
 _PIECE_NAME = re.compile(r"[0-9a-f]{32}-[0-9]+(\.part)?")  # nothing else is ever deleted
 _DISK_BLOCK, _MOST_PARTS = 4096, os.sysconf("SC_IOV_MAX")
 _LOCKS = 512  # lock files can never be deleted, so pieces share them
-# This is hashed into every name, so the pieces of release 0.1, which lack checksums, are not read.
+# This is hashed into every name, so that pieces in another layout are never read.
 _PIECE_FORMAT = "crc32c-1536"
 _LARGEST_DEFAULT = 64 << 30
 _WAY_OUT = "Raise cache_size= (or TORCHSHARDS_CACHE_SIZE)"

@@ -153,6 +153,9 @@ def _choose(names: list[AnyPath], is_data: Callable[[str], bool]) -> Selection:
     """Picks the data files among the files of one folder."""
     check_finished(names)
     files = [path for path in names if is_data(path.name) and not is_side_file(path.name)]
+    for path in names:
+        if is_data(path.name):
+            warn_if_notice_may_be_data(str(path))
     state = next((path for path in names if path.name == "state.json"), None)
     saved = saved_files(json_files.load_if_any(state, "_data_files")) if state else None
     if saved and is_data(saved[0].name):
@@ -183,6 +186,13 @@ def saved_files(state: json_files.JsonFile | None) -> list[AnyPath] | None:
 def is_side_file(name: str) -> bool:
     """Whether a file in a folder or an archive of text is a README, a licence or metadata."""
     return bool(_METADATA.fullmatch(name) or _NOTICE.fullmatch(name))
+
+
+def warn_if_notice_may_be_data(path: str) -> None:
+    """A file such as license.jsonl is passed over by its name, but may be a corpus of licences."""
+    name = duplicates.COMPRESSION_ENDING.sub("", Path(path).name.lower())
+    if _NOTICE.fullmatch(name) and name.endswith((".jsonl", ".parquet", ".arrow")):
+        warn(f"{path}: is not read, because of its name. If it is data, name it or rename it.")
 
 
 def is_surely_side_file(path: AnyPath) -> bool:

@@ -12,7 +12,6 @@ import secrets
 import string
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -25,7 +24,7 @@ from torchshards.storage.cache.turns import take_turn
 from torchshards.storage.deadline import VARIABLE, progress
 from torchshards.storage.remote import http_client
 from torchshards.storage.remote.redaction import without_secrets
-from torchshards.storage.remote.retry import Refused, retried
+from torchshards.storage.remote.retry import Refused, http_date, retried
 
 
 class Facts(TypedDict, total=False):
@@ -35,10 +34,6 @@ class Facts(TypedDict, total=False):
     size: int | None
     crc32c: int
     modified: int  # the copy's modification time in nanoseconds, when it was last checked
-
-
-def is_url(location: str) -> bool:
-    return location.startswith(("http://", "https://"))
 
 
 def download(
@@ -78,7 +73,7 @@ class _Download:
         self.folder = root / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:32]
         self.target = self.folder / (name or "download")
         self._partial = self.folder / ".partial"
-        self._complete = self.folder / ".complete"  # names the facts of `target`; it is no file
+        self._complete = self.folder / ".complete"  # Only its facts exist: those of `target`.
         self._has_copy = self._got_answer = False
 
     def run_beside_another(self) -> None:
@@ -116,13 +111,20 @@ class _Download:
     def _attempt(self) -> Facts | None:
         """Completes the partial file and describes it. None if the copy is still current."""
         have, known, headers = self._size_so_far(), _load_facts(self._partial), {}
+        of_copy = _load_facts(self._complete) if self._has_copy else {}
+        current = of_copy.get("validator")
         if have and (validator := known.get("validator")):
             headers = {"Range": f"bytes={have}-", "If-Range": validator}
-        elif self._has_copy and (current := _load_facts(self._complete).get("validator")):
-            headers = {"If-None-Match" if current.startswith('"') else "If-Modified-Since": current}
+        elif current and current.startswith('"'):
+            headers = {"If-None-Match": current}
         with http_client.get(self._url, headers, self._credentials) as answer:
             self._got_answer = True
             if answer.status == 304 and self._has_copy:
+                return None
+            # Dates are compared here. With If-Modified-Since, a file that was replaced by an older
+            # one would count as unchanged.
+            sent = _validator(answer.headers), answer.length_remaining
+            if current and answer.status == 200 and sent == (current, of_copy.get("size")):
                 return None
             with progress(0):
                 if answer.status not in (206, 416):
@@ -183,7 +185,7 @@ class _Download:
         elif "crc32c" in known:
             is_intact = _crc32c_of(self.target) == known["crc32c"]
         else:
-            return True  # release 0.1 kept no checksum
+            return True  # The first release stored no checksum to compare.
         if is_intact:
             self._save_facts_of_copy(known)
         return is_intact
@@ -255,10 +257,8 @@ def _validator(headers: Any) -> str | None:
     """Returns a strong ETag or a date, whichever is sure to change when the bytes do."""
     if (tag := headers.get("ETag", "")).startswith('"'):
         return str(tag)
-    try:
-        modified = headers["Last-Modified"]
-        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(modified)
-    except (KeyError, TypeError, ValueError):
+    now, modified = (http_date(headers.get(name)) for name in ("Date", "Last-Modified"))
+    if now is None or modified is None:
         return None
     # A file that was written just now may change again within the same second.
-    return str(modified) if age.total_seconds() >= 60 else None
+    return str(headers["Last-Modified"]) if now - modified >= 60 else None

@@ -11,7 +11,6 @@ import string
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
@@ -21,7 +20,7 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.deadline import note_progress
 from torchshards.storage.remote import http_client
 from torchshards.storage.remote.download import download
-from torchshards.storage.remote.retry import Refused
+from torchshards.storage.remote.retry import Refused, http_date
 from torchshards.storage.remote.store import FOLDER, Changed, Denied, Info, Listing, Store
 
 _MISSING = (404, 410)
@@ -48,7 +47,7 @@ class HttpStore(Store):
         self._server = f"{parts.scheme}://{parts.netloc}"
         # The query goes with every request, since it may be a token for the whole folder.
         self._query = f"?{quote(parts.query, string.punctuation)}" if parts.query else ""
-        self._copies: dict[str, Path] = {}
+        self._copies: dict[str, tuple[Path, int]] = {}  # each with the time that it was written
         self.start = unquote(parts.path).rstrip("/")
 
     def show(self, key: str) -> str:
@@ -112,6 +111,12 @@ class HttpStore(Store):
                 raise Refused(f"its page of links is longer than {_LARGEST_PAGE >> 20} MiB")
             if answer.length_remaining:
                 raise ConnectionError("the list of files was cut short")
+            states_its_end = answer.length_remaining is not None or answer.chunked
+        if not states_its_end and b"<html" in page.lower() and b"</html" not in page.lower():
+            warn(
+                f"{self.show(key)}: its page of links has no stated length and no </html>, so it "
+                "may be cut short. Check the number of files, or name them in a list."
+            )
         return page.decode(errors="replace")
 
     def read(self, key: str, info: Info, start: int, stop: int) -> list[bytes]:
@@ -124,7 +129,11 @@ class HttpStore(Store):
 
     def read_once(self, key: str, info: Info, start: int, stop: int) -> Iterator[bytes]:
         if key in self._copies:
-            with self._copies[key].open("rb") as file:
+            copy, written = self._copies[key]
+            with copy.open("rb") as file:
+                # Another job that shares the cache may have downloaded a newer version over it.
+                if os.fstat(file.fileno()).st_mtime_ns != written:
+                    raise Changed
                 yield os.pread(file.fileno(), stop - start, start)
             return
         with self._get(key, start, stop) as answer:
@@ -140,15 +149,16 @@ class HttpStore(Store):
                 "does not cover them. Use a server that sends parts of files."
             )
         copy = download(self.identify(key), root=self.cache.root, headers=self._credentials)
+        status = copy.stat()
 
         def check_unchanged() -> None:
             with self._get(key, 0, 1) as answer:
                 _check(answer, info, 0)
-            if copy.stat().st_size != info.size:
+            if status.st_size != info.size:
                 raise Changed
 
         self.with_retries(key, check_unchanged)
-        self._copies[key] = copy
+        self._copies[key] = copy, status.st_mtime_ns
 
 
 def listing_in(page: str, base: str) -> Listing:
@@ -205,10 +215,5 @@ def _version_of(answer: Any) -> str:
 
 def _may_change_unnoticed(answer: Any) -> bool:
     """Whether the version is only a date, in a second in which the file could change again."""
-    try:
-        now, modified = (
-            parsedate_to_datetime(answer.headers[h]) for h in ("Date", "Last-Modified")
-        )
-    except (KeyError, TypeError, ValueError):
-        return False
-    return "ETag" not in answer.headers and now == modified
+    now, modified = (http_date(answer.headers.get(name)) for name in ("Date", "Last-Modified"))
+    return "ETag" not in answer.headers and now is not None and now == modified

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from torchshards.common.errors import DataError
 from torchshards.storage import paths
@@ -166,13 +165,24 @@ def is_remote(location: object) -> bool:
     )
 
 
+def is_http(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def is_in_hub_repository(path: AnyPath) -> bool:
+    """A path in a repository is pinned to a commit. The hub's buckets have no commits."""
+    return str(path).startswith("hf://") and not str(path).startswith("hf://buckets/")
+
+
 def locate(location: paths.PathLike, options: Mapping[str, Any] | None, cache: Cache) -> AnyPath:
     """Turns a URL into a RemotePath, and a path into an absolute one, which survives a chdir."""
     location = os.fspath(location)
     if not is_remote(location):
-        return paths.absolute(unquote(location[7:]) if location.startswith("file://") else location)
+        # With one slash, "file:/a" is a relative path, and corpora may have been written there.
+        meant = paths.in_file_url(location) if location.startswith("file://") else None
+        return paths.absolute(location if meant is None else meant)
     store: Store
-    if location.startswith(("http://", "https://")):
+    if is_http(location):
         from torchshards.storage.remote.http_store import HttpStore
 
         store = HttpStore(location, options or {}, cache)

@@ -113,9 +113,14 @@ def _asked_pause(status: int, headers: Mapping[str, str]) -> float:
     reset = re.search(r"\br=0; *t=([0-9]{1,12})", headers.get("ratelimit", ""))
     if reset and status == 429:
         return float(reset[1])
+    now = http_date(headers["date"]) if headers.get("date") else time.time()
+    until = http_date(asked)
+    return 0.0 if now is None or until is None else max(0.0, until - now)
+
+
+def http_date(header: str | None) -> float | None:
+    """The date in a header, in seconds since 1970. None if it is missing or is no date."""
     try:
-        date = headers.get("date")
-        now = parsedate_to_datetime(date).timestamp() if date else time.time()
-        return max(0.0, parsedate_to_datetime(asked).timestamp() - now)
-    except (TypeError, ValueError, OverflowError):
-        return 0.0
+        return parsedate_to_datetime(header or "").timestamp()
+    except (ValueError, OverflowError):
+        return None

@@ -139,7 +139,7 @@ class Build:
             planner, {result["key"]: result for result in reusable}
         ):
             done.append((task, _with_lines_before(task, result, done)))
-            # The error has to wait for the last input, which may be hours away.
+            # A missing field is an error only after the last input, which may be hours away.
             if len(done) == 2 and (missing := self._missing_fields([r for _, r in done])):
                 warn(f"{self.inputs.name}: so far, no record has {missing}. Is keep= right?")
         if planner.passed_over:

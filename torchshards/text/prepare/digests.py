@@ -4,17 +4,22 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from torchshards.common.errors import DataError
+from torchshards.storage import json_files
 from torchshards.storage.atomic import write_atomically
 from torchshards.storage.reading import unreadable
-from torchshards.storage.remote.path import AnyPath, RemotePath
-from torchshards.text.prepare.folder import is_in_hub_repository
+from torchshards.storage.remote.path import AnyPath, RemotePath, is_in_hub_repository
 
 # A file is hashed in sections, so that one huge file keeps every core busy.
 Section = tuple[Path, int]  # A file, and the offset at which the section starts.
 Job = list[Section]
 MapJobs = Callable[[Callable[[Job], list[bytes]], list[Job]], Iterable[list[bytes]]]
+
+_Saved = dict[str, tuple[int, int, int, int, str]]  # A file's stamp and then its digest, by path.
 
 _SECTION_BYTES = 16 << 20  # Stored digests depend on this size, so it must not change.
 _SECTIONS_PER_JOB = 256
@@ -59,10 +64,9 @@ class Digests:
         self._saved_at = saved_at
         self._stamps: dict[AnyPath, list[int]] = {}
         self._digests: dict[AnyPath, str] = {}
-        try:
-            self._saved = dict(json.loads(saved_at.read_bytes()))
-        except (OSError, ValueError, TypeError):  # The files are then hashed again.
-            self._saved = {}
+        self._saved: dict[str, Any] = {}
+        with suppress(DataError):  # The files are then hashed again.
+            self._saved = json_files.decode(saved_at, json_files.read_json(saved_at), _Saved)
 
     def stamp(self, path: AnyPath) -> list[int]:
         if path not in self._stamps:

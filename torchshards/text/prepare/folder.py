@@ -1,7 +1,7 @@
 """The output folder: which files in it are ours, which work is done, and how it is committed.
 
-Every file but the manifest is named after its content, so a build never overwrites what a reader
-has open. Replacing the manifest is the one step that makes a new corpus visible.
+Every file that the manifest lists is named after its content, so a build never overwrites what a
+reader has open. Replacing the manifest is the one step that makes a new corpus visible.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torchshards.common import fingerprint
 from torchshards.common.errors import DataError
 from torchshards.storage import json_files
 from torchshards.storage.atomic import PendingFile, remove_abandoned, write_atomically
@@ -106,12 +107,17 @@ class Folder:
         """None if the task's file is missing or damaged. The task then starts again."""
         path = self._progress / f"{key}.json"
         try:
-            return json_files.decode(path, json_files.read_json(path), TaskProgress)
+            saved = json_files.read_json(path)
+            progress = json_files.decode(path, saved, TaskProgress)
         except DataError:
             return None
+        # A wrong count would repeat or lose documents. The first release saved no checksum.
+        checksum = saved.pop("checksum", None)
+        return progress if checksum in (None, fingerprint.of_json(saved)) else None
 
     def save_progress(self, progress: TaskProgress | TaskResult) -> None:
-        write_atomically(self._progress / f"{progress['key']}.json", json.dumps(progress).encode())
+        saved = {**progress, "checksum": fingerprint.of_json(progress)}
+        write_atomically(self._progress / f"{progress['key']}.json", json.dumps(saved).encode())
 
     def forget_progress(self) -> None:
         for path in self._progress.iterdir():
@@ -188,11 +194,6 @@ class RemoteFolder(Folder):
 
 def file_entry(stem: str, sha256: str, suffix: str) -> FileEntry:
     return {"path": f"{stem}-{sha256[:16]}{suffix}", "sha256": sha256}
-
-
-def is_in_hub_repository(path: AnyPath) -> bool:
-    """A path in a repository is pinned to a commit. The hub's buckets have no commits."""
-    return str(path).startswith("hf://") and not str(path).startswith("hf://buckets/")
 
 
 def folder_at(path: AnyPath) -> Folder:

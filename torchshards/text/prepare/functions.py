@@ -17,13 +17,12 @@ from torchshards.common.progress import notice
 from torchshards.storage import paths
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.lock import exclusive
-from torchshards.storage.remote.download import is_url
-from torchshards.storage.remote.path import is_remote, locate
+from torchshards.storage.remote.path import is_http, is_in_hub_repository, is_remote, locate
 from torchshards.text.chat import ChatTemplate
-from torchshards.text.encoder import COUNTS, UNTRAINED, Encoder
+from torchshards.text.encoder import COUNTS, UNTRAINED, Encoder, warn_of_repairs
 from torchshards.text.prepare.build import Build
 from torchshards.text.prepare.engines import make_engine
-from torchshards.text.prepare.folder import Folder, folder_at, is_in_hub_repository
+from torchshards.text.prepare.folder import Folder, folder_at
 from torchshards.text.read.inputs import SequentialInput, check_iterable, resolve
 from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
@@ -96,7 +95,8 @@ def prepare(
         format: jsonl, json, text, csv, tsv, parquet or arrow, where names and content do not say.
         split ("file"), marker: plain text has a document in each "file", "line" or "paragraph",
             or between markers such as `"<|endoftext|>"`.
-        encoding, delimiter, quoting: for files that are not UTF-8 or UTF-16, and for unusual CSV.
+        encoding, delimiter: for files that are not UTF-8 or UTF-16, and for unusual CSV.
+        quoting: False if quotes in a CSV or TSV file are just text, and True if they enclose cells.
         on_error ("raise"): "skip" counts malformed and oversized records, and goes on.
         bos (False), eos (True): add these ids around each text.
         special_tokens (False): text that spells a special token gives its id. Use it only for text
@@ -107,7 +107,7 @@ def prepare(
     options = _options_of(text_options, keep, chat, prompt_field, mask_field)
     if chat_template is not None and not options.chat:
         raise ValueError("chat_template= goes with chat=, which names the field of the messages")
-    if is_url(os.fspath(output)):
+    if is_http(os.fspath(output)):
         raise ValueError("the output must be a folder or a bucket: HTTP can only be read")
     folder = folder_at(locate(output, storage_options, Cache.of()))
     if is_in_hub_repository(folder.path) and not folder.manifest():
@@ -115,6 +115,7 @@ def prepare(
     limit = None if max_documents is None else arguments.integer("max_documents", max_documents, 1)
     shard_size = arguments.integer("shard_size", shard_size, 1)
     workers = None if workers is None else arguments.integer("workers", workers, 1, 2**20)
+    append, force = arguments.flag("append", append), arguments.flag("force", force)
     if append and force:
         raise ValueError("force cannot go with append: prepare all the inputs again instead")
     arguments.choice("engine", engine, ("local", "ray"))
@@ -169,11 +170,7 @@ def prepare(
             f"{found.name}: {counts[UNTRAINED]:,} documents have nothing to train on, as when a "
             'conversation has no message of the role "assistant", and are left out.'
         )
-    if repaired := counts["repaired"]:
-        warn(
-            f"{found.name}: {repaired:,} documents held invalid Unicode, which is now U+FFFD. "
-            'If the text is in a Windows encoding, pass encoding="cp1252" (--encoding cp1252).'
-        )
+    warn_of_repairs(found.name, counts["repaired"])
     return result
 
 

@@ -17,7 +17,7 @@ from torchshards.tokens.formats import prepared
 class KnownInputs:
     """The inputs of the corpus that is being appended to, and those that this call adds.
 
-    The `holds` methods look only at the former.
+    The `holds` methods ignore what this call has added.
     """
 
     def __init__(self, recipe: Recipe, base: JsonFile | None) -> None:
@@ -64,7 +64,7 @@ class KnownInputs:
 
     def add_input(self, digest: str, in_full: bool) -> None:
         self.add(digest if in_full else _partly(digest))
-        # The manifest keeps only the first recipe, so a later call could not repeat another's hash.
+        # Only the first call's recipe is stored, so another's needs a hash that ignores options.
         if in_full and self._recipe != self._first_recipe:
             self._new.append(self._with_any_options(digest))
 

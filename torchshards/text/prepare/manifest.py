@@ -51,7 +51,8 @@ def make_manifest(
     ignored_files: int,
     base: JsonFile | None,
 ) -> dict[str, Any]:
-    """
+    """The content of manifest.json.
+
     Args:
         tasks: all of the corpus's tasks, including those of `base`.
         files: the content of the files other than shards, by their keys in `prepared.SUFFIXES`.

@@ -167,7 +167,7 @@ def value_of(record: Any, options: TextOptions) -> Any:
         return value
     if not isinstance(record, Mapping):
         return WithFields(value, {})
-    # A null parent does not show that the name of a field within it is right.
+    # A field under a null parent counts as missing, so that a mistyped keep= is still reported.
     found = ((name, _field_of(record, name, _UNSEEN)) for name in options.other_fields)
     fields = {name: each for name, each in found if not isinstance(each, MissingField)}
     return WithFields(value, fields, () if fields.keys() >= {*options.keep} else _names_in(record))

@@ -94,8 +94,7 @@ class _JoinedStreams(io.RawIOBase):
             if self._decompressor.eof:
                 data = self._decompressor.unused_data.lstrip(b"\0")  # xz may pad with zeros.
                 while not data and (data := self._file.read(1 << 16)):
-                    if not (data := data.lstrip(b"\0")):
-                        continue
+                    data = data.lstrip(b"\0")
                 if not data:
                     return 0
                 self._decompressor = self._make()

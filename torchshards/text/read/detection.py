@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from torchshards.common.errors import DataError, warn
-from torchshards.storage import signatures
+from torchshards.storage import arrow_ipc, signatures
 from torchshards.text.read import decoding
 from torchshards.text.read.chunks import decode, find_field
 from torchshards.text.read.options import TextOptions
@@ -14,7 +14,7 @@ from torchshards.text.read.options import TextOptions
 FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys(arrow_ipc.ENDINGS, "arrow"),
     **{f".{name}": name for name in ("json", "csv", "tsv", "parquet")},
 }
 _WARC_SUFFIXES = (".warc", ".wet", ".wat")

@@ -16,8 +16,8 @@ from torchshards.storage import paths
 from torchshards.storage.cache.folder import Cache
 from torchshards.storage.listing import duplicates, selection
 from torchshards.storage.reading import exists, is_file, is_folder, size_of
-from torchshards.storage.remote.download import download, is_url
-from torchshards.storage.remote.path import AnyPath, RemotePath, locate
+from torchshards.storage.remote.download import download
+from torchshards.storage.remote.path import AnyPath, RemotePath, is_http, locate
 from torchshards.storage.remote.redaction import without_secrets
 from torchshards.text.read import detection
 from torchshards.text.read.chunks import (
@@ -153,7 +153,7 @@ def resolve(
             inputs.entries.append(SequentialInput("standard input", "-"))
         elif isinstance(entry, str) and entry.startswith(_DATASET_PREFIX):
             inputs.entries.append(SequentialInput(entry, _load_dataset(entry)))
-        elif isinstance(entry, str) and is_url(entry):
+        elif isinstance(entry, str) and is_http(entry):
             waiting = partial(progress.notice, "waiting for another process that is downloading")
             with progress.bar("Downloading", None, show_progress) as advance:
                 headers = (storage_options or {}).get("headers")

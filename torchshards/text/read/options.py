@@ -1,6 +1,7 @@
 """How inputs are read, and which of their documents are kept."""
 
 import codecs
+import csv
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -70,7 +71,11 @@ class TextOptions:
         for name in ("min_characters", "min_tokens"):
             object.__setattr__(self, name, arguments.integer(name, getattr(self, name)))
         for name in ("bos", "eos", "collapse_whitespace", "special_tokens"):
-            object.__setattr__(self, name, bool(getattr(self, name)))
+            object.__setattr__(self, name, arguments.flag(name, getattr(self, name)))
+        if self.quoting == csv.QUOTE_NONE:  # as pandas takes it, though it is a true value
+            object.__setattr__(self, "quoting", False)
+        elif not isinstance(self.quoting, int | None):
+            object.__setattr__(self, "quoting", arguments.flag("quoting", self.quoting))
 
     @cached_property
     def other_fields(self) -> tuple[str, ...]:

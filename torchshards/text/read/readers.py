@@ -160,7 +160,10 @@ def _read_tar(
     for member, content in archives.tar_files(name, buffers):
         path = PurePosixPath(member)
         is_hidden = any(part.startswith(".") and part != ".." for part in path.parts)
-        if is_hidden or selection.is_side_file(path.name):
+        if is_hidden:
+            continue
+        if selection.is_side_file(path.name):
+            selection.warn_if_notice_may_be_data(f"{name}/{member}")
             continue
         if detection.is_archive_name(path.name) or detection.is_data(path.name, options.format):
             taken += [path] if len(taken) < _NAMES_TO_COMPARE else []

@@ -11,9 +11,9 @@ import numpy as np
 
 from torchshards.common import extras
 from torchshards.common.errors import DataError
+from torchshards.storage import arrow_ipc, unpacked_sizes
 from torchshards.storage.parquet_footers import Footer
 from torchshards.storage.reading import AnyPath, read_bytes
-from torchshards.text.read import unpacked_sizes
 from torchshards.text.read.chunks import (
     MOST_NAMES,
     OR_CHAT,
@@ -225,7 +225,7 @@ def _arrow_rows(
     path: AnyPath, file: Any, options: TextOptions, on_bytes: Callable[[int], object]
 ) -> Iterator[tuple[int, Any]]:
     ipc = extras.require("pyarrow.ipc", f"Reading {path}")
-    is_stream = read_bytes(path, 6) != b"ARROW1"
+    is_stream = read_bytes(path, 6) != arrow_ipc.FILE_MAGIC
     if is_stream and read_bytes(path, 4, max(0, file.size() - 4)) != _END_OF_STREAM:
         raise OSError("it has no end-of-stream marker")
     reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)

@@ -1,1 +1,1 @@
-"""The parts of `ts.stream`: its rows, its batches, and mixtures of streams."""
+"""`ts.stream`: its order and state, its rows, its batches, and mixtures of streams."""

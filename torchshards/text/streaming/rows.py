@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torchshards.text.tokenizers.base import Encoded
 
 # A bundle's number, and how many of its tokens or documents come before a row.
-Place = tuple[int, int]
+RowStart = tuple[int, int]
 
 
 class StreamRow(NamedTuple):
@@ -19,8 +19,8 @@ class StreamRow(NamedTuple):
 
 
 def documents(
-    bundles: Iterable[Encoded], start: Place, length: int, kept_eos_id: int | None
-) -> Iterator[tuple[Place, StreamRow]]:
+    bundles: Iterable[Encoded], start: RowStart, length: int, kept_eos_id: int | None
+) -> Iterator[tuple[RowStart, StreamRow]]:
     """A row for each document from `start` on. `bundles` begin with the one that holds that."""
     for number, encoded in enumerate(bundles, start[0]):
         skipped = start[1] if number == start[0] else 0
@@ -32,8 +32,8 @@ def documents(
 
 
 def windows(
-    bundles: Iterable[Encoded], start: Place, length: int, dtype: str
-) -> Iterator[tuple[Place, StreamRow]]:
+    bundles: Iterable[Encoded], start: RowStart, length: int, dtype: str
+) -> Iterator[tuple[RowStart, StreamRow]]:
     """Like `documents`, but the rows run across those, and across bundles."""
     # These hold what is left over from earlier bundles, which starts at `origin`.
     tokens, starts, origin = np.zeros(0, dtype), np.zeros(0, bool), start

@@ -11,6 +11,7 @@ from torchshards.common.errors import DataError
 
 # The piece of an id that stands for no text. It is not UTF-8, so no search for text matches it.
 NOT_TEXT = b"\xff"
+_MOST_LISTED_IDS = 1 << 24
 
 
 class NoSpellingError(DataError):
@@ -107,3 +108,12 @@ def repair_surrogates(text: str) -> str:
         except UnicodeEncodeError:
             return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
     return text
+
+
+def check_ids_can_be_listed(name: str, count: int) -> None:
+    """A table by id has an entry for the unused ids too, so one stray id could take all memory."""
+    if count > _MOST_LISTED_IDS:
+        raise DataError(
+            f"{name}: has the id {count - 1:,}, past the limit of {_MOST_LISTED_IDS:,} for "
+            "searching text or counting its bytes. Check the tokenizer's file."
+        )

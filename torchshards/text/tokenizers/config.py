@@ -40,7 +40,8 @@ def without_unknown_tokens(config: Config, definition: Definition) -> Config:
 def add_tokens(definition: Definition, config: Config) -> list[str]:
     """Adds the tokens that only the config defines, and returns them.
 
-    If none of them could occur in a corpus, nothing is added, which keeps the old fingerprint.
+    If none of them could occur in a corpus, nothing is added. The fingerprint then stays that of
+    the unedited file, which corpora have stored.
     """
     listed = config.get("added_tokens_decoder") or {}
     missing = {

@@ -11,7 +11,7 @@ from torchshards.common import fingerprint
 from torchshards.common.errors import DataError
 from torchshards.text.tokenizers import config as configs
 from torchshards.text.tokenizers import files, hub, special
-from torchshards.text.tokenizers.base import Correction, Encoded
+from torchshards.text.tokenizers.base import Correction, Encoded, check_ids_can_be_listed
 from torchshards.text.tokenizers.definition import Definition
 from torchshards.text.tokenizers.fast import AcceleratedBackend, Encode, accelerate, is_failure
 from torchshards.text.tokenizers.pieces import pieces_of
@@ -30,7 +30,8 @@ class HuggingFaceBackend(AcceleratedBackend):
         by_config: Correction | None = None,
         parsed: Definition | None = None,
     ) -> None:
-        """
+        """Keeps the definition. The tokenizers library loads it at first use.
+
         Args:
             data: the bytes of a tokenizer.json, including any changes that its config made.
             by_config: what those changes corrected, if they left ordinary text as it was.
@@ -112,9 +113,9 @@ class HuggingFaceBackend(AcceleratedBackend):
     ) -> Encoded:
         try:
             return _encode(loaded, texts, specials_are_text)
-        except MemoryError:
-            raise
-        except Exception as error:  # tokenizers 0.x raises plain Exception.
+        except BaseException as error:  # tokenizers 0.x raises plain Exception, or panics.
+            if isinstance(error, MemoryError) or not is_failure(error):
+                raise
             raise DataError(
                 f"{self.name}: cannot encode a text ({error}). Use a tokenizer that has an unknown "
                 "token or a token for each byte, or restore this one's file."
@@ -145,7 +146,9 @@ class HuggingFaceBackend(AcceleratedBackend):
         return str(self._decoder.decode(ids, skip_special_tokens=False))
 
     def pieces(self) -> list[bytes]:
-        return pieces_of(Definition(self.name, self.data))
+        parsed = Definition(self.name, self.data)
+        check_ids_can_be_listed(self.name, parsed.vocab_size)
+        return pieces_of(parsed)
 
     @cached_property
     def _special_encoder(self) -> Any:

@@ -17,7 +17,7 @@ from torchshards.common.errors import DataError, warn
 from torchshards.storage import json_files
 from torchshards.storage.reading import AnyPath
 from torchshards.text.tokenizers import hub, special
-from torchshards.text.tokenizers.base import NOT_TEXT, Encoded
+from torchshards.text.tokenizers.base import NOT_TEXT, Encoded, check_ids_can_be_listed
 from torchshards.text.tokenizers.fast import AcceleratedBackend, Encode, accelerate
 from torchshards.text.tokenizers.special import END_OF_TEXT
 from torchshards.text.tokenizers.tokenizer import Tokenizer, backend_of, set_special_ids
@@ -141,6 +141,7 @@ class TiktokenBackend(AcceleratedBackend):
 
     def pieces(self) -> list[bytes]:
         by_id = {rank: token for token, rank in self.ranks.items()}
+        check_ids_can_be_listed(self.name, max(by_id) + 1)
         return [by_id.get(number, NOT_TEXT) for number in range(max(by_id) + 1)]
 
     def encode_with_special_tokens(self, texts: Sequence[str]) -> Encoded:

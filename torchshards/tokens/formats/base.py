@@ -196,7 +196,7 @@ class Details:
     checksums: list[tuple[AnyPath, str, str]] | None = None
     stated_documents: int | None = None  # the count that a manifest states, if there is no index
     width_is_guessed: bool = False
-    masks_are_off: bool = False  # The user asked for that.
+    masks_are_off: bool = False  # whether loss_mask=False was passed
     # Opening this path gives the same files, even after a rebuild, while `keep_alive` is alive.
     stable_path: AnyPath | None = None
     keep_alive: object = field(default=None, repr=False)

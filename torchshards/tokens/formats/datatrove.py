@@ -26,8 +26,10 @@ _SIDE_FILES = (".ds.index", ".ds.metadata", ".ds.loss")
 
 def describe(path: AnyPath, hints: Hints) -> Description | None:
     if path.name.endswith(_SIDE_FILES) and is_file(path):
-        path = path.with_suffix("")
-        if not exists(path):  # a merge leaves metadata of the total, with no token file
+        side_file, path = path, path.with_suffix("")
+        if not exists(path):
+            if side_file.suffix != ".metadata":  # A merge leaves that of the total, with no tokens.
+                hints.suspect("missing", f"{side_file}: has no {path.name} beside it. Restore it.")
             return Description("datatrove", [])
     if path.suffix != ".ds" or not is_file(path):
         return None

@@ -23,6 +23,7 @@ _TYPES = {
         enumerate(["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"])
     ),
 }
+_BOOL_TENSOR = "no_header_tensor:19"
 
 
 @dataclass
@@ -68,6 +69,7 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
     usable = [name for name, dtype in zip(names, dtypes, strict=True) if dtype]
     name = choose_column(index.path, usable, names, hints.column)
     leaf = names.index(name)
+    arrays = [n for n, code in zip(names, config.data_format, strict=True) if "no_header" in code]
 
     def token_file(chunk: _Chunk) -> TokenFile:
         file, dtype = _data_file(index.path, chunk, config, hints), str(dtypes[leaf])
@@ -84,13 +86,15 @@ def describe(path: AnyPath, hints: Hints) -> Description | None:
         samples.find_part(file, starts[:1], stops[:1], sizes, leaf, peek)
         found = samples.find_part(file, starts, stops, sizes, leaf, peek if whole else None)
 
-        def first_item(other: str) -> NDArray[Any]:
+        def first_item(other: str) -> NDArray[Any] | None:
             part = names.index(other)
+            part_dtype = "uint8" if config.data_format[part] == _BOOL_TENSOR else dtypes[part]
+            if part_dtype is None:
+                return None
             at, size = samples.find_part(file, starts[:1], stops[:1], sizes, part, peek)
-            part_dtype = str(dtypes[part])
             return read_array(file, part_dtype, size[0] // WIDTHS[part_dtype], int(at[0]))
 
-        masks.check_columns(file, usable if len(starts) else (), name, first_item, hints)
+        masks.check_columns(file, arrays if len(starts) else (), name, first_item, hints)
         return samples.token_file(file, dtype, *found, name)
 
     chunks = json_files.decode(index.path, entries, list[_Chunk])

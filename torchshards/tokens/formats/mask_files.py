@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from torchshards.common.errors import DataError
 from torchshards.storage.reading import AnyPath, is_file, read_bytes, size_of
-from torchshards.tokens.formats import masks, npy
+from torchshards.storage.remote.path import RemotePath
+from torchshards.tokens.formats import bare, masks, npy, prepared
 from torchshards.tokens.formats.base import (
     WIDTHS,
     Description,
@@ -47,6 +49,15 @@ def with_masks_beside(descriptions: Sequence[Description], hints: Hints) -> list
     if hints.loss_mask is False:
         return list(descriptions)
     found = [replace(each, files=list(map(with_mask, each.files))) for each in descriptions]
+    for description in descriptions:
+        if description.format == bare.NAME:
+            _suspect_prepared_shard(description.files[0].source, hints)
+    if hidden := [path for path in unmasked if isinstance(path, RemotePath) and path.store.remark]:
+        hints.suspect(
+            "hidden masks",
+            f"{hidden[0]}: no loss mask could be seen beside it, so all of its tokens count in the "
+            f"loss.{hidden[0].store.remark} If it has none, pass loss_mask=False.",
+        )
     if masked and unmasked:
         hints.suspect(
             "some masks",
@@ -56,11 +67,27 @@ def with_masks_beside(descriptions: Sequence[Description], hints: Hints) -> list
     return found
 
 
+def _suspect_prepared_shard(path: object, hints: Hints) -> None:
+    """Only its manifest leads from a prepared shard to its mask."""
+    if not isinstance(path, AnyPath) or not prepared.is_own_name(path):
+        return
+    listing = path.with_name(prepared.MANIFEST)
+    with suppress(DataError):  # The shards of a damaged corpus can still be read one by one.
+        manifest = hints.once(("prepared", listing), lambda: prepared.load_manifest(listing))
+        if manifest and manifest.content["version"] == prepared.VERSION_WITH_MASKS:
+            hints.suspect(
+                "loss",
+                f"{path}: is read without the loss masks of its corpus, so every token counts "
+                "towards the loss. Open the folder, or pass loss_mask=False.",
+            )
+
+
 def _checked(mask: AnyPath, file: TokenFile, hints: Hints) -> LossMask | None:
     """None if it is an array that cannot be read in place."""
     head, tokens, start = read_bytes(mask, _BYTES_TO_SAMPLE), int(np.sum(file.run_tokens)), 0
+    widths = [1, 2, 4, 8]
     if head.startswith(npy.MAGIC):
-        code, _, by_columns, start = npy.read_header(mask, head)
+        code, items, by_columns, start = npy.read_header(mask, head)
         if by_columns or not re.fullmatch(r"[<|][biu][1248]", code):
             hints.suspect(
                 "loss",
@@ -68,8 +95,15 @@ def _checked(mask: AnyPath, file: TokenFile, hints: Hints) -> LossMask | None:
                 'Save array.astype(bool, order="C").',
             )
             return None
+        if items != tokens:
+            raise DataError(
+                f"{mask}: has {items:,} values, but a loss mask for {file.source} needs one for "
+                f"each of its {tokens:,} tokens. Check that they belong together, and the tokens' "
+                f"dtype=. {masks.TURN_OFF}"
+            )
+        widths = [int(code[-1])]
     size = size_of(mask) - start
-    width = next((each for each in (1, 2, 4, 8) if size == each * tokens), None)
+    width = next((each for each in widths if size == each * tokens), None)
     if width is None:
         is_wider = 4 * size == tokens * WIDTHS[file.dtype]
         way_out = 'If the tokens are uint32, pass dtype="uint32"' if is_wider else "Restore both"

@@ -35,7 +35,7 @@ from torchshards.tokens.formats.base import (
 from torchshards.tokens.formats.mds_columns import SampleColumns
 from torchshards.tokens.formats.samples import Numbers, Peek
 
-_ARRAY = re.compile("bytes|ndarray")
+_MAY_HOLD_MANY = re.compile("bytes|ndarray|json|pkl|list")
 _TOKEN_ENCODING = re.compile(r"bytes|ndarray(?::(u?int(?:8|16|32|64))(:[0-9, ]+)?)?")
 
 
@@ -149,7 +149,8 @@ def _token_file(index: AnyPath, shard: _Entry, columns: _Columns, hints: Hints) 
         return _skip_array_headers(file, encodings[column], *found, peek, dtype, hints)
 
     # Reading every sample's header means reading the whole shard. Where the headers follow from the
-    # offsets, only those of the first and the last sample are read, as a check.
+    # offsets, only those of the first and the last sample are read, as a check. In a compressed
+    # shard, it is the first alone, since reaching the last would unpack them all.
     if (
         sizes.count(None) > 1
         or encodings[column] == "ndarray"
@@ -157,9 +158,8 @@ def _token_file(index: AnyPath, shard: _Entry, columns: _Columns, hints: Hints) 
     ):
         found = locate(slice(None), samples.peek_into(file, whole=True))
     else:
-        edges = slice(
-            None, None, max(1, len(bounds) - 2) if isinstance(file, AnyPath) else len(bounds)
-        )
+        first_and_last = slice(None, None, max(1, len(bounds) - 2))
+        edges = first_and_last if isinstance(file, AnyPath) else slice(1)
         dtype, starts, _ = locate(edges, samples.peek_into(file, whole=False))
         found = locate(slice(None), None, dtype)
         if (found[1][edges] != starts).any():
@@ -167,16 +167,20 @@ def _token_file(index: AnyPath, shard: _Entry, columns: _Columns, hints: Hints) 
 
     def first_sample(other: str) -> NDArray[Any] | None:
         part, peek = names.index(other), samples.peek_into(file, whole=False)
-        if other not in usable or encodings[part] == "bytes":
+        if other not in usable:
             return None
         first = samples.find_part(file, bounds[:1], bounds[1:2], sizes, part, peek)
+        if encodings[part] == "bytes":  # A mask has a value for each token, which gives its width.
+            count, size_in_all = int(found[2][0]) // WIDTHS[found[0]], int(first[1][0])
+            width = next((each for each in (1, 2, 4, 8) if each * count == size_in_all), None)
+            return read_array(file, f"<i{width}", count, int(first[0][0])) if width else None
         try:
             dtype, at, size = _skip_array_headers(file, encodings[part], *first, peek, None, hints)
         except DataError:  # a column that is not read need not hold flat arrays of integers
             return None
         return read_array(file, dtype, size[0] // WIDTHS[dtype], int(at[0]))
 
-    arrays = [other for other, code in zip(names, encodings, strict=True) if _ARRAY.match(code)]
+    arrays = [n for n, code in zip(names, encodings, strict=True) if _MAY_HOLD_MANY.match(code)]
     masks.check_columns(file, arrays, name, first_sample, hints)
     others = SampleColumns(file, shard.samples, names, encodings, sizes, name)
     return with_columns(samples.token_file(file, *found, name), [others])

@@ -96,6 +96,7 @@ def _read_header(index: AnyPath, head: bytes) -> tuple[str, str, Sequences]:
     if size == end and entries <= 1 and not any(read_bytes(index, 8, 34 + 12 * count)):
         # GPT-NeoX's merge leaves the table as [0], and takes each sequence as a document.
         return "Megatron", TYPES[code], Sequences(count, count, 34, 34 + 4 * count, 0)
+    # A multimodal index ends with a byte for each sequence.
     if size not in (end, end + count) or not entries:
         raise DataError(
             f"{index}: has {size:,} bytes, but its header describes {end:,}. {_WAY_OUT}"

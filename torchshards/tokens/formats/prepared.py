@@ -277,13 +277,9 @@ def _token_file(
     sized = sized_files(shard, WIDTHS[contents.dtype])
     tokens, ends, *masks = paths = [located(entry) for entry, _, _ in sized]
     sizes = [count * width for _, count, width in sized]
-    are_small = (
-        False,
-        *(
-            total <= INDEX_BYTES_TO_CHECK
-            for total in (contents.num_documents * 8, contents.num_tokens // 8)
-        ),
-    )
+    indexes_are_small = contents.num_documents * 8 <= INDEX_BYTES_TO_CHECK
+    masks_are_small = contents.num_tokens // 8 <= INDEX_BYTES_TO_CHECK
+    are_small = False, indexes_are_small, masks_are_small  # Tokens are never hashed whole.
     table = located(shard["checksums"]) if "checksums" in shard else None
     *table_offsets, table_size = accumulate(map(table_bytes, sizes), initial=0)
     # A remote file with no block checksums is cached by its version, which has to be asked for.

@@ -17,14 +17,15 @@ from torchshards.common.ranks import resolve_rank, warn_if_no_longer_alone
 from torchshards.loading.accelerate_check import accelerate_sharing
 from torchshards.order.state_checksum import StateFormat
 from torchshards.storage.remote.path import AnyPath
-from torchshards.text.background import in_background, until_stopped
-from torchshards.text.encoder import Encoder, bundles
+from torchshards.text.encoder import Bundle, Encoder, bundles, warn_of_repairs
 from torchshards.text.read import filters
 from torchshards.text.read.inputs import Inputs, SequentialInput, chunks_of, resolve
 from torchshards.text.read.mask_columns import warn_of_masks
 from torchshards.text.read.options import TextOptions
+from torchshards.text.streaming.background import in_background, until_stopped
 from torchshards.text.streaming.batches import Groups, RowStream, StreamShape
-from torchshards.text.streaming.rows import Place, StreamRow, documents, windows
+from torchshards.text.streaming.rows import RowStart, StreamRow, documents, windows
+from torchshards.text.tokenizers.base import Encoded
 from torchshards.text.tokenizers.load import load_tokenizer
 from torchshards.text.tokenizers.tokenizer import backend_of, warn_of_choices
 from torchshards.tokens.files import sample_of
@@ -120,6 +121,7 @@ class TextStream(RowStream):
     """
 
     _world_size_was_given = True
+    _has_warned_of_repairs = False
 
     def __init__(
         self,
@@ -349,7 +351,7 @@ class TextStream(RowStream):
 
     def _rows_in_text_order(
         self, start: _Cursor, worker: int, workers: int
-    ) -> Iterator[tuple[Place, StreamRow]]:
+    ) -> Iterator[tuple[RowStart, StreamRow]]:
         """Yields each row from `start` on, with the place where it starts."""
         encoder, length = self._encoder, self._settings["seq_len"]
         assert encoder.tokenizer is not None
@@ -357,14 +359,18 @@ class TextStream(RowStream):
         entries = self._shuffled(self._inputs.entries, start.epoch)
         chunks = (chunk for entry in entries for chunk in chunks_of(entry, encoder.options))
         own = islice(bundles(until_stopped(chunks)), worker + start.bundle * workers, None, workers)
-        encoded, place = (
-            (encoder.encode(each)[0].encoded for each in own),
-            (start.bundle, start.offset),
-        )
+        encoded, place = map(self._encode, own), (start.bundle, start.offset)
         if self._settings["rows"] == "windows":
             return windows(encoded, place, length, encoder.dtype)
         kept_eos_id = encoder.tokenizer.eos_id if self._settings.get("keep_eos", True) else None
         return documents(encoded, place, length, kept_eos_id)
+
+    def _encode(self, bundle: Bundle) -> Encoded:
+        found, counts = self._encoder.encode(bundle)
+        if counts["repaired"] and not self._has_warned_of_repairs:
+            self._has_warned_of_repairs = True
+            warn_of_repairs(f"{self._inputs.name}, so far", counts["repaired"])
+        return found.encoded
 
 
 def _worker() -> list[int]:

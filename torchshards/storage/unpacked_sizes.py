@@ -8,6 +8,9 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torchshards.storage.arrow_ipc import DICTIONARY, FILE_MAGIC, RECORD_BATCH, STREAM_MAGIC
+from torchshards.storage.flatbuffers import Table
+
 
 class Page(NamedTuple):
     stored_bytes: int
@@ -94,66 +97,28 @@ def _read_at(file: Any, position: int, count: int) -> bytes:
     return data
 
 
-class _FlatTable(NamedTuple):
-    """A table in a FlatBuffer, whose fields are known by their place in Arrow's schema files."""
-
-    data: bytes
-    start: int
-
-    @classmethod
-    def root(cls, data: bytes) -> "_FlatTable":
-        return cls(data, struct.unpack_from("<I", data)[0])
-
-    def _place(self, field: int) -> int | None:
-        vtable = self.start - struct.unpack_from("<i", self.data, self.start)[0]
-        if 4 + 2 * field >= struct.unpack_from("<H", self.data, vtable)[0]:
-            return None
-        offset: int = struct.unpack_from("<H", self.data, vtable + 4 + 2 * field)[0]
-        return self.start + offset if offset else None
-
-    def number(self, field: int, struct_format: str) -> int:
-        place = self._place(field)
-        return 0 if place is None else int(struct.unpack_from(struct_format, self.data, place)[0])
-
-    def table(self, field: int) -> "_FlatTable | None":
-        if (place := self._place(field)) is None:
-            return None
-        return _FlatTable(self.data, place + struct.unpack_from("<I", self.data, place)[0])
-
-    def structs(self, field: int, struct_format: str) -> list[tuple[int, ...]]:
-        if (vector := self.table(field)) is None:
-            return []
-        size = struct.unpack_from("<I", self.data, vector.start)[0] * struct.calcsize(struct_format)
-        return list(struct.iter_unpack(struct_format, self.data[vector.start + 4 :][:size]))
-
-
-_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
-
-
 def arrow_batches(file: Any) -> Iterator[tuple[int, int]]:
     """The stored and the unpacked size of each batch, up to the first that is not compressed."""
     try:
         for message, body_start in _arrow_messages(file):
-            kind, batch = message.number(1, "B"), message.table(2)
-            if batch and kind == _DICTIONARY_BATCH:
-                batch = batch.table(1)
-            if batch is None or kind not in (_DICTIONARY_BATCH, _RECORD_BATCH):
+            if (kind := message.number(1, "B")) not in (DICTIONARY, RECORD_BATCH):
                 continue
-            if batch.table(3) is None:
+            batch = message.table(2).table(1) if kind == DICTIONARY else message.table(2)
+            if not batch.has(3):
                 return
             # Each buffer starts with its unpacked size, or with -1 if it is stored as it is.
             buffers = [(at, size) for at, size in batch.structs(2, "<qq") if size >= 8]
             sizes = [struct.unpack("<q", _read_at(file, body_start + at, 8)) for at, _ in buffers]
-            yield message.number(3, "<q"), sum(max(0, size) for (size,) in sizes)
-    except struct.error:
+            yield message.number(3, "q"), sum(max(0, size) for (size,) in sizes)
+    except (struct.error, ValueError):
         raise OSError("its metadata is malformed") from None
 
 
-def _arrow_messages(file: Any) -> Iterator[tuple[_FlatTable, int]]:
+def _arrow_messages(file: Any) -> Iterator[tuple[Table, int]]:
     """Each message, and where its body starts."""
-    if _read_at(file, 0, 6) == b"ARROW1":
+    if _read_at(file, 0, 6) == FILE_MAGIC:
         (size,) = struct.unpack("<i", _read_at(file, file.size() - 10, 4))
-        footer = _FlatTable.root(_read_at(file, file.size() - 10 - size, size))
+        footer = Table.root(_read_at(file, file.size() - 10 - size, size))
         starts = [start for field in (2, 3) for start, _, _ in footer.structs(field, "<qi4xq")]
         yield from filter(None, (_arrow_message(file, start) for start in starts))
         return
@@ -161,11 +126,11 @@ def _arrow_messages(file: Any) -> Iterator[tuple[_FlatTable, int]]:
     while found := _arrow_message(file, position):
         yield found
         message, body_start = found
-        position = body_start + max(0, message.number(3, "<q"))
+        position = body_start + max(0, message.number(3, "q"))
 
 
-def _arrow_message(file: Any, start: int) -> tuple[_FlatTable, int] | None:
-    if _read_at(file, start, 4) == b"\xff\xff\xff\xff":  # Older writers leave this marker out.
+def _arrow_message(file: Any, start: int) -> tuple[Table, int] | None:
+    if _read_at(file, start, 4) == STREAM_MAGIC:  # Older writers leave this marker out.
         start += 4
     (size,) = struct.unpack("<i", _read_at(file, start, 4))
-    return (_FlatTable.root(_read_at(file, start + 4, size)), start + 4 + size) if size else None
+    return (Table.root(_read_at(file, start + 4, size)), start + 4 + size) if size else None
