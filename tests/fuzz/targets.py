@@ -4,9 +4,11 @@ import io
 import json
 import shutil
 import struct
+import sys
 import tarfile
 import zipfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from unittest import mock
@@ -20,10 +22,15 @@ import torchshards as ts
 from torchshards.order import packed_plan
 from torchshards.order.state import load_file
 from torchshards.storage.remote.http_store import listing_in
+from torchshards.text.read.options import TextOptions
+from torchshards.text.read.readers import Part, can_be_parted, read_part
+from torchshards.text.tokenizers.tokenizer import backend_of
 from torchshards.tokens.columns import column_names
 from torchshards.tokens.view import view_of
 
 from fuzz import seals
+from fuzz.http_answers import http_answers
+from fuzz.kept_files import cache_files, prepare_progress
 from fuzz.mutations import CODECS, changed_bytes, mutated
 from fuzz.rounds import Seed
 from support import DATA, histories, sample_texts, write_jsonl, write_tokens
@@ -54,6 +61,28 @@ def one_file(folder, name, content, read, **options):
     if codec := CODECS.get(path.suffix):
         path.write_bytes(codec.compress(path.read_bytes()))
     return Seed(path.parent, partial(read, path), **options)
+
+
+def with_limits(limits, *targets):
+    """The seeds of `targets`, read with such low limits that they take the paths of large files."""
+
+    def read_with_limits(read):
+        modules = [each for name, each in sys.modules.items() if name.startswith("torchshards.")]
+        with ExitStack() as patches:
+            for name, limit in limits.items():
+                holders = [module for module in modules if name in vars(module)]
+                assert holders, f"there is no limit named {name}"
+                for module in holders:
+                    patches.enter_context(mock.patch.object(module, name, limit))
+            read()
+
+    def seeds(folder):
+        for number, target in enumerate(targets):
+            for seed in target(new(folder, str(number))):
+                seed.read()  # This imports the modules that hold the limits.
+                yield replace(seed, read=partial(read_with_limits, seed.read))
+
+    return seeds
 
 
 def batches_of(rows, **options):
@@ -492,6 +521,52 @@ def kept_fields(folder):
     yield one_file(folder, "masks.jsonl", row * 3, partial(prepare_text, mask_field="mask"))
 
 
+def conversations(folder):
+    """Records of messages, and the templates in whose output we find the assistant's turns."""
+    from transformers import PreTrainedTokenizerFast
+
+    model = bpe([*map(chr, range(32, 127)), "\n", "<unk>"], unk_token="<unk>")
+    made = write_tokenizer(folder / "tokenizer", model, [added(97, "<s>"), added(98, "</s>")])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_file=str(made / "tokenizer.json"), bos_token="<s>", eos_token="</s>"
+    )
+    turn = "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}</s>"
+    marked_turn = "{% generation %}" + turn + "{% endgeneration %}"
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Hi </s>"}]},
+        {"role": "assistant", "content": "Wait.", "tool_calls": [{"name": "look"}]},
+        {"role": "tool", "content": "sun"},
+        {"role": "assistant", "content": "No.", "weight": 0},
+        {"role": "assistant", "content": "Sun."},
+    ]
+    record = json.dumps({"messages": messages, "tools": [{"name": "look"}]}).encode() + b"\n"
+    (folder / "a.jsonl").write_bytes(record)
+
+    def read(path, template):
+        options = {"chat": "messages", "chat_template": template, "workers": 1}
+        try:
+            ts.prepare(path, output, tokenizer, **options)
+            read_corpus(output)
+        finally:
+            shutil.rmtree(output, ignore_errors=True)
+
+    def read_template(path):
+        template = path.read_bytes().decode(errors="replace")
+        if "{" not in template:  # That is a wrong argument, and so a ValueError.
+            raise ts.DataError("no template")
+        read(folder / "a.jsonl", template)
+
+    output = folder / "output"
+    for name, assistant in (("plain", turn), ("marked", marked_turn)):
+        template = (
+            "{% for m in messages %}<s>{{ m.role }}:{% if m.role == 'assistant' %}"
+            + (assistant + "{% else %}" + turn + "{% endif %}{% endfor %}")
+            + "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+        )
+        yield one_file(folder, f"{name}.jsonl", record, partial(read, template=template))
+        yield one_file(folder, f"{name}.jinja", template.encode(), read_template)
+
+
 def appends(folder):
     """What `prepare` reads of a corpus that is there: its recipe, tasks and list of inputs."""
 
@@ -551,12 +626,71 @@ def text_tables(folder):
         yield one_file(folder, f"{codec}.arrow", write, read_text)
 
 
+def parquet_pages(folder):
+    """Page headers are read only for a column that may unpack to more than the limit."""
+    table = pa.table({"text": [f"{number} " * 100 for number in range(6)]})
+    for version, has_dictionary in (("1.0", True), ("1.0", False), ("2.0", False)):
+        options = {"data_page_version": version, "use_dictionary": has_dictionary}
+        options |= {"compression": "zstd", "data_page_size": 1, "write_batch_size": 2}
+        write = partial(pq.write_table, table, **options)
+        yield one_file(folder, f"{version}-{has_dictionary}.parquet", write, read_text)
+
+
+def text_in_parts(folder):
+    """Tasks divide a large file at any byte, and together must read what one task would."""
+
+    def texts_in(*parts):
+        chunks = (chunk for part in parts for chunk in read_part(part, options, lambda _: None))
+        values = (value for chunk in chunks for _, value in chunk.records(options))
+        return [value for value in values if isinstance(value, str) and value.strip()]
+
+    def read(path):
+        whole, size = texts_in(Part(path)), path.stat().st_size
+        for middle in range(1, size, 23) if can_be_parted(path, options) else ():
+            assert texts_in(Part(path, 0, middle), Part(path, middle, size)) == whole
+
+    options = TextOptions(split="line")
+    lines = "".join(json.dumps({"text": text}) + "\r\n" for text in TEXTS)
+    yield one_file(folder, "a.jsonl", lines.encode("utf-8-sig"), read)
+    yield one_file(folder, "a.txt", "\n".join(TEXTS).encode(), read)
+
+
+def spooled_records(folder):
+    """`prepare` keeps an iterator's records in a file of its own, and reads them back."""
+
+    def read(path):
+        records = []
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError, RecursionError):
+                records.append(json.loads(line))
+        try:
+            ts.prepare(iter(records), folder / "output", "bytes", keep=["meta"], workers=1)
+            read_corpus(folder / "output")
+        finally:
+            shutil.rmtree(folder / "output", ignore_errors=True)
+
+    rows = b'{"text": "one", "meta": {"n": 1}}\n{"text": [1, 2], "meta": {"n": 2}}\n"three"\n'
+    yield one_file(folder, "a.jsonl", rows, read)
+
+
+def skipped_text(folder):
+    """Documents over the limit, which are passed over without being kept in memory."""
+    long, read = "long\n" * 60, partial(read_text, on_error="skip")
+    yield one_file(folder, "a.csv", f'id,text\n1,one\n2,"{long}"""\n3,"a,b"\n'.encode(), read)
+    marked = f"one<end>{long}<end>two".encode()
+    yield one_file(folder, "a.txt", marked, partial(read, marker="<end>"))
+    rows = [{"text": "one"}, {"text": long, "n": [[1], {"a": "]"}]}, {"text": "two," * 20}]
+    yield one_file(folder, "a.json", json.dumps(rows).encode(), read)
+    yield one_file(folder, "a.jsonl", "\n".join(map(json.dumps, rows)).encode(), read)
+
+
 # Tokenizers
 
 
 def read_tokenizer(path, **options):
     tokenizer = ts.load_tokenizer(path, **options)
     ids = tokenizer.encode("ab a <s> the naïve</s>")
+    backend_of(tokenizer).pieces()
     # A corpus's manifest states the size, and `decode` takes a larger id for a wrong argument.
     tokenizer.decode([number for number in ids if number < tokenizer.vocab_size])
 
@@ -625,6 +759,10 @@ TARGETS = {
     "mask-files": mask_files,
     "prepared": prepared,
     "prepared-appends": appends,
+    "large-tokens": with_limits(
+        {"INDEX_BYTES_TO_CHECK": 0, "MOST_SHARDS_TO_EXAMINE": 0, "_SAMPLE": 1},
+        *(fixtures("megatron", "datatrove", "dolma", "litdata"), mds, prepared),
+    ),
     "series-arrow": arrow_series(None),
     "series-compressed": arrow_series("lz4", "zstd"),
     "series-parquet": parquet_series,
@@ -639,10 +777,23 @@ TARGETS = {
     "mixtures": mixtures,
     "text-json": json_text,
     "text-fields": kept_fields,
+    "text-chat": conversations,
     "text-plain": plain_text,
     "text-archives": archives,
     "text-tables": text_tables,
+    "text-parts": text_in_parts,
+    "text-spools": spooled_records,
+    "long-values": with_limits({"_LONG_VALUE": 8, "BUFFER_BYTES": 64}, json_text, plain_text),
+    "skipped-values": with_limits(
+        {"MAX_DOCUMENT_BYTES": 100, "MAX_RECORD_BYTES": 128, "BUFFER_BYTES": 64}
+        | {"MAX_CSV_CELLS": 16, "MAX_JSON_VALUES": 16, "_LONG_VALUE": 8},
+        skipped_text,
+    ),
+    "parquet-pages": with_limits({"MAX_DOCUMENT_BYTES": 512, "_USUAL_EXPANSION": 1}, parquet_pages),
     "tokenizer-json": tokenizer_json,
     "vocabularies": vocabularies,
     "http-listings": http_listings,
+    "http-answers": http_answers,
+    "prepare-progress": prepare_progress,
+    "cache-files": cache_files,
 }
