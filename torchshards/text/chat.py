@@ -98,9 +98,11 @@ class ChatTemplate:
     def _render(self, messages: list[Message], tools: Any, **options: Any) -> Any:
         options = {"tokenize": False, "chat_template": self._template, "tools": tools} | options
         try:
-            return self._tokenizer.apply_chat_template(messages, **options)
+            rendered = self._tokenizer.apply_chat_template(messages, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadConversation(f"is refused by the chat template ({error!s:.200})") from None
+        # A template may print any field, such as a tool's arguments, and tokenizers need Unicode.
+        return repair_surrogates(rendered) if isinstance(rendered, str) else rendered
 
     def _guarded(self, value: Any, guard: str) -> Any:
         """Puts `guard` inside any text that spells a control token, so that it is not one."""

@@ -312,6 +312,8 @@ def test_tools_are_rendered_or_refused_and_arguments_from_a_table_are_warned_of(
     for number, tools in enumerate([[tool], (tool,), json.dumps([tool])]):
         records = [{"messages": messages, "tools": tools}]
         assert text_of(str(number), records).startswith('[{"name": "look"}]')
+    halved = [{"messages": messages, "tools": [{"name": "\ud83d"}]}]
+    assert text_of("halved", halved).startswith('[{"name": "\ufffd"}]')
     with pytest.raises(ts.DataError, match='"tools" that are not a list'):
         text_of("one", [{"messages": messages, "tools": tool}])
     calls = ([{"function": {"arguments": given}}] for given in ({"city": "Oslo"}, {"n": 2}))
