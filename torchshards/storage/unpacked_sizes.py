@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torchshards.common.errors import DataError
 from torchshards.storage.arrow_ipc import DICTIONARY, FILE_MAGIC, RECORD_BATCH, STREAM_MAGIC
 from torchshards.storage.flatbuffers import Table
 
@@ -110,6 +111,8 @@ def arrow_batches(file: Any) -> Iterator[tuple[int, int]]:
             buffers = [(at, size) for at, size in batch.structs(2, "<qq") if size >= 8]
             sizes = [struct.unpack("<q", _read_at(file, body_start + at, 8)) for at, _ in buffers]
             yield message.number(3, "q"), sum(max(0, size) for (size,) in sizes)
+    except DataError:  # It is a ValueError too, and says why the file could not be read.
+        raise
     except (struct.error, ValueError):
         raise OSError("its metadata is malformed") from None
 

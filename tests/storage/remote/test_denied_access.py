@@ -1,5 +1,6 @@
 """What is there but cannot be read is an error, and is never taken for missing."""
 
+import io
 import shutil
 
 import fsspec
@@ -8,6 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import torchshards as ts
+from torchshards.storage.unpacked_sizes import arrow_batches
 
 from support import DATA, texts_of, write_jsonl, write_tokens
 from support.foreign import write_megatron
@@ -128,3 +130,15 @@ def test_a_mask_that_the_server_will_not_show_is_warned_of(http):
     http.fault = lambda name: None if name == "/input_ids.npy" else 403
     with pytest.warns(UserWarning, match="no loss mask could be seen"):
         ts.open(f"{http.url}/input_ids.npy")
+
+
+def test_a_failed_read_of_an_arrow_header_is_not_called_damage():
+    class Unreadable(io.BytesIO):
+        def size(self):
+            return 100
+
+        def read(self, count):
+            raise ts.DataError("the server answered 403")
+
+    with pytest.raises(ts.DataError, match="403"):
+        list(arrow_batches(Unreadable()))
