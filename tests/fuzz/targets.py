@@ -6,6 +6,7 @@ import shutil
 import struct
 import sys
 import tarfile
+import tempfile
 import zipfile
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -493,13 +494,10 @@ def read_text(path, **options):
     list(ts.stream(path, "bytes", 16, rows="documents", shuffle_buffer=0, **options))
 
 
-def prepare_text(path, **options):
-    output = path.parent.with_name("output")
-    try:
-        ts.prepare(path, output, "bytes", workers=1, **options)
+def prepare_text(inputs, tokenizer="bytes", **options):
+    with tempfile.TemporaryDirectory() as output:
+        ts.prepare(inputs, output, tokenizer, workers=1, **options)
         read_corpus(output)
-    finally:
-        shutil.rmtree(output, ignore_errors=True)
 
 
 def json_text(folder):
@@ -543,12 +541,7 @@ def conversations(folder):
     (folder / "a.jsonl").write_bytes(record)
 
     def read(path, template):
-        options = {"chat": "messages", "chat_template": template, "workers": 1}
-        try:
-            ts.prepare(path, output, tokenizer, **options)
-            read_corpus(output)
-        finally:
-            shutil.rmtree(output, ignore_errors=True)
+        prepare_text(path, tokenizer, chat="messages", chat_template=template)
 
     def read_template(path):
         template = path.read_bytes().decode(errors="replace")
@@ -556,7 +549,6 @@ def conversations(folder):
             raise ts.DataError("no template")
         read(folder / "a.jsonl", template)
 
-    output = folder / "output"
     for name, assistant in (("plain", turn), ("marked", marked_turn)):
         template = (
             "{% for m in messages %}<s>{{ m.role }}:{% if m.role == 'assistant' %}"
@@ -663,11 +655,7 @@ def spooled_records(folder):
         for line in path.read_bytes().splitlines():
             with suppress(ValueError, RecursionError):
                 records.append(json.loads(line))
-        try:
-            ts.prepare(iter(records), folder / "output", "bytes", keep=["meta"], workers=1)
-            read_corpus(folder / "output")
-        finally:
-            shutil.rmtree(folder / "output", ignore_errors=True)
+        prepare_text(iter(records), keep=["meta"])
 
     rows = b'{"text": "one", "meta": {"n": 1}}\n{"text": [1, 2], "meta": {"n": 2}}\n"three"\n'
     yield one_file(folder, "a.jsonl", rows, read)

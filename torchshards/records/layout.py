@@ -143,11 +143,6 @@ class Layout(ABC):
         record = f"{path}: the record of key {entry.key}, at byte {entry.offset:,},"
         if isinstance(cause, TooLargeError):
             return DataError(f"{record} {cause}.")
-        if "allow_pickle" in str(cause):  # NumPy's words would suggest turning that on.
-            return DataError(
-                f"{record} holds pickled Python objects, which are never read. Put it again, "
-                "with arrays of numbers or text."
-            )
         if isinstance(cause, MemoryError):
             return DataError(f"{record} does not fit in memory. Free some, or put a smaller one.")
         return DataError(f"{record} cannot be read ({cause}). Restore the file, or put it again.")

@@ -237,7 +237,12 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
         raise ValueError("it is neither stored nor deflated")
     with archive.open(member) as stream:
         data = stream.read(member.file_size + 1)  # to its end, so that its CRC is checked
-    return _from_numpy(np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))
+    try:
+        return _from_numpy(np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))
+    except ValueError as error:
+        if "allow_pickle" in str(error):  # NumPy's words would suggest turning that on.
+            raise ValueError("it holds pickled Python objects, which are never read") from None
+        raise
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

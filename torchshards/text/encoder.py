@@ -221,9 +221,8 @@ class Encoder:
             return None
         if not self._passes_filters(prompt + text, counts):
             return None
-        counts["repaired"] += isinstance(value, Repaired)
+        counts["repaired"] += isinstance(value, Repaired) or isinstance(prompt, Repaired)
         if options.prompt_field:
-            counts["repaired"] += isinstance(prompt, Repaired) and not isinstance(value, Repaired)
             alone = self._tokenise_texts([prompt], is_whole=False)
             return masking.after_prompt(alone.tokens, self._tokenise_texts([prompt + text]).tokens)
         return text

@@ -15,7 +15,7 @@ from torchshards.storage.remote.download import download
 from torchshards.storage.remote.path import locate
 
 from support import texts_of, write_tokens
-from support.servers import FileHandler, FlakyServer
+from support.servers import FileHandler
 
 OLD, NEW = b"a" * 9000, b"b" * 9000
 
@@ -126,13 +126,10 @@ def test_fetching_the_same_bytes_again_leaves_the_file_alone(server):
 
 
 @pytest.fixture
-def dated(tmp_path, monkeypatch):
+def dated(http):
     """Python's own file server, which has dates but no ETag, and ignores Range."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("TORCHSHARDS_CACHE", str(tmp_path / "cache"))
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "served")
-    with FlakyServer(tmp_path / "served", handler) as made:
-        yield made
+    http.RequestHandlerClass = partial(SimpleHTTPRequestHandler, directory=http.root)
+    return http
 
 
 def test_a_file_that_is_replaced_by_an_older_one_is_downloaded_again(dated):

@@ -21,6 +21,7 @@ import torchshards as ts
 from torchshards.storage import atomic
 from torchshards.text.encoder import Encoder
 from torchshards.text.prepare import digests, folder
+from torchshards.text.prepare.folder import folder_at
 
 from support import (
     no_warnings_shown,
@@ -426,6 +427,16 @@ def test_the_first_releases_progress_is_resumed_unless_it_is_damaged(tmp_path, o
     assert (texts_of(corpus), corpus.summary["skipped_empty"]) == (["one", "two", "six"], 1)
     was_written_again = tokens.stat().st_mtime > 0
     assert was_written_again == is_damaged
+
+
+def test_progress_with_a_changed_count_is_not_resumed(tmp_path):
+    (folder := folder_at(tmp_path)).create()
+    progress = RELEASED_PROGRESS
+    folder.save_progress(progress)
+    assert folder.load_progress(progress["key"]) == progress
+    path = tmp_path / f".torchshards/tasks/{progress['key']}.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"documents": 3}))
+    assert folder.load_progress(progress["key"]) is None
 
 
 def test_a_script_that_prepares_and_appends_can_run_again(source, out, encoded):

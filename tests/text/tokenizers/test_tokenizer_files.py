@@ -192,3 +192,10 @@ def test_a_file_at_which_the_library_panics_is_refused(tmp_path):
     write_tokenizer(tmp_path, bpe(["a", "b", "ab"], ["a b"], continuing_subword_prefix="##"))
     with pytest.raises(ts.DataError, match=r"tokenizer\.json: .*cannot load it"):
         ts.load_tokenizer(tmp_path).encode("ab")
+
+
+def test_a_stray_huge_id_is_refused_before_a_table_of_all_ids_is_made(tmp_path):
+    model = bpe(["a"]) | {"vocab": {"a": 0, "b": 2**24}}
+    tokenizer = ts.load_tokenizer(write_tokenizer(tmp_path / "model", model))
+    with pytest.raises(ts.DataError, match="past the limit of 16,777,216"):
+        ts.from_tokens([[0, 0]]).find("a", tokenizer=tokenizer)

@@ -152,10 +152,12 @@ def _walk(
 def _choose(names: list[AnyPath], is_data: Callable[[str], bool]) -> Selection:
     """Picks the data files among the files of one folder."""
     check_finished(names)
-    files = [path for path in names if is_data(path.name) and not is_side_file(path.name)]
-    for path in names:
-        if is_data(path.name):
+    files = []
+    for path in (path for path in names if is_data(path.name)):
+        if is_side_file(path.name):
             warn_if_notice_may_be_data(str(path))
+        else:
+            files.append(path)
     state = next((path for path in names if path.name == "state.json"), None)
     saved = saved_files(json_files.load_if_any(state, "_data_files")) if state else None
     if saved and is_data(saved[0].name):

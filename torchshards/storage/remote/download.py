@@ -24,7 +24,7 @@ from torchshards.storage.cache.turns import take_turn
 from torchshards.storage.deadline import VARIABLE, progress
 from torchshards.storage.remote import http_client
 from torchshards.storage.remote.redaction import without_secrets
-from torchshards.storage.remote.retry import Refused, http_date, retried
+from torchshards.storage.remote.retry import Refused, retried
 
 
 class Facts(TypedDict, total=False):
@@ -257,8 +257,6 @@ def _validator(headers: Any) -> str | None:
     """Returns a strong ETag or a date, whichever is sure to change when the bytes do."""
     if (tag := headers.get("ETag", "")).startswith('"'):
         return str(tag)
-    now, modified = (http_date(headers.get(name)) for name in ("Date", "Last-Modified"))
-    if now is None or modified is None:
-        return None
+    age = http_client.seconds_since_change(headers)
     # A file that was written just now may change again within the same second.
-    return str(headers["Last-Modified"]) if now - modified >= 60 else None
+    return str(headers["Last-Modified"]) if age is not None and age >= 60 else None

@@ -17,7 +17,7 @@ from urllib.request import getproxies, proxy_bypass
 
 from torchshards.common import extras
 from torchshards.storage.deadline import time_limit
-from torchshards.storage.remote.retry import Refused, Unavailable, is_transient_status
+from torchshards.storage.remote.retry import Refused, Unavailable, http_date, is_transient_status
 
 _OUR_HEADERS = {"Accept-Encoding": "identity", "User-Agent": "torchshards"}
 _MOST_REDIRECTS, _KEPT_CONNECTIONS = 10, 32
@@ -110,6 +110,12 @@ def iter_body(answer: Any, most: int | None = None) -> Iterator[bytes]:
         size = max(_SMALLEST_READ, min(_LARGEST_READ, 4 * len(data) if is_quick else size // 4))
         left -= len(data)
         yield data
+
+
+def seconds_since_change(headers: Mapping[str, str]) -> float | None:
+    """How long ago the file was last changed, by the server's clock. None if it does not say."""
+    now, modified = (http_date(headers.get(name)) for name in ("Date", "Last-Modified"))
+    return None if now is None or modified is None else now - modified
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from torchshards.storage.cache.folder import Cache
 from torchshards.storage.deadline import note_progress
 from torchshards.storage.remote import http_client
 from torchshards.storage.remote.download import download
-from torchshards.storage.remote.retry import Refused, http_date
+from torchshards.storage.remote.retry import Refused
 from torchshards.storage.remote.store import FOLDER, Changed, Denied, Info, Listing, Store
 
 _MISSING = (404, 410)
@@ -215,5 +215,4 @@ def _version_of(answer: Any) -> str:
 
 def _may_change_unnoticed(answer: Any) -> bool:
     """Whether the version is only a date, in a second in which the file could change again."""
-    now, modified = (http_date(answer.headers.get(name)) for name in ("Date", "Last-Modified"))
-    return "ETag" not in answer.headers and now is not None and now == modified
+    return "ETag" not in answer.headers and http_client.seconds_since_change(answer.headers) == 0
